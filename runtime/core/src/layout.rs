@@ -1,0 +1,192 @@
+//! How a job's sum is cut into units of work, and what memory that takes.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::FixedPoint;
+
+/// The most outputs in one thread's tile: 256 KiB of sums, half of a small L2 cache.
+const CACHE_TILE_OUTPUTS: usize = 32 * 1024;
+
+/// The dimensions of a job's sum, as its app declares them.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    /// The number of inputs.
+    pub items: usize,
+    /// The length of the output.
+    pub outputs: usize,
+    /// The kernel sums this many items before it touches the output.
+    pub block_items: usize,
+    /// Every tile starts at a multiple of this.
+    pub granule_outputs: usize,
+    /// For every output, the terms' magnitudes add up to this at most.
+    pub bound: Option<f64>,
+}
+
+/// Which way the work is divided among devices and among a CPU device's threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Partition {
+    /// Devices take items, and threads take tiles of the output.
+    Both,
+    /// Devices take items, and so do threads, each with a private output.
+    Input,
+    /// Devices and threads take tiles of the output, and read all items.
+    Output,
+}
+
+/// A range of items, for the whole output or for one tile of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Chunk {
+    /// The items to add.
+    pub items: Range<usize>,
+    /// The outputs to add them to.
+    pub outputs: Range<usize>,
+}
+
+impl Chunk {
+    /// The chunk's work: one pair for each item and output.
+    pub fn pairs(&self) -> u64 {
+        (self.items.len() as u64).saturating_mul(self.outputs.len() as u64)
+    }
+}
+
+/// Turns the ledger's units into chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    /// The sum's dimensions.
+    pub shape: Shape,
+    /// How it is divided.
+    pub partition: Partition,
+    /// Whether the result's bits must not depend on the division.
+    pub reproducible: bool,
+    /// Items per chunk, where the user chose them.
+    pub chunk_items: Option<usize>,
+}
+
+impl Layout {
+    /// Every chunk starts at a multiple of this many items.
+    pub fn item_alignment(&self) -> usize {
+        if self.reproducible { self.shape.block_items } else { 1 }
+    }
+
+    fn fixed_chunk_items(&self) -> Option<usize> {
+        let items = self.chunk_items?.clamp(1, self.shape.items.max(1));
+        Some(items.next_multiple_of(self.item_alignment()))
+    }
+
+    /// The length of the axis that devices divide, and of one unit along it.
+    fn axis(&self) -> (usize, usize) {
+        match self.partition {
+            Partition::Output => (self.shape.outputs, self.shape.granule_outputs),
+            Partition::Both | Partition::Input => {
+                (self.shape.items, self.fixed_chunk_items().unwrap_or(self.item_alignment()))
+            }
+        }
+    }
+
+    /// The number of units in a round.
+    pub fn units(&self) -> u64 {
+        let (length, unit) = self.axis();
+        length.div_ceil(unit) as u64
+    }
+
+    /// The part of the job that one range of units is, from 0 to 1.
+    pub fn share(&self, units: Range<u64>) -> f64 {
+        let span = self.span(units);
+        (span.items.len() as f64 / self.shape.items as f64)
+            * (span.outputs.len() as f64 / self.shape.outputs as f64)
+    }
+
+    /// The fewest units that are worth the fixed cost of a chunk.
+    pub fn grain_units(&self) -> u64 {
+        let worthwhile = match self.partition {
+            Partition::Output => self.cache_tile_outputs(),
+            Partition::Both | Partition::Input => self.shape.block_items,
+        };
+        worthwhile.div_ceil(self.axis().1) as u64
+    }
+
+    /// The largest tile that a thread should work on at once: whole granules, one at least.
+    pub fn cache_tile_outputs(&self) -> usize {
+        let granule = self.shape.granule_outputs;
+        (CACHE_TILE_OUTPUTS / granule).max(1) * granule
+    }
+
+    /// The items and outputs that a range of units covers.
+    pub fn span(&self, units: Range<u64>) -> Chunk {
+        let (length, unit) = self.axis();
+        let range = units.start as usize * unit..(units.end as usize * unit).min(length);
+        match self.partition {
+            Partition::Output => Chunk { items: 0..self.shape.items, outputs: range },
+            Partition::Both | Partition::Input => {
+                Chunk { items: range, outputs: 0..self.shape.outputs }
+            }
+        }
+    }
+
+    /// The chunks of a grant: one, unless the user fixed their size.
+    pub fn chunks(&self, units: Range<u64>) -> impl ExactSizeIterator<Item = Chunk> + use<> {
+        let Chunk { items, outputs } = self.span(units);
+        let step = self.fixed_chunk_items().unwrap_or(items.len().max(1));
+        items.clone().step_by(step).map(move |start| Chunk {
+            items: start..(start + step).min(items.end),
+            outputs: outputs.clone(),
+        })
+    }
+
+    /// The scale for integer sums, if the app declared a bound.
+    pub fn fixed_point(&self) -> Option<FixedPoint> {
+        self.shape.bound.map(FixedPoint::new)
+    }
+
+    /// The most memory that the sums take on a node.
+    ///
+    /// The master's result needs none of its own where the node has a device, since each segment
+    /// of a local output is freed as it is reduced.
+    pub fn node_sum_bytes(&self, devices: usize, cpu_threads: usize) -> u128 {
+        let copies = match self.partition {
+            Partition::Both => 2 * devices,
+            Partition::Input => 2 * devices + cpu_threads,
+            Partition::Output => 1,
+        };
+        (copies.max(1) * size_of::<f64>()) as u128 * self.shape.outputs as u128
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_cut_of_the_units_covers_each_pair_once(
+            (items, outputs) in (1..60_usize, 1..40_usize),
+            (block_items, granule_outputs) in (1..9_usize, 1..9_usize),
+            partition in prop::sample::select(&[Partition::Both, Partition::Input, Partition::Output]),
+            reproducible: bool,
+            chunk_items in prop::option::of(prop_oneof![1..70_usize, Just(usize::MAX)]),
+            grant_units in 1..20_u64,
+        ) {
+            let shape = Shape { items, outputs, block_items, granule_outputs, bound: None };
+            let layout = Layout { shape, partition, reproducible, chunk_items };
+            let mut visits = vec![vec![0; outputs]; items];
+            let mut share = 0.0;
+            for start in (0..layout.units()).step_by(grant_units as usize) {
+                let units = start..(start + grant_units).min(layout.units());
+                share += layout.share(units.clone());
+                for chunk in layout.chunks(units) {
+                    prop_assert_eq!(chunk.outputs.start % granule_outputs, 0);
+                    prop_assert!(!reproducible || chunk.items.start % block_items == 0);
+                    for item in chunk.items {
+                        chunk.outputs.clone().for_each(|output| visits[item][output] += 1);
+                    }
+                }
+            }
+            prop_assert_eq!(visits, vec![vec![1; outputs]; items]);
+            prop_assert!((share - 1.0).abs() < 1e-12);
+        }
+    }
+}

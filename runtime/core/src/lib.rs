@@ -1,0 +1,37 @@
+//! The logic of a hetrun job: who computes what, and when it counts.
+//!
+//! [`Master`] and [`Agent`] are state machines. They take events and the time, and give out
+//! actions. MPI drives them in production, and a seeded simulator drives them in tests.
+//!
+//! Work is counted in *units*, which a [`Layout`] turns into items and outputs.
+//!
+//! This crate is internal to hetrun and may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod agent;
+mod fixed_point;
+mod layout;
+mod ledger;
+mod master;
+mod message;
+mod meter;
+mod schedule;
+
+pub use agent::{Action, Agent};
+pub use fixed_point::FixedPoint;
+pub use layout::{Chunk, Layout, Partition, Shape};
+pub use master::Master;
+pub use message::{Status, ToAgent, ToMaster};
+pub use schedule::Schedule;
+
+/// A device's position in the job's list of devices.
+pub type DeviceId = usize;
+
+/// A set of units, stored as ranges.
+pub type UnitSet = rangemap::RangeSet<u64>;
+
+/// How many units the set holds.
+pub fn count_units(set: &UnitSet) -> u64 {
+    set.iter().map(|range| range.end - range.start).sum()
+}

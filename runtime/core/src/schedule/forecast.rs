@@ -1,0 +1,96 @@
+//! Predicts when the devices will finish, in constant time per update.
+
+use crate::DeviceId;
+
+/// What the master believes about one device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pace {
+    /// Units per second, once timed.
+    pub rate: Option<f64>,
+    /// When the device will run out of the work that it owns.
+    pub free_at_s: f64,
+    /// Whether it may still get a grant in this round.
+    pub active: bool,
+}
+
+/// Every device's pace, with running sums over the active ones.
+#[derive(Debug)]
+pub struct Forecast {
+    paces: Vec<Pace>,
+    /// Σ rate.
+    rate_sum: f64,
+    /// Σ rate × free_at_s.
+    free_sum: f64,
+    /// Active devices that have no rate yet.
+    untimed: usize,
+    /// An active device that no other has outpaced at its latest report.
+    fastest: Option<DeviceId>,
+}
+
+impl Forecast {
+    /// All devices are active and free at `now_s`, with the given rates.
+    pub fn new(rates: &[Option<f64>], now_s: f64) -> Self {
+        let mut forecast = Self {
+            paces: vec![Pace::default(); rates.len()],
+            rate_sum: 0.0,
+            free_sum: 0.0,
+            untimed: 0,
+            fastest: None,
+        };
+        for (device, &rate) in rates.iter().enumerate() {
+            forecast.set(device, Pace { rate, free_at_s: now_s, active: true });
+        }
+        forecast
+    }
+
+    /// Every device's pace.
+    pub fn paces(&self) -> &[Pace] {
+        &self.paces
+    }
+
+    /// Replaces one device's pace.
+    pub fn set(&mut self, device: DeviceId, pace: Pace) {
+        let old = std::mem::replace(&mut self.paces[device], pace);
+        self.count(old, -1);
+        self.count(pace, 1);
+        if !pace.active {
+            self.fastest = self.fastest.filter(|fastest| *fastest != device);
+        } else if pace.rate > self.fastest.and_then(|fastest| self.paces[fastest].rate) {
+            self.fastest = Some(device);
+        }
+    }
+
+    fn count(&mut self, pace: Pace, sign: isize) {
+        match pace.rate {
+            _ if !pace.active => {}
+            Some(rate) => {
+                self.rate_sum += sign as f64 * rate;
+                self.free_sum += sign as f64 * rate * pace.free_at_s;
+            }
+            None => self.untimed = self.untimed.wrapping_add_signed(sign),
+        }
+    }
+
+    /// When all devices would finish together if `pending` units were shared out ideally.
+    /// Devices not yet timed are taken to be free now and to run at `assumed_rate`.
+    pub fn finish_s(&self, pending: u64, now_s: f64, assumed_rate: f64) -> f64 {
+        let untimed_rate = self.untimed as f64 * assumed_rate;
+        (pending as f64 + self.free_sum + untimed_rate * now_s) / (self.rate_sum + untimed_rate)
+    }
+
+    /// Whether one more unit on `device` would end after the others had finished everything.
+    ///
+    /// This is never true of the fastest device, so some device always stays to do the rest.
+    pub fn is_too_slow(&self, device: DeviceId, pending: u64) -> bool {
+        let Some(fastest) = self.fastest.filter(|fastest| *fastest != device) else {
+            return false;
+        };
+        let (own, best) = (self.paces[device], self.paces[fastest]);
+        let (Some(rate), Some(best_rate)) = (own.rate, best.rate) else {
+            return false;
+        };
+        let others_free = self.free_sum - rate * own.free_at_s;
+        let others_s = ((pending - 1) as f64 + others_free) / (self.rate_sum - rate).max(best_rate);
+        own.free_at_s + 1.0 / rate > others_s.max(best.free_at_s) + 1.0 / best_rate
+    }
+}

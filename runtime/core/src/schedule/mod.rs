@@ -1,0 +1,238 @@
+//! Decides how many units each device gets next.
+
+mod forecast;
+
+use serde::{Deserialize, Serialize};
+
+use self::forecast::{Forecast, Pace};
+use crate::{DeviceId, Status};
+
+/// The length of a chunk in mid-job. It bounds the work that a wrong rate can misplace.
+const STEADY_CHUNK_S: f64 = 0.25;
+/// A mid-job chunk holds at least this many grains, so that its fixed cost stays small.
+const STEADY_GRAINS: u64 = 8;
+/// A grant is at most this many times the device's earlier work: early rates are rough.
+const GROWTH: u64 = 16;
+/// Chunks stop shrinking at this part of the round's length, and within the bounds below.
+const TAIL_PART: f64 = 0.01;
+const TAIL_MIN_S: f64 = 0.005;
+const TAIL_MAX_S: f64 = 0.1;
+/// No chunk is shorter than this, however little seems to be left.
+const CHUNK_MIN_S: f64 = 0.001;
+/// `learned` times the devices on one part in this many of the job.
+const TIMING_PARTS: u64 = 32;
+
+/// How the work is divided between devices.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Schedule {
+    /// Chunks follow each device's measured rate, and shrink toward the end.
+    Dynamic,
+    /// Each device gets a fixed part, in proportion to its weight.
+    Static {
+        /// One for each device: none negative, and not all zero.
+        weights: Vec<f64>,
+    },
+    /// Times equal work on each device and splits the rest by rate. Each later round is split by
+    /// the rates of the round before.
+    Learned,
+}
+
+#[derive(Debug)]
+enum Phase {
+    /// Each grant is sized when it is asked for.
+    Dynamic,
+    /// As `Dynamic`, until this many more devices have finished their first chunk.
+    Timing { devices_left: usize },
+    /// Each device has this many units still to be granted. They add up to the pending units.
+    Split { quotas: Vec<u64> },
+}
+
+/// One device's account in the current round.
+#[derive(Clone, Copy, Debug, Default)]
+struct Account {
+    granted: u64,
+    status: Status,
+}
+
+/// The state of a [`Schedule`] through the rounds of a job.
+#[derive(Debug)]
+pub struct Scheduler {
+    schedule: Schedule,
+    units: u64,
+    grain_units: u64,
+    started_s: f64,
+    phase: Phase,
+    accounts: Vec<Account>,
+    forecast: Forecast,
+}
+
+impl Scheduler {
+    /// For rounds of `units` on `devices`, of which `grain_units` make a worthwhile chunk.
+    pub fn new(schedule: Schedule, devices: usize, units: u64, grain_units: u64) -> Self {
+        Self {
+            schedule,
+            units,
+            grain_units,
+            started_s: 0.0,
+            phase: Phase::Dynamic,
+            accounts: vec![Account::default(); devices],
+            forecast: Forecast::new(&vec![None; devices], 0.0),
+        }
+    }
+
+    /// Starts a round. Each device's rate is its mean over the last round in which it worked.
+    pub fn start_round(&mut self, now_s: f64) {
+        let mean_rate = |(account, pace): (&Account, &Pace)| {
+            let Status { computed, busy_s, .. } = account.status;
+            (computed > 0.0 && busy_s > 0.0).then_some(computed / busy_s).or(pace.rate)
+        };
+        let rates: Vec<_> =
+            self.accounts.iter().zip(self.forecast.paces()).map(mean_rate).collect();
+        self.phase = match &self.schedule {
+            Schedule::Dynamic => Phase::Dynamic,
+            Schedule::Static { weights } => Phase::Split { quotas: apportion(self.units, weights) },
+            Schedule::Learned if rates.iter().all(Option::is_none) => {
+                Phase::Timing { devices_left: rates.len() }
+            }
+            Schedule::Learned => {
+                let weights: Vec<f64> = rates.iter().map(|rate| rate.unwrap_or(0.0)).collect();
+                Phase::Split { quotas: apportion(self.units, &weights) }
+            }
+        };
+        self.started_s = now_s;
+        self.accounts.fill(Account::default());
+        self.forecast = Forecast::new(&rates, now_s);
+    }
+
+    /// The latest status of `device` in this round.
+    pub fn status(&self, device: DeviceId) -> Status {
+        self.accounts[device].status
+    }
+
+    /// Takes in a device's status.
+    pub fn observe(&mut self, now_s: f64, device: DeviceId, status: Status, pending: u64) {
+        let earlier = std::mem::replace(&mut self.accounts[device].status, status);
+        if let Some(rate) = status.rate {
+            let backlog = self.accounts[device].granted as f64 - status.computed;
+            let pace = self.forecast.paces()[device];
+            let free_at_s = now_s + backlog.max(0.0) / rate;
+            self.forecast.set(device, Pace { rate: Some(rate), free_at_s, ..pace });
+        }
+        let timed_units = self.first_units() as f64;
+        if let Phase::Timing { devices_left } = &mut self.phase
+            && earlier.computed < timed_units
+            && status.computed >= timed_units
+        {
+            *devices_left -= 1;
+            if *devices_left == 0 && pending > 0 {
+                self.phase = Phase::Split { quotas: self.split_by_rate(now_s, pending) };
+            }
+        }
+    }
+
+    /// How many units `device` should get now. Zero ends its part in the round.
+    pub fn next_units(&self, now_s: f64, device: DeviceId, pending: u64) -> u64 {
+        if pending == 0 {
+            return 0;
+        }
+        let pace = self.forecast.paces()[device];
+        let most = pace.rate.map_or(self.first_units(), |rate| self.steady_units(device, rate));
+        let units = match (&self.phase, pace.rate) {
+            (Phase::Split { quotas }, _) => quotas[device].min(most),
+            (_, Some(rate)) if self.accounts.len() > 1 => {
+                self.fair_units(now_s, device, rate, pending).min(most)
+            }
+            _ => most,
+        };
+        units.min(pending)
+    }
+
+    /// Records what [`Self::next_units`] led to.
+    pub fn record_grant(&mut self, now_s: f64, device: DeviceId, units: u64) {
+        self.accounts[device].granted += units;
+        if let Phase::Split { quotas } = &mut self.phase {
+            quotas[device] -= units;
+        }
+        let pace = self.forecast.paces()[device];
+        let work_s = pace.rate.map_or(0.0, |rate| units as f64 / rate);
+        let free_at_s = pace.free_at_s.max(now_s) + work_s;
+        self.forecast.set(device, Pace { free_at_s, active: units > 0, ..pace });
+    }
+
+    /// The size of the chunk that times a device.
+    fn first_units(&self) -> u64 {
+        let even = self.units / self.accounts.len() as u64;
+        let wanted = match self.schedule {
+            Schedule::Learned => self.grain_units.max(even / TIMING_PARTS),
+            Schedule::Dynamic | Schedule::Static { .. } => self.grain_units,
+        };
+        wanted.min(even / 8).max(1)
+    }
+
+    fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
+        let steady = ((rate * STEADY_CHUNK_S) as u64).max(STEADY_GRAINS * self.grain_units);
+        let experience = self.accounts[device].granted.max(self.first_units());
+        steady.min(experience.saturating_mul(GROWTH))
+    }
+
+    /// Half of what the device can do before all finish, or all of it once that is little.
+    fn fair_units(&self, now_s: f64, device: DeviceId, rate: f64, pending: u64) -> u64 {
+        if self.forecast.is_too_slow(device, pending) {
+            return 0;
+        }
+        let finish_s = self.forecast.finish_s(pending, now_s, rate);
+        let share = rate * (finish_s - self.forecast.paces()[device].free_at_s);
+        let tail_s = (TAIL_PART * (finish_s - self.started_s)).clamp(TAIL_MIN_S, TAIL_MAX_S);
+        let tail = (rate * tail_s).max(self.first_units().min(self.grain_units) as f64);
+        let units = if share <= tail { share.round() } else { share / 2.0 };
+        // A device that is overdue makes the forecast too early, and every other share negative.
+        (units.max(rate * CHUNK_MIN_S) as u64).max(1)
+    }
+
+    /// Quotas with which the active devices finish together.
+    fn split_by_rate(&self, now_s: f64, pending: u64) -> Vec<u64> {
+        let finish_s = self.forecast.finish_s(pending, now_s, 0.0);
+        let share = |pace: &Pace| match pace.rate {
+            Some(rate) if pace.active => rate * (finish_s - pace.free_at_s).max(1e-12),
+            _ => 0.0,
+        };
+        apportion(pending, &self.forecast.paces().iter().map(share).collect::<Vec<_>>())
+    }
+}
+
+/// Divides `total` in proportion to `weights`, each part within one of its exact share.
+fn apportion(total: u64, weights: &[f64]) -> Vec<u64> {
+    let sum: f64 = weights.iter().sum();
+    let (mut running, mut given) = (0.0, 0);
+    let part = |weight: &f64| {
+        running += weight;
+        let exact = total as f64 * (running / sum);
+        let end = if running == sum { total } else { (exact.round() as u64).min(total) };
+        end - std::mem::replace(&mut given, end)
+    };
+    weights.iter().map(part).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn apportioned_parts_add_up_and_follow_the_weights(
+            total in 0..1_u64 << 40,
+            weights in prop::collection::vec(prop_oneof![Just(0.0), 0.001..1000.0], 1..30),
+        ) {
+            let sum: f64 = weights.iter().sum();
+            prop_assume!(sum > 0.0);
+            let parts = apportion(total, &weights);
+            prop_assert_eq!(parts.iter().sum::<u64>(), total);
+            for (part, weight) in parts.iter().zip(&weights) {
+                prop_assert!((*part as f64 - total as f64 * weight / sum).abs() <= 1.01);
+                prop_assert!(*weight > 0.0 || *part == 0);
+            }
+        }
+    }
+}

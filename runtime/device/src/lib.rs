@@ -1,0 +1,42 @@
+//! A node's devices: finding them, dividing them among ranks, and computing on them.
+//!
+//! Nothing here speaks MPI. Errors are messages for the user.
+//!
+//! This crate is internal to hetrun and may change in any release, except for the items that the
+//! `hetrun` crate exports.
+
+mod cpu;
+mod gpu;
+mod kernel;
+pub mod limits;
+mod partial;
+mod placement;
+mod request;
+mod topology;
+
+use std::sync::atomic::AtomicU64;
+
+pub use cpu::{CpuDevice, CpuSchedule};
+pub use gpu::inventory::{Api, Gpu, Inventory, Scope, VISIBLE_DEVICES};
+pub use gpu::{compile_for_cuda, open_gpu};
+use hetrun_core::Chunk;
+pub use kernel::{GpuKernel, Kernel, Launch, Tile};
+pub use partial::Partial;
+pub use placement::{DeviceSpec, Node, Placement, place};
+pub use request::Request;
+pub use topology::{Cpu, Topology, cpu_name};
+
+/// Something that adds chunks to a partial.
+pub trait Device {
+    /// Adds `chunk` to `partial`, or to a sum of its own that it keeps until the hand-over.
+    /// `pairs_done` grows by the chunk's pairs as the work advances.
+    fn add(
+        &mut self,
+        chunk: &Chunk,
+        partial: &mut Partial<'_>,
+        pairs_done: &AtomicU64,
+    ) -> Result<(), String>;
+
+    /// Adds to `partial` whatever the device has kept to itself.
+    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String>;
+}

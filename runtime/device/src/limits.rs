@@ -1,0 +1,192 @@
+//! What the job's cgroup and its batch scheduler allow on this node.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use serde::{Deserialize, Serialize};
+
+/// A cap on the threads that compute on a node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ThreadLimit {
+    /// The cap, one at least.
+    pub threads: usize,
+    /// Who set it, for messages.
+    pub source: String,
+}
+
+/// The tighter of the cgroup's CPU quota and the scheduler's allocation on `host`.
+pub fn thread_limit(host: &str) -> Option<ThreadLimit> {
+    let quota = quota_threads(Path::new("/")).map(|threads| (threads, "the cgroup's CPU quota"));
+    let allocation = allocated_threads(host, |name| env::var(name).ok());
+    let (threads, source) = quota.into_iter().chain(allocation).min()?;
+    Some(ThreadLimit { threads: threads.max(1), source: source.into() })
+}
+
+/// The memory that this process and its children can still take, if that can be told.
+pub fn available_memory_bytes() -> Option<u64> {
+    memory_headroom(Path::new("/"))
+}
+
+/// The number that follows `key` at the start of a line, as in `/proc/meminfo`.
+pub fn read_field(path: &Path, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(path).ok()?;
+    let mut lines = text.lines().map(str::split_whitespace);
+    lines.find_map(|mut words| (words.next()? == key).then(|| words.next()?.parse().ok())?)
+}
+
+/// The numbers in a cgroup file. `max` and `-1`, which mean no limit, give none.
+fn read_numbers<const N: usize>(path: PathBuf) -> Option<[u64; N]> {
+    let text = fs::read_to_string(path).ok()?;
+    let numbers: Option<Vec<u64>> = text.split_whitespace().map(|word| word.parse().ok()).collect();
+    numbers?.try_into().ok()
+}
+
+/// The folders of this process's cgroup and of all above it, version 1 or 2: each may set a limit.
+fn cgroup_folders(root: &Path, controller: &str) -> Vec<PathBuf> {
+    let membership = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    let mut folders = Vec::new();
+    for line in membership.lines() {
+        let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+            continue;
+        };
+        if controllers.is_empty() || controllers.split(',').any(|name| name == controller) {
+            let mount = root.join("sys/fs/cgroup").join(controllers);
+            // A container sees its own group at the mount, which is the last of these.
+            let groups = Path::new(group.trim_start_matches('/')).ancestors();
+            folders.extend(groups.map(|group| mount.join(group)));
+        }
+    }
+    folders
+}
+
+fn quota_threads(root: &Path) -> Option<usize> {
+    let quota = |folder: &PathBuf| {
+        let version_1 = || {
+            let [quota] = read_numbers(folder.join("cpu.cfs_quota_us"))?;
+            let [period] = read_numbers(folder.join("cpu.cfs_period_us"))?;
+            Some([quota, period])
+        };
+        let [quota, period] = read_numbers(folder.join("cpu.max")).or_else(version_1)?;
+        quota.checked_div(period)
+    };
+    cgroup_folders(root, "cpu").iter().filter_map(quota).min().map(|threads| threads as usize)
+}
+
+fn memory_headroom(root: &Path) -> Option<u64> {
+    let versions = [
+        ("memory.max", "memory.current", ["active_file", "inactive_file"]),
+        (
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            ["total_active_file", "total_inactive_file"],
+        ),
+    ];
+    let headroom = |folder: &PathBuf| {
+        versions.iter().find_map(|(limit, usage, cache_keys)| {
+            let [limit] = read_numbers(folder.join(limit))?;
+            let [usage] = read_numbers(folder.join(usage))?;
+            // Cached files count as used, but give way.
+            let stat = folder.join("memory.stat");
+            let cached: u64 = cache_keys.iter().filter_map(|key| read_field(&stat, key)).sum();
+            Some(limit.saturating_sub(usage.saturating_sub(cached)))
+        })
+    };
+    let machine = read_field(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
+    cgroup_folders(root, "memory").iter().filter_map(headroom).chain(machine).min()
+}
+
+/// The cores that a batch scheduler gave the job on `host`, and that scheduler's name.
+fn allocated_threads(
+    host: &str,
+    var: impl Fn(&str) -> Option<String>,
+) -> Option<(usize, &'static str)> {
+    let number = |name| var(name)?.trim().parse::<usize>().ok();
+    let is_here = |name: &str| name.split('.').next() == host.split('.').next();
+    let file = |name| fs::read_to_string(var(name)?).ok();
+    // Lists in which a count follows each host's name.
+    let count_in = |text: String| {
+        let words: Vec<&str> = text.split_whitespace().collect();
+        let counts = words.windows(2).filter(|pair| is_here(pair[0]));
+        counts.filter_map(|pair| pair[1].parse::<usize>().ok()).reduce(|a, b| a + b)
+    };
+    let pbs = || {
+        var("PBS_JOBID")?;
+        // The node file has a line for each rank under OpenPBS and for each core under Torque,
+        // and `NCPUS` is the first chunk's alone. Each is at most what the job has here.
+        let lines = file("PBS_NODEFILE").map(|t| t.lines().filter(|l| is_here(l.trim())).count());
+        [number("NCPUS"), number("PBS_NUM_PPN"), lines].into_iter().flatten().max()
+    };
+    let sources = [
+        (number("SLURM_CPUS_ON_NODE"), "the Slurm allocation"),
+        (pbs(), "the PBS allocation"),
+        (var("LSB_MCPU_HOSTS").and_then(count_in), "the LSF allocation"),
+        (file("PE_HOSTFILE").and_then(count_in), "the Grid Engine allocation"),
+    ];
+    sources.into_iter().find_map(|(threads, name)| Some((threads.filter(|n| *n > 0)?, name)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in files {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        root
+    }
+
+    fn allocation(variables: &[(&str, &str)]) -> Option<usize> {
+        let var = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());
+        allocated_threads("n02.site", var).map(|(threads, _)| threads)
+    }
+
+    #[test]
+    fn version_2_limits_come_from_the_tightest_group_above() {
+        let root = tree(&[
+            ("proc/self/cgroup", "0::/job/step\n"),
+            ("proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 800 kB\n"),
+            ("sys/fs/cgroup/job/step/cpu.max", "max 100000\n"),
+            ("sys/fs/cgroup/job/step/memory.max", "max\n"),
+            ("sys/fs/cgroup/job/cpu.max", "350000 100000\n"),
+            ("sys/fs/cgroup/job/memory.max", "5000\n"),
+            ("sys/fs/cgroup/job/memory.current", "3000\n"),
+            ("sys/fs/cgroup/job/memory.stat", "anon 1000\nactive_file 500\ninactive_file 1500\n"),
+        ]);
+        assert_eq!(quota_threads(root.path()), Some(3));
+        assert_eq!(memory_headroom(root.path()), Some(4000));
+    }
+
+    #[test]
+    fn version_1_limits_are_found_from_inside_a_container() {
+        let root = tree(&[
+            ("proc/self/cgroup", "4:memory:/docker/1f\n2:cpu,cpuacct:/docker/1f\n"),
+            ("proc/meminfo", "MemAvailable: 2 kB\n"),
+            ("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "200000\n"),
+            ("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n"),
+        ]);
+        assert_eq!(quota_threads(root.path()), Some(2));
+        assert_eq!(memory_headroom(root.path()), Some(2048));
+    }
+
+    #[test]
+    fn each_scheduler_is_read() {
+        let root = tree(&[
+            ("nodes", "n01\r\nn02\r\nn02.site\r\nn02\r\n"),
+            ("pe", "n01 8 all.q@n01 UNDEFINED\nn02 6 all.q@n02 UNDEFINED\n"),
+        ]);
+        let [nodes, pe] = ["nodes", "pe"].map(|name| format!("{}/{name}", root.path().display()));
+        assert_eq!(allocation(&[("NCPUS", "4")]), None);
+        assert_eq!(allocation(&[("SLURM_CPUS_ON_NODE", "12")]), Some(12));
+        assert_eq!(allocation(&[("PBS_JOBID", "1"), ("PBS_NODEFILE", &nodes)]), Some(3));
+        let open_pbs = [("PBS_JOBID", "1"), ("PBS_NODEFILE", &nodes), ("NCPUS", "8")];
+        assert_eq!(allocation(&open_pbs), Some(8));
+        assert_eq!(allocation(&[("LSB_MCPU_HOSTS", "n01 4 n02 5")]), Some(5));
+        assert_eq!(allocation(&[("PE_HOSTFILE", &pe)]), Some(6));
+    }
+}

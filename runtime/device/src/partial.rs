@@ -1,0 +1,79 @@
+//! The buffer that a device sums into between two hand-overs.
+
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+/// The local output as it will be once the current chunks are committed.
+///
+/// Each part is filled from `base`, the local output so far, just before its first term is
+/// added. So that copy is spread over the device's threads and warms their caches, and a commit
+/// only has to change which buffer counts.
+#[derive(Debug)]
+pub struct Partial<'a> {
+    sums: &'a mut [f64],
+    base: Option<&'a [f64]>,
+    started: RangeSet<usize>,
+}
+
+impl<'a> Partial<'a> {
+    /// `sums` may hold anything. Without a `base`, they start from zero.
+    pub fn new(sums: &'a mut [f64], base: Option<&'a [f64]>) -> Self {
+        Self { sums, base, started: RangeSet::new() }
+    }
+
+    /// The sums of `outputs`, all of which the caller must open. Two calls name the same outputs
+    /// or disjoint ones.
+    pub(crate) fn section(&mut self, outputs: Range<usize>) -> Section<'_> {
+        let start = match self.base {
+            _ if self.started.contains(&outputs.start) => Start::Started,
+            Some(base) => Start::From(&base[outputs.clone()]),
+            None => Start::Zero,
+        };
+        self.started.insert(outputs.clone());
+        Section { first: outputs.start, sums: &mut self.sums[outputs], start }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Start<'a> {
+    Zero,
+    From(&'a [f64]),
+    Started,
+}
+
+/// A range of a [`Partial`] that may not be filled yet.
+#[derive(Debug)]
+pub(crate) struct Section<'a> {
+    first: usize,
+    sums: &'a mut [f64],
+    start: Start<'a>,
+}
+
+impl<'a> Section<'a> {
+    pub(crate) fn outputs(&self) -> Range<usize> {
+        self.first..self.first + self.sums.len()
+    }
+
+    /// Takes `most` outputs off the front, or what is left of them.
+    pub(crate) fn take_front(&mut self, most: usize) -> Option<Self> {
+        let count = most.min(self.sums.len());
+        let sums = self.sums.split_off_mut(..count).filter(|sums| !sums.is_empty())?;
+        let start = match &mut self.start {
+            Start::From(base) => Start::From(base.split_off(..count)?),
+            other => *other,
+        };
+        self.first += count;
+        Some(Self { first: self.first - count, sums, start })
+    }
+
+    /// The sums, ready to be added to.
+    pub(crate) fn open(self) -> &'a mut [f64] {
+        match self.start {
+            Start::Zero => self.sums.fill(0.0),
+            Start::From(base) => self.sums.copy_from_slice(base),
+            Start::Started => {}
+        }
+        self.sums
+    }
+}

@@ -1,0 +1,220 @@
+//! Turns `--devices` into one node's devices, each with its threads and CPUs.
+
+mod cpus;
+#[cfg(test)]
+mod tests;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::ThreadLimit;
+use crate::request::Entry;
+use crate::{Api, Cpu, Gpu, Inventory, Request};
+
+/// What the job may use on one node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Node {
+    /// Its host name.
+    pub host: String,
+    /// The processor's model.
+    pub cpu_name: String,
+    /// The job's CPUs, in order.
+    pub cpus: Vec<Cpu>,
+    /// A cap on its threads.
+    pub thread_limit: Option<ThreadLimit>,
+    /// Its free memory.
+    pub memory_bytes: Option<u64>,
+    /// Its GPUs.
+    pub inventory: Inventory,
+}
+
+/// One device of the job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceSpec {
+    /// The GPU, unless this is a CPU device.
+    pub gpu: Option<Gpu>,
+    /// The hardware's name.
+    pub name: String,
+    /// The threads of a CPU device; 1 for a GPU, whose worker only feeds it.
+    pub threads: usize,
+    /// The CPUs on which its worker may run.
+    pub cpus: Vec<u32>,
+    /// Whether each thread has one of those CPUs to itself.
+    pub pinned: bool,
+}
+
+impl DeviceSpec {
+    /// `cpu`, `cuda` or `opencl`.
+    pub fn kind(&self) -> &'static str {
+        self.gpu.as_ref().map_or("cpu", |gpu| gpu.api.name())
+    }
+
+    /// The device as `--devices` would name it.
+    pub fn label(&self) -> String {
+        self.gpu.as_ref().map_or(format!("cpu:{}", self.threads), Gpu::to_string)
+    }
+}
+
+/// A node's devices.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// In the order of the request.
+    pub devices: Vec<DeviceSpec>,
+    /// Where the user gets something other than they might expect.
+    pub warnings: Vec<String>,
+}
+
+enum Choice<'a> {
+    Cpu(Option<usize>),
+    Gpu(&'a Gpu),
+}
+
+/// The devices of `node`, with its CPU devices split so that each of `ranks` has one if it can.
+pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, String> {
+    let mut warnings = Vec::new();
+    let choices = choose(node, request, &mut warnings)?;
+    let (mut gpus, mut asked) = (Vec::new(), Vec::new());
+    for choice in &choices {
+        match choice {
+            Choice::Gpu(gpu) => gpus.push(*gpu),
+            Choice::Cpu(threads) => asked.push(*threads),
+        }
+    }
+
+    // A limit below the number of CPUs means that other jobs run on them too.
+    let limit = node.thread_limit.as_ref().filter(|limit| limit.threads < node.cpus.len());
+    let needed: usize = asked.iter().map(|threads| threads.unwrap_or(1)).sum();
+    let budget = limit.map_or(node.cpus.len(), |limit| limit.threads);
+    let (feeders, pool) = match cpus::set_feeders_aside(&node.cpus, &gpus) {
+        Some((feeders, pool)) if needed > 0 && pool.len() >= needed => (feeders, pool),
+        _ => (Vec::new(), node.cpus.clone()),
+    };
+    let feeding = if budget >= needed + feeders.len() { feeders.len() } else { 0 };
+    let budget = pool.len().min(budget - feeding);
+
+    let mut threads = count_threads(&asked, budget);
+    if let Some(limit) = limit.filter(|_| needed > budget) {
+        warnings.push(format!("{} on {} allows {budget} threads", limit.source, node.host));
+        threads = count_threads(&vec![None; asked.len()], budget);
+    } else if needed > budget {
+        warnings.push(format!("{needed} threads share {budget} CPUs on {}", node.host));
+    }
+    let may_oversubscribe = node.thread_limit.as_ref().is_none_or(|l| l.threads >= ranks);
+    let can_split = |entry: usize, parts| {
+        parts < threads[entry] || (asked[entry].is_none() && may_oversubscribe)
+    };
+    let parts = split_threads(&threads, ranks.saturating_sub(choices.len()), can_split);
+    let is_flexible = limit.is_none() && asked.iter().all(Option::is_none);
+    let mut shares = cpus::divide(&pool, &parts.concat(), is_flexible).into_iter();
+
+    let (mut parts, mut feeders) = (parts.iter(), feeders.into_iter());
+    let mut devices = Vec::new();
+    for choice in choices {
+        match choice {
+            Choice::Cpu(_) => {
+                let own = shares.by_ref().take(parts.next().map_or(0, Vec::len));
+                devices.extend(own.map(|share| DeviceSpec {
+                    gpu: None,
+                    name: node.cpu_name.clone(),
+                    threads: share.threads,
+                    pinned: share.is_exclusive && share.threads == share.cpus.len(),
+                    cpus: share.cpus,
+                }));
+            }
+            Choice::Gpu(gpu) => {
+                let feeder = feeders.next().filter(|_| limit.is_none());
+                devices.push(DeviceSpec {
+                    gpu: Some(gpu.clone()),
+                    name: gpu.name.clone(),
+                    threads: 1,
+                    pinned: false,
+                    cpus: feeder.unwrap_or_else(|| cpus::near(&node.cpus, gpu)),
+                });
+            }
+        }
+    }
+    Ok(Placement { devices, warnings })
+}
+
+fn choose<'a>(
+    node: &'a Node,
+    request: &Request,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Choice<'a>>, String> {
+    let Node { inventory, host, .. } = node;
+    let usable = inventory.gpus.iter().filter(|gpu| inventory.reason_to_skip(gpu).is_none());
+    let usable: Vec<Choice<'a>> = usable.map(Choice::Gpu).collect();
+    match request {
+        Request::List(entries) => entries.iter().map(|entry| choose_entry(node, *entry)).collect(),
+        Request::Gpu if usable.is_empty() => {
+            Err(format!("{host} has no usable GPU ({})", explain(inventory, None)))
+        }
+        Request::Gpu | Request::Auto => {
+            for gpu in &inventory.gpus {
+                let problem = gpu.problem.iter();
+                warnings
+                    .extend(problem.map(|cause| format!("{gpu} on {host} is unusable: {cause}")));
+            }
+            let cpu = (*request == Request::Auto).then_some(Choice::Cpu(None));
+            Ok(cpu.into_iter().chain(usable).collect())
+        }
+    }
+}
+
+fn choose_entry(node: &Node, entry: Entry) -> Result<Choice<'_>, String> {
+    let (api, index) = match entry {
+        Entry::Cpu(threads) => return Ok(Choice::Cpu(threads)),
+        Entry::Gpu(api, index) => (api, index),
+    };
+    let Node { inventory, host, .. } = node;
+    match inventory.gpus.iter().find(|gpu| gpu.api == api && gpu.index == index) {
+        Some(gpu) => match &gpu.problem {
+            Some(problem) => Err(format!("{gpu} on {host} is unusable: {problem}")),
+            None => Ok(Choice::Gpu(gpu)),
+        },
+        None => {
+            let found = explain(inventory, Some(api));
+            Err(format!("{host} has no device {}:{index} ({found})", api.name()))
+        }
+    }
+}
+
+/// What the node has, or why it has nothing, for one API or for all.
+fn explain(inventory: &Inventory, only: Option<Api>) -> String {
+    let matters = |api: Api| only.is_none_or(|only| only == api);
+    let present = inventory.gpus.iter().filter(|gpu| matters(gpu.api)).map(|gpu| {
+        let reason = inventory.reason_to_skip(gpu).filter(|_| only.is_none());
+        reason.map_or(format!("{gpu} is {}", gpu.name), |reason| format!("{gpu}: {reason}"))
+    });
+    let absent = inventory.absences.iter().filter(|(api, _)| matters(*api));
+    let absent = absent.map(|(api, cause)| format!("{}: {cause}", api.name()));
+    present.chain(absent).collect::<Vec<_>>().join("; ")
+}
+
+/// `total` in `parts` that differ by one at most, and are never zero.
+fn even_parts(total: usize, parts: usize) -> impl Iterator<Item = usize> {
+    (0..parts).map(move |part| ((total + parts - 1 - part) / parts).max(1))
+}
+
+/// Each entry's threads. Those that name no count share what the others leave of `budget`.
+fn count_threads(asked: &[Option<usize>], budget: usize) -> Vec<usize> {
+    let left = budget.saturating_sub(asked.iter().flatten().sum());
+    let mut open = even_parts(left, asked.iter().filter(|threads| threads.is_none()).count());
+    asked.iter().filter_map(|threads| threads.or_else(|| open.next())).collect()
+}
+
+/// Cuts the entries into `extra` more devices, each time where the devices are largest.
+fn split_threads(
+    threads: &[usize],
+    extra: usize,
+    can_split: impl Fn(usize, usize) -> bool,
+) -> Vec<Vec<usize>> {
+    let mut parts = vec![1; threads.len()];
+    for _ in 0..extra {
+        let candidates = (0..threads.len()).rev().filter(|entry| can_split(*entry, parts[*entry]));
+        let Some(entry) = candidates.max_by_key(|entry| threads[*entry] / parts[*entry]) else {
+            break;
+        };
+        parts[entry] += 1;
+    }
+    threads.iter().zip(parts).map(|(total, parts)| even_parts(*total, parts).collect()).collect()
+}

@@ -1,0 +1,78 @@
+//! The value of `--devices`.
+
+use std::str::FromStr;
+
+use crate::{Api, Scope};
+
+/// The most threads that one list may ask for.
+const THREADS_MAX: usize = 4096;
+
+/// Which devices the user wants on each node.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    /// The CPU and every usable GPU.
+    Auto,
+    /// Every usable GPU, and no CPU device.
+    Gpu,
+    /// These devices, in this order.
+    List(Vec<Entry>),
+}
+
+/// One device of a list.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Entry {
+    /// A CPU device with this many threads, or else with all that the others leave.
+    Cpu(Option<usize>),
+    /// The API's device with this index.
+    Gpu(Api, usize),
+}
+
+impl Request {
+    /// Which GPU drivers must be asked, if any.
+    pub fn scope(&self) -> Option<Scope> {
+        let Self::List(entries) = self else {
+            return Some(Scope::Gpus);
+        };
+        let names = |api| entries.iter().any(|e| matches!(e, Entry::Gpu(own, _) if *own == api));
+        names(Api::OpenCl).then_some(Scope::All).or(names(Api::Cuda).then_some(Scope::Gpus))
+    }
+}
+
+impl FromStr for Request {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let entries: Vec<Entry> = match text {
+            "auto" => return Ok(Self::Auto),
+            "gpu" => return Ok(Self::Gpu),
+            list => list.split(',').map(|word| word.trim().parse()).collect::<Result<_, _>>()?,
+        };
+        let threads = entries.iter().map(|entry| match entry {
+            Entry::Cpu(Some(threads)) => *threads,
+            _ => 1,
+        });
+        if threads.fold(0, usize::saturating_add) > THREADS_MAX {
+            return Err(format!("the limit is {THREADS_MAX} threads on a node"));
+        }
+        Ok(Self::List(entries))
+    }
+}
+
+impl FromStr for Entry {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let (kind, number) = word.split_once(':').map_or((word, None), |(k, n)| (k, Some(n)));
+        match (kind, number.map(str::parse).transpose()) {
+            ("cpu", Ok(Some(0)) | Err(_)) => Err(format!("'{word}' needs a thread count from 1")),
+            ("cpu", Ok(threads)) => Ok(Self::Cpu(threads)),
+            ("cuda", Ok(Some(index))) => Ok(Self::Gpu(Api::Cuda, index)),
+            ("opencl", Ok(Some(index))) => Ok(Self::Gpu(Api::OpenCl, index)),
+            ("cuda" | "opencl", _) => Err(format!("'{word}' needs an index, as in {kind}:0")),
+            _ => Err(format!(
+                "unknown device '{word}'; use auto, cpu, gpu, or a list such as \
+                 cpu:4,cuda:0,opencl:1"
+            )),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The node's cores, caches and NUMA nodes, and binding to them, through hwloc.
+
+use std::fs;
+
+use hwloc2::{CpuBindFlags, CpuSet, ObjectType};
+use serde::{Deserialize, Serialize};
+
+/// One hardware thread. CPUs sort so that those which share a core or a cache are neighbours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cpu {
+    /// Its NUMA node.
+    pub numa: u32,
+    /// Its L3 cache.
+    pub cache: u32,
+    /// Its core.
+    pub core: u32,
+    /// The operating system's number for it.
+    pub index: u32,
+}
+
+/// The part of this machine that its cpuset leaves to the process.
+pub struct Topology(hwloc2::Topology);
+
+impl Topology {
+    /// Reads the machine.
+    pub fn load() -> Result<Self, String> {
+        hwloc2::Topology::new().map(Self).ok_or("hwloc cannot read this machine's topology".into())
+    }
+
+    /// The CPUs on which process `pid` may run, in order.
+    pub fn cpus_of(&self, pid: u32) -> Vec<Cpu> {
+        // Asked as a process, hwloc would join the masks of all its threads.
+        let mask = self.0.get_cpubind_for_process(pid as i32, CpuBindFlags::CPUBIND_THREAD);
+        let objects = |kind| self.0.objects_with_type(&kind).unwrap_or_default();
+        let sets = |kind| objects(kind).iter().filter_map(|o| o.cpuset()).collect::<Vec<_>>();
+        let (cores, caches) = (sets(ObjectType::Core), sets(ObjectType::L3Cache));
+        let describe = |unit: &&hwloc2::TopologyObject| {
+            let index = unit.os_index();
+            let among = |sets: &[CpuSet]| sets.iter().position(|set| set.is_set(index));
+            Cpu {
+                // This hwloc2 cannot list NUMA nodes, but it does give each object's node set.
+                numa: unit.nodeset().map_or(0, |nodes| nodes.first().max(0) as u32),
+                cache: among(&caches).unwrap_or(0) as u32,
+                core: among(&cores).map_or(unit.logical_index(), |core| core as u32),
+                index,
+            }
+        };
+        let mut cpus: Vec<Cpu> = objects(ObjectType::PU).iter().map(describe).collect();
+        cpus.retain(|cpu| mask.as_ref().is_none_or(|mask| mask.is_set(cpu.index)));
+        cpus.sort();
+        cpus
+    }
+
+    /// Binds the calling thread, and so the threads and processes that it starts later.
+    ///
+    /// A refusal is passed over: a job that cannot bind is slower, not wrong.
+    pub fn bind_thread(&mut self, cpus: &[u32]) {
+        let mut set = CpuSet::new();
+        cpus.iter().for_each(|cpu| set.set(*cpu));
+        let _ = self.0.set_cpubind(set, CpuBindFlags::CPUBIND_THREAD);
+    }
+}
+
+/// The processor's model, for reports.
+pub fn cpu_name() -> String {
+    use std::io::{BufRead, BufReader};
+
+    // The file is long and slow to read on a large node, so stop at the first processor.
+    let model = fs::File::open("/proc/cpuinfo").ok().and_then(|file| {
+        let mut lines = BufReader::new(file).lines().map_while(Result::ok);
+        let line = lines.find(|line| line.starts_with("model name") || line.is_empty())?;
+        Some(line.split_once(':')?.1.trim().to_owned())
+    });
+    model.unwrap_or(std::env::consts::ARCH.into())
+}

@@ -1,0 +1,143 @@
+//! What a simulated job looks like: its work, its devices and its network.
+
+use std::ops::Range;
+
+use hetrun_core::Schedule;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
+use crate::simulation::{Round, Simulation};
+
+/// A simulated device.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// Units per second at the start.
+    pub rate: f64,
+    /// `(time_s, rate)`, in order of time: the rate from then on.
+    pub drift: Vec<(f64, f64)>,
+    /// How long its worker takes to start.
+    pub start_s: f64,
+    /// The fixed cost of a chunk.
+    pub chunk_s: f64,
+    /// The cost of handing a partial over.
+    pub hand_over_s: f64,
+    /// Whether progress inside a chunk can be seen, as on a CPU but not on a GPU.
+    pub shows_progress: bool,
+}
+
+impl Device {
+    /// A steady device with next to no overheads.
+    pub fn steady(rate: f64) -> Self {
+        Self {
+            rate,
+            drift: Vec::new(),
+            start_s: 0.0,
+            chunk_s: 1e-5,
+            hand_over_s: 1e-5,
+            shows_progress: true,
+        }
+    }
+
+    /// The device's rates as `(from_s, until_s, rate)`.
+    fn periods(&self) -> impl Iterator<Item = (f64, f64, f64)> {
+        let starts = [(0.0, self.rate)].into_iter().chain(self.drift.iter().copied());
+        let ends = self.drift.iter().map(|(time_s, _)| *time_s).chain([f64::INFINITY]);
+        starts.zip(ends).map(|((from_s, rate), until_s)| (from_s, until_s, rate))
+    }
+
+    /// The units that the device can compute in a span of time.
+    pub(crate) fn units_in(&self, span_s: Range<f64>) -> f64 {
+        let part = |(from_s, until_s, rate): (f64, f64, f64)| {
+            rate * (until_s.min(span_s.end) - from_s.max(span_s.start)).max(0.0)
+        };
+        self.periods().map(part).sum()
+    }
+
+    /// When the device finishes `units` that it starts at `start_s`.
+    pub(crate) fn finish_s(&self, start_s: f64, mut units: f64) -> f64 {
+        for (from_s, until_s, rate) in self.periods().filter(|period| period.1 > start_s) {
+            let from_s = from_s.max(start_s);
+            if units <= rate * (until_s - from_s) {
+                return from_s + units / rate;
+            }
+            units -= rate * (until_s - from_s);
+        }
+        unreachable!("the last period never ends")
+    }
+}
+
+/// A simulated job.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    /// Draws the delay of each message.
+    pub seed: u64,
+    /// The schedule under test.
+    pub schedule: Schedule,
+    /// Units in a round.
+    pub units: u64,
+    /// The fewest units worth a chunk.
+    pub grain_units: u64,
+    /// The number of rounds.
+    pub rounds: usize,
+    /// The devices.
+    pub devices: Vec<Device>,
+    /// Each message takes a random time up to this.
+    pub delay_max_s: f64,
+}
+
+impl Scenario {
+    /// One round under the dynamic schedule, with delays like those of a sleeping master.
+    pub fn new(units: u64, devices: Vec<Device>) -> Self {
+        let schedule = Schedule::Dynamic;
+        Self { seed: 0, schedule, units, grain_units: 1, rounds: 1, devices, delay_max_s: 0.005 }
+    }
+
+    /// A job in which the seed picks everything, from the schedule to the network.
+    pub fn random(seed: u64) -> Self {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let units = log_uniform(rng, 1.0..1e9) as u64;
+        let count = log_uniform(rng, 1.0..40.0) as usize;
+        let length_s = log_uniform(rng, 1e-3..20.0);
+        let mean_rate = units as f64 / length_s / count as f64;
+        let devices = (0..count).map(|_| {
+            let rate = mean_rate * log_uniform(rng, 0.1..10.0);
+            let mut time_s = 0.0;
+            let drift = (0..rng.random_range(0..4)).map(|_| {
+                time_s += rng.random_range(0.0..length_s / 2.0);
+                (time_s, rate * log_uniform(rng, 0.1..2.0))
+            });
+            Device {
+                rate,
+                drift: drift.collect(),
+                start_s: log_uniform(rng, 1e-3..2.0),
+                chunk_s: log_uniform(rng, 1e-6..1e-2),
+                hand_over_s: log_uniform(rng, 1e-6..0.1),
+                shows_progress: rng.random(),
+            }
+        });
+        let devices = devices.collect();
+        // Weights may be zero, but the first never is.
+        let weight = |device| rng.random_range(u8::from(device == 0)..9).into();
+        let weights = (0..count).map(weight).collect();
+        let schedules = [Schedule::Dynamic, Schedule::Learned, Schedule::Static { weights }];
+        Self {
+            seed,
+            schedule: schedules[rng.random_range(0..3)].clone(),
+            units,
+            grain_units: log_uniform(rng, 1.0..1000.0) as u64,
+            rounds: rng.random_range(1..4),
+            devices,
+            delay_max_s: log_uniform(rng, 1e-6..0.5),
+        }
+    }
+
+    /// Runs the job, and returns what happened in each round.
+    pub fn run(&self) -> Vec<Round> {
+        let mut simulation = Simulation::new(self);
+        (0..self.rounds).map(|_| simulation.run_round()).collect()
+    }
+}
+
+fn log_uniform(rng: &mut SmallRng, range: Range<f64>) -> f64 {
+    rng.random_range(range.start.ln()..range.end.ln()).exp()
+}
