@@ -1,1 +1,9 @@
-//! x
+//! The apps built into the `hetrun` command. They use nothing but its public interface.
+
+mod coulomb;
+mod encode;
+mod npy;
+mod simd;
+mod text;
+
+pub use coulomb::Coulomb;

@@ -24,7 +24,7 @@ pub use kernel::{GpuKernel, Kernel, Launch, Tile};
 pub use partial::Partial;
 pub use placement::{DeviceSpec, Node, Placement, place};
 pub use request::Request;
-pub use topology::{Cpu, Topology, cpu_name};
+pub use topology::{Cpu, Topology, cpu_name, skip_io_devices};
 
 /// Something that adds chunks to a partial.
 pub trait Device {

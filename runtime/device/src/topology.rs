@@ -21,6 +21,23 @@ pub struct Cpu {
 /// The part of this machine that its cpuset leaves to the process.
 pub struct Topology(hwloc2::Topology);
 
+// SAFETY: an hwloc topology belongs to no thread, and this one has a single owner.
+unsafe impl Send for Topology {}
+
+/// Keeps hwloc, here and inside MPI, from looking for GPUs. Its plug-ins for them load whole
+/// drivers, which takes time and displaces signal handlers.
+///
+/// # Safety
+///
+/// No other thread may be running, since this changes the environment.
+pub unsafe fn skip_io_devices() {
+    let plugins = "hwloc_opencl,hwloc_cuda,hwloc_nvml,hwloc_rsmi,hwloc_levelzero,hwloc_gl";
+    if std::env::var_os("HWLOC_PLUGINS_BLACKLIST").is_none() {
+        // SAFETY: the caller has no other thread.
+        unsafe { std::env::set_var("HWLOC_PLUGINS_BLACKLIST", plugins) };
+    }
+}
+
 impl Topology {
     /// Reads the machine.
     pub fn load() -> Result<Self, String> {

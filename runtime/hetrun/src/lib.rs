@@ -1,1 +1,27 @@
-//! x
+//! Runs one sum, `out[j] = Σ_i f(in[i], j)`, on every CPU core and GPU of an MPI job.
+//!
+//! A program implements [`App`] and hands it to [`main`]. It then takes all the run options, and
+//! works alone or under `mpirun`. `docs/apps.md` walks through an example.
+
+mod app;
+mod comm;
+mod crew;
+mod error;
+mod local_output;
+mod master;
+mod options;
+mod output_file;
+mod rank;
+mod reduce;
+mod session;
+mod shared;
+mod survey;
+mod view;
+mod worker;
+
+pub use app::{App, Job};
+pub use error::Error;
+pub use hetrun_device::{GpuKernel, Kernel, Launch, Tile};
+pub use options::RunOptions;
+pub use output_file::OutputFile;
+pub use session::{Session, main};

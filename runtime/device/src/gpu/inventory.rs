@@ -125,6 +125,8 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// Why an API, or one of its devices, is missing from `gpus`.
     pub absences: Vec<(Api, String)>,
+    /// Why the drivers could not be asked at all.
+    pub failure: Option<String>,
 }
 
 impl Inventory {
@@ -176,6 +178,7 @@ impl Inventory {
         let is_new = |gpu: &Gpu| !self.gpus.iter().any(|own| own.api == gpu.api && own.may_be(gpu));
         let new: Vec<Gpu> = other.gpus.into_iter().filter(is_new).collect();
         self.gpus.extend(new);
+        self.failure = self.failure.take().or(other.failure);
         for absence in other.absences {
             if !self.absences.contains(&absence) {
                 self.absences.push(absence);

@@ -149,6 +149,8 @@ fn choose<'a>(
             Err(format!("{host} has no usable GPU ({})", explain(inventory, None)))
         }
         Request::Gpu | Request::Auto => {
+            let failure = inventory.failure.iter();
+            warnings.extend(failure.map(|why| format!("listing the GPUs of {host} failed: {why}")));
             for gpu in &inventory.gpus {
                 let problem = gpu.problem.iter();
                 warnings

@@ -12,7 +12,7 @@ fn node(cpus: u32, gpus: usize) -> Node {
         cpus: (0..cpus).map(cpu).collect(),
         thread_limit: None,
         memory_bytes: None,
-        inventory: Inventory { gpus: (0..gpus).map(gpu).collect(), absences: Vec::new() },
+        inventory: Inventory { gpus: (0..gpus).map(gpu).collect(), ..Inventory::default() },
     }
 }
 

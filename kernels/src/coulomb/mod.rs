@@ -1,0 +1,162 @@
+//! `hetrun coulomb`: the electrostatic potential of a molecule on a grid, every pair evaluated.
+
+mod cpu;
+mod dx;
+mod gpu;
+mod grid;
+mod pqr;
+mod system;
+
+use std::ops::{Range, RangeInclusive};
+use std::path::{Path, PathBuf};
+
+use hetrun::{App, Error, GpuKernel, Job, Kernel, OutputFile, RunOptions, Tile};
+use serde_json::{Value, json};
+
+use self::grid::{Grid, GridOptions};
+use self::system::System;
+use crate::npy;
+use crate::simd::Isa;
+
+/// e²/(4π ε₀ k) in kelvin ångströms, from the 2018 CODATA constants.
+const COULOMB_K_ANGSTROM: f64 = 167_100.946_898;
+
+/// Maps the electrostatic potential of a molecule, in kT/e
+#[derive(Debug, clap::Args)]
+pub struct Coulomb {
+    /// The atoms and their charges; may be gzipped
+    #[arg(value_name = "IN.pqr")]
+    input: PathBuf,
+
+    /// The map, as OpenDX or as a NumPy array [default: IN.dx in the current folder]
+    #[arg(short, long, value_name = "OUT.dx|OUT.npy")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    grid: GridOptions,
+
+    /// The relative permittivity
+    #[arg(long, default_value = "1", value_parser = factor, allow_negative_numbers = true)]
+    dielectric: f64,
+
+    /// The T of kT/e, in kelvin
+    #[arg(long, default_value = "298.15", value_name = "K")]
+    #[arg(value_parser = factor, allow_negative_numbers = true)]
+    temperature: f64,
+
+    /// The number of the MODEL to read [default: the first]
+    #[arg(long, value_name = "N")]
+    model: Option<u64>,
+}
+
+fn number_in(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
+    let number = text.trim().parse().ok().filter(|number| range.contains(number));
+    number.ok_or(format!("expected a number from {} to {}", range.start(), range.end()))
+}
+
+fn factor(text: &str) -> Result<f64, String> {
+    number_in(text, 1e-6..=1e6)
+}
+
+enum Format {
+    Dx,
+    Npy,
+}
+
+/// What the master needs to write the map.
+pub struct Map {
+    file: OutputFile,
+    format: Format,
+    grid: Grid,
+    /// Turns a sum into kT/e.
+    scale: f64,
+    result: Value,
+}
+
+impl Coulomb {
+    fn output_path(&self) -> PathBuf {
+        self.output.clone().unwrap_or_else(|| {
+            let name = Path::new(self.input.file_name().unwrap_or_default());
+            let is_compressed = name.extension().is_some_and(|extension| extension == "gz");
+            if is_compressed { name.with_extension("") } else { name.into() }.with_extension("dx")
+        })
+    }
+
+    fn open_output(&self) -> Result<(OutputFile, Format), Error> {
+        let path = self.output_path();
+        let refuse = |why| Err(Error::input(format!("cannot write {}: {why}", path.display())));
+        let format = match path.extension().map(|name| name.to_ascii_lowercase()) {
+            Some(name) if name == "dx" => Format::Dx,
+            Some(name) if name == "npy" => Format::Npy,
+            _ => return refuse("the name must end in .dx or .npy"),
+        };
+        if path.canonicalize().is_ok_and(|path| self.input.canonicalize().is_ok_and(|i| i == path))
+        {
+            return refuse("it is the input");
+        }
+        Ok((OutputFile::new(&path)?, format))
+    }
+}
+
+impl App for Coulomb {
+    const NAME: &'static str = "coulomb";
+
+    type Context = Map;
+
+    fn prepare(&self, options: &RunOptions) -> Result<(Job, Map), Error> {
+        Isa::choose().map_err(Error::input)?;
+        let (file, format) = self.open_output()?;
+        let molecule = pqr::read(&self.input, self.model).map_err(Error::input)?;
+        let atoms = &molecule.atoms;
+        let grid = self.grid.around(atoms).map_err(Error::input)?;
+        let packed = system::pack(atoms, &grid, options.is_reproducible());
+        // The rounding drops the sum's own error, and adding zero turns -0 into 0.
+        let net_charge = (atoms.iter().map(|a| a.charge).sum::<f64>() * 1e6).round() / 1e6 + 0.0;
+
+        let name = self.input.display();
+        let mut job = Job::new(atoms.len(), grid.points(), packed.bytes)
+            .block(system::BLOCK_ATOMS)
+            .granule(packed.granule)
+            .bound(packed.bound)
+            .note(format!("{name}: {} atoms, net charge {net_charge:+}", atoms.len()))
+            .note(format!("{}: {grid}", self.output_path().display()));
+        if let (None, [first, _, ..]) = (self.model, &molecule.models[..]) {
+            let count = molecule.models.len();
+            job =
+                job.note(format!("{name} has {count} models; reading model {first} (see --model)"));
+        }
+        if packed.unit_charge == 0.0 {
+            job = job.warning(format!("all charges in {name} are zero, so the map is zero"));
+        }
+        let scale = packed.unit_charge * COULOMB_K_ANGSTROM / (self.dielectric * self.temperature);
+        let result = json!({"atoms": atoms.len(), "net_charge": net_charge});
+        Ok((job, Map { file, format, grid, scale, result }))
+    }
+
+    fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
+        Ok(Potential { system: System::unpack(input), isa: Isa::choose().map_err(Error::input)? })
+    }
+
+    fn finish(&self, map: Map, sum: &[f64]) -> Result<Value, Error> {
+        map.file.write(|file| match map.format {
+            Format::Dx => dx::write(file, &map.grid, sum, map.scale),
+            Format::Npy => npy::write_f32(file, map.grid.counts, sum, map.scale),
+        })?;
+        Ok(map.result)
+    }
+}
+
+struct Potential<'a> {
+    system: System<'a>,
+    isa: Isa,
+}
+
+impl Kernel for Potential<'_> {
+    fn add(&self, items: Range<usize>, tile: &mut Tile<'_>) {
+        cpu::add(self.isa, self.system.params, &self.system.atoms[items], tile);
+    }
+
+    fn gpu(&self) -> Option<&dyn GpuKernel> {
+        Some(&self.system)
+    }
+}

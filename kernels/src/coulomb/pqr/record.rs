@@ -1,0 +1,175 @@
+//! One line of a PQR file.
+//!
+//! Programs disagree on the columns and on which fields there are, but all end an atom with a
+//! residue number and five numbers, and perhaps an element. So a record is read from the right.
+
+use super::{Atom, COORDINATE_MAX};
+
+const CHARGE_MAX: f64 = 1e6;
+const FIELDS: [&str; 5] = ["x", "y", "z", "charge", "radius"];
+/// The other records of the PDB format that may hold three decimal numbers or more.
+const RECORDS_WITH_NUMBERS: [&str; 17] = [
+    "REMARK", "CRYST1", "ORIGX", "SCALE", "MTRIX", "ANISOU", "SIGATM", "SIGUIJ", "TVECT", "HEADER",
+    "TITLE", "COMPND", "SOURCE", "AUTHOR", "JRNL", "USER", "TER",
+];
+
+pub enum Record {
+    Atom(AtomRecord),
+    Model(Option<u64>),
+    EndModel,
+    Other,
+}
+
+pub struct AtomRecord {
+    pub atom: Atom,
+    /// Whether it has a PDB file's occupancy and B-factor, in their exact columns.
+    pub is_like_pdb: bool,
+    pub radius_decimals: usize,
+}
+
+pub fn parse(line: &str) -> Result<Record, String> {
+    let line = line.trim();
+    let name = line.split(char::is_whitespace).next().unwrap_or_default();
+    let after = |prefix: &str| {
+        let (start, rest) = line.split_at_checked(prefix.len())?;
+        start.eq_ignore_ascii_case(prefix).then_some(rest)
+    };
+    // A serial number may touch the name. Past 99,999 it is stars, or five letters and digits.
+    let is_serial = |rest: &&str| {
+        let serial = rest.split(char::is_whitespace).next().unwrap_or_default();
+        serial.len() == 5 || serial.bytes().all(|byte| byte.is_ascii_digit() || byte == b'*')
+    };
+    if let Some(rest) = after("ATOM").or_else(|| after("HETATM")).filter(is_serial) {
+        return pdb_columns(line).map_or_else(|| free_fields(rest), Ok).map(Record::Atom);
+    }
+    if let Some(rest) = after("MODEL").filter(|rest| !rest.starts_with(char::is_alphabetic)) {
+        return Ok(Record::Model(rest.split_whitespace().next().and_then(|n| n.parse().ok())));
+    }
+    if after("ENDMDL").is_some() {
+        return Ok(Record::EndModel);
+    }
+    if line.starts_with(['#', '!', ';']) || RECORDS_WITH_NUMBERS.iter().any(|r| after(r).is_some())
+    {
+        return Ok(Record::Other);
+    }
+    // Passing over a damaged atom would give a wrong map without a word.
+    if pieces(line).iter().filter(|piece| is_decimal(piece)).count() >= 3 {
+        let name: String = name.chars().take(20).collect();
+        return Err(format!("{name:?} is not ATOM or HETATM, but the line looks like an atom"));
+    }
+    if !line.is_empty() && ["ATOM", "HETATM"].iter().any(|whole| whole.starts_with(line)) {
+        return Err("the record is cut off".into());
+    }
+    Ok(Record::Other)
+}
+
+/// A record in the exact columns of the PDB format, where a field may fill its width.
+fn pdb_columns(line: &str) -> Option<AtomRecord> {
+    let field = |start: usize, end: usize, decimals: usize| {
+        let text = line.get(start..end)?.trim_start();
+        text.parse::<f64>().ok().filter(|_| is_decimal(text) && count_decimals(text) == decimals)
+    };
+    let position = [field(30, 38, 3)?, field(38, 46, 3)?, field(46, 54, 3)?];
+    let (charge, _) = (field(54, 60, 2)?, field(60, 66, 2)?);
+    let rest = &line[66..];
+    let has_more_numbers = rest.starts_with(|c: char| !c.is_whitespace()) || rest.contains('.');
+    let is_like_pdb = (0.0..=1.0).contains(&charge);
+    let record = AtomRecord { atom: Atom { position, charge }, is_like_pdb, radius_decimals: 2 };
+    (!has_more_numbers && line.get(..30)?.ends_with(' ')).then_some(record)
+}
+
+fn free_fields(text: &str) -> Result<AtomRecord, String> {
+    let mut text = text.trim_end();
+    // An element, and before it perhaps a segment's name.
+    for _ in 0..2 {
+        if let Some((start, last)) = text.rsplit_once(char::is_whitespace)
+            && last.starts_with(char::is_alphabetic)
+            && last.parse::<f64>().is_err()
+        {
+            text = start.trim_end();
+        }
+    }
+    let pieces = pieces(text);
+    let is_bad = |piece: &&str| piece.parse::<f64>().is_ok_and(|number| !number.is_finite());
+    let incomplete = || {
+        "the record is cut off or lacks a field: it must end with a residue number, x, y, z, a \
+         charge and a radius"
+            .to_owned()
+    };
+    let ([names @ .., residue], fields) = pieces.split_last_chunk::<5>().ok_or_else(incomplete)?
+    else {
+        return Err(incomplete());
+    };
+    if let Some(index) = fields.iter().position(is_bad) {
+        return Err(format!(
+            "the {} is {}, which is not a finite number",
+            FIELDS[index], fields[index]
+        ));
+    }
+    let mut numbers = [0.0_f64; 5];
+    for (index, field) in fields.iter().enumerate().rev() {
+        numbers[index] =
+            field.parse().map_err(|_| match field.starts_with(char::is_alphabetic) {
+                true if !fields[..index].iter().any(|earlier| is_decimal(earlier)) => incomplete(),
+                _ => format!("{:?} is not a number", field.chars().take(20).collect::<String>()),
+            })?;
+    }
+    if is_decimal(residue) || names.iter().any(|name| is_decimal(name)) {
+        return Err("the record has more than the five numbers x, y, z, charge and radius".into());
+    }
+    // With the radius gone, the residue number passes for x, and the field before it for that.
+    let x_is_odd = !fields[0].contains('.') && fields[1..].iter().all(|f| count_decimals(f) >= 3);
+    if names.is_empty() || !is_residue_number(residue) || x_is_odd {
+        return Err(incomplete());
+    }
+    let [x, y, z, charge, _] = numbers;
+    let limits = [COORDINATE_MAX, COORDINATE_MAX, COORDINATE_MAX, CHARGE_MAX];
+    if let Some(index) = (0..4).find(|index| numbers[*index].abs() > limits[*index]) {
+        let (name, limit) = (FIELDS[index], limits[index]);
+        return Err(format!("the {name} is {:e}; the limit is ±{limit}", numbers[index]));
+    }
+    let atom = Atom { position: [x, y, z], charge };
+    Ok(AtomRecord { atom, is_like_pdb: false, radius_decimals: count_decimals(fields[4]) })
+}
+
+/// The words of `text`, with numbers that touch taken apart.
+fn pieces(text: &str) -> Vec<&str> {
+    let mut pieces = Vec::with_capacity(12);
+    for mut word in text.split_whitespace() {
+        while let Some(length) = first_number_length(word) {
+            let (number, rest) = word.split_at(length);
+            pieces.push(number);
+            word = rest;
+        }
+        pieces.push(word);
+    }
+    pieces
+}
+
+/// Where the first number of `word` ends, if another follows it.
+fn first_number_length(word: &str) -> Option<usize> {
+    let bytes = word.as_bytes();
+    let is_sign = |at: &usize| bytes[*at] == b'-' && bytes[*at - 1].is_ascii_digit();
+    let sign = (1..bytes.len().saturating_sub(1)).find(is_sign);
+    let mut points = (0..sign.unwrap_or(bytes.len())).filter(|at| bytes[*at] == b'.');
+    // With no sign between them, the second fills its eight columns: `dddd.ddd`. So the first
+    // has three decimals, and its end is known.
+    match (points.next(), points.next()) {
+        (Some(first), Some(second)) if second - first == 8 && word.is_ascii() => Some(first + 4),
+        _ => sign,
+    }
+}
+
+fn is_decimal(piece: &str) -> bool {
+    piece.contains('.') && piece.parse::<f64>().is_ok()
+}
+
+fn count_decimals(number: &str) -> usize {
+    number.split_once('.').map_or(0, |(_, decimals)| decimals.len())
+}
+
+/// Such as `52`, `-3`, `52A` with an insertion code, or `B1052` where it touches the chain.
+fn is_residue_number(piece: &str) -> bool {
+    let is_overflow = piece.ends_with("****");
+    is_overflow || piece.contains(|c: char| c.is_ascii_digit())
+}

@@ -1,0 +1,92 @@
+//! Reads text files as people save them: gzipped or not, in UTF-8 or UTF-16, with any line ends.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+
+/// No record of any format here comes near this.
+const LINE_BYTES_MAX: usize = 1 << 16;
+const BUFFER_BYTES: usize = 1 << 16;
+
+/// One line, without its end.
+pub struct Line<'a> {
+    pub text: &'a str,
+    /// False for a last line that the file ends in.
+    pub is_terminated: bool,
+}
+
+/// A file, read once from start to end, so that it may be a pipe.
+pub struct Lines<'a> {
+    reader: BufReader<Box<dyn Read + 'a>>,
+    bytes: Vec<u8>,
+    number: usize,
+    follows_carriage_return: bool,
+}
+
+impl<'a> Lines<'a> {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Self::new(File::open(path)?)
+    }
+
+    /// Goes by the first bytes and not by a file's name, which browsers often get wrong.
+    pub fn new(source: impl Read + 'a) -> io::Result<Self> {
+        let mut raw = BufReader::with_capacity(BUFFER_BYTES, source);
+        let plain: Box<dyn Read + 'a> = match raw.fill_buf()? {
+            [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(raw)),
+            _ => Box::new(raw),
+        };
+        let utf8 = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
+        let reader = BufReader::with_capacity(BUFFER_BYTES, Box::new(utf8) as Box<dyn Read>);
+        Ok(Self { reader, bytes: Vec::new(), number: 0, follows_carriage_return: false })
+    }
+
+    /// The number of the line that was read last, or that could not be read, from 1.
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// The next line. Bytes that are not UTF-8, as in an old file's remarks, are replaced.
+    pub fn next_line(&mut self) -> Result<Option<Line<'_>>, String> {
+        self.number += 1;
+        let is_terminated = self.read_line().map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => "the compressed data are cut off".into(),
+            _ => error.to_string(),
+        })?;
+        if self.bytes.contains(&0) {
+            return Err("it holds NUL bytes, so this is not a text file, or it is damaged".into());
+        }
+        if !self.bytes.is_ascii() {
+            // Files that were joined end to end have a byte-order mark at each seam.
+            self.bytes = String::from_utf8_lossy(&self.bytes).replace('\u{feff}', "").into_bytes();
+        }
+        let text = str::from_utf8(&self.bytes).map_err(|error| error.to_string())?;
+        Ok((is_terminated || !text.is_empty()).then_some(Line { text, is_terminated }))
+    }
+
+    /// Tells whether the line had an end.
+    fn read_line(&mut self) -> io::Result<bool> {
+        self.bytes.clear();
+        if std::mem::take(&mut self.follows_carriage_return)
+            && self.reader.fill_buf()?.starts_with(b"\n")
+        {
+            self.reader.consume(1);
+        }
+        loop {
+            let buffer = self.reader.fill_buf()?;
+            let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+            let length = end.unwrap_or(buffer.len());
+            self.bytes.extend(&buffer[..length]);
+            self.follows_carriage_return = buffer.get(length) == Some(&b'\r');
+            self.reader.consume(length + usize::from(end.is_some()));
+            if self.bytes.len() > LINE_BYTES_MAX {
+                return Err(io::Error::other(format!("it is longer than {LINE_BYTES_MAX} bytes")));
+            }
+            if end.is_some() || length == 0 {
+                return Ok(end.is_some());
+            }
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The link between the master and the other ranks.
+//!
+//! Rank 0 may run devices as well as the master. Its packets to itself pass through the same
+//! queues, so neither side knows whether MPI is there at all.
+
+mod backoff;
+pub(crate) mod launcher;
+pub(crate) mod packet;
+mod world;
+
+use std::collections::VecDeque;
+
+pub(crate) use self::backoff::{Backoff, SLEEP_MAX};
+use self::packet::{Down, Up, decode, encode};
+pub(crate) use self::world::abort;
+use self::world::{Pending, World};
+use crate::Error;
+use crate::error::Halt;
+
+/// One rank's end of the link.
+pub(crate) struct Comm {
+    world: Option<World>,
+    rank: usize,
+    size: usize,
+    for_master: VecDeque<(usize, Up)>,
+    for_rank: VecDeque<Down>,
+    /// What ends the job, once it has been heard of.
+    halt: Option<Halt>,
+    /// The status in the master's `Finish`, once that has arrived.
+    finish: Option<u8>,
+    /// Whether an operation was left unfinished, so that MPI cannot be finalised.
+    is_broken: bool,
+}
+
+impl Comm {
+    /// Starts MPI, unless this process is the whole job.
+    pub(crate) fn start() -> Result<Self, Halt> {
+        let world = launcher::may_have_peers().then(World::start).transpose()?;
+        let (rank, size) = world.as_ref().map_or((0, 1), |world| (world.rank(), world.size()));
+        if let Some(started) = launcher::size().filter(|started| *started > 1 && size == 1) {
+            world.into_iter().for_each(World::finish);
+            // The first rank to fail has the others killed, so only the one that explains does.
+            if launcher::rank().is_some_and(|rank| rank > 0) {
+                return Err(Halt::Exit(0));
+            }
+            return Err(Halt::Error(Error::input(format!(
+                "the launcher started {started} ranks, but they cannot find each other: this \
+                 program was built for {}; start it with that MPI's own mpirun",
+                World::library()
+            ))));
+        }
+        let (for_master, for_rank) = Default::default();
+        let (halt, finish) = (None, None);
+        Ok(Self { world, rank, size, for_master, for_rank, halt, finish, is_broken: false })
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn is_master(&self) -> bool {
+        self.rank == 0
+    }
+
+    /// Whether a packet waits to be taken.
+    pub(crate) fn has_packets(&self) -> bool {
+        !self.for_master.is_empty() || !self.for_rank.is_empty()
+    }
+
+    pub(crate) fn send_up(&mut self, packet: Up) {
+        match &mut self.world {
+            Some(world) if self.rank > 0 => world.send(0, encode(&packet)),
+            _ => self.for_master.push_back((0, packet)),
+        }
+    }
+
+    pub(crate) fn send_down(&mut self, rank: usize, packet: Down) {
+        match &mut self.world {
+            Some(world) if rank > 0 => world.send(rank, encode(&packet)),
+            _ => self.for_rank.push_back(packet),
+        }
+    }
+
+    /// Moves what has arrived into the queues. Fails once the job is known to be over.
+    pub(crate) fn pump(&mut self) -> Result<(), Halt> {
+        while let Some((sender, bytes)) = self.world.as_mut().and_then(World::receive) {
+            if let Err(cause) = self.file(sender, &bytes) {
+                let error = format!("rank {sender} runs another version of this program ({cause})");
+                self.halt.get_or_insert(Error::input(error).into());
+            }
+        }
+        self.world.as_mut().map(World::flush);
+        self.halt.take().or(self.finish.map(Halt::Exit)).map_or(Ok(()), Err)
+    }
+
+    fn file(&mut self, sender: usize, bytes: &[u8]) -> Result<(), String> {
+        if self.is_master() {
+            match decode(bytes)? {
+                Up::Failed(error) => drop(self.halt.get_or_insert(error.into())),
+                packet => self.for_master.push_back((sender, packet)),
+            }
+        } else {
+            match decode(bytes)? {
+                Down::Finish(code) => self.finish = Some(code),
+                packet => self.for_rank.push_back(packet),
+            }
+        }
+        Ok(())
+    }
+
+    /// The next packet for the master that [`Self::pump`] has brought in, and its sender.
+    pub(crate) fn take_up(&mut self) -> Option<(usize, Up)> {
+        self.for_master.pop_front()
+    }
+
+    /// The next packet for this rank that [`Self::pump`] has brought in.
+    pub(crate) fn take_down(&mut self) -> Option<Down> {
+        self.for_rank.pop_front()
+    }
+
+    /// Sleeps until `poll` gives something.
+    pub(crate) fn wait<T>(
+        &mut self,
+        mut poll: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T, Halt> {
+        let backoff = Backoff::new();
+        loop {
+            self.pump()?;
+            match poll(self) {
+                Some(value) => return Ok(value),
+                None => backoff.sleep(),
+            }
+        }
+    }
+
+    /// Waits for one packet from each rank that `pick` accepts, and returns them by rank.
+    /// `pick` may do as it likes with other packets.
+    pub(crate) fn gather<T>(
+        &mut self,
+        mut pick: impl FnMut(Up) -> Option<T>,
+    ) -> Result<Vec<T>, Halt> {
+        let mut answers: Vec<Option<T>> = (0..self.size).map(|_| None).collect();
+        let mut missing = self.size;
+        while missing > 0 {
+            let (rank, packet) = self.wait(Self::take_up)?;
+            if let Some(answer) = pick(packet) {
+                missing -= usize::from(answers[rank].replace(answer).is_none());
+            }
+        }
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    fn complete<T>(&mut self, mut pending: Pending<T>) -> Result<[Vec<T>; 2], Halt> {
+        self.wait(|_| pending.test()).inspect_err(|_| self.is_broken = true)
+    }
+
+    /// Copies the master's `bytes` to every rank. All ranks call this, with the same length.
+    pub(crate) fn broadcast(&mut self, bytes: &mut Vec<u8>) -> Result<(), Halt> {
+        if let Some(world) = &self.world {
+            [*bytes, _] = self.complete(world.broadcast(std::mem::take(bytes)))?;
+        }
+        Ok(())
+    }
+
+    /// Adds the `terms` of all ranks into the master's `sums`. All ranks call this, with the
+    /// same lengths.
+    pub(crate) fn reduce(&mut self, terms: &mut Vec<f64>, sums: &mut Vec<f64>) -> Result<(), Halt> {
+        match &self.world {
+            Some(world) => {
+                let pending = world.reduce(std::mem::take(terms), std::mem::take(sums));
+                [*terms, *sums] = self.complete(pending)?;
+            }
+            None => sums.copy_from_slice(terms),
+        }
+        Ok(())
+    }
+
+    /// Waits for the master's last packet, and returns the status in it.
+    pub(crate) fn await_finish(&mut self) -> u8 {
+        loop {
+            if let Err(Halt::Exit(code)) = self.wait(|_| None::<()>) {
+                return code;
+            }
+        }
+    }
+
+    /// Leaves the job. The master tells every rank `code`, and waits until each has heard it: a
+    /// packet still in flight would make MPI complain.
+    pub(crate) fn finish(mut self, code: u8) {
+        if self.is_broken {
+            abort(code);
+        }
+        if self.is_master() {
+            (1..self.size).for_each(|rank| self.send_down(rank, Down::Finish(code)));
+        } else {
+            self.send_up(Up::Bye);
+        }
+        let mut missing = if self.is_master() { self.size - 1 } else { 0 };
+        let backoff = Backoff::new();
+        while missing > 0 || !self.world.as_mut().is_none_or(World::flush) {
+            backoff.sleep();
+            // Only the first cause counts, and that has been reported.
+            let _ = self.pump();
+            missing -= self.for_master.drain(..).filter(|(_, up)| matches!(up, Up::Bye)).count();
+        }
+        self.world.into_iter().for_each(World::finish);
+    }
+}

@@ -1,0 +1,81 @@
+//! What ranks send to each other. All traffic is between the master and one other rank.
+
+use hetrun_core::{DeviceId, Layout, ToAgent, ToMaster};
+use hetrun_device::{DeviceSpec, Scope};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::survey::Survey;
+
+/// A longer packet is damaged, and must not make its reader run out of memory.
+const PACKET_BYTES_MAX: usize = 1 << 28;
+
+/// From a rank to the master.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Up {
+    Hello(Hello),
+    Survey(Survey),
+    Agent(DeviceId, ToMaster),
+    /// A line for the event log.
+    Event(String),
+    /// After the reduce.
+    Totals(Vec<(DeviceId, Totals)>),
+    /// The job cannot go on.
+    Failed(Error),
+    /// The answer to [`Down::Finish`], and the rank's last packet.
+    Bye,
+}
+
+/// From the master to a rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Down {
+    /// All ranks have the same arguments.
+    Agreed,
+    /// Look at the node, and at its GPUs if no other rank will.
+    Survey(Option<Scope>),
+    /// The broadcast of the input follows.
+    Assign(Assignment),
+    Agent(DeviceId, ToAgent),
+    /// All is committed. The reduce follows.
+    Reduce,
+    /// Exit with this status. The master's last packet.
+    Finish(u8),
+}
+
+/// A rank's first packet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub(crate) version: String,
+    pub(crate) arguments: Vec<std::ffi::OsString>,
+    pub(crate) host: String,
+    pub(crate) pid: u32,
+    pub(crate) visible_devices: Option<String>,
+}
+
+/// A rank's part in the job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Assignment {
+    pub(crate) layout: Layout,
+    pub(crate) input_bytes: usize,
+    pub(crate) devices: Vec<(DeviceId, DeviceSpec)>,
+}
+
+/// What one device did.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Totals {
+    pub(crate) share: f64,
+    pub(crate) chunks: u64,
+    pub(crate) peak_memory_bytes: u64,
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, bincode::config::standard())
+        .expect("packets hold only types that bincode supports")
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let config = bincode::config::standard().with_limit::<PACKET_BYTES_MAX>();
+    let decoded = bincode::serde::decode_from_slice(bytes, config);
+    decoded.map(|(value, _)| value).map_err(|error| error.to_string())
+}

@@ -1,0 +1,149 @@
+//! Every MPI call that hetrun makes. None of them blocks on another rank, except to start and end.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use mpi::Threading;
+use mpi::collective::SystemOperation;
+use mpi::environment::Universe;
+use mpi::point_to_point::MatchedReceiveVec;
+use mpi::request::{Request, StaticScope};
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, Destination, Root, Source};
+
+use super::launcher;
+use crate::Error;
+
+/// Whether this process is between `MPI_Init` and `MPI_Finalize`.
+static IS_RUNNING: AtomicBool = AtomicBool::new(false);
+
+/// Ends every rank of the job at once.
+pub(crate) fn abort(code: u8) -> ! {
+    if IS_RUNNING.load(Ordering::Relaxed) && std::thread::current().name() == Some("main") {
+        SimpleCommunicator::world().abort(code.into());
+    }
+    // SAFETY: this ends the process without running exit handlers, which MPI may have set and
+    // which could wait for other ranks. The launcher then ends those.
+    unsafe { libc::_exit(code.into()) }
+}
+
+/// An operation in flight that owns its buffers, since MPI may use them until it is complete.
+pub(super) struct Pending<T: 'static> {
+    request: Option<Request<'static, [T]>>,
+    buffers: Option<[Vec<T>; 2]>,
+}
+
+impl<T> Pending<T> {
+    fn start(
+        mut buffers: [Vec<T>; 2],
+        begin: impl FnOnce(&'static mut [T], &'static mut [T]) -> Request<'static, [T]>,
+    ) -> Self {
+        // SAFETY: the vectors' contents do not move with them. They are not touched or freed
+        // before the request is complete, and are leaked if it never is.
+        let [first, second] = buffers.each_mut().map(|buffer| unsafe {
+            std::slice::from_raw_parts_mut(buffer.as_mut_ptr(), buffer.len())
+        });
+        Self { request: Some(begin(first, second)), buffers: Some(buffers) }
+    }
+
+    /// Lets MPI work on the operation, and returns its buffers once it is complete.
+    pub(super) fn test(&mut self) -> Option<[Vec<T>; 2]> {
+        self.request = self.request.take().and_then(|request| request.test().err());
+        self.buffers.take_if(|_| self.request.is_none())
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        // A collective cannot be cancelled, so the job is about to be aborted.
+        std::mem::forget((self.request.take(), self.buffers.take()));
+    }
+}
+
+pub(super) struct World {
+    communicator: SimpleCommunicator,
+    sends: Vec<Pending<u8>>,
+    /// Dropping this finalises MPI, which waits for every rank. Only `finish` may do that.
+    universe: std::mem::ManuallyDrop<Universe>,
+}
+
+impl World {
+    /// Starts MPI. The process must have no other thread yet.
+    pub(super) fn start() -> Result<Self, Error> {
+        // Within one node, Open MPI would spend most of its start-up on networks that it will
+        // not use.
+        let is_chosen = ["OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_btl"].map(std::env::var_os);
+        if launcher::is_open_mpi_on_one_node() && is_chosen.iter().all(Option::is_none) {
+            // SAFETY: no other thread exists that could read the environment.
+            unsafe { std::env::set_var("OMPI_MCA_pml", "ob1") };
+        }
+        let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)
+            .ok_or(Error::failure("MPI has been started already"))?;
+        IS_RUNNING.store(true, Ordering::Relaxed);
+        let communicator = universe.world();
+        Ok(Self {
+            communicator,
+            sends: Vec::new(),
+            universe: std::mem::ManuallyDrop::new(universe),
+        })
+    }
+
+    pub(super) fn rank(&self) -> usize {
+        self.communicator.rank() as usize
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.communicator.size() as usize
+    }
+
+    /// The name and version of the MPI library that this program uses.
+    pub(super) fn library() -> String {
+        let text = mpi::environment::library_version().unwrap_or_default();
+        let words = text.split(['\n', ',']).next().unwrap_or_default().split_whitespace();
+        words.filter(|word| *word != "Version:").collect::<Vec<_>>().join(" ")
+    }
+
+    pub(super) fn send(&mut self, rank: usize, bytes: Vec<u8>) {
+        let peer = self.communicator.process_at_rank(rank as i32);
+        let begin = |bytes: &'static mut [u8], _| peer.immediate_send(StaticScope, &*bytes);
+        let mut send = Pending::start([bytes, Vec::new()], begin);
+        if send.test().is_none() {
+            self.sends.push(send);
+        }
+    }
+
+    /// Works on the sends in flight, and tells whether all are complete.
+    pub(super) fn flush(&mut self) -> bool {
+        self.sends.retain_mut(|send| send.test().is_none());
+        self.sends.is_empty()
+    }
+
+    /// A packet that has arrived, and its sender.
+    pub(super) fn receive(&mut self) -> Option<(usize, Vec<u8>)> {
+        // A probe looks first and fetches afterwards, so only a second one sees what came in
+        // while this rank slept.
+        let probe = || self.communicator.any_process().immediate_matched_probe();
+        let (bytes, status) = probe().or_else(probe)?.matched_receive_vec();
+        Some((status.source_rank() as usize, bytes))
+    }
+
+    /// Starts to copy the master's `bytes` into those of every other rank.
+    pub(super) fn broadcast(&self, bytes: Vec<u8>) -> Pending<u8> {
+        let master = self.communicator.process_at_rank(0);
+        Pending::start([bytes, Vec::new()], |b, _| master.immediate_broadcast_into(StaticScope, b))
+    }
+
+    /// Starts to add the `terms` of all ranks into the master's `sums`.
+    pub(super) fn reduce(&self, terms: Vec<f64>, sums: Vec<f64>) -> Pending<f64> {
+        let (master, add) = (self.communicator.process_at_rank(0), SystemOperation::sum());
+        Pending::start([terms, sums], |terms, sums| match self.rank() {
+            0 => master.immediate_reduce_into_root(StaticScope, &*terms, sums, add),
+            _ => master.immediate_reduce_into(StaticScope, &*terms, add),
+        })
+    }
+
+    /// Finalises MPI. Every rank must call this, with no operation in flight.
+    pub(super) fn finish(self) {
+        drop(std::mem::ManuallyDrop::into_inner(self.universe));
+        IS_RUNNING.store(false, Ordering::Relaxed);
+    }
+}

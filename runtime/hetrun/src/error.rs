@@ -1,0 +1,70 @@
+//! Why a job did not finish.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// A message for the user, and the exit status that goes with it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Error {
+    code: u8,
+    message: String,
+}
+
+impl Error {
+    /// Bad usage or input, which exits with 2. Name the file, the line and the cause.
+    pub fn input(message: impl Into<String>) -> Self {
+        Self { code: 2, message: message.into() }
+    }
+
+    /// A job that failed through no fault of its input, which exits with 1.
+    pub fn failure(message: impl Into<String>) -> Self {
+        Self { code: 1, message: message.into() }
+    }
+
+    pub(crate) fn code(&self) -> u8 {
+        self.code
+    }
+
+    /// Says where the error happened.
+    pub(crate) fn at(self, place: impl fmt::Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns an error of the system into a failure that says what could not be done.
+pub(crate) fn cannot<E: fmt::Display>(action: &str) -> impl Fn(E) -> Error {
+    move |cause| Error::failure(format!("cannot {action}: {cause}"))
+}
+
+/// Why a rank leaves the job early.
+#[derive(Debug)]
+pub(crate) enum Halt {
+    /// The user has been told all there is to tell, and every rank exits with this status.
+    Exit(u8),
+    /// The master has yet to report this.
+    Error(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// A panic as one line.
+pub(crate) fn describe_panic(panic: &std::panic::PanicHookInfo<'_>) -> String {
+    let payload = panic.payload();
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let place = panic.location().map_or(String::new(), |place| format!(" at {place}"));
+    format!("panicked{place}: {text}")
+}

@@ -1,0 +1,104 @@
+//! Chooses how a job is divided, and checks that it fits before any memory is taken.
+
+use hetrun_core::{Layout, Partition, Schedule, Shape};
+
+use super::cluster::Cluster;
+use crate::options::ScheduleName;
+use crate::view::format;
+use crate::{Error, Job, RunOptions};
+
+/// No machine holds more sums than this, and below it no size in bytes overflows.
+const OUTPUTS_MAX: usize = 1 << 48;
+
+pub(super) fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
+    let devices = cluster.devices.len();
+    let weights = match (options.schedule, &options.weights) {
+        (None | Some(ScheduleName::Dynamic), None) => return Ok(Schedule::Dynamic),
+        (Some(ScheduleName::Learned), None) => return Ok(Schedule::Learned),
+        (Some(ScheduleName::Static), None) => vec![1.0; devices],
+        (None | Some(ScheduleName::Static), Some(weights)) => weights.clone(),
+        (Some(_), Some(_)) => return Err(Error::input("--weights needs --schedule static")),
+    };
+    if weights.len() != devices {
+        let labels: Vec<String> = cluster.devices.iter().map(|d| d.spec.label()).take(16).collect();
+        return Err(Error::input(format!(
+            "--weights has {}, but the job has {} ({})",
+            format::count(weights.len(), "weight"),
+            format::count(devices, "device"),
+            labels.join(", ")
+        )));
+    }
+    if weights.iter().all(|weight| *weight == 0.0) {
+        return Err(Error::input("--weights must not all be zero"));
+    }
+    Ok(Schedule::Static { weights })
+}
+
+pub(super) fn layout(job: &Job, options: &RunOptions, cluster: &Cluster) -> Result<Layout, Error> {
+    job.check()?;
+    let reproducible = options.is_reproducible();
+    if reproducible && job.shape.bound.is_none() {
+        return Err(Error::input("this app cannot run with --reproducible: it declares no bound"));
+    }
+    let with = |partition| {
+        let layout =
+            Layout { shape: job.shape, partition, reproducible, chunk_items: options.chunk.0 };
+        check_memory(&layout, job.input.len(), cluster).map(|()| layout)
+    };
+    match options.partition() {
+        Some(partition) => with(partition).map_err(|error| match with(Partition::Output) {
+            Ok(_) => Error::input(format!("{error}; it would fit with --partition output")),
+            Err(_) => error,
+        }),
+        None => with(best_partition(&job.shape, cluster)).or_else(|_| with(Partition::Output)),
+    }
+}
+
+/// The fastest partition, memory aside.
+fn best_partition(shape: &Shape, cluster: &Cluster) -> Partition {
+    let specs = || cluster.devices.iter().map(|device| &device.spec);
+    let devices = cluster.devices.len();
+    let threads = specs().map(|spec| spec.threads).max().unwrap_or(1);
+    let granules = shape.outputs.div_ceil(shape.granule_outputs);
+    let blocks = shape.items.div_ceil(shape.block_items);
+    let overflows_a_gpu =
+        specs().flat_map(|s| &s.gpu).any(|gpu| shape.outputs > gpu.sum_capacity());
+    // With under a block each, devices would spend longer on their copies than on their terms.
+    let has_too_few_items = blocks < devices && granules >= 4 * devices * threads;
+    if overflows_a_gpu || has_too_few_items {
+        Partition::Output
+    } else if threads > 1 && granules < 4 * threads && blocks > granules {
+        Partition::Input
+    } else {
+        Partition::Both
+    }
+}
+
+fn check_memory(layout: &Layout, input_bytes: usize, cluster: &Cluster) -> Result<(), Error> {
+    let outputs = layout.shape.outputs;
+    for on_host in cluster.devices.chunk_by(|a, b| a.host == b.host) {
+        let host = &cluster.hosts[on_host[0].host];
+        let specs = || on_host.iter().map(|device| &device.spec);
+        let cpu_threads = specs().filter(|spec| spec.gpu.is_none()).map(|spec| spec.threads).sum();
+        let mut needed = layout.node_sum_bytes(on_host.len(), cpu_threads);
+        if layout.partition == Partition::Output && on_host[0].host > 0 {
+            // Only the master's node ever holds the whole output.
+            needed = needed * on_host.len() as u128 / cluster.devices.len() as u128;
+        }
+        // OpenCL on the CPU keeps its own sums in the node's memory too.
+        for gpu in specs().flat_map(|spec| &spec.gpu).filter(|gpu| gpu.is_cpu) {
+            needed += (outputs.min(gpu.sum_capacity()) * size_of::<f64>()) as u128;
+        }
+        needed += input_bytes as u128 * host.device_ranks().len().min(on_host.len()) as u128;
+        let free = host.node.memory_bytes.unwrap_or(u64::MAX);
+        if needed > free.into() || outputs > OUTPUTS_MAX {
+            return Err(Error::input(format!(
+                "an output of {outputs} values needs {} of memory on {}, which has {} free",
+                format::bytes(needed as f64),
+                host.node.host,
+                format::bytes(free as f64)
+            )));
+        }
+    }
+    Ok(())
+}

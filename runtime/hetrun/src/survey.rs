@@ -1,0 +1,71 @@
+//! What one rank finds out about its node.
+
+use std::time::{Duration, Instant};
+
+use hetrun_device::limits::{self, ThreadLimit};
+use hetrun_device::{Api, Cpu, Inventory, Scope, Topology};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::comm::{Comm, launcher};
+use crate::error::{Halt, cannot};
+use crate::worker::{Order, Process, Reply, wait_for_any};
+
+/// A driver that has not listed its GPUs after this long is taken to hang.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// One rank's view of its node. The master joins the views of a node's ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Survey {
+    pub(crate) cpu_name: String,
+    pub(crate) cpus: Vec<Cpu>,
+    pub(crate) thread_limit: Option<ThreadLimit>,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) inventory: Inventory,
+}
+
+/// This machine's name. `HOSTNAME` will not do: `mpirun` copies it from the first node.
+pub(crate) fn host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Looks at the node, and at its GPUs within `scope`. Widens this rank's binding to the job's CPUs.
+pub(crate) fn take(comm: &mut Comm, scope: Option<Scope>) -> Result<Survey, Halt> {
+    let mut topology = Topology::load().map_err(Error::failure)?;
+    let launchers = launcher::binder().map(|pid| topology.cpus_of(pid));
+    let cpus = launchers.filter(|cpus| !cpus.is_empty());
+    let cpus = cpus.unwrap_or_else(|| topology.cpus_of(std::process::id()));
+    if cpus.is_empty() {
+        return Err(Error::failure("hwloc finds no CPU that this process may use").into());
+    }
+    topology.bind_thread(&cpus.iter().map(|cpu| cpu.index).collect::<Vec<_>>());
+    Ok(Survey {
+        cpu_name: hetrun_device::cpu_name(),
+        cpus,
+        thread_limit: limits::thread_limit(&host()),
+        memory_bytes: limits::available_memory_bytes(),
+        inventory: scope.map_or(Ok(Inventory::default()), |scope| probe(comm, scope))?,
+    })
+}
+
+/// Asks the drivers from a child, so that one that crashes or hangs costs only its GPUs.
+fn probe(comm: &mut Comm, scope: Scope) -> Result<Inventory, Halt> {
+    let mut child = Process::spawn(None).map_err(cannot("start a child process"))?;
+    child.order(&Order::Probe(scope), &[]);
+    let started = Instant::now();
+    let cause = loop {
+        wait_for_any([&child], Duration::from_millis(50));
+        comm.pump()?;
+        match child.poll() {
+            Ok(Some(Reply::Inventory(inventory))) => return Ok(inventory),
+            Ok(_) if started.elapsed() < PROBE_TIMEOUT => {}
+            Ok(_) => break format!("no answer in {} s", PROBE_TIMEOUT.as_secs()),
+            Err(cause) => break cause,
+        }
+    };
+    let mut inventory = Inventory { failure: Some(cause.clone()), ..Inventory::default() };
+    for api in [Api::Cuda, Api::OpenCl] {
+        inventory.lacks(api, format!("listing the GPUs failed: {cause}"));
+    }
+    Ok(inventory)
+}

@@ -1,0 +1,140 @@
+//! Progress and diagnostics on stderr, results on stdout. Only the master writes here.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+
+use hetrun_core::Shape;
+
+use super::format;
+use crate::comm::launcher;
+use crate::error::cannot;
+use crate::options::ProgressStyle;
+use crate::{Error, RunOptions};
+
+const BAR_INTERVAL_S: f64 = 0.125;
+/// A log gets a line after a quarter more of the time so far, within these bounds.
+const LINE_INTERVAL_S: (f64, f64) = (2.0, 300.0);
+/// The rate is taken over this many of the latest updates.
+const RATE_SAMPLES: usize = 40;
+const ERASE_LINE: &str = "\r\x1b[K";
+
+/// One write for the whole text keeps it in one piece under `mpirun`. A closed stderr is no
+/// reason to lose a job.
+fn show(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+pub(crate) fn error(message: &str) {
+    show(&format!("hetrun: error: {message}\n"));
+}
+
+pub(crate) fn warning(message: &str) {
+    show(&format!("hetrun: warning: {message}\n"));
+}
+
+/// Prints results. A reader that has seen enough, such as `head`, is no error.
+pub(crate) fn print(text: &str) -> Result<(), Error> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other.map_err(cannot("write to stdout")),
+    }
+}
+
+/// The master's stderr during a job.
+pub(crate) struct Console {
+    is_quiet: bool,
+    style: ProgressStyle,
+    terminal: Option<File>,
+    pairs: f64,
+    /// `(time_s, done)` at the latest updates.
+    samples: VecDeque<(f64, f64)>,
+    next_line_s: f64,
+    is_bar_shown: bool,
+}
+
+impl Console {
+    pub(crate) fn new(options: &RunOptions, shape: Shape) -> Self {
+        let own = io::stderr().as_fd().try_clone_to_owned().ok().map(File::from);
+        let terminal = own.filter(File::is_terminal).or_else(launcher::terminal);
+        let can_draw = terminal.is_some() && std::env::var_os("TERM").is_none_or(|t| t != "dumb");
+        let style = match options.progress {
+            ProgressStyle::Auto if options.quiet => ProgressStyle::None,
+            ProgressStyle::Auto if can_draw => ProgressStyle::Bar,
+            ProgressStyle::Auto => ProgressStyle::Lines,
+            chosen => chosen,
+        };
+        Self {
+            is_quiet: options.quiet,
+            style,
+            terminal,
+            pairs: shape.items as f64 * shape.outputs as f64,
+            samples: VecDeque::new(),
+            // Whoever asks for lines by name gets one even from a short job.
+            next_line_s: if options.progress == style { 0.0 } else { LINE_INTERVAL_S.0 },
+            is_bar_shown: false,
+        }
+    }
+
+    pub(crate) fn note(&mut self, text: &str) {
+        if !self.is_quiet {
+            self.erase_bar();
+            show(&format!("{text}\n"));
+        }
+    }
+
+    pub(crate) fn warn(&mut self, text: &str) {
+        self.erase_bar();
+        warning(text);
+    }
+
+    /// Shows that `done` of the job, from 0 to 1, has been computed after `now_s`, if it is time.
+    pub(crate) fn progress(&mut self, now_s: f64, done: f64) {
+        let is_due = self.samples.back().is_none_or(|last| now_s >= last.0 + BAR_INTERVAL_S);
+        if self.style == ProgressStyle::None || !(is_due || done >= 1.0) {
+            return;
+        }
+        let (then_s, done_then) = self.samples.front().copied().unwrap_or((now_s, done));
+        // Old samples are kept while they are all that shows any progress.
+        if self.samples.len() >= RATE_SAMPLES {
+            self.samples.remove(usize::from(self.samples[1].1 >= done));
+        }
+        self.samples.push_back((now_s, done));
+        let rate = (done - done_then) / (now_s - then_s);
+        let mut text = format!("{:3.0}%", (100.0 * done).floor());
+        if rate > 0.0 {
+            let (pairs, left) = (format::scaled(rate * self.pairs), (1.0 - done) / rate);
+            text += &format!("  {pairs}pairs/s  {} left", format::duration(left));
+        }
+        if self.style == ProgressStyle::Bar {
+            self.draw_bar(done, &text);
+        } else if now_s >= self.next_line_s && rate > 0.0 {
+            self.next_line_s = now_s + (now_s / 4.0).clamp(LINE_INTERVAL_S.0, LINE_INTERVAL_S.1);
+            show(&format!("progress: {text}\n"));
+        }
+    }
+
+    fn draw_bar(&mut self, done: f64, text: &str) {
+        let size = self.terminal.as_ref().and_then(|t| rustix::termios::tcgetwinsize(t).ok());
+        let columns = size.map(|size| size.ws_col.into()).filter(|n| *n > 0).unwrap_or(80_usize);
+        let width = columns.saturating_sub(44).clamp(5, 50);
+        let mut line = format!("[{:width$}] {text}", "#".repeat((done * width as f64) as usize));
+        // A line that wraps cannot be erased.
+        line.truncate(columns - 1);
+        show(&format!("{ERASE_LINE}{line}"));
+        self.is_bar_shown = true;
+    }
+
+    fn erase_bar(&mut self) {
+        if std::mem::take(&mut self.is_bar_shown) {
+            show(ERASE_LINE);
+        }
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.erase_bar();
+    }
+}

@@ -1,0 +1,92 @@
+//! The event log of `--events`. Only the master writes it, so no two nodes append to one file.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use super::console;
+use crate::comm::Comm;
+use crate::comm::packet::Up;
+use crate::{Error, RunOptions, survey};
+
+const VERSION: u32 = 1;
+const PROGRESS_INTERVAL_S: f64 = 0.2;
+
+pub(crate) fn unix_time_s() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_secs_f64())
+}
+
+fn line(rank: usize, host: &str, event: &str, fields: Value) -> String {
+    let time = unix_time_s();
+    let mut line =
+        json!({"time": time, "event": event, "rank": rank, "host": host, "version": VERSION});
+    if let (Some(line), Value::Object(fields)) = (line.as_object_mut(), fields) {
+        line.extend(fields);
+    }
+    line.to_string()
+}
+
+/// Sends a rank's events to the master, if the user wants them.
+pub(crate) struct Emitter {
+    host: Option<String>,
+}
+
+impl Emitter {
+    pub(crate) fn new(options: &RunOptions) -> Self {
+        Self { host: options.events.is_some().then(survey::host) }
+    }
+
+    pub(crate) fn emit(&self, comm: &mut Comm, event: &str, fields: Value) {
+        if let Some(host) = &self.host {
+            comm.send_up(Up::Event(line(comm.rank(), host, event, fields)));
+        }
+    }
+}
+
+/// The file, if the user wants one.
+pub(crate) struct EventLog {
+    file: Option<(File, PathBuf)>,
+    host: String,
+    next_progress_s: f64,
+}
+
+impl EventLog {
+    pub(crate) fn open(path: Option<&Path>) -> Result<Self, Error> {
+        let open = |path: &Path| match File::options().append(true).create(true).open(path) {
+            Ok(file) => Ok((file, path.into())),
+            Err(cause) => Err(Error::input(format!("cannot write {}: {cause}", path.display()))),
+        };
+        Ok(Self { file: path.map(open).transpose()?, host: survey::host(), next_progress_s: 0.0 })
+    }
+
+    /// Writes one line. A log that cannot be written is given up, and the job goes on.
+    pub(crate) fn append(&mut self, line: &str) {
+        if let Some((file, path)) = &mut self.file
+            && let Err(cause) = file.write_all(format!("{line}\n").as_bytes())
+        {
+            console::warning(&format!("no more events go to {}: {cause}", path.display()));
+            self.file = None;
+        }
+    }
+
+    /// Logs an event of the master.
+    pub(crate) fn record(&mut self, event: &str, fields: Value) {
+        self.append(&line(0, &self.host, event, fields));
+    }
+
+    /// Logs an event on behalf of any rank.
+    pub(crate) fn record_for(&mut self, rank: usize, host: &str, event: &str, fields: Value) {
+        self.append(&line(rank, host, event, fields));
+    }
+
+    /// Logs that `done` of the job has been computed after `now_s`, if it is time.
+    pub(crate) fn progress(&mut self, now_s: f64, done: f64) {
+        if self.file.is_some() && (now_s >= self.next_progress_s || done >= 1.0) {
+            self.next_progress_s = now_s + PROGRESS_INTERVAL_S;
+            self.record("progress", json!({"done": done}));
+        }
+    }
+}

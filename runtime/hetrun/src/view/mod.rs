@@ -1,0 +1,7 @@
+//! All that users see of a job: on the terminal, in the event log and in the report.
+
+pub(crate) mod console;
+pub(crate) mod devices;
+pub(crate) mod events;
+pub(crate) mod format;
+pub(crate) mod report;
