@@ -14,15 +14,24 @@ pub const LANES_MAX: usize = 16;
 /// A vector of `f32`. Operations are correctly rounded unless they say otherwise.
 pub trait Lanes: Copy {
     const COUNT: usize;
+    /// How many such vectors the registers hold.
+    const REGISTERS: usize;
+    /// The largest relative error of [`Self::rsqrt_estimate`].
+    const ESTIMATE_ERROR: f32;
 
     fn splat(value: f32) -> Self;
     /// The first lanes of `values`.
     fn load(values: &[f32]) -> Self;
     fn store(self, values: &mut [f32]);
     fn add(self, other: Self) -> Self;
+    fn sub(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
     /// Neither may be NaN.
     fn max(self, other: Self) -> Self;
+    /// Neither may be NaN.
+    fn min(self, other: Self) -> Self;
+    /// A bit for each lane, set where it is less than that of `other`.
+    fn below(self, other: Self) -> u32;
     /// `self * factor + term`, rounded once.
     fn fused_mul_add(self, factor: Self, term: Self) -> Self;
     /// `self * factor + term`, rounded once or twice.
@@ -32,7 +41,7 @@ pub trait Lanes: Copy {
     }
     /// `term - self * factor`, rounded once or twice.
     fn neg_mul_add(self, factor: Self, term: Self) -> Self;
-    /// `1/√self` within 4e-4, with bits that depend on the CPU.
+    /// Nearly `1/√self`, with bits that depend on the CPU.
     fn rsqrt_estimate(self) -> Self;
     /// The number whose bits are `magic - (bits >> 1)`.
     fn rsqrt_seed(self, magic: u32) -> Self;
@@ -54,7 +63,10 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         let mut names = Vec::new();
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("bmi1")
+        {
             names.extend(is_x86_feature_detected!("avx512f").then_some("avx512"));
             names.push("avx2");
         }
@@ -87,11 +99,12 @@ impl Isa {
     }
 }
 
-/// Implements [`Lanes`] from an expression of intrinsics for each operation.
+/// Implements [`Lanes`] for `Name(register; lanes; registers)` from each operation's intrinsics.
 macro_rules! lanes {
     (
-        $name:ident($register:ty; $count:literal), load: $load:ident, store: $store:ident,
+        $name:ident($register:ty; $count:literal; $registers:literal), error: $error:literal, load: $load:ident, store: $store:ident,
         splat: $splat:ident, seed: |$seed_of:ident, $magic:ident| $seed:expr,
+        below: |$left:ident, $right:ident| $below:expr,
         $($method:ident: |$first:ident $(, $other:ident)*| $body:expr,)*
     ) => {
         #[derive(Clone, Copy)]
@@ -99,6 +112,8 @@ macro_rules! lanes {
 
         impl super::Lanes for $name {
             const COUNT: usize = $count;
+            const REGISTERS: usize = $registers;
+            const ESTIMATE_ERROR: f32 = $error;
 
             #[inline(always)]
             fn splat(value: f32) -> Self {
@@ -125,6 +140,13 @@ macro_rules! lanes {
                 Self(unsafe { $seed })
             }
 
+            #[inline(always)]
+            fn below(self, other: Self) -> u32 {
+                let ($left, $right) = (self.0, other.0);
+                // SAFETY: as for `splat`.
+                unsafe { $below }
+            }
+
             $(
                 #[inline(always)]
                 fn $method(self $(, $other: Self)*) -> Self {
@@ -141,23 +163,27 @@ macro_rules! lanes {
 mod x86 {
     use std::arch::x86_64::*;
 
-    #[target_feature(enable = "avx512f,avx2,fma")]
+    #[target_feature(enable = "avx512f,avx2,fma,bmi1")]
     pub(super) fn run_avx512(work: impl super::Vectorised) {
         work.run::<Avx512>();
     }
 
-    #[target_feature(enable = "avx2,fma")]
+    #[target_feature(enable = "avx2,fma,bmi1")]
     pub(super) fn run_avx2(work: impl super::Vectorised) {
         work.run::<Avx2>();
     }
 
     lanes! {
-        Avx512(__m512; 16), load: _mm512_loadu_ps, store: _mm512_storeu_ps, splat: _mm512_set1_ps,
+        Avx512(__m512; 16; 32), error: 6.2e-5, load: _mm512_loadu_ps, store: _mm512_storeu_ps,
+        splat: _mm512_set1_ps,
         seed: |a, magic| _mm512_castsi512_ps(_mm512_sub_epi32(
             _mm512_set1_epi32(magic as i32),
             _mm512_srli_epi32::<1>(_mm512_castps_si512(a)),
         )),
+        below: |a, b| _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b).into(),
         add: |a, b| _mm512_add_ps(a, b),
+        sub: |a, b| _mm512_sub_ps(a, b),
+        min: |a, b| _mm512_min_ps(a, b),
         mul: |a, b| _mm512_mul_ps(a, b),
         max: |a, b| _mm512_max_ps(a, b),
         fused_mul_add: |a, b, c| _mm512_fmadd_ps(a, b, c),
@@ -166,12 +192,16 @@ mod x86 {
     }
 
     lanes! {
-        Avx2(__m256; 8), load: _mm256_loadu_ps, store: _mm256_storeu_ps, splat: _mm256_set1_ps,
+        Avx2(__m256; 8; 16), error: 3.7e-4, load: _mm256_loadu_ps, store: _mm256_storeu_ps,
+        splat: _mm256_set1_ps,
         seed: |a, magic| _mm256_castsi256_ps(_mm256_sub_epi32(
             _mm256_set1_epi32(magic as i32),
             _mm256_srli_epi32::<1>(_mm256_castps_si256(a)),
         )),
+        below: |a, b| _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a, b)) as u32,
         add: |a, b| _mm256_add_ps(a, b),
+        sub: |a, b| _mm256_sub_ps(a, b),
+        min: |a, b| _mm256_min_ps(a, b),
         mul: |a, b| _mm256_mul_ps(a, b),
         max: |a, b| _mm256_max_ps(a, b),
         fused_mul_add: |a, b, c| _mm256_fmadd_ps(a, b, c),
@@ -185,12 +215,15 @@ mod arm {
     use std::arch::aarch64::*;
 
     lanes! {
-        Neon(float32x4_t; 4), load: vld1q_f32, store: vst1q_f32, splat: vdupq_n_f32,
+        Neon(float32x4_t; 4; 32), error: 2.5e-5, load: vld1q_f32, store: vst1q_f32, splat: vdupq_n_f32,
         seed: |a, magic| vreinterpretq_f32_u32(vsubq_u32(
             vdupq_n_u32(magic),
             vshrq_n_u32::<1>(vreinterpretq_u32_f32(a)),
         )),
+        below: |a, b| vaddvq_u32(vandq_u32(vcltq_f32(a, b), vld1q_u32([1, 2, 4, 8].as_ptr()))),
         add: |a, b| vaddq_f32(a, b),
+        sub: |a, b| vsubq_f32(a, b),
+        min: |a, b| vminq_f32(a, b),
         mul: |a, b| vmulq_f32(a, b),
         max: |a, b| vmaxq_f32(a, b),
         fused_mul_add: |a, b, c| vfmaq_f32(c, a, b),
@@ -216,6 +249,8 @@ impl Portable {
 
 impl Lanes for Portable {
     const COUNT: usize = 4;
+    const REGISTERS: usize = 16;
+    const ESTIMATE_ERROR: f32 = 2e-7;
 
     fn splat(value: f32) -> Self {
         Self([value; 4])
@@ -231,6 +266,18 @@ impl Lanes for Portable {
 
     fn add(self, other: Self) -> Self {
         Self::each(|lane| self.0[lane] + other.0[lane])
+    }
+
+    fn sub(self, other: Self) -> Self {
+        Self::each(|lane| self.0[lane] - other.0[lane])
+    }
+
+    fn min(self, other: Self) -> Self {
+        Self::each(|lane| self.0[lane].min(other.0[lane]))
+    }
+
+    fn below(self, other: Self) -> u32 {
+        (0..4).map(|lane| u32::from(self.0[lane] < other.0[lane]) << lane).sum()
     }
 
     fn mul(self, other: Self) -> Self {

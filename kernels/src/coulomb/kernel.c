@@ -21,11 +21,11 @@ FUNCTION float square(float x) { return x * x; }
 
 #if REPRODUCIBLE
 #define SCALE CUBIC_LEAD
-// The same operations as add_reproducibly in cpu.rs.
+// The same operations as sum_cubics in cpu/loops.rs.
 FUNCTION float add_pair(float sum, float s) {
     float seed = bits_float(SEED_MAGIC - (float_bits(s) >> 1));
-    float t = s * seed * seed;
-    return fmaf(seed, fmaf(fmaf(t + CUBIC_2, t, CUBIC_1), t, CUBIC_0), sum);
+    float v = fmaf(s * seed, seed, CUBIC_2);
+    return fmaf(seed, fmaf(fmaf(v, v, CUBIC_1), v, CUBIC_0), sum);
 }
 #else
 #define SCALE 1.0f

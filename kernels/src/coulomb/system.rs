@@ -21,10 +21,10 @@ const CHARGE_PART_MIN: f64 = 1e-12;
 
 /// `--reproducible` takes `1/√s` from operations that round alike everywhere: an integer seed
 /// `e`, for which `t = s·e²` lies in 0.75..0.84375, times the minimax cubic for `1/√t` there.
-/// The relative error is under 7.2e-7.
+/// The relative error is under 6e-7.
 pub const SEED_MAGIC: u32 = 0x5f20_0000;
-/// The cubic is `CUBIC_LEAD * (((t + c[0]) * t + c[1]) * t + c[2])`.
-pub const CUBIC: [f32; 3] = [-3.346_102_7, 4.440_453, -3.533_585];
+/// The cubic is `CUBIC_LEAD * ((v * v + c[1]) * v + c[2])`, with `v = t + c[0]`.
+pub const CUBIC: [f32; 3] = [-1.115_367_4, 0.708_319_1, -1.355_981_6];
 pub const CUBIC_LEAD: f32 = -0.694_116_83;
 
 /// The grid. `kernel.c` has the same layout.
@@ -118,8 +118,9 @@ impl<'a> System<'a> {
 /// The charged atoms in blocks, with a block cut in two where the sign changes.
 pub fn runs(atoms: &[PackedAtom]) -> impl Iterator<Item = &[PackedAtom]> {
     let halves = atoms.chunks(BLOCK_ATOMS).flat_map(|block| {
-        let (positive, others) = block.split_at(block.partition_point(|atom| atom.run > 0));
-        [positive, &others[..others.partition_point(|atom| atom.run < 0)]]
+        let (positive, others) = block.split_at(block.len().min(block[0].run.max(0) as usize));
+        let negative = others.first().map_or(0, |atom| (-atom.run).max(0) as usize);
+        [positive, &others[..others.len().min(negative)]]
     });
     halves.filter(|run| !run.is_empty())
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::FixedPoint;
 
-/// The most outputs in one thread's tile: 256 KiB of sums, half of a small L2 cache.
-const CACHE_TILE_OUTPUTS: usize = 32 * 1024;
+/// The most outputs in one thread's tile: 512 KiB of sums, the size of a modest L2 cache.
+const CACHE_TILE_OUTPUTS: usize = 64 * 1024;
 
 /// The dimensions of a job's sum, as its app declares them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -161,7 +161,7 @@ fn first_number_length(word: &str) -> Option<usize> {
 }
 
 fn is_decimal(piece: &str) -> bool {
-    piece.contains('.') && piece.parse::<f64>().is_ok()
+    piece.as_bytes().contains(&b'.') && piece.parse::<f64>().is_ok()
 }
 
 fn count_decimals(number: &str) -> usize {

@@ -9,6 +9,7 @@ pub(crate) mod packet;
 mod world;
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 pub(crate) use self::backoff::{Backoff, SLEEP_MAX};
 use self::packet::{Down, Up, decode, encode};
@@ -16,6 +17,9 @@ pub(crate) use self::world::abort;
 use self::world::{Pending, World};
 use crate::Error;
 use crate::error::Halt;
+
+/// How long a collective is driven without a pause.
+const TRANSFER_BURST: Duration = Duration::from_millis(20);
 
 /// One rank's end of the link.
 pub(crate) struct Comm {
@@ -155,7 +159,20 @@ impl Comm {
     }
 
     fn complete<T>(&mut self, mut pending: Pending<T>) -> Result<[Vec<T>; 2], Halt> {
-        self.wait(|_| pending.test()).inspect_err(|_| self.is_broken = true)
+        let backoff = Backoff::new();
+        loop {
+            // MPI moves a few kilobytes for each call, so a transfer needs calls back to back.
+            // No worker is computing yet, or any more.
+            let burst = Instant::now();
+            while burst.elapsed() < TRANSFER_BURST {
+                if let Some(buffers) = (0..16).find_map(|_| pending.test()) {
+                    return Ok(buffers);
+                }
+                std::thread::yield_now();
+            }
+            self.pump().inspect_err(|_| self.is_broken = true)?;
+            backoff.sleep();
+        }
     }
 
     /// Copies the master's `bytes` to every rank. All ranks call this, with the same length.

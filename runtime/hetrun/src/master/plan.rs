@@ -10,6 +10,9 @@ use crate::{Error, Job, RunOptions};
 /// No machine holds more sums than this, and below it no size in bytes overflows.
 const OUTPUTS_MAX: usize = 1 << 48;
 
+/// From here on, a second copy of the output takes a noticeable time to set up.
+const LARGE_OUTPUTS: usize = 1 << 22;
+
 pub(super) fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
     let devices = cluster.devices.len();
     let weights = match (options.schedule, &options.weights) {
@@ -50,12 +53,14 @@ pub(super) fn layout(job: &Job, options: &RunOptions, cluster: &Cluster) -> Resu
             Ok(_) => Error::input(format!("{error}; it would fit with --partition output")),
             Err(_) => error,
         }),
-        None => with(best_partition(&job.shape, cluster)).or_else(|_| with(Partition::Output)),
+        None => {
+            with(best_partition(&job.shape, options, cluster)).or_else(|_| with(Partition::Output))
+        }
     }
 }
 
 /// The fastest partition, memory aside.
-fn best_partition(shape: &Shape, cluster: &Cluster) -> Partition {
+fn best_partition(shape: &Shape, options: &RunOptions, cluster: &Cluster) -> Partition {
     let specs = || cluster.devices.iter().map(|device| &device.spec);
     let devices = cluster.devices.len();
     let threads = specs().map(|spec| spec.threads).max().unwrap_or(1);
@@ -65,7 +70,12 @@ fn best_partition(shape: &Shape, cluster: &Cluster) -> Partition {
         specs().flat_map(|s| &s.gpu).any(|gpu| shape.outputs > gpu.sum_capacity());
     // With under a block each, devices would spend longer on their copies than on their terms.
     let has_too_few_items = blocks < devices && granules >= 4 * devices * threads;
-    if overflows_a_gpu || has_too_few_items {
+    // A lone device has nothing to join, so it can do with one copy of a large output. The limit
+    // on items keeps its chunks short, since each reads all of them.
+    let is_large = shape.outputs >= LARGE_OUTPUTS && shape.items <= shape.outputs / 64;
+    let is_alone = devices == 1 && specs().all(|spec| spec.gpu.is_none());
+    let is_better = has_too_few_items || (is_alone && is_large && granules >= 4 * threads);
+    if overflows_a_gpu || (is_better && options.chunk.0.is_none()) {
         Partition::Output
     } else if threads > 1 && granules < 4 * threads && blocks > granules {
         Partition::Input
