@@ -39,4 +39,9 @@ pub trait Device {
 
     /// Adds to `partial` whatever the device has kept to itself.
     fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String>;
+
+    /// Calls `work` on each of the device's host threads, with its index and their number.
+    fn on_each_thread(&self, work: &(dyn Fn(usize, usize) + Sync)) {
+        work(0, 1);
+    }
 }

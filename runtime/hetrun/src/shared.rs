@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
+use hetrun_device::Device;
 use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::MemfdFlags;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
@@ -94,13 +95,12 @@ impl AlignedMap {
         Ok(unsafe { mm::mprotect(start, bytes.len(), MprotectFlags::READ | write) }?)
     }
 
-    /// Backs the whole huge pages within `bytes` by huge pages, on up to `threads` threads.
+    /// Backs the whole huge pages within `bytes` by huge pages, on the threads of `device`.
     ///
     /// Most systems give shared memory small pages unless asked in this way, and faulting those
     /// in takes four times as long. Before Linux 6.1 the request fails, which harms nothing.
-    pub(crate) fn prefer_huge_pages(&self, bytes: Range<usize>, threads: usize) {
+    pub(crate) fn prefer_huge_pages(&self, bytes: Range<usize>, device: &dyn Device) {
         const MADV_COLLAPSE: i32 = 25;
-        let pages = bytes.start.div_ceil(HUGE_PAGE_BYTES)..bytes.end / HUGE_PAGE_BYTES;
         let collapse = |page: usize| {
             let start = self.address(page * HUGE_PAGE_BYTES).cast();
             // SAFETY: the page lies in this mapping, and neither request changes its contents.
@@ -110,13 +110,11 @@ impl AlignedMap {
                 libc::madvise(start, HUGE_PAGE_BYTES, MADV_COLLAPSE) == 0
             }
         };
-        let threads = threads.min(pages.len() / 4).max(1);
-        std::thread::scope(|scope| {
-            let share = |thread: usize| pages.clone().skip(thread).step_by(threads);
-            for own in (1..threads).map(share) {
-                let _ = std::thread::Builder::new().spawn_scoped(scope, || { own }.all(collapse));
-            }
-            share(0).all(collapse);
-        });
+        let pages = bytes.start.div_ceil(HUGE_PAGE_BYTES)..bytes.end / HUGE_PAGE_BYTES;
+        if !pages.is_empty() {
+            device.on_each_thread(&|thread, threads| {
+                pages.clone().skip(thread).step_by(threads).all(collapse);
+            });
+        }
     }
 }

@@ -67,10 +67,10 @@ pub fn parse(line: &str) -> Result<Record, String> {
 fn pdb_columns(line: &str) -> Option<AtomRecord> {
     let field = |start: usize, end: usize, decimals: usize| {
         let text = line.get(start..end)?.trim_start();
-        text.parse::<f64>().ok().filter(|_| is_decimal(text) && count_decimals(text) == decimals)
+        (count_decimals(text) == decimals).then(|| text.parse::<f64>().ok())?
     };
+    let (_, charge) = (field(60, 66, 2)?, field(54, 60, 2)?);
     let position = [field(30, 38, 3)?, field(38, 46, 3)?, field(46, 54, 3)?];
-    let (charge, _) = (field(54, 60, 2)?, field(60, 66, 2)?);
     let rest = &line[66..];
     let has_more_numbers = rest.starts_with(|c: char| !c.is_whitespace()) || rest.contains('.');
     let is_like_pdb = (0.0..=1.0).contains(&charge);
@@ -90,7 +90,6 @@ fn free_fields(text: &str) -> Result<AtomRecord, String> {
         }
     }
     let pieces = pieces(text);
-    let is_bad = |piece: &&str| piece.parse::<f64>().is_ok_and(|number| !number.is_finite());
     let incomplete = || {
         "the record is cut off or lacks a field: it must end with a residue number, x, y, z, a \
          charge and a radius"
@@ -100,12 +99,6 @@ fn free_fields(text: &str) -> Result<AtomRecord, String> {
     else {
         return Err(incomplete());
     };
-    if let Some(index) = fields.iter().position(is_bad) {
-        return Err(format!(
-            "the {} is {}, which is not a finite number",
-            FIELDS[index], fields[index]
-        ));
-    }
     let mut numbers = [0.0_f64; 5];
     for (index, field) in fields.iter().enumerate().rev() {
         numbers[index] =
@@ -113,6 +106,10 @@ fn free_fields(text: &str) -> Result<AtomRecord, String> {
                 true if !fields[..index].iter().any(|earlier| is_decimal(earlier)) => incomplete(),
                 _ => format!("{:?} is not a number", field.chars().take(20).collect::<String>()),
             })?;
+    }
+    if let Some(index) = numbers.iter().position(|number| !number.is_finite()) {
+        let (name, field) = (FIELDS[index], fields[index]);
+        return Err(format!("the {name} is {field}, which is not a finite number"));
     }
     if is_decimal(residue) || names.iter().any(|name| is_decimal(name)) {
         return Err("the record has more than the five numbers x, y, z, charge and radius".into());
@@ -165,7 +162,7 @@ fn is_decimal(piece: &str) -> bool {
 }
 
 fn count_decimals(number: &str) -> usize {
-    number.split_once('.').map_or(0, |(_, decimals)| decimals.len())
+    number.bytes().rev().position(|byte| byte == b'.').unwrap_or(0)
 }
 
 /// Such as `52`, `-3`, `52A` with an insertion code, or `B1052` where it touches the chain.

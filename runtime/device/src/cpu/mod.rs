@@ -123,6 +123,10 @@ impl Device for CpuDevice<'_> {
         Ok(())
     }
 
+    fn on_each_thread(&self, work: &(dyn Fn(usize, usize) + Sync)) {
+        self.pool.broadcast(|thread| work(thread.index(), thread.num_threads()));
+    }
+
     fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String> {
         if self.layout.partition != Partition::Input {
             return Ok(());

@@ -33,9 +33,12 @@ pub(crate) fn list(rank: &mut Rank, options: &RunOptions, as_json: bool) -> Resu
 /// Leads a job from its input to its result.
 pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Result<(), Halt> {
     let Rank { comm, hellos, started } = rank;
-    cluster::start_survey(comm, hellos, options.devices.scope())?;
     let report_file = options.report.as_deref().map(OutputFile::new).transpose()?;
-    let (job, context) = app.prepare(options)?;
+    let (job, context) = std::thread::scope(|scope| {
+        let reading = scope.spawn(|| app.prepare(options));
+        cluster::start_survey(comm, hellos, options.devices.scope())?;
+        Ok::<_, Halt>(reading.join().expect("a panic aborts the job")?)
+    })?;
     let cluster = Cluster::place(cluster::collect_hosts(comm, hellos)?, &options.devices)?;
     let schedule = plan::schedule(options, &cluster)?;
     let layout = plan::layout(&job, options, &cluster)?;

@@ -85,7 +85,7 @@ impl Worker {
         };
         // SAFETY: the rank wrote the input before it started this process, and never again.
         let input = unsafe { memmap2::Mmap::map(input) }?;
-        let mut sums = Sums::new(sums, *layout, spec.threads)?;
+        let mut sums = Sums::new(sums, *layout)?;
         let gauges = SharedGauges::map(gauges)?;
         let mut topology = Topology::load()?;
         topology.bind_thread(&spec.cpus);
@@ -97,7 +97,7 @@ impl Worker {
             let Order::Compute { units, slots } = &order else {
                 return Err("it was told to hand over an empty partial".into());
             };
-            let mut partial = sums.partial(*slots, layout.span(units.clone()).outputs)?;
+            let mut partial = sums.partial(*slots, layout.span(units.clone()).outputs, &*device)?;
             while let Order::Compute { units, .. } = order {
                 for chunk in layout.chunks(units) {
                     device.add(&chunk, &mut partial, &gauges.pairs_done)?;
@@ -140,7 +140,6 @@ fn open<'a>(
 struct Sums {
     map: AlignedMap,
     layout: Layout,
-    threads: usize,
     /// The slot that may be written.
     target: Option<usize>,
     /// The slots that have their memory.
@@ -148,12 +147,17 @@ struct Sums {
 }
 
 impl Sums {
-    fn new(file: &File, layout: Layout, threads: usize) -> io::Result<Self> {
-        Ok(Self { map: AlignedMap::new(file)?, layout, threads, target: None, backed: Vec::new() })
+    fn new(file: &File, layout: Layout) -> io::Result<Self> {
+        Ok(Self { map: AlignedMap::new(file)?, layout, target: None, backed: Vec::new() })
     }
 
     /// Starts a partial whose first chunk covers `outputs`.
-    fn partial(&mut self, slots: Slots, outputs: Range<usize>) -> io::Result<Partial<'_>> {
+    fn partial(
+        &mut self,
+        slots: Slots,
+        outputs: Range<usize>,
+        device: &dyn Device,
+    ) -> io::Result<Partial<'_>> {
         let count = self.layout.shape.outputs;
         let whole = |slot| slot_bytes(&self.layout, slot, 0..count);
         if self.target != Some(slots.target) {
@@ -165,7 +169,7 @@ impl Sums {
         }
         if self.layout.partition == Partition::Output || !self.backed.contains(&slots.target) {
             let bytes = slot_bytes(&self.layout, slots.target, outputs);
-            self.map.prefer_huge_pages(bytes, self.threads);
+            self.map.prefer_huge_pages(bytes, device);
             self.backed.retain(|slot| *slot != slots.target);
             self.backed.push(slots.target);
         }

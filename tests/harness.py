@@ -1,0 +1,157 @@
+"""Starts real jobs under a real mpirun, and checks that each leaves no process behind."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT.parent / "shared" / "data"
+MARK = "HETRUN_TEST_JOB"
+
+
+def require(is_present, what):
+    """CI installs every tool, so there a missing one is a failure."""
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def public_file(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"the public test data are absent: {DATA / name}")
+    return DATA / name
+
+
+def wait_for(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return value
+
+
+def read_events(path, name=None):
+    text = path.read_text() if path.exists() else ""
+    events = [json.loads(line) for line in text.split("\n")[:-1]]
+    return [event for event in events if name in (None, event["event"])]
+
+
+@dataclass(frozen=True)
+class Mpi:
+    """One MPI's launcher, and the programs that were built for it."""
+
+    name: str
+    mpirun: str
+    folder: Path
+
+    def launcher(self, ranks, *extra):
+        oversubscribe = ["--oversubscribe"] if self.name == "openmpi" and ranks > 2 else []
+        return [self.mpirun, *oversubscribe, *extra, "-np", str(ranks)]
+
+
+def find_builds():
+    """scripts/test.sh lists them in HETRUN_TEST_BUILDS, a line of `mpirun folder` for each."""
+    builds = []
+    for line in os.environ.get("HETRUN_TEST_BUILDS", "mpirun target/release").splitlines():
+        mpirun, folder = line.split(maxsplit=1)
+        banner = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
+        name = "openmpi" if "Open" in banner else "mpich"
+        builds.append(Mpi(name, shutil.which(mpirun), ROOT / folder))
+    return builds
+
+
+BUILDS = find_builds()
+
+
+class Job:
+    """A running command. All its processes carry a mark in their environment."""
+
+    def __init__(self, command, folder, env=None):
+        self.mark = uuid.uuid4().hex
+        self.folder = folder
+        self.logs = [folder.parent / f"{self.mark}.{stream}" for stream in ("out", "err")]
+        root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        # Open MPI otherwise waits two seconds after a rank has exited with an error.
+        quick = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
+        env = {**os.environ, **root, **quick, MARK: self.mark, **(env or {})}
+        env = {name: value for name, value in env.items() if value is not None}
+        with self.logs[0].open("w") as out, self.logs[1].open("w") as err:
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err,
+            )  # fmt: skip
+
+    @property
+    def stdout(self):
+        return self.logs[0].read_text()
+
+    @property
+    def stderr(self):
+        return self.logs[1].read_text()
+
+    def pids(self):
+        found = []
+        for path in Path("/proc").glob("[0-9]*/environ"):
+            with contextlib.suppress(OSError):
+                found += [int(path.parent.name)] * (self.mark.encode() in path.read_bytes())
+        return found
+
+    def finish(self, code=0, timeout=120):
+        """Waits for the end. With `code` None, any failure will do."""
+        actual = self.process.wait(timeout)
+        assert actual != 0 if code is None else actual == code, f"exit {actual}\n{self.stderr}"
+        wait_for(lambda: not self.pids(), 10)
+        return self
+
+    def error(self):
+        """The one message that a failed job must give."""
+        assert self.stderr.count("error:") == 1, self.stderr
+        return self.stderr.split("error:")[1]
+
+    def end(self):
+        for pid in self.pids():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+
+
+class Runner:
+    """Runs jobs in a folder of their own."""
+
+    def __init__(self, mpi, folder):
+        self.mpi, self.folder, self.jobs = mpi, folder, []
+
+    def program(self, name="hetrun"):
+        return self.mpi.folder / name
+
+    def spawn(self, command, env=None):
+        self.jobs.append(Job(command, self.folder, env))
+        return self.jobs[-1]
+
+    def start(self, *arguments, ranks=None, program="hetrun", env=None, prefix=()):
+        launcher = self.mpi.launcher(ranks) if ranks else []
+        return self.spawn([*prefix, *launcher, self.program(program), *arguments], env)
+
+    def __call__(self, *arguments, code=0, **options):
+        return self.start(*arguments, **options).finish(code)
+
+    def start_triangle(self, *arguments, **options):
+        """The test app, which checks its own sum."""
+        return self.start(*arguments, program="hetrun-test-app", **options)
+
+    def triangle(self, *arguments, code=0, **options):
+        return self.start_triangle(*arguments, **options).finish(code)
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    def events(self, name=None):
+        return read_events(self.folder / "events.jsonl", name)
