@@ -1,5 +1,6 @@
 """What a user sees: progress, the closing table, the report and the events."""
 
+import json
 import os
 import pty
 import re
@@ -7,7 +8,7 @@ import subprocess
 import time
 
 import pytest
-from harness import wait_for
+from harness import ROOT, read_events, wait_for
 
 TWO = ["--devices", "cpu:1,cpu:1"]
 
@@ -70,3 +71,21 @@ def test_a_terminal_gets_a_bar(run, ranks):
 def test_quiet_leaves_only_the_result(run):
     job = run.triangle("--quiet", "--devices", "cpu:1", ranks=2)
     assert (job.stdout, job.stderr) == ("first: 500500.0\nchecked: 1\n", "")
+
+
+def has_all_of(new, old):
+    """Whether `new` has every field of `old`, with the same kind of value."""
+    if isinstance(old, dict):
+        return all(name in new and has_all_of(new[name], value) for name, value in old.items())
+    return has_all_of(new[0], old[0]) if isinstance(old, list) else type(new) is type(old)
+
+
+def test_version_1_keeps_its_fields(run_once, molecule):
+    outputs = ["--report", "report.json", "--events", "events.jsonl"]
+    run_once("coulomb", molecule, "--spacing", "2", *outputs, env={"PBS_JOBID": "7.pbs"})
+    fixtures = ROOT / "tests" / "fixtures"
+    assert has_all_of(
+        run_once.json("report.json"), json.loads((fixtures / "report-v1.json").read_text())
+    )
+    for event in read_events(fixtures / "events-v1.jsonl"):
+        assert has_all_of(run_once.events(event["event"])[0], event)

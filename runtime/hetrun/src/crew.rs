@@ -19,7 +19,7 @@ use crate::worker::{Order, Process, wait_for_any};
 use crate::{Error, survey};
 
 /// How long a rank sleeps while it expects nothing from the master.
-const SLEEP_BUSY: Duration = Duration::from_millis(20);
+const SLEEP_BUSY: Duration = Duration::from_millis(50);
 /// How long it sleeps at first while it does.
 const SLEEP_MIN: Duration = Duration::from_micros(200);
 /// A first guess at how fast a GPU's sums reach the host.
@@ -68,7 +68,7 @@ impl Crew {
         Ok(Self { layout, stations, started: Instant::now(), active: Instant::now() })
     }
 
-    /// Handles all that has happened. Tells whether the master has called for the reduce.
+    /// Handles all that has happened. Tells whether the master has dismissed the crew.
     pub(crate) fn step(&mut self, comm: &mut Comm, events: &Emitter) -> Result<bool, Error> {
         let now_s = self.started.elapsed().as_secs_f64();
         for station in &mut self.stations {
@@ -89,7 +89,7 @@ impl Crew {
                     let station = station.expect("the master knows where each device is");
                     station.agent.handle_message(now_s, message);
                 }
-                Down::Reduce => return Ok(true),
+                Down::Dismiss => return Ok(true),
                 other => unreachable!("{other:?} came while the devices were computing"),
             }
         }
@@ -128,10 +128,13 @@ impl Crew {
             let peak_memory_bytes = station.worker.peak_memory_bytes();
             station.worker.kill();
             let (share, chunks) = (station.output.share(), station.chunks);
-            (station.id, Totals { share, chunks, peak_memory_bytes })
+            let complete = station.output.address_if_complete();
+            (station.id, Totals { share, chunks, peak_memory_bytes, complete })
         };
         let totals = self.stations.iter().map(totals).collect();
-        (self.stations.into_iter().map(|station| station.output).collect(), totals)
+        let outputs: Vec<_> = self.stations.into_iter().map(|station| station.output).collect();
+        outputs.iter().for_each(LocalOutput::free_spare_slots);
+        (outputs, totals)
     }
 }
 

@@ -10,8 +10,10 @@
 //! commits by noting the chunk's outputs, and reads no others.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use hetrun_core::{Layout, Partition, UnitSet};
@@ -41,6 +43,8 @@ pub(crate) fn slot_bytes(layout: &Layout, slot: usize, outputs: Range<usize>) ->
 /// The agent's side of the shared sums.
 pub(crate) struct LocalOutput {
     file: File,
+    /// The file's name, which no other has.
+    name: String,
     layout: Layout,
     units: UnitSet,
     committed_slot: Option<usize>,
@@ -49,8 +53,9 @@ pub(crate) struct LocalOutput {
 impl LocalOutput {
     pub(crate) fn new(layout: Layout) -> io::Result<Self> {
         let slots = if layout.partition == Partition::Output { 1 } else { SLOTS };
-        let file = memory_file("hetrun-sums", slot_bytes(&layout, slots, 0..0).start)?;
-        Ok(Self { file, layout, units: UnitSet::new(), committed_slot: None })
+        let name = format!("hetrun-sums-{:016x}", RandomState::new().hash_one(()));
+        let file = memory_file(&name, slot_bytes(&layout, slots, 0..0).start)?;
+        Ok(Self { file, name, layout, units: UnitSet::new(), committed_slot: None })
     }
 
     pub(crate) fn file(&self) -> &File {
@@ -117,11 +122,31 @@ impl LocalOutput {
         let _ = rustix::fs::fallocate(&self.file, flags, bytes.start as u64, bytes.len() as u64);
     }
 
-    /// The committed slot in place, and where it starts in the mapping, if it holds the whole job.
-    pub(crate) fn map_if_complete(&self) -> io::Result<Option<(AlignedMap, usize)>> {
+    /// Where the committed slot is, if it holds the whole job.
+    pub(crate) fn address_if_complete(&self) -> Option<Address> {
         let is_complete = self.units.gaps(&(0..self.layout.units())).next().is_none();
-        let slot = self.committed_slot.filter(|_| is_complete);
-        let start = |slot| slot_bytes(&self.layout, slot, 0..0).start;
-        slot.map(|slot| Ok((AlignedMap::new(&self.file)?, start(slot)))).transpose()
+        let slot = self.committed_slot.filter(|_| is_complete)?;
+        Some(Address {
+            path: format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd()),
+            name: self.name.clone(),
+            start: slot_bytes(&self.layout, slot, 0..0).start,
+        })
+    }
+}
+
+/// How another process of the same node can find a committed slot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Address {
+    path: String,
+    name: String,
+    pub(crate) start: usize,
+}
+
+impl Address {
+    /// Fails on another node, or in another container, where the path leads elsewhere.
+    pub(crate) fn map(&self) -> Option<AlignedMap> {
+        let target = std::fs::read_link(&self.path).ok()?;
+        let file = target.to_str()?.contains(&self.name).then(|| File::open(&self.path))?;
+        AlignedMap::new(&file.ok()?).ok()
     }
 }

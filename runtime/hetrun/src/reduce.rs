@@ -3,8 +3,9 @@
 use memmap2::MmapMut;
 
 use crate::comm::Comm;
+use crate::comm::packet::Down;
 use crate::error::{Halt, cannot};
-use crate::local_output::LocalOutput;
+use crate::local_output::{Address, LocalOutput};
 use crate::shared::{AlignedMap, HUGE_PAGE_BYTES, private_sums};
 
 /// The outputs in one MPI call. Segments keep every count far below 2^31, stay in cache, and
@@ -35,23 +36,29 @@ impl Sum {
     }
 }
 
-/// The master's part in the reduce. All workers of this rank must be gone.
-pub(crate) fn collect(comm: &mut Comm, own: &[LocalOutput], outputs: usize) -> Result<Sum, Halt> {
-    let no_memory = cannot("hold the result in memory");
-    if let ([only], 1) = (own, comm.size())
-        && let Some((map, start)) = only.map_if_complete().map_err(&no_memory)?
-    {
-        only.free_spare_slots();
+/// The master's part in the reduce. All workers must be gone.
+///
+/// If one device on this node did the whole job, there is nothing to join, and its local output
+/// at `complete` is the result.
+pub(crate) fn collect(
+    comm: &mut Comm,
+    own: &[LocalOutput],
+    outputs: usize,
+    complete: Option<&Address>,
+) -> Result<Sum, Halt> {
+    if let Some((map, start)) = complete.and_then(|at| Some((at.map()?, at.start))) {
         return Ok(Sum::InPlace { map, start, outputs });
     }
-    let mut map = private_sums(outputs).map_err(no_memory)?;
+    (1..comm.size()).for_each(|rank| comm.send_down(rank, Down::Reduce));
+    let mut map = private_sums(outputs).map_err(cannot("hold the result in memory"))?;
     let result: &mut [f64] = bytemuck::cast_slice_mut(&mut map);
     reduce(comm, own, outputs, |first, sums| result[first..][..sums.len()].copy_from_slice(sums))?;
     Ok(Sum::Reduced(map))
 }
 
-/// Any other rank's part in the reduce.
+/// Any other rank's part in the reduce, if the master calls for one before it ends the job.
 pub(crate) fn contribute(comm: &mut Comm, own: &[LocalOutput], outputs: usize) -> Result<(), Halt> {
+    let Down::Reduce = comm.wait(Comm::take_down)? else { unreachable!("out of turn") };
     reduce(comm, own, outputs, |_, _| {})
 }
 
@@ -61,7 +68,6 @@ fn reduce(
     outputs: usize,
     mut deliver: impl FnMut(usize, &[f64]),
 ) -> Result<(), Halt> {
-    own.iter().for_each(LocalOutput::free_spare_slots);
     let (mut terms, mut scratch) = (Vec::new(), Vec::new());
     for first in (0..outputs).step_by(SEGMENT_OUTPUTS) {
         let count = SEGMENT_OUTPUTS.min(outputs - first);

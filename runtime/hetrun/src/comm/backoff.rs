@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// The master's longest sleep, which is the longest that a request waits for its grant.
-pub(crate) const SLEEP_MAX: Duration = Duration::from_millis(5);
+pub(crate) const SLEEP_MAX: Duration = Duration::from_millis(8);
 /// An answer that comes this soon is worth spinning for.
 const SPIN: Duration = Duration::from_micros(100);
 

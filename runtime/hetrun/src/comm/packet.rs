@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::local_output::Address;
 use crate::survey::Survey;
 
 /// A longer packet is damaged, and must not make its reader run out of memory.
@@ -19,7 +20,7 @@ pub(crate) enum Up {
     Agent(DeviceId, ToMaster),
     /// A line for the event log.
     Event(String),
-    /// After the reduce.
+    /// The answer to [`Down::Dismiss`].
     Totals(Vec<(DeviceId, Totals)>),
     /// The job cannot go on.
     Failed(Error),
@@ -37,7 +38,9 @@ pub(crate) enum Down {
     /// The broadcast of the input follows.
     Assign(Assignment),
     Agent(DeviceId, ToAgent),
-    /// All is committed. The reduce follows.
+    /// All is committed: end the workers, and send the totals.
+    Dismiss,
+    /// The reduce follows.
     Reduce,
     /// Exit with this status. The master's last packet.
     Finish(u8),
@@ -62,11 +65,13 @@ pub(crate) struct Assignment {
 }
 
 /// What one device did.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub(crate) share: f64,
     pub(crate) chunks: u64,
     pub(crate) peak_memory_bytes: u64,
+    /// Its local output, if that is the whole sum.
+    pub(crate) complete: Option<Address>,
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {

@@ -128,11 +128,12 @@ impl Lead<'_> {
 
         let (own, totals) = crew.dismiss();
         self.comm.send_up(Up::Totals(totals));
-        let sum = reduce::collect(self.comm, &own, outputs)?;
+        let totals = self.gather_totals()?;
+        let complete = totals.iter().find_map(|(_, totals)| totals.complete.as_ref());
+        let sum = reduce::collect(self.comm, &own, outputs, complete)?;
         let compute_s = started.elapsed().as_secs_f64();
         let describe =
             |(id, totals)| DeviceReport::new(self.cluster, id, totals, master.status(id));
-        let totals = self.gather_totals()?;
         report.set_devices(totals.into_iter().map(describe).collect(), compute_s);
         Ok(sum)
     }
@@ -162,7 +163,7 @@ impl Lead<'_> {
             self.log.progress(now_s, master.done());
             self.console.progress(now_s, master.done());
             if master.is_round_done() {
-                (1..self.comm.size()).for_each(|rank| self.comm.send_down(rank, Down::Reduce));
+                (1..self.comm.size()).for_each(|rank| self.comm.send_down(rank, Down::Dismiss));
                 return Ok(());
             }
             crew.step(self.comm, events)?;

@@ -1,0 +1,39 @@
+"""Runs the benchmarks. Exits with 1 if a target is missed."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import balance
+import overhead
+import speed
+from common import ROOT, WORK, Bench
+
+BENCHMARKS: dict[str, Callable[[Bench], None]] = {
+    "speed": speed.run,
+    "balance": balance.run,
+    "overhead": overhead.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--molecule", type=Path, default=ROOT.parent / "shared/data/pqr/achbp.pqr")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    if not arguments.molecule.exists():
+        parser.error(f"{arguments.molecule} is absent; give APBS's achbp.pqr with --molecule")
+    WORK.mkdir(parents=True, exist_ok=True)
+    bench = Bench(arguments.molecule.resolve(), arguments.repeats)
+    for name in arguments.names or BENCHMARKS:
+        print(name, flush=True)
+        BENCHMARKS[name](bench)
+    if bench.missed:
+        raise SystemExit(f"missed: {'; '.join(bench.missed)}")
+
+
+if __name__ == "__main__":
+    main()

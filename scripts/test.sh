@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs what is missing, and runs every test. Any arguments go to pytest.
+#
+# The whole-program tests run under the MPI on the PATH, and under Debian's other one if it is
+# installed. A test whose tool cannot be installed says so and is skipped, except in CI.
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "$0")/setup.sh"
+cd "$ROOT"
+
+need_build_tools
+compgen -G '/etc/OpenCL/vendors/*.icd' >/dev/null || apt_install pocl-opencl-icd || true
+has apbs || apt_install apbs || true
+need_python_packages -r tests/requirements.txt
+
+build "$ROOT/target" "${MPICC:-mpicc}" --workspace
+builds="mpirun target/release"
+for other in openmpi mpich; do
+    if has "mpicc.$other" && [ "$("mpicc.$other" -show)" != "$(cat target/mpi.txt)" ]; then
+        build "$ROOT/target/$other" "mpicc.$other" --workspace
+        builds+=$'\n'"mpirun.$other target/$other/release"
+    fi
+done
+
+nvrtc=$(python -c 'import nvidia.cuda_nvrtc as package; print(package.__path__[0])')/lib
+LD_LIBRARY_PATH=$nvrtc${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} MPICC=${MPICC:-mpicc} \
+    cargo test --release --locked --workspace --target-dir target -- --include-ignored
+HETRUN_TEST_BUILDS=$builds python -m pytest "$@"
