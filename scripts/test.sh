@@ -11,6 +11,8 @@ cd "$ROOT"
 need_build_tools
 compgen -G '/etc/OpenCL/vendors/*.icd' >/dev/null || apt_install pocl-opencl-icd || true
 has apbs || apt_install apbs || true
+has ip || apt_install iproute2 || true
+/usr/bin/python3 -c 'import torch' 2>/dev/null || apt_install python3-torch || true
 need_python_packages -r tests/requirements.txt
 
 build "$ROOT/target" "${MPICC:-mpicc}" --workspace

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 
@@ -40,3 +41,19 @@ def opencl():
 def molecule(tmp_path):
     """A file of 1,500 random atoms."""
     return write_pqr(tmp_path / "molecule.pqr", random_atoms(1500))
+
+
+@pytest.fixture(scope="session")
+def protein(tmp_path_factory):
+    """Makes the arguments of a reproducible job, and runs it once undisturbed for its bytes."""
+    folder = tmp_path_factory.mktemp("protein")
+
+    @functools.cache
+    def job(atoms):
+        path = write_pqr(folder / f"{atoms}.pqr", random_atoms(atoms))
+        arguments = ["coulomb", path, "-o", "map.npy", "--reproducible"]
+        arguments += ["--origin=-20,-20,-20", "--counts=80,80,80"]
+        subprocess.run([BUILDS[0].folder / "hetrun", *arguments, "--quiet"], cwd=folder, check=True)
+        return [*arguments, "--events", "events.jsonl"], (folder / "map.npy").read_bytes()
+
+    return job

@@ -30,7 +30,7 @@ def public_file(name):
     return DATA / name
 
 
-def wait_for(condition, timeout=30):
+def wait_for(condition, timeout=60):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -104,6 +104,17 @@ class Job:
                 found += [int(path.parent.name)] * (self.mark.encode() in path.read_bytes())
         return found
 
+    def has_ended(self):
+        return self.process.poll() is not None
+
+    def signal(self, pid, number):
+        """Signals one of this job's own processes, if it is still there."""
+        with contextlib.suppress(ProcessLookupError):
+            if pid in self.pids():
+                os.kill(pid, number)
+                return True
+        return False
+
     def finish(self, code=0, timeout=120):
         """Waits for the end. With `code` None, any failure will do."""
         actual = self.process.wait(timeout)
@@ -149,6 +160,13 @@ class Runner:
 
     def triangle(self, *arguments, code=0, **options):
         return self.start_triangle(*arguments, **options).finish(code)
+
+    def launch(self, *arguments, **options):
+        return self.start("launch", "--mpirun", self.mpi.mpirun, *arguments, **options)
+
+    def await_progress(self, done, job):
+        """Waits until the job has computed that much, or has ended."""
+        wait_for(lambda: job.has_ended() or any(e["done"] >= done for e in self.events("progress")))
 
     def json(self, name):
         return json.loads((self.folder / name).read_text())

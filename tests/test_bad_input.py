@@ -59,6 +59,10 @@ def test_a_bad_file(run, content, cause):
         ("--devices cpu --weights 1,2,3,4", "--weights has 4 weights, but the job has"),
         ("--devices cpu:1 --weights 0", "must not all be zero"),
         ("--schedule learned --weights 1", "--weights needs --schedule static"),
+        ("--walltime 10", "--walltime needs --checkpoint"),
+        ("--checkpoint c --walltime 1:2:3:4", "for '--walltime"),
+        ("--checkpoint map.dx", "cannot use map.dx for checkpoints"),
+        ("--stall-timeout 0", "'0' for '--stall-timeout"),
         ("--chunk 0", "'0' for '--chunk"),
     ],
 )
@@ -71,6 +75,8 @@ def test_a_bad_option(run, molecule, options, cause):
     "options,cause",
     [
         ("-o missing/map.dx", "the folder missing does not exist"),
+        ("-o map.dx --report ./map.dx", "which the job uses already"),
+        ("-o map.dx --events ../molecule.pqr", "which the job uses already"),
         ("-o map.txt", "must end in .dx or .npy"),
         ("-o /proc/map.dx", "cannot write /proc/map.dx"),
         ("-o map.dx --report .", "it is a folder"),

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 from harness import wait_for
@@ -39,6 +40,7 @@ def test_nan_is_flagged_in_a_reproducible_sum(run_once):
 
 @pytest.mark.parametrize("victim", ["mpirun", "master", "rank"])
 def test_no_process_outlives_a_kill(run, victim):
+    shared_before = set(os.listdir("/dev/shm"))
     job = run.start_triangle(*LONG, "--devices", "cpu:1,cpu:1", ranks=3)
     wait_for(lambda: len(run.events("worker_started")) == 2)
     ranks = [event["pid"] for event in run.events("rank_started")]
@@ -46,3 +48,23 @@ def test_no_process_outlives_a_kill(run, victim):
         {"mpirun": job.process.pid, "master": ranks[0], "rank": ranks[2]}[victim], signal.SIGKILL
     )
     job.finish(None, timeout=20)
+    assert set(os.listdir("/dev/shm")) <= shared_before
+
+
+def test_a_silent_rank_ends_the_job(run):
+    job = run.start_triangle(*LONG, "--heartbeat-timeout", "1", ranks=2)
+    job.signal(wait_for(lambda: run.events("rank_started")[1:])[0]["pid"], signal.SIGSTOP)
+    assert "nothing was heard from rank 1" in job.finish(None, timeout=30).error()
+
+
+def test_a_job_that_is_suspended_whole_loses_nothing(run):
+    timeouts = ["--heartbeat-timeout", "1.5", "--stall-timeout", "1.5", "--report", "report.json"]
+    job = run.start_triangle("--item-ms", "1", *timeouts, "--events", "events.jsonl", ranks=2)
+    run.await_progress(0.1, job)
+    pids = job.pids()
+    for number, pause in [(signal.SIGSTOP, 3), (signal.SIGCONT, 0)]:
+        for pid in pids:
+            job.signal(pid, number)
+        time.sleep(pause)
+    job.finish()
+    assert run.json("report.json")["metrics"]["succeeded_without_retries"]

@@ -105,6 +105,12 @@ impl App for Coulomb {
 
     fn prepare(&self, options: &RunOptions) -> Result<(Job, Map), Error> {
         Isa::choose().map_err(Error::input)?;
+        if self.input.is_dir() {
+            return Err(Error::input(format!(
+                "{} is a folder, not a PQR file",
+                self.input.display()
+            )));
+        }
         let (file, format) = self.open_output()?;
         let molecule = pqr::read(&self.input, self.model).map_err(Error::input)?;
         let atoms = &molecule.atoms;
@@ -113,11 +119,18 @@ impl App for Coulomb {
         // The rounding drops the sum's own error, and adding zero turns -0 into 0.
         let net_charge = (atoms.iter().map(|a| a.charge).sum::<f64>() * 1e6).round() / 1e6 + 0.0;
 
-        let name = self.input.display();
+        let (name, [nx, ny, nz]) = (self.input.display(), grid.counts);
         let mut job = Job::new(atoms.len(), grid.points(), packed.bytes)
             .block(system::BLOCK_ATOMS)
             .granule(packed.granule)
             .bound(packed.bound)
+            .describe_output(format!("a grid of {nx} x {ny} x {nz} points (see --spacing)"))
+            .file(&self.input)
+            .file(&self.output_path())
+            .fingerprint(bytemuck::cast_slice(atoms))
+            .parameter("the grid", grid)
+            .parameter("--dielectric", self.dielectric)
+            .parameter("--temperature", self.temperature)
             .note(format!("{name}: {} atoms, net charge {net_charge:+}", atoms.len()))
             .note(format!("{}: {grid}", self.output_path().display()));
         if let (None, [first, _, ..]) = (self.model, &molecule.models[..]) {
@@ -127,6 +140,11 @@ impl App for Coulomb {
         }
         if packed.unit_charge == 0.0 {
             job = job.warning(format!("all charges in {name} are zero, so the map is zero"));
+        }
+        if atoms.len() >= 100 && net_charge > 0.9 * atoms.len() as f64 {
+            job = job.warning(format!(
+                "nearly all atoms in {name} have a charge of +1; is it a PDB file?"
+            ));
         }
         let scale = packed.unit_charge * COULOMB_K_ANGSTROM / (self.dielectric * self.temperature);
         let result = json!({"atoms": atoms.len(), "net_charge": net_charge});

@@ -1,9 +1,11 @@
 //! The `hetrun` command.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use hetrun::RunOptions;
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use hetrun::{ExecOptions, LaunchOptions, RunOptions, Session};
 use hetrun_kernels::Coulomb;
 
 /// Makes every CPU core and GPU of a cluster work on one job
@@ -28,11 +30,55 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+
+    Exec(ExecOptions),
+
+    /// Starts mpirun, and starts it again after a loss or a change to the host file
+    Launch {
+        #[command(flatten)]
+        launch: LaunchOptions,
+
+        /// The app and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "APP")]
+        job: Vec<OsString>,
+    },
 }
 
 fn main() -> ExitCode {
     hetrun::main(|Arguments { command, options }, session| match command {
         Command::Coulomb(app) => session.run(&app, &options),
         Command::Devices { json } => session.list_devices(&options, json),
+        Command::Exec(exec) => session.exec(&exec, &options),
+        Command::Launch { launch, job } => launch_job(session, &launch, job),
     })
+}
+
+/// Checks the job's arguments before anything is started.
+fn launch_job(session: Session, launch: &LaunchOptions, job: Vec<OsString>) -> ExitCode {
+    let job = [own_run_options(), job].concat();
+    let parsed = Arguments::parse_from([OsString::from("hetrun")].iter().chain(&job));
+    if let Command::Devices { .. } | Command::Launch { .. } = parsed.command {
+        let kind = clap::error::ErrorKind::InvalidSubcommand;
+        Arguments::command().error(kind, "launch takes an app or exec").exit();
+    }
+    session.launch(launch, &job, &parsed.options)
+}
+
+/// The run options that were given to `launch` itself, which are meant for its job.
+fn own_run_options() -> Vec<OsString> {
+    let (given, mut words) = (Arguments::command().get_matches(), Vec::new());
+    for option in RunOptions::augment_args(clap::Command::default()).get_arguments() {
+        let id = option.get_id().as_str();
+        if given.value_source(id) == Some(ValueSource::CommandLine) {
+            let mut word = OsString::from(format!("--{}", option.get_long().unwrap_or(id)));
+            if option.get_action().takes_values() {
+                word.push("=");
+                word.push(
+                    given.get_raw(id).into_iter().flatten().collect::<Vec<_>>().join(",".as_ref()),
+                );
+            }
+            words.push(word);
+        }
+    }
+    words
 }

@@ -51,6 +51,17 @@ impl Chunk {
     }
 }
 
+/// A round's work as a schedule sees it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Work {
+    /// The number of units.
+    pub units: u64,
+    /// The fewest that are worth the fixed cost of a chunk.
+    pub grain_units: u64,
+    /// Grants are multiples of this where they can be.
+    pub step_units: u64,
+}
+
 /// Turns the ledger's units into chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
@@ -79,9 +90,7 @@ impl Layout {
     fn axis(&self) -> (usize, usize) {
         match self.partition {
             Partition::Output => (self.shape.outputs, self.shape.granule_outputs),
-            Partition::Both | Partition::Input => {
-                (self.shape.items, self.fixed_chunk_items().unwrap_or(self.item_alignment()))
-            }
+            Partition::Both | Partition::Input => (self.shape.items, self.item_alignment()),
         }
     }
 
@@ -98,13 +107,16 @@ impl Layout {
             * (span.outputs.len() as f64 / self.shape.outputs as f64)
     }
 
-    /// The fewest units that are worth the fixed cost of a chunk.
-    pub fn grain_units(&self) -> u64 {
-        let worthwhile = match self.partition {
-            Partition::Output => self.cache_tile_outputs(),
-            Partition::Both | Partition::Input => self.shape.block_items,
+    /// The round's units, and the sizes that suit them.
+    pub fn work(&self) -> Work {
+        let (grain, step) = match self.partition {
+            Partition::Output => (self.cache_tile_outputs(), None),
+            Partition::Both | Partition::Input => {
+                (self.shape.block_items, self.fixed_chunk_items())
+            }
         };
-        worthwhile.div_ceil(self.axis().1) as u64
+        let units = |length: usize| length.div_ceil(self.axis().1) as u64;
+        Work { units: self.units(), grain_units: units(grain), step_units: step.map_or(1, units) }
     }
 
     /// The largest tile that a thread should work on at once: whole granules, one at least.
@@ -125,6 +137,20 @@ impl Layout {
         }
     }
 
+    /// The items, or under the output partition the outputs, that a range of units covers.
+    pub fn range_of(&self, units: Range<u64>) -> Range<usize> {
+        let Chunk { items, outputs } = self.span(units);
+        if self.partition == Partition::Output { outputs } else { items }
+    }
+
+    /// The inverse of [`Self::range_of`], if `range` is made of whole units.
+    pub fn units_of(&self, range: Range<usize>) -> Option<Range<u64>> {
+        let (length, unit) = self.axis();
+        let units = (range.start / unit) as u64..range.end.div_ceil(unit) as u64;
+        let is_inside = range.start < range.end && range.end <= length;
+        (is_inside && self.range_of(units.clone()) == range).then_some(units)
+    }
+
     /// The chunks of a grant: one, unless the user fixed their size.
     pub fn chunks(&self, units: Range<u64>) -> impl ExactSizeIterator<Item = Chunk> + use<> {
         let Chunk { items, outputs } = self.span(units);
@@ -140,14 +166,14 @@ impl Layout {
         self.shape.bound.map(FixedPoint::new)
     }
 
-    /// The most memory that the sums take on a node.
+    /// The most memory that the sums take on a node whose devices have so many `slots` each.
     ///
     /// The master's result needs none of its own where the node has a device, since each segment
     /// of a local output is freed as it is reduced.
-    pub fn node_sum_bytes(&self, devices: usize, cpu_threads: usize) -> u128 {
+    pub fn node_sum_bytes(&self, devices: usize, cpu_threads: usize, slots: usize) -> u128 {
         let copies = match self.partition {
-            Partition::Both => 2 * devices,
-            Partition::Input => 2 * devices + cpu_threads,
+            Partition::Both => slots * devices,
+            Partition::Input => slots * devices + cpu_threads,
             Partition::Output => 1,
         };
         (copies.max(1) * size_of::<f64>()) as u128 * self.shape.outputs as u128

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use crate::{DeviceId, UnitSet};
+use crate::{DeviceId, UnitSet, count_units};
 
 /// Every unit is in exactly one state: pending, owned by one device, or committed.
 ///
@@ -19,17 +19,34 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// A ledger in which `0..units` is pending.
-    pub fn new(units: u64) -> Self {
+    /// A ledger in which all of `0..units` is pending, but for what is `committed`.
+    pub fn new(units: u64, committed: &UnitSet) -> Self {
+        let pending: UnitSet = committed.gaps(&(0..units)).collect();
         Self {
-            pending: (units > 0).then_some(0..units).into_iter().collect(),
+            pending_units: count_units(&pending),
+            pending,
             owned: RangeMap::new(),
-            pending_units: units,
             owned_units: 0,
         }
     }
 
-    /// Units that no device owns yet.
+    /// The units that no device owns.
+    pub fn pending(&self) -> &UnitSet {
+        &self.pending
+    }
+
+    /// How many of those are not `held`.
+    pub fn pending_outside(&self, held: &UnitSet) -> u64 {
+        self.pending_units - self.pending.intersection(held).map(|r| r.end - r.start).sum::<u64>()
+    }
+
+    /// The first pending range that is not `held`, cut to `most` units.
+    pub fn first_pending(&self, most: u64, held: &UnitSet) -> Option<Range<u64>> {
+        let first = self.pending.iter().find_map(|range| held.gaps(range).next())?;
+        (most > 0).then(|| first.start..first.start + most.min(first.end - first.start))
+    }
+
+    /// How many units no device owns.
     pub fn pending_units(&self) -> u64 {
         self.pending_units
     }
@@ -39,16 +56,21 @@ impl Ledger {
         self.pending_units == 0 && self.owned_units == 0
     }
 
-    /// Makes `device` the owner of the first pending units, `most` of them at most.
-    pub fn grant(&mut self, device: DeviceId, most: u64) -> Option<Range<u64>> {
-        let first = self.pending.first().filter(|_| most > 0)?;
-        let count = most.min(first.end - first.start);
-        let units = first.start..first.start + count;
+    /// Makes `device` the owner of `units`, which must be pending.
+    pub fn grant(&mut self, device: DeviceId, units: Range<u64>) {
+        let is_pending = self.pending.get(&units.start).is_some_and(|range| units.end <= range.end);
+        assert!(is_pending, "units {units:?} were granted, but are not pending");
+        self.pending_units -= units.end - units.start;
+        self.owned_units += units.end - units.start;
         self.pending.remove(units.clone());
-        self.owned.insert(units.clone(), device);
-        self.pending_units -= count;
-        self.owned_units += count;
-        Some(units)
+        self.owned.insert(units, device);
+    }
+
+    /// Makes `units`, which `device` must own, pending again.
+    pub fn release(&mut self, device: DeviceId, units: Range<u64>) {
+        self.commit(device, units.clone());
+        self.pending_units += units.end - units.start;
+        self.pending.insert(units);
     }
 
     /// Records that `units` are in the local output of `device`.
@@ -61,7 +83,7 @@ impl Ledger {
         let entry = self.owned.get_key_value(&units.start);
         assert!(
             entry.is_some_and(|(range, owner)| *owner == device && units.end <= range.end),
-            "device {device} committed units {units:?}, which it does not own"
+            "device {device} gave up units {units:?}, which it does not own"
         );
         self.owned_units -= units.end - units.start;
         self.owned.remove(units);
@@ -88,14 +110,15 @@ mod tests {
             units in 0..200_u64,
             steps in prop::collection::vec((0..4_usize, 0..30_u64, any::<bool>()), 0..120),
         ) {
-            let mut ledger = Ledger::new(units);
+            let mut ledger = Ledger::new(units, &UnitSet::new());
             let mut model = vec![State::Pending; units as usize];
             let mut granted: Vec<(DeviceId, Range<u64>)> = Vec::new();
             for (device, size, is_grant) in steps {
                 if is_grant {
                     let expected = size.min(ledger.pending_units());
-                    let range = ledger.grant(device, size);
-                    prop_assert_eq!(range.clone().map_or(0, Iterator::count) as u64, expected);
+                    let range = ledger.first_pending(size, &UnitSet::new());
+                    prop_assert_eq!(range.is_some(), expected > 0);
+                    range.iter().for_each(|range| ledger.grant(device, range.clone()));
                     for unit in range.clone().into_iter().flatten() {
                         prop_assert_eq!(model[unit as usize], State::Pending);
                         model[unit as usize] = State::Owned(device);
@@ -103,8 +126,12 @@ mod tests {
                     granted.extend(range.map(|range| (device, range)));
                 } else if !granted.is_empty() {
                     let (owner, range) = granted.swap_remove(size as usize % granted.len());
-                    ledger.commit(owner, range.clone());
-                    range.for_each(|unit| model[unit as usize] = State::Committed);
+                    let state = if device == 0 { State::Pending } else { State::Committed };
+                    match state {
+                        State::Pending => ledger.release(owner, range.clone()),
+                        _ => ledger.commit(owner, range.clone()),
+                    }
+                    range.for_each(|unit| model[unit as usize] = state);
                 }
                 let count = |state| model.iter().filter(|s| **s == state).count() as u64;
                 prop_assert_eq!(ledger.pending_units(), count(State::Pending));
@@ -117,18 +144,18 @@ mod tests {
     #[test]
     #[should_panic(expected = "does not own")]
     fn a_second_commit_is_refused() {
-        let mut ledger = Ledger::new(10);
-        let units = ledger.grant(0, 4).unwrap();
-        ledger.commit(0, units.clone());
-        ledger.commit(0, units);
+        let mut ledger = Ledger::new(10, &UnitSet::new());
+        ledger.grant(0, 0..4);
+        ledger.commit(0, 0..4);
+        ledger.commit(0, 0..4);
     }
 
     #[test]
     #[should_panic(expected = "does not own")]
     fn a_commit_that_reaches_into_another_owners_units_is_refused() {
-        let mut ledger = Ledger::new(10);
-        ledger.grant(0, 4);
-        ledger.grant(1, 4);
+        let mut ledger = Ledger::new(10, &UnitSet::new());
+        ledger.grant(0, 0..4);
+        ledger.grant(1, 4..8);
         ledger.commit(0, 0..5);
     }
 }

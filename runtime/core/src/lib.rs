@@ -11,18 +11,20 @@
 
 mod agent;
 mod fixed_point;
+pub mod group;
 mod layout;
 mod ledger;
 mod master;
 mod message;
 mod meter;
+pub mod recovery;
 mod schedule;
 
-pub use agent::{Action, Agent};
+pub use agent::{Action, Agent, Supervision, WorkerState};
 pub use fixed_point::FixedPoint;
-pub use layout::{Chunk, Layout, Partition, Shape};
-pub use master::Master;
-pub use message::{Status, ToAgent, ToMaster};
+pub use layout::{Chunk, Layout, Partition, Shape, Work};
+pub use master::{Master, Verdict};
+pub use message::{Directive, Fault, Grant, Readiness, Status, ToAgent, ToMaster};
 pub use schedule::Schedule;
 
 /// A device's position in the job's list of devices.

@@ -4,11 +4,15 @@
 /// slices, short enough to notice a device that has slowed before the next chunk is sized.
 const MEMORY_S: f64 = 0.5;
 
+/// A shorter sample says little by itself.
+const SAMPLE_MIN_S: f64 = 0.05;
+
 /// Units per second, with old samples fading away.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Meter {
     units: f64,
     time_s: f64,
+    latest_rate: f64,
 }
 
 impl Meter {
@@ -17,6 +21,16 @@ impl Meter {
         let kept = (-time_s / MEMORY_S).exp();
         self.units = self.units * kept + units;
         self.time_s = self.time_s * kept + time_s;
+        if time_s >= SAMPLE_MIN_S {
+            self.latest_rate = units / time_s;
+        }
+    }
+
+    /// The rate, or that of the latest sample if it was lower. This notices at once when a
+    /// device has all but stopped.
+    pub fn cautious_rate(&self) -> Option<f64> {
+        self.rate()
+            .map(|rate| if self.latest_rate > 0.0 { rate.min(self.latest_rate) } else { rate })
     }
 
     /// The rate, once there is a sample.

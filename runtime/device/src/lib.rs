@@ -11,10 +11,9 @@ mod kernel;
 pub mod limits;
 mod partial;
 mod placement;
+mod progress;
 mod request;
 mod topology;
-
-use std::sync::atomic::AtomicU64;
 
 pub use cpu::{CpuDevice, CpuSchedule};
 pub use gpu::inventory::{Api, Gpu, Inventory, Scope, VISIBLE_DEVICES};
@@ -23,22 +22,25 @@ use hetrun_core::Chunk;
 pub use kernel::{GpuKernel, Kernel, Launch, Tile};
 pub use partial::Partial;
 pub use placement::{DeviceSpec, Node, Placement, place};
+pub use progress::Progress;
 pub use request::Request;
 pub use topology::{Cpu, Topology, cpu_name, skip_io_devices};
 
 /// Something that adds chunks to a partial.
 pub trait Device {
     /// Adds `chunk` to `partial`, or to a sum of its own that it keeps until the hand-over.
-    /// `pairs_done` grows by the chunk's pairs as the work advances.
     fn add(
         &mut self,
         chunk: &Chunk,
         partial: &mut Partial<'_>,
-        pairs_done: &AtomicU64,
+        progress: &Progress,
     ) -> Result<(), String>;
 
     /// Adds to `partial` whatever the device has kept to itself.
     fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String>;
+
+    /// Forgets whatever the device has kept to itself.
+    fn discard(&mut self);
 
     /// Calls `work` on each of the device's host threads, with its index and their number.
     fn on_each_thread(&self, work: &(dyn Fn(usize, usize) + Sync)) {

@@ -1,5 +1,9 @@
 //! What a program tells hetrun about its sum.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
 use hetrun_core::{FixedPoint, Shape};
 
 use crate::{Error, Kernel, RunOptions};
@@ -32,6 +36,10 @@ pub trait App: Sync {
 pub struct Job {
     pub(crate) shape: Shape,
     pub(crate) input: Vec<u8>,
+    pub(crate) fingerprint: Option<u128>,
+    pub(crate) parameters: BTreeMap<String, String>,
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) output_description: String,
     pub(crate) notes: Vec<String>,
     pub(crate) warnings: Vec<String>,
 }
@@ -40,7 +48,16 @@ impl Job {
     /// A sum of `items` terms for each of `outputs`. Every worker gets `input`.
     pub fn new(items: usize, outputs: usize, input: Vec<u8>) -> Self {
         let shape = Shape { items, outputs, block_items: 1, granule_outputs: 1, bound: None };
-        Self { shape, input, notes: Vec::new(), warnings: Vec::new() }
+        Self {
+            shape,
+            input,
+            fingerprint: None,
+            parameters: BTreeMap::new(),
+            files: Vec::new(),
+            output_description: format!("an output of {outputs} values"),
+            notes: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 
     /// The kernel sums this many items before it touches the output. The default is 1.
@@ -59,6 +76,31 @@ impl Job {
     /// between 1e-20 and 1e30. `--reproducible` needs this, and keeps 51 bits below it.
     pub fn bound(mut self, bound: f64) -> Self {
         self.shape.bound = Some(bound);
+        self
+    }
+
+    /// The bytes that identify the input in reports and checkpoints. The default is the workers'
+    /// input, which may change with a parameter or with the app's version.
+    pub fn fingerprint(mut self, bytes: &[u8]) -> Self {
+        self.fingerprint = Some(xxhash_rust::xxh3::xxh3_128(bytes));
+        self
+    }
+
+    /// A setting that the result depends on. A checkpoint made with another value is refused.
+    pub fn parameter(mut self, name: &str, value: impl Display) -> Self {
+        self.parameters.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// A file that the app reads or writes, which the report and the events must not go to.
+    pub fn file(mut self, path: &Path) -> Self {
+        self.files.push(path.into());
+        self
+    }
+
+    /// What to call the output if it does not fit the memory, such as `a grid of 9 x 9 points`.
+    pub fn describe_output(mut self, text: impl Into<String>) -> Self {
+        self.output_description = text.into();
         self
     }
 

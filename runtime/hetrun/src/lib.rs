@@ -4,9 +4,13 @@
 //! works alone or under `mpirun`. `docs/apps.md` walks through an example.
 
 mod app;
+mod checkpoint;
+mod clock;
 mod comm;
 mod crew;
 mod error;
+mod exec;
+mod launch;
 mod local_output;
 mod master;
 mod options;
@@ -15,13 +19,18 @@ mod rank;
 mod reduce;
 mod session;
 mod shared;
+mod signals;
 mod survey;
 mod view;
 mod worker;
 
 pub use app::{App, Job};
 pub use error::Error;
+#[doc(hidden)]
+pub use exec::ExecOptions;
 pub use hetrun_device::{GpuKernel, Kernel, Launch, Tile};
+#[doc(hidden)]
+pub use launch::LaunchOptions;
 pub use options::RunOptions;
 pub use output_file::OutputFile;
 pub use session::{Session, main};

@@ -6,6 +6,9 @@
 //! notes that the target is now the committed slot. So a worker that dies at any instant, even
 //! halfway through a write, has changed nothing that counts.
 //!
+//! A checkpoint *pins* the committed slot while it is being written, and that is the snapshot. The
+//! worker goes on in the other two. The third slot takes no memory until this happens.
+//!
 //! Under the output partition, chunks share no output, so one slot serves. There the agent
 //! commits by noting the chunk's outputs, and reads no others.
 
@@ -15,6 +18,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use hetrun_core::{Layout, Partition, UnitSet};
 use rustix::fs::FallocateFlags;
@@ -22,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::shared::{AlignedMap, HUGE_PAGE_BYTES, memory_file};
 
-const SLOTS: usize = 2;
+const SLOTS: usize = 3;
 
 /// The slots of one partial.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,96 +44,134 @@ pub(crate) fn slot_bytes(layout: &Layout, slot: usize, outputs: Range<usize>) ->
     at(outputs.start)..at(outputs.end)
 }
 
-/// The agent's side of the shared sums.
-pub(crate) struct LocalOutput {
-    file: File,
-    /// The file's name, which no other has.
-    name: String,
-    layout: Layout,
-    units: UnitSet,
-    committed_slot: Option<usize>,
+/// The sums of some units, in a slot that nothing writes them to any more.
+#[derive(Clone)]
+pub(crate) struct Snapshot {
+    file: Arc<File>,
+    pub(crate) layout: Layout,
+    pub(crate) units: UnitSet,
+    slot: Option<usize>,
 }
 
-impl LocalOutput {
-    pub(crate) fn new(layout: Layout) -> io::Result<Self> {
-        let slots = if layout.partition == Partition::Output { 1 } else { SLOTS };
-        let name = format!("hetrun-sums-{:016x}", RandomState::new().hash_one(()));
-        let file = memory_file(&name, slot_bytes(&layout, slots, 0..0).start)?;
-        Ok(Self { file, name, layout, units: UnitSet::new(), committed_slot: None })
+/// The parts of `outputs` to which `units` contribute, in order.
+pub(crate) fn covered(
+    layout: &Layout,
+    units: &UnitSet,
+    outputs: Range<usize>,
+) -> Vec<Range<usize>> {
+    if layout.partition != Partition::Output {
+        return units.first().iter().map(|_| outputs.clone()).collect();
     }
+    let granule = layout.shape.granule_outputs;
+    let near = (outputs.start / granule) as u64..outputs.end.div_ceil(granule) as u64;
+    let spans = units.overlapping(near).map(|own| layout.span(own.clone()).outputs);
+    spans.map(|own| own.start.max(outputs.start)..own.end.min(outputs.end)).collect()
+}
 
-    pub(crate) fn file(&self) -> &File {
-        &self.file
-    }
+/// The part of the job that `units` are, from 0 to 1.
+pub(crate) fn share(layout: &Layout, units: &UnitSet) -> f64 {
+    units.iter().fold(0.0, |sum, units| sum + layout.share(units.clone()))
+}
 
-    /// The slots for the worker's current partial.
-    pub(crate) fn slots(&self) -> Slots {
-        let base = self.committed_slot.filter(|_| self.layout.partition != Partition::Output);
-        Slots { target: base.map_or(0, |base| 1 - base), base }
-    }
-
-    /// Makes the partial, which holds `units`, part of the local output.
-    pub(crate) fn commit(&mut self, units: UnitSet) {
-        self.committed_slot = Some(self.slots().target);
-        self.units.extend(units);
-    }
-
-    /// The part of the job that is committed here, from 0 to 1.
-    pub(crate) fn share(&self) -> f64 {
-        self.units.iter().fold(0.0, |sum, units| sum + self.layout.share(units.clone()))
-    }
-
-    /// The parts of `outputs` that hold committed sums, in order.
-    fn filled(&self, outputs: &Range<usize>) -> Vec<Range<usize>> {
-        if self.layout.partition != Partition::Output {
-            return self.committed_slot.iter().map(|_| outputs.clone()).collect();
-        }
-        let granule = self.layout.shape.granule_outputs;
-        let units = (outputs.start / granule) as u64..outputs.end.div_ceil(granule) as u64;
-        let spans = self.units.overlapping(units).map(|own| self.layout.span(own.clone()).outputs);
-        spans.map(|own| own.start.max(outputs.start)..own.end.min(outputs.end)).collect()
-    }
-
-    /// Copies the local output, from output `first` on, into `sums`.
+impl Snapshot {
+    /// Copies the sums, from output `first` on, into `sums`.
     pub(crate) fn read(&self, first: usize, sums: &mut [f64]) -> io::Result<()> {
         let mut next = 0;
-        for outputs in self.filled(&(first..first + sums.len())) {
+        for outputs in covered(&self.layout, &self.units, first..first + sums.len()) {
             let part = outputs.start - first..outputs.end - first;
             sums[std::mem::replace(&mut next, part.end)..part.start].fill(0.0);
-            let at = slot_bytes(&self.layout, self.committed_slot.unwrap_or(0), outputs).start;
+            let at = slot_bytes(&self.layout, self.slot.unwrap_or(0), outputs).start;
             self.file.read_exact_at(bytemuck::cast_slice_mut(&mut sums[part]), at as u64)?;
         }
         sums[next..].fill(0.0);
         Ok(())
     }
 
+    pub(crate) fn share(&self) -> f64 {
+        share(&self.layout, &self.units)
+    }
+}
+
+/// The agent's side of the shared sums.
+pub(crate) struct LocalOutput {
+    committed: Snapshot,
+    /// The file's name, which no other has.
+    name: String,
+    target: usize,
+    pinned: Option<usize>,
+}
+
+impl LocalOutput {
+    pub(crate) fn new(layout: Layout) -> io::Result<Self> {
+        let slots = if layout.partition == Partition::Output { 1 } else { SLOTS };
+        let name = format!("hetrun-sums-{:016x}", RandomState::new().hash_one(()));
+        let file = Arc::new(memory_file(&name, slot_bytes(&layout, slots, 0..0).start)?);
+        let committed = Snapshot { file, layout, units: UnitSet::new(), slot: None };
+        Ok(Self { committed, name, target: 0, pinned: None })
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.committed.file
+    }
+
+    /// Valid until the next commit.
+    pub(crate) fn committed(&self) -> &Snapshot {
+        &self.committed
+    }
+
+    /// Valid until [`Self::unpin`], or until the memory is freed.
+    pub(crate) fn pin(&mut self) -> Snapshot {
+        self.pinned = self.committed.slot;
+        self.committed.clone()
+    }
+
+    pub(crate) fn unpin(&mut self) {
+        self.pinned = None;
+    }
+
+    /// Chooses the slots for a new partial.
+    pub(crate) fn begin_partial(&mut self) -> Slots {
+        if self.committed.layout.partition == Partition::Output {
+            return Slots { target: 0, base: None };
+        }
+        let is_free = |slot: &usize| ![self.committed.slot, self.pinned].contains(&Some(*slot));
+        self.target = (0..SLOTS).find(is_free).expect("two of three are taken at most");
+        Slots { target: self.target, base: self.committed.slot }
+    }
+
+    /// Makes the partial, which holds `units`, part of the local output.
+    pub(crate) fn commit(&mut self, units: UnitSet) {
+        self.committed.slot = Some(self.target);
+        self.committed.units.extend(units);
+    }
+
     /// Gives back the memory of all slots but the committed one. The worker must be gone.
     pub(crate) fn free_spare_slots(&self) {
-        for slot in (0..SLOTS).filter(|slot| Some(*slot) != self.committed_slot) {
-            self.free(slot, 0..self.layout.shape.outputs);
+        for slot in (0..SLOTS).filter(|slot| Some(*slot) != self.committed.slot) {
+            self.free(slot, 0..self.committed.layout.shape.outputs);
         }
     }
 
     /// Gives back the memory of committed `outputs`, which will not be read again.
     pub(crate) fn free_committed(&self, outputs: Range<usize>) {
-        self.free(self.committed_slot.unwrap_or(0), outputs);
+        self.free(self.committed.slot.unwrap_or(0), outputs);
     }
 
     fn free(&self, slot: usize, outputs: Range<usize>) {
-        let bytes = slot_bytes(&self.layout, slot, outputs);
+        let bytes = slot_bytes(&self.committed.layout, slot, outputs);
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // If this fails, the memory is freed when the rank exits.
-        let _ = rustix::fs::fallocate(&self.file, flags, bytes.start as u64, bytes.len() as u64);
+        let _ = rustix::fs::fallocate(self.file(), flags, bytes.start as u64, bytes.len() as u64);
     }
 
     /// Where the committed slot is, if it holds the whole job.
     pub(crate) fn address_if_complete(&self) -> Option<Address> {
-        let is_complete = self.units.gaps(&(0..self.layout.units())).next().is_none();
-        let slot = self.committed_slot.filter(|_| is_complete)?;
+        let Snapshot { layout, units, slot, file } = &self.committed;
+        let slot = slot.filter(|_| units.gaps(&(0..layout.units())).next().is_none())?;
         Some(Address {
-            path: format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd()),
+            path: format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()),
             name: self.name.clone(),
-            start: slot_bytes(&self.layout, slot, 0..0).start,
+            start: slot_bytes(layout, slot, 0..0).start,
         })
     }
 }
@@ -148,5 +190,31 @@ impl Address {
         let target = std::fs::read_link(&self.path).ok()?;
         let file = target.to_str()?.contains(&self.name).then(|| File::open(&self.path))?;
         AlignedMap::new(&file.ok()?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hetrun_core::Shape;
+
+    use super::*;
+
+    #[test]
+    fn a_snapshot_outlasts_any_number_of_commits() {
+        let shape = Shape { items: 9, outputs: 1, block_items: 1, granule_outputs: 1, bound: None };
+        let layout =
+            Layout { shape, partition: Partition::Both, reproducible: false, chunk_items: None };
+        let mut output = LocalOutput::new(layout).unwrap();
+        let commit = |output: &mut LocalOutput, item: u64| {
+            let at = slot_bytes(&layout, output.begin_partial().target, 0..1).start;
+            output.file().write_all_at(&(item as f64).to_ne_bytes(), at as u64).unwrap();
+            output.commit(std::iter::once(item..item + 1).collect());
+        };
+        commit(&mut output, 1);
+        let snapshot = output.pin();
+        (2..9).for_each(|item| commit(&mut output, item));
+        let (mut then, mut now) = ([0.0], [0.0]);
+        snapshot.read(0, &mut then).and(output.committed().read(0, &mut now)).unwrap();
+        assert_eq!((then, now), ([1.0], [8.0]));
     }
 }

@@ -3,8 +3,14 @@
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use hetrun_core::Partition;
+use hetrun_core::{Partition, Supervision};
 use hetrun_device::{CpuSchedule, Request};
+
+use crate::Error;
+use crate::launch::Attempt;
+
+/// The longest time that any option may give: about three years.
+const SECONDS_MAX: f64 = 1e8;
 
 /// The options that say how to run a job. Flatten them into a program's own `clap` parser.
 #[derive(Clone, Debug, clap::Args)]
@@ -38,6 +44,46 @@ pub struct RunOptions {
     #[arg(long, global = true)]
     reproducible: bool,
 
+    /// How often a device's worker is replaced before the device is retired
+    #[arg(long, global = true, default_value = "3", value_name = "N")]
+    pub(crate) max_restarts: u32,
+
+    /// Seconds between looks at a busy worker
+    #[arg(long, global = true, default_value = "0.1", value_name = "S", value_parser = seconds)]
+    monitor_interval: f64,
+
+    /// Replace a worker that shows no progress for this long [default: 60, or 2 if it is stopped]
+    #[arg(long, global = true, value_name = "S", value_parser = seconds)]
+    pub(crate) stall_timeout: Option<f64>,
+
+    /// End the job when a rank has been silent for this long
+    #[arg(long, global = true, default_value = "30", value_name = "S", value_parser = timeout)]
+    pub(crate) heartbeat_timeout: f64,
+
+    /// Send each worker's stdout and stderr to files in this folder
+    #[arg(long, global = true, value_name = "DIR")]
+    pub(crate) log_dir: Option<PathBuf>,
+
+    /// With --log-dir, show the workers' output as well
+    #[arg(long, global = true)]
+    pub(crate) tee: bool,
+
+    /// Save progress in this folder, and continue from what is there
+    #[arg(long, global = true, value_name = "DIR")]
+    pub(crate) checkpoint: Option<PathBuf>,
+
+    /// Seconds between saves
+    #[arg(long, global = true, default_value = "60", value_name = "S", value_parser = seconds)]
+    pub(crate) checkpoint_interval: f64,
+
+    /// Save and exit with 75 before this much time has passed
+    #[arg(long, global = true, value_name = "[[HH:]MM:]SS", value_parser = walltime)]
+    pub(crate) walltime: Option<f64>,
+
+    /// What `hetrun launch` tells the job that it starts
+    #[arg(long, global = true, hide = true)]
+    pub(crate) attempt: Option<Attempt>,
+
     /// Write a summary of the run, as JSON
     #[arg(long, global = true, value_name = "F.json")]
     pub(crate) report: Option<PathBuf>,
@@ -60,6 +106,35 @@ impl RunOptions {
     /// correctly rounded operations in a fixed order.
     pub fn is_reproducible(&self) -> bool {
         self.reproducible
+    }
+
+    /// Refuses options that make no sense together.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.walltime.is_some() && self.checkpoint.is_none() {
+            return Err(Error::input(
+                "--walltime needs --checkpoint DIR, or the work would be lost",
+            ));
+        }
+        if self.tee && self.log_dir.is_none() {
+            return Err(Error::input("--tee needs --log-dir DIR"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn supervision(&self) -> Supervision {
+        let usual = Supervision::default();
+        let interval_s = self.checkpoint.as_ref().map_or(f64::MAX, |_| self.checkpoint_interval);
+        Supervision {
+            max_restarts: self.max_restarts,
+            monitor_interval_s: self.monitor_interval,
+            stall_timeout_s: self.stall_timeout,
+            partial_age_max_s: usual.partial_age_max_s.min(interval_s),
+        }
+    }
+
+    /// Whether this job is to replace one that is still running.
+    pub(crate) fn takes_over(&self) -> bool {
+        self.attempt.as_ref().is_some_and(|attempt| attempt.takes_over)
     }
 
     pub(crate) fn cpu_schedule(&self) -> CpuSchedule {
@@ -126,4 +201,22 @@ fn chunk(text: &str) -> Result<ChunkItems, &'static str> {
 fn weight(text: &str) -> Result<f64, &'static str> {
     let weight = text.trim().parse().ok().filter(|weight| (0.0..=1e15).contains(weight));
     weight.ok_or("expected a number from 0 to 1e15")
+}
+
+pub(crate) fn seconds(text: &str) -> Result<f64, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=SECONDS_MAX).contains(seconds));
+    seconds.ok_or("expected seconds from 0.001 to 1e8")
+}
+
+fn timeout(text: &str) -> Result<f64, &'static str> {
+    seconds(text).ok().filter(|seconds| *seconds >= 1.0).ok_or("expected seconds from 1 to 1e8")
+}
+
+fn walltime(text: &str) -> Result<f64, &'static str> {
+    let add =
+        |sum: f64, part: &str| Some(60.0 * sum + part.parse().ok().filter(|n: &f64| *n >= 0.0)?);
+    let total = text.splitn(3, ':').try_fold(0.0, add);
+    total
+        .filter(|total| *total > 0.0 && *total <= SECONDS_MAX)
+        .ok_or("expected a time such as 90, 30:00 or 12:00:00")
 }

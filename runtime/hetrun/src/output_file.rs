@@ -32,12 +32,27 @@ impl OutputFile {
     /// A link is followed, and a device or a pipe is written to directly.
     pub fn write(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<(), Error> {
         let written = match fs::metadata(&self.path) {
-            Ok(found) if !found.is_file() => {
-                File::options().write(true).open(&self.path).and_then(|mut file| fill(&mut file))
+            Ok(found) if !found.is_file() || self.names_a_stream() => {
+                File::options().append(true).open(&self.path).and_then(|mut file| fill(&mut file))
             }
             found => replace(&self.target(), found.ok().map(|old| old.permissions()), fill),
         };
         written.map_err(|cause| Error::failure(self.complaint(&cause)))
+    }
+
+    /// Such a name may lead to a log that the shell has opened, which must not be replaced.
+    fn names_a_stream(&self) -> bool {
+        ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|name| self.path.starts_with(name))
+    }
+
+    /// Whether writing to this would change the file at `other`.
+    pub(crate) fn collides_with(&self, other: &Path) -> bool {
+        let resolve = |path: &Path| {
+            let target = Self { path: path.into() }.target();
+            Some(folder_of(&target).canonicalize().ok()?.join(target.file_name()?))
+        };
+        let is_special = fs::metadata(&self.path).is_ok_and(|found| !found.is_file());
+        !is_special && !self.names_a_stream() && resolve(&self.path) == resolve(other)
     }
 
     fn complaint(&self, cause: &io::Error) -> String {
@@ -50,7 +65,7 @@ impl OutputFile {
             Ok(found) if found.is_dir() => return Err(io::Error::other("it is a folder")),
             Ok(found) => {
                 rustix::fs::access(&self.path, Access::WRITE_OK)?;
-                if !found.is_file() {
+                if !found.is_file() || self.names_a_stream() {
                     return Ok(());
                 }
             }

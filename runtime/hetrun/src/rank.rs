@@ -8,7 +8,6 @@ use crate::comm::packet::{Down, Up};
 use crate::crew::Crew;
 use crate::error::{Halt, cannot};
 use crate::shared::memory_file;
-use crate::view::events::Emitter;
 use crate::{RunOptions, reduce, survey};
 
 /// The bytes of input in one MPI call.
@@ -17,15 +16,14 @@ const SEGMENT_BYTES: usize = 4 << 20;
 /// Does as the master says, from the survey to the reduce.
 pub(crate) fn follow(comm: &mut Comm, options: &RunOptions) -> Result<(), Halt> {
     answer_survey(comm)?;
-    let events = Emitter::new(options);
-    let (mut crew, outputs) = start_crew(comm, &events, None)?;
-    while !crew.step(comm, &events)? {
-        crew.sleep(comm);
+    let (mut crew, outputs) = start_crew(comm, options, None)?;
+    loop {
         comm.pump()?;
+        if let Some(own) = crew.step(comm) {
+            return reduce::contribute(comm, &own, outputs);
+        }
+        crew.sleep(comm);
     }
-    let (own, totals) = crew.dismiss();
-    comm.send_up(Up::Totals(totals));
-    reduce::contribute(comm, &own, outputs)
 }
 
 pub(crate) fn answer_survey(comm: &mut Comm) -> Result<(), Halt> {
@@ -37,16 +35,16 @@ pub(crate) fn answer_survey(comm: &mut Comm) -> Result<(), Halt> {
 
 /// Takes this rank's assignment and the input, which the master passes in, and starts the workers.
 /// Also returns the length of the output.
-pub(crate) fn start_crew(
+pub(crate) fn start_crew<'a>(
     comm: &mut Comm,
-    events: &Emitter,
+    options: &'a RunOptions,
     input: Option<Vec<u8>>,
-) -> Result<(Crew, usize), Halt> {
+) -> Result<(Crew<'a>, usize), Halt> {
     let Down::Assign(assignment) = comm.wait(Comm::take_down)? else { unreachable!("out of turn") };
     let keeps_input = !assignment.devices.is_empty();
     let input = share_input(comm, input, assignment.input_bytes, keeps_input)?;
     let outputs = assignment.layout.shape.outputs;
-    Ok((Crew::start(comm, assignment, &input, events)?, outputs))
+    Ok((Crew::start(comm, assignment, input, options)?, outputs))
 }
 
 fn share_input(

@@ -36,7 +36,7 @@ impl Sum {
     }
 }
 
-/// The master's part in the reduce. All workers must be gone.
+/// The master's part in the reduce, which adds to the `inherited` sums. All workers must be gone.
 ///
 /// If one device on this node did the whole job, there is nothing to join, and its local output
 /// at `complete` is the result.
@@ -45,20 +45,26 @@ pub(crate) fn collect(
     own: &[LocalOutput],
     outputs: usize,
     complete: Option<&Address>,
+    inherited: Option<MmapMut>,
 ) -> Result<Sum, Halt> {
     if let Some((map, start)) = complete.and_then(|at| Some((at.map()?, at.start))) {
         return Ok(Sum::InPlace { map, start, outputs });
     }
     (1..comm.size()).for_each(|rank| comm.send_down(rank, Down::Reduce));
-    let mut map = private_sums(outputs).map_err(cannot("hold the result in memory"))?;
+    let mut map = inherited
+        .map_or_else(|| private_sums(outputs), Ok)
+        .map_err(cannot("hold the result in memory"))?;
     let result: &mut [f64] = bytemuck::cast_slice_mut(&mut map);
-    reduce(comm, own, outputs, |first, sums| result[first..][..sums.len()].copy_from_slice(sums))?;
+    reduce(comm, own, outputs, |first, sums| {
+        result[first..].iter_mut().zip(sums).for_each(|(sum, term)| *sum += term);
+    })?;
     Ok(Sum::Reduced(map))
 }
 
 /// Any other rank's part in the reduce, if the master calls for one before it ends the job.
 pub(crate) fn contribute(comm: &mut Comm, own: &[LocalOutput], outputs: usize) -> Result<(), Halt> {
-    let Down::Reduce = comm.wait(Comm::take_down)? else { unreachable!("out of turn") };
+    // A rank that a signal has stopped may still get packets that were meant for its agents.
+    comm.wait(|comm| std::iter::from_fn(|| comm.take_down()).find(|p| matches!(p, Down::Reduce)))?;
     reduce(comm, own, outputs, |_, _| {})
 }
 
@@ -75,7 +81,7 @@ fn reduce(
         scratch.resize(count, 0.0);
         for (index, output) in own.iter().enumerate() {
             let buffer = if index == 0 { &mut terms } else { &mut scratch };
-            output.read(first, buffer).map_err(cannot("read a local output"))?;
+            output.committed().read(first, buffer).map_err(cannot("read a local output"))?;
             output.free_committed(first..first + count);
             if index > 0 {
                 terms.iter_mut().zip(&scratch).for_each(|(sum, term)| *sum += term);

@@ -1,5 +1,6 @@
 //! The life of one process, from its arguments to its exit status.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -10,7 +11,9 @@ use crate::comm::{self, Comm};
 use crate::error::{Halt, describe_panic};
 use crate::view::console;
 use crate::worker::child::Worker;
-use crate::{App, Error, RunOptions, master, rank, survey};
+use crate::{
+    App, Error, ExecOptions, LaunchOptions, RunOptions, exec, launch, master, rank, signals, survey,
+};
 
 /// Runs a program as one rank of a job. Call it first in `main`, before any thread is started.
 ///
@@ -37,9 +40,9 @@ pub fn main<C: Parser>(dispatch: impl FnOnce(C, Session) -> ExitCode) -> ExitCod
         console::error(&format!("{place} {}", describe_panic(panic)));
         comm::abort(1)
     }));
-    match agree_on_arguments(&mut comm) {
+    match greet(&mut comm) {
         Ok((arguments, hellos)) => {
-            dispatch(arguments, Session(Role::Rank(Rank { comm, hellos, started })))
+            dispatch(arguments, Session(Role::Rank(Box::new(Rank { comm, hellos, started }))))
         }
         Err(halt) => leave(comm, Err(halt)),
     }
@@ -49,7 +52,7 @@ pub fn main<C: Parser>(dispatch: impl FnOnce(C, Session) -> ExitCode) -> ExitCod
 pub struct Session(Role);
 
 enum Role {
-    Rank(Rank),
+    Rank(Box<Rank>),
     Worker(Worker),
 }
 
@@ -66,37 +69,89 @@ impl Session {
     pub fn run(self, app: &impl App, options: &RunOptions) -> ExitCode {
         match self.0 {
             Role::Worker(worker) => worker.serve(app, options),
-            Role::Rank(rank) => rank.play(options, |rank| master::run(rank, app, options)),
+            Role::Rank(rank) => rank.play(options, true, |rank| match rank.comm.is_master() {
+                true => master::run(rank, app, options),
+                false => rank::follow(&mut rank.comm, options),
+            }),
         }
     }
 
     /// `hetrun devices`. Not part of the public interface.
     #[doc(hidden)]
     pub fn list_devices(self, options: &RunOptions, as_json: bool) -> ExitCode {
+        self.play_as_rank(options, true, |rank| match rank.comm.is_master() {
+            true => master::list(rank, options, as_json),
+            false => rank::answer_survey(&mut rank.comm),
+        })
+    }
+
+    /// `hetrun exec`. Not part of the public interface.
+    #[doc(hidden)]
+    pub fn exec(self, exec: &ExecOptions, options: &RunOptions) -> ExitCode {
+        // Ranks may run different programs, in different roles.
+        self.play_as_rank(options, false, |rank| exec::run(rank, exec, options))
+    }
+
+    /// `hetrun launch`, of a `command` that gave `options`. Not part of the public interface.
+    #[doc(hidden)]
+    pub fn launch(
+        self,
+        launch: &LaunchOptions,
+        command: &[OsString],
+        options: &RunOptions,
+    ) -> ExitCode {
+        self.play_as_rank(options, true, |rank| match rank.comm.size() {
+            1 => launch::run(launch, command, options),
+            _ => Err(Error::input("hetrun launch starts mpirun itself; run it alone").into()),
+        })
+    }
+
+    fn play_as_rank(
+        self,
+        options: &RunOptions,
+        must_agree: bool,
+        part: impl FnOnce(&mut Rank) -> Result<(), Halt>,
+    ) -> ExitCode {
         match self.0 {
             Role::Worker(_) => ExitCode::FAILURE,
-            Role::Rank(rank) => rank.play(options, |rank| master::list(rank, options, as_json)),
+            Role::Rank(rank) => rank.play(options, must_agree, part),
         }
     }
 }
 
 impl Rank {
-    /// Leads the job on rank 0, and follows the master on any other.
+    /// Plays this rank's part, once the master has accepted every rank's arguments.
     fn play(
         mut self,
         options: &RunOptions,
-        lead: impl FnOnce(&mut Self) -> Result<(), Halt>,
+        must_agree: bool,
+        part: impl FnOnce(&mut Self) -> Result<(), Halt>,
     ) -> ExitCode {
-        let outcome = match self.comm.is_master() {
-            true => lead(&mut self),
-            false => rank::follow(&mut self.comm, options),
-        };
+        if options.checkpoint.is_some() {
+            signals::catch();
+        }
+        let outcome = self.agree(must_agree).and_then(|()| {
+            self.comm.set_heartbeat_timeout(options.heartbeat_timeout);
+            part(&mut self)
+        });
         leave(self.comm, outcome)
+    }
+
+    fn agree(&mut self, must_agree: bool) -> Result<(), Halt> {
+        if !self.comm.is_master() {
+            return self.comm.wait(Comm::take_down).map(drop);
+        }
+        let is_exec = |hello: &Hello| hello.arguments.iter().any(|word| word == "exec");
+        for (rank, hello) in self.hellos.iter().enumerate() {
+            compare(&self.hellos[0], hello, rank, must_agree || !is_exec(hello))?;
+        }
+        (1..self.comm.size()).for_each(|rank| self.comm.send_down(rank, Down::Agreed));
+        Ok(())
     }
 }
 
-/// Parses the arguments. Only the master says what is wrong with them, or that ranks disagree.
-fn agree_on_arguments<C: Parser>(comm: &mut Comm) -> Result<(C, Vec<Hello>), Halt> {
+/// Parses the arguments. Only the master says what is wrong with them.
+fn greet<C: Parser>(comm: &mut Comm) -> Result<(C, Vec<Hello>), Halt> {
     comm.send_up(Up::Hello(Hello {
         version: env!("CARGO_PKG_VERSION").into(),
         arguments: std::env::args_os().skip(1).collect(),
@@ -104,29 +159,28 @@ fn agree_on_arguments<C: Parser>(comm: &mut Comm) -> Result<(C, Vec<Hello>), Hal
         pid: std::process::id(),
         visible_devices: std::env::var(hetrun_device::VISIBLE_DEVICES).ok(),
     }));
-    let parsed = C::try_parse();
+    let pick = |up| if let Up::Hello(hello) = up { Some(hello) } else { None };
+    let hellos = if comm.is_master() { comm.gather(pick)? } else { Vec::new() };
+    let error = match C::try_parse() {
+        Ok(arguments) => return Ok((arguments, hellos)),
+        Err(error) => error,
+    };
     if !comm.is_master() {
-        // Nothing may be done with these arguments before the master has compared them.
-        let Down::Agreed = comm.wait(Comm::take_down)? else { unreachable!("out of turn") };
-        return Ok((parsed.map_err(|error| Error::input(error.to_string()))?, Vec::new()));
+        // The master has the same mistake, or will see that the arguments differ. Under `exec`
+        // they may, and it lets this rank go on to tell its own.
+        comm.wait(Comm::take_down)?;
+        let text = error.to_string();
+        return Err(Error::input(text.trim_start_matches("error: ").trim_end()).into());
     }
-    let hellos = comm.gather(|up| if let Up::Hello(hello) = up { Some(hello) } else { None })?;
-    for (rank, hello) in hellos.iter().enumerate() {
-        compare(&hellos[0], hello, rank)?;
-    }
-    let arguments = parsed.map_err(|error| {
-        let _ = error.print();
-        Halt::Exit(error.exit_code() as u8)
-    })?;
-    (1..comm.size()).for_each(|rank| comm.send_down(rank, Down::Agreed));
-    Ok((arguments, hellos))
+    let _ = error.print();
+    Err(Halt::Exit(error.exit_code() as u8))
 }
 
-fn compare(master: &Hello, other: &Hello, rank: usize) -> Result<(), Error> {
+fn compare(master: &Hello, other: &Hello, rank: usize, with_arguments: bool) -> Result<(), Error> {
     let show = |hello: &Hello| hello.arguments.join(" ".as_ref()).to_string_lossy().into_owned();
     let (what, own, others) = if master.version != other.version {
         ("versions of hetrun", master.version.clone(), other.version.clone())
-    } else if master.arguments != other.arguments {
+    } else if with_arguments && master.arguments != other.arguments {
         ("arguments", show(master), show(other))
     } else {
         return Ok(());

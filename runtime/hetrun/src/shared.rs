@@ -5,9 +5,9 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicBool;
 
-use hetrun_device::Device;
+use hetrun_device::{Device, Progress};
 use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::MemfdFlags;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
@@ -32,8 +32,9 @@ pub(crate) fn private_sums(count: usize) -> io::Result<MmapMut> {
 /// What a worker shows its agent while it computes.
 #[repr(C)]
 pub(crate) struct Gauges {
-    /// The pairs of the current order that are finished.
-    pub(crate) pairs_done: AtomicU64,
+    pub(crate) progress: Progress,
+    /// Whether the signal that the worker is dying of was sent by another process.
+    pub(crate) was_signalled: AtomicBool,
 }
 
 /// A mapping of [`Gauges`].
@@ -55,7 +56,7 @@ impl std::ops::Deref for SharedGauges {
 
     fn deref(&self) -> &Gauges {
         // SAFETY: the mapping is aligned, large enough and lives as long as `self`. Any bytes
-        // are valid atomics, and both processes reach them through atomic operations only.
+        // that either writes are valid atomics, and both processes reach them through atomic operations only.
         unsafe { &*self.0.as_ptr().cast() }
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::comm::{Comm, launcher};
 use crate::error::{Halt, cannot};
-use crate::worker::{Order, Process, Reply, wait_for_any};
+use crate::worker::{Order, Process, Reply, WorkerSpec, wait_for_any};
 
 /// A driver that has not listed its GPUs after this long is taken to hang.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -50,7 +50,8 @@ pub(crate) fn take(comm: &mut Comm, scope: Option<Scope>) -> Result<Survey, Halt
 
 /// Asks the drivers from a child, so that one that crashes or hangs costs only its GPUs.
 fn probe(comm: &mut Comm, scope: Scope) -> Result<Inventory, Halt> {
-    let mut child = Process::spawn(None).map_err(cannot("start a child process"))?;
+    let mut child =
+        Process::spawn(WorkerSpec::default()).map_err(cannot("start a child process"))?;
     child.order(&Order::Probe(scope), &[]);
     let started = Instant::now();
     let cause = loop {
@@ -60,7 +61,7 @@ fn probe(comm: &mut Comm, scope: Scope) -> Result<Inventory, Halt> {
             Ok(Some(Reply::Inventory(inventory))) => return Ok(inventory),
             Ok(_) if started.elapsed() < PROBE_TIMEOUT => {}
             Ok(_) => break format!("no answer in {} s", PROBE_TIMEOUT.as_secs()),
-            Err(cause) => break cause,
+            Err(death) => break death.cause,
         }
     };
     let mut inventory = Inventory { failure: Some(cause.clone()), ..Inventory::default() };

@@ -17,6 +17,11 @@ enum Fault {
     Panic,
     Segfault,
     Exit,
+    Hang,
+    /// Takes 100 MiB for each item of a call.
+    Gorge,
+    /// Prints a line, and does no harm.
+    Chatter,
     Nan,
     NoKernel,
     PanicInPrepare,
@@ -29,6 +34,8 @@ struct Triangle {
     items: usize,
     #[arg(long, default_value = "1")]
     outputs: usize,
+    #[arg(long, default_value = "1")]
+    block: usize,
     /// Sleep this long for each item, so that a job takes time but no CPU
     #[arg(long, default_value = "0")]
     item_ms: f64,
@@ -67,7 +74,8 @@ impl App for Triangle {
 
     fn prepare(&self, _: &RunOptions) -> Result<(Job, ()), Error> {
         assert!(self.fault != Some(Fault::PanicInPrepare), "as asked");
-        Ok((Job::new(self.items, self.outputs, Vec::new()).bound(7.0 * triangle(self.items)), ()))
+        let job = Job::new(self.items, self.outputs, Vec::new()).block(self.block);
+        Ok((job.bound(7.0 * triangle(self.items)), ()))
     }
 
     fn kernel<'a>(&'a self, _: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
@@ -97,12 +105,17 @@ impl Kernel for &Triangle {
         std::thread::sleep(Duration::from_secs_f64(share * self.item_ms / 1e3));
         let sum = triangle(items.end) - triangle(items.start);
         outputs.clone().for_each(|output| tile.add(output, &[sum * factor(output)]));
+        if self.fault == Some(Fault::Gorge) {
+            std::hint::black_box(vec![1_u8; items.len() * (100 << 20)]);
+        }
         // The terms are in the partial by now, so a fault that let them count would show.
         match self.fault_in(&items) {
             Some(Fault::Panic) => panic!("as asked"),
             Some(Fault::Exit) => std::process::exit(0),
             // SAFETY: raising a signal touches no memory.
             Some(Fault::Segfault) => drop(unsafe { libc::raise(libc::SIGSEGV) }),
+            Some(Fault::Hang) => std::thread::sleep(Duration::MAX),
+            Some(Fault::Chatter) => eprintln!("chatter"),
             Some(Fault::Nan) => tile.add(outputs.start, &[f64::NAN]),
             _ => {}
         }

@@ -1,10 +1,14 @@
-//! Drives hetrun's real master and agents on a virtual clock.
+//! Drives hetrun's real master, agents and recovery on a virtual clock.
 //!
-//! Only the network and the workers are simulated. Every run checks that each unit is committed
-//! exactly once in each round, and that the job ends; a failure prints the seed that replays it.
+//! Only the network, the workers and the disk are simulated. Every run checks that each unit is in
+//! each round's sum exactly once, and that the job ends; a failure prints the seed that replays it.
 
+mod disk;
+mod faults;
 mod scenario;
 mod simulation;
+mod worker;
 
+pub use faults::{Faults, Mishap};
 pub use scenario::{Device, Scenario};
 pub use simulation::Round;

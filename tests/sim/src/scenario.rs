@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use hetrun_core::Schedule;
+use hetrun_core::{Schedule, Supervision, Work};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use crate::Faults;
 use crate::simulation::{Round, Simulation};
 
 /// A simulated device.
@@ -77,19 +78,49 @@ pub struct Scenario {
     pub units: u64,
     /// The fewest units worth a chunk.
     pub grain_units: u64,
+    /// The units in a chunk, as a user may fix them.
+    pub step_units: u64,
     /// The number of rounds.
     pub rounds: usize,
     /// The devices.
     pub devices: Vec<Device>,
     /// Each message takes a random time up to this.
     pub delay_max_s: f64,
+    /// How workers are watched.
+    pub supervision: Supervision,
+    /// The time between checkpoints, if there are any.
+    pub checkpoint_s: Option<f64>,
+    /// What goes wrong.
+    pub faults: Faults,
 }
 
 impl Scenario {
     /// One round under the dynamic schedule, with delays like those of a sleeping master.
     pub fn new(units: u64, devices: Vec<Device>) -> Self {
-        let schedule = Schedule::Dynamic;
-        Self { seed: 0, schedule, units, grain_units: 1, rounds: 1, devices, delay_max_s: 0.005 }
+        Self {
+            seed: 0,
+            schedule: Schedule::Dynamic,
+            units,
+            grain_units: 1,
+            step_units: 1,
+            rounds: 1,
+            devices,
+            delay_max_s: 0.005,
+            supervision: Supervision {
+                stall_timeout_s: Some(f64::INFINITY),
+                ..Supervision::default()
+            },
+            checkpoint_s: None,
+            faults: Faults::default(),
+        }
+    }
+
+    /// The seeds in `HETRUN_SIM_SEEDS=FIRST..END`, or else `default`.
+    pub fn seeds(default: Range<u64>) -> Range<u64> {
+        std::env::var("HETRUN_SIM_SEEDS").map_or(default, |text| {
+            let (first, end) = text.split_once("..").expect("FIRST..END");
+            first.parse().expect("a number")..end.parse().expect("a number")
+        })
     }
 
     /// A job in which the seed picks everything, from the schedule to the network.
@@ -98,6 +129,28 @@ impl Scenario {
         let units = log_uniform(rng, 1.0..1e9) as u64;
         let count = log_uniform(rng, 1.0..40.0) as usize;
         let length_s = log_uniform(rng, 1e-3..20.0);
+        let grain_units = log_uniform(rng, 1.0..1000.0) as u64;
+        Self { seed, grain_units, ..Self::random_cluster(rng, units, count, length_s) }
+    }
+
+    /// As [`Self::random`], with checkpoints and a history of faults.
+    pub fn random_with_faults(seed: u64) -> Self {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let units = log_uniform(rng, 300.0..1e7) as u64;
+        let count = rng.random_range(1..9);
+        let length_s = log_uniform(rng, 0.3..10.0);
+        let supervision =
+            Supervision { max_restarts: rng.random_range(2..6), ..Default::default() };
+        Self {
+            seed,
+            supervision,
+            checkpoint_s: Some(length_s * log_uniform(rng, 0.01..0.5)),
+            faults: Faults::random(rng, units, length_s),
+            ..Self::random_cluster(rng, units, count, length_s)
+        }
+    }
+
+    fn random_cluster(rng: &mut SmallRng, units: u64, count: usize, length_s: f64) -> Self {
         let mean_rate = units as f64 / length_s / count as f64;
         let devices = (0..count).map(|_| {
             let rate = mean_rate * log_uniform(rng, 0.1..10.0);
@@ -121,23 +174,28 @@ impl Scenario {
         let weights = (0..count).map(weight).collect();
         let schedules = [Schedule::Dynamic, Schedule::Learned, Schedule::Static { weights }];
         Self {
-            seed,
             schedule: schedules[rng.random_range(0..3)].clone(),
-            units,
-            grain_units: log_uniform(rng, 1.0..1000.0) as u64,
             rounds: rng.random_range(1..4),
-            devices,
             delay_max_s: log_uniform(rng, 1e-6..0.5),
+            ..Self::new(units, devices)
         }
+    }
+
+    pub(crate) fn work(&self) -> Work {
+        Work { units: self.units, grain_units: self.grain_units, step_units: self.step_units }
     }
 
     /// Runs the job, and returns what happened in each round.
     pub fn run(&self) -> Vec<Round> {
         let mut simulation = Simulation::new(self);
-        (0..self.rounds).map(|_| simulation.run_round()).collect()
+        let mut rounds: Vec<Round> = Vec::new();
+        while rounds.len() < self.rounds && rounds.iter().all(|round| round.poison.is_none()) {
+            rounds.push(simulation.run_round());
+        }
+        rounds
     }
 }
 
-fn log_uniform(rng: &mut SmallRng, range: Range<f64>) -> f64 {
+pub(crate) fn log_uniform(rng: &mut SmallRng, range: Range<f64>) -> f64 {
     rng.random_range(range.start.ln()..range.end.ln()).exp()
 }

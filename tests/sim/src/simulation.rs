@@ -1,19 +1,24 @@
-//! The event loop that stands in for MPI, the workers and the clock.
+//! The event loop that stands in for MPI, the workers, the launcher and the clock.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::rc::Rc;
 
-use hetrun_core::{Action, Agent, DeviceId, Master, ToAgent, ToMaster, UnitSet, count_units};
+use hetrun_core::{
+    Action, Agent, DeviceId, Fault, Master, Schedule, ToAgent, ToMaster, UnitSet, Verdict,
+    count_units, recovery,
+};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::Scenario;
+use crate::disk::{Disk, File, Sum};
+use crate::worker::Worker;
+use crate::{Mishap, Scenario};
 
 /// A round that takes more events than this for each device does not end.
-const EVENTS_PER_DEVICE_MAX: usize = 1_000_000;
+const EVENTS_PER_DEVICE_MAX: usize = 2_000_000;
 
 /// What happened in one round.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Round {
     /// From the first grant until the master knew that all was committed.
     pub time_s: f64,
@@ -25,13 +30,41 @@ pub struct Round {
     pub chunks: Vec<u64>,
     /// The partials that each device handed over.
     pub partials: Vec<u64>,
+    /// The workers that each device lost.
+    pub failures: Vec<u64>,
+    /// The orders that were recalled.
+    pub recalls: u64,
+    /// The units that restarts took from the disk.
+    pub inherited: u64,
+    /// The saves that landed after their generation had been replaced.
+    pub late_writes: u64,
+    /// The replies that came from a dead worker, or from an earlier round.
+    pub late_replies: u64,
+    /// The times that the job ran out of devices, and was started again as a user would.
+    pub give_ups: u64,
+    /// The unit that the job failed on, if it did.
+    pub poison: Option<u64>,
 }
 
 enum Event {
     ReachesMaster(ToMaster),
     ReachesAgent(ToAgent),
-    WorkerIdle,
+    /// The worker's order ends.
+    OrderEnds,
+    /// A dead incarnation's last reply.
+    LateReply(u32),
     Wake,
+    /// A background write is durable. It replaces an earlier file, which is deleted next.
+    Saved {
+        generation: u64,
+        file: File,
+        replaces: Option<u64>,
+    },
+    Deleted {
+        generation: u64,
+        name: u64,
+    },
+    Strikes(Mishap),
 }
 
 /// Events come in order of time, then of creation. Times are never negative, so their bits sort.
@@ -40,11 +73,15 @@ type EventKey = (u64, u64);
 /// A device rank: the real agent beside a simulated worker.
 struct Rank {
     agent: Agent,
-    /// When the worker's current chunk starts to advance, and its size.
-    computing: Option<(f64, f64)>,
-    /// What the worker has summed since its last hand-over, kept apart from the agent's belief.
-    partial: Vec<Range<u64>>,
-    wake: Option<EventKey>,
+    worker: Worker,
+    /// The round in which the worker got its latest order.
+    order_round: u32,
+    output: Sum,
+    /// Its latest file, and when it may begin the next.
+    saved: Option<u64>,
+    next_save_s: f64,
+    /// The events of its agent's timer and of its worker's order.
+    timers: Vec<EventKey>,
     /// When the latest message in each direction arrives: MPI keeps messages in order.
     upward_s: f64,
     downward_s: f64,
@@ -58,62 +95,164 @@ pub(crate) struct Simulation<'a> {
     events_made: u64,
     master: Master,
     ranks: Vec<Rank>,
-    /// The union of all local outputs in this round.
-    summed: UnitSet,
+    disk: Disk,
+    generation: u64,
+    round: u32,
+    inherited: Vec<File>,
+    /// This round's files that a restart must find: durable in time, and not replaced.
+    durable: Vec<File>,
+    record: Round,
 }
 
 impl<'a> Simulation<'a> {
     pub(crate) fn new(scenario: &'a Scenario) -> Self {
-        let Scenario { schedule, devices, units, grain_units, .. } = scenario;
-        let rank = |device: &crate::Device| Rank {
-            agent: Agent::new(device.hand_over_s),
-            computing: None,
-            partial: Vec::new(),
-            wake: None,
-            upward_s: 0.0,
-            downward_s: 0.0,
-        };
         let mut simulation = Self {
             scenario,
             rng: SmallRng::seed_from_u64(scenario.seed),
             now_s: 0.0,
             events: BTreeMap::new(),
             events_made: 0,
-            master: Master::new(schedule.clone(), devices.len(), *units, *grain_units),
-            ranks: devices.iter().map(rank).collect(),
-            summed: UnitSet::new(),
+            master: Master::new(Schedule::Dynamic, 1, scenario.work()),
+            ranks: Vec::new(),
+            disk: Disk::default(),
+            generation: 0,
+            round: 0,
+            inherited: Vec::new(),
+            durable: Vec::new(),
+            record: Round::default(),
         };
-        for (id, device) in devices.iter().enumerate() {
-            simulation.post(device.start_s, id, Event::WorkerIdle);
+        for (time_s, mishap) in &scenario.faults.mishaps {
+            simulation.post(*time_s, 0, Event::Strikes(*mishap));
         }
         simulation
     }
 
     pub(crate) fn run_round(&mut self) -> Round {
         let Scenario { devices, units, .. } = self.scenario;
-        let zeros = vec![0; devices.len()];
-        let mut round = Round {
-            time_s: 0.0,
-            efficiency: 0.0,
-            units: zeros.clone(),
-            chunks: zeros.clone(),
-            partials: zeros,
-        };
+        let zeros = || vec![0; devices.len()];
+        let (chunks, partials, failures) = (zeros(), zeros(), zeros());
+        self.record = Round { units: zeros(), chunks, partials, failures, ..Round::default() };
         let started_s = self.now_s;
-        self.summed.clear();
-        self.master.start_round(started_s);
+        self.round += 1;
+        self.durable.clear();
+        self.inherited.clear();
+        self.ranks.iter_mut().for_each(|rank| rank.output = Sum::default());
+        match self.round {
+            1 => self.launch(devices.len()),
+            round => self.master.start_round(started_s, round, &UnitSet::new()),
+        }
         let mut events_left = EVENTS_PER_DEVICE_MAX * devices.len();
-        while !self.master.is_round_done() {
+        while !self.master.is_round_done() && self.record.poison.is_none() {
             self.send_to_agents();
+            self.heed_verdict();
             let (key, (device, event)) = self.events.pop_first().expect("the job hangs");
             events_left = events_left.checked_sub(1).expect("the job does not end");
             self.now_s = f64::from_bits(key.0);
             self.handle(device, event);
-            self.carry_out_actions(device, &mut round);
         }
-        assert_eq!(self.summed.gaps(&(0..*units)).next(), None, "units are missing from the sum");
+        if self.record.poison.is_none() {
+            self.check_sum();
+        }
         let capacity: f64 = devices.iter().map(|d| d.units_in(started_s..self.now_s)).sum();
-        Round { time_s: self.now_s - started_s, efficiency: *units as f64 / capacity, ..round }
+        let record = std::mem::take(&mut self.record);
+        Round { time_s: self.now_s - started_s, efficiency: *units as f64 / capacity, ..record }
+    }
+
+    /// The reduce: every unit must be among the terms exactly once.
+    fn check_sum(&self) {
+        assert!(self.inherited.iter().all(|file| file.round == self.round));
+        let sums = self.inherited.iter().map(|file| &*file.sum);
+        let mut summed = UnitSet::new();
+        for units in sums.chain(self.ranks.iter().map(|r| &r.output)).flat_map(|sum| &sum.terms) {
+            assert!(!summed.overlaps(units), "units {units:?} are in the sum twice");
+            summed.insert(units.clone());
+        }
+        assert_eq!(summed.gaps(&(0..self.scenario.units)).next(), None, "units are missing");
+    }
+
+    fn heed_verdict(&mut self) {
+        match self.master.verdict() {
+            None => {}
+            Some(Verdict::Poison { unit, .. }) if Some(*unit) == self.scenario.faults.poison => {
+                self.record.poison = Some(*unit);
+                self.post(self.now_s, 0, Event::Wake);
+            }
+            Some(verdict) => {
+                // An innocent unit can be blamed only if chance struck it again and again.
+                let strikes = self.scenario.faults.mishaps.iter().filter(|m| m.0 <= self.now_s);
+                let is_fair = matches!(verdict, Verdict::NoDeviceLeft(_)) || strikes.count() >= 2;
+                assert!(is_fair, "{verdict:?} is unfounded");
+                self.record.give_ups += 1;
+                assert!(self.record.give_ups < 1000, "{verdict:?} again in {:?}", self.scenario);
+                self.crash(0, false, self.scenario.devices.len());
+                self.post(self.now_s, 0, Event::Wake);
+            }
+        }
+    }
+
+    /// Starts a generation on the first `count` devices.
+    fn launch(&mut self, count: usize) {
+        let Scenario { schedule, devices, supervision, .. } = self.scenario;
+        self.generation = self.disk.claim();
+        let (files, units) = recovery::inherit(&mut self.disk, self.generation, self.round);
+        for file in self.durable.iter().filter(|file| !self.disk.is_rotten(file.name)) {
+            let is_lost = file.sum.claimed.iter().any(|own| units.gaps(own).next().is_some());
+            assert!(!is_lost, "the saved units {:?} were not inherited", file.sum.claimed);
+        }
+        assert_eq!(self.disk.generation_count(), 1, "old generations were not pruned");
+        self.record.inherited += count_units(&units);
+        (self.durable, self.inherited) = (files.clone(), files);
+
+        let schedule = match schedule {
+            Schedule::Static { weights } => Schedule::Static { weights: weights[..count].into() },
+            other => other.clone(),
+        };
+        self.master = Master::new(schedule, count, self.scenario.work());
+        self.master.start_round(self.now_s, self.round, &units);
+        let rank = |device: &crate::Device| Rank {
+            agent: Agent::new(self.now_s, device.hand_over_s, *supervision),
+            worker: Worker::start(self.now_s, 0, device),
+            order_round: self.round,
+            output: Sum::default(),
+            saved: None,
+            next_save_s: self.now_s,
+            timers: Vec::new(),
+            upward_s: 0.0,
+            downward_s: 0.0,
+        };
+        self.ranks = devices[..count].iter().map(rank).collect();
+        (0..count).for_each(|device| self.carry_out_actions(device));
+    }
+
+    fn crash(&mut self, failed_restarts: u32, has_late_writers: bool, count: usize) {
+        self.events.retain(|_, (_, event)| match event {
+            Event::Strikes(_) => true,
+            Event::Saved { .. } | Event::Deleted { .. } => has_late_writers,
+            _ => false,
+        });
+        for _ in 0..failed_restarts {
+            let generation = self.disk.claim();
+            self.disk.changes_left = Some(self.rng.random_range(0..12));
+            recovery::inherit(&mut self.disk, generation, self.round);
+            self.disk.changes_left = None;
+            self.let_late_writers_on();
+        }
+        self.launch(count);
+    }
+
+    /// Lets some of the old generation's writes land between two starts.
+    fn let_late_writers_on(&mut self) {
+        let is_write = |event: &Event| matches!(event, Event::Saved { .. } | Event::Deleted { .. });
+        let writes = self.events.iter().filter(|(_, (_, event))| is_write(event));
+        let keys: Vec<EventKey> = writes.map(|(key, _)| *key).collect();
+        self.generation = 0;
+        for key in keys {
+            if self.rng.random()
+                && let Some((device, event)) = self.events.remove(&key)
+            {
+                self.handle(device, event);
+            }
+        }
     }
 
     fn post(&mut self, at_s: f64, device: DeviceId, event: Event) -> EventKey {
@@ -135,63 +274,161 @@ impl<'a> Simulation<'a> {
     }
 
     fn handle(&mut self, device: DeviceId, event: Event) {
-        let (rank, model) = (&mut self.ranks[device], &self.scenario.devices[device]);
+        let now_s = self.now_s;
         match event {
             Event::ReachesMaster(message) => {
-                self.master.handle_message(self.now_s, device, message)
+                return self.master.handle_message(now_s, device, message);
             }
-            Event::ReachesAgent(message) => rank.agent.handle_message(self.now_s, message),
-            Event::WorkerIdle => {
-                rank.computing = None;
-                rank.agent.handle_worker_idle(self.now_s);
+            Event::Strikes(mishap) => return self.strike(mishap),
+            Event::Saved { generation, file, replaces } => {
+                return self.land(generation, file, replaces);
+            }
+            Event::Deleted { generation, name } => return self.disk.delete(generation, name),
+            Event::ReachesAgent(message) => self.ranks[device].agent.handle_message(now_s, message),
+            Event::LateReply(incarnation) => {
+                self.record.late_replies += 1;
+                self.ranks[device].agent.handle_worker_idle(now_s, incarnation);
+            }
+            Event::OrderEnds => {
+                let rank = &mut self.ranks[device];
+                self.record.late_replies += u64::from(rank.order_round < self.round);
+                match rank.worker.ends.take().expect("an order was under way").1 {
+                    Some(fault) => self.kill(device, fault),
+                    None => rank.agent.handle_worker_idle(now_s, rank.worker.incarnation),
+                }
             }
             Event::Wake => {
-                let visible = rank.computing.filter(|_| model.shows_progress);
-                let part = |(from_s, units)| model.units_in(from_s..self.now_s) / units;
-                rank.agent.handle_progress(self.now_s, visible.map_or(0.0, part));
+                let Rank { agent, worker, .. } = &mut self.ranks[device];
+                agent.handle_progress(
+                    now_s,
+                    worker.progress(now_s, &self.scenario.devices[device]),
+                    false,
+                );
             }
+        }
+        self.carry_out_actions(device);
+    }
+
+    fn strike(&mut self, mishap: Mishap) {
+        let count = self.ranks.len();
+        match mishap {
+            Mishap::WorkerDies(device, fault) => {
+                let (device, arrival_s) = (device % count, self.arrival_s(0.0));
+                self.post(
+                    arrival_s,
+                    device,
+                    Event::LateReply(self.ranks[device].worker.incarnation),
+                );
+                self.kill(device, fault);
+                self.carry_out_actions(device);
+            }
+            Mishap::WorkerFreezes(device, time_s) => {
+                self.ranks[device % count].worker.freeze(self.now_s, time_s);
+                self.carry_out_actions(device % count);
+            }
+            Mishap::JobCrashes { failed_restarts, has_late_writers } => {
+                let count = self.rng.random_range(1..=self.scenario.devices.len());
+                self.crash(failed_restarts, has_late_writers, count);
+            }
+            Mishap::FileRots => self.disk.rot(self.rng.random_range(0..1000)),
         }
     }
 
-    fn carry_out_actions(&mut self, device: DeviceId, round: &mut Round) {
-        let model = &self.scenario.devices[device];
+    fn kill(&mut self, device: DeviceId, fault: Fault) {
+        let Rank { agent, worker, .. } = &mut self.ranks[device];
+        worker.ends = None;
+        self.record.failures[device] += 1;
+        agent.handle_worker_failed(self.now_s, worker.incarnation, fault);
+    }
+
+    fn carry_out_actions(&mut self, device: DeviceId) {
+        let (now_s, Scenario { devices, faults, .. }) = (self.now_s, self.scenario);
+        let model = &devices[device];
         while let Some(action) = self.ranks[device].agent.poll_action() {
+            let rank = &mut self.ranks[device];
             match action {
                 Action::Send(message) => {
                     self.ranks[device].upward_s = self.arrival_s(self.ranks[device].upward_s);
                     self.post(self.ranks[device].upward_s, device, Event::ReachesMaster(message));
                 }
-                Action::Compute(units) => {
-                    let work = (self.now_s + model.chunk_s, (units.end - units.start) as f64);
-                    let earlier = self.ranks[device].computing.replace(work);
-                    assert!(earlier.is_none(), "the worker got two orders at once");
-                    self.ranks[device].partial.push(units);
-                    self.post(model.finish_s(work.0, work.1), device, Event::WorkerIdle);
-                    round.chunks[device] += 1;
+                Action::Start(incarnation) => {
+                    rank.worker = Worker::start(now_s, incarnation, model)
                 }
-                Action::HandOver => {
-                    self.post(self.now_s + model.hand_over_s, device, Event::WorkerIdle);
+                Action::Compute { units, is_first } => {
+                    if is_first {
+                        rank.worker.partial.clear();
+                    }
+                    rank.worker.compute(
+                        now_s,
+                        units,
+                        model,
+                        faults,
+                        faults.broken_device == Some(device),
+                    );
+                    rank.order_round = self.round;
+                    self.record.chunks[device] += 1;
                 }
+                Action::HandOver => rank.worker.hand_over(now_s, model),
                 Action::Commit(units) => {
-                    self.commit(device, &units);
-                    round.units[device] += count_units(&units);
-                    round.partials[device] += 1;
+                    rank.output.terms.append(&mut rank.worker.partial);
+                    self.record.units[device] += count_units(&units);
+                    self.record.partials[device] += 1;
+                    rank.output.claimed.extend(units);
+                    self.save(device);
                 }
+                Action::Cancel => {
+                    rank.worker.cancel(now_s, model);
+                    self.record.recalls += 1;
+                }
+                Action::Kill { .. } => self.kill(device, Fault::Own),
+                Action::Enter(_) => {}
             }
         }
-        if let Some(key) = self.ranks[device].wake.take() {
+        for key in std::mem::take(&mut self.ranks[device].timers) {
             self.events.remove(&key);
         }
-        let wake_at_s = self.ranks[device].agent.wake_at_s();
-        self.ranks[device].wake = wake_at_s.map(|at_s| self.post(at_s, device, Event::Wake));
+        let Rank { agent, worker, .. } = &self.ranks[device];
+        let timers = [
+            worker.ends.map(|end| (end.0, Event::OrderEnds)),
+            agent.wake_at_s().map(|at_s| (at_s, Event::Wake)),
+        ];
+        let keys = timers.into_iter().flatten().map(|(at_s, event)| self.post(at_s, device, event));
+        self.ranks[device].timers = keys.collect();
     }
 
-    fn commit(&mut self, device: DeviceId, claimed: &UnitSet) {
-        let partial = std::mem::take(&mut self.ranks[device].partial);
-        assert_eq!(&partial.iter().cloned().collect::<UnitSet>(), claimed);
-        for units in partial {
-            assert!(!self.summed.overlaps(&units), "units {units:?} are in the sum twice");
-            self.summed.insert(units);
+    /// Takes a snapshot and starts to write it, unless the last is too recent or still in flight.
+    fn save(&mut self, device: DeviceId) {
+        let rank = &mut self.ranks[device];
+        let Some(interval_s) =
+            self.scenario.checkpoint_s.filter(|_| self.now_s >= rank.next_save_s)
+        else {
+            return;
+        };
+        let write_s = self.rng.random_range(0.0..2.0 * interval_s);
+        let file =
+            File { name: self.events_made, round: self.round, sum: Rc::new(rank.output.clone()) };
+        let replaces = rank.saved.replace(file.name);
+        rank.next_save_s = self.now_s + interval_s.max(write_s);
+        self.post(
+            self.now_s + write_s,
+            device,
+            Event::Saved { generation: self.generation, file, replaces },
+        );
+    }
+
+    fn land(&mut self, generation: u64, file: File, replaces: Option<u64>) {
+        let is_late = generation != self.generation;
+        self.record.late_writes += u64::from(is_late);
+        if !self.disk.write(generation, file.clone()) {
+            return;
+        }
+        if let Some(name) = replaces {
+            self.durable.retain(|earlier| earlier.name != name);
+            let delay_s = self.rng.random_range(0.0..0.05);
+            self.post(self.now_s + delay_s, 0, Event::Deleted { generation, name });
+        }
+        if !is_late && file.round == self.round {
+            self.durable.push(file);
         }
     }
 }

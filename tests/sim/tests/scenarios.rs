@@ -11,9 +11,7 @@ fn steady(rates: &[f64]) -> Vec<Device> {
 /// `HETRUN_SIM_SEEDS=FIRST..END` picks other seeds, or replays one.
 #[test]
 fn random_jobs_count_each_unit_once_and_end() {
-    let seeds = std::env::var("HETRUN_SIM_SEEDS").unwrap_or("0..3000".into());
-    let (first, end) = seeds.split_once("..").unwrap();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in Scenario::seeds(0..3000) {
         let scenario = Scenario::random(seed);
         for round in scenario.run() {
             assert_eq!(round.units.iter().sum::<u64>(), scenario.units, "seed {seed}");

@@ -15,7 +15,8 @@ const ATOMS_MAX: usize = 50_000_000;
 /// After this many radii with equally many decimals, a shorter last one has been cut.
 const PATTERN_ATOMS: usize = 10;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub struct Atom {
     pub position: [f64; 3],
     pub charge: f64,
@@ -69,7 +70,7 @@ fn parse(mut lines: Lines<'_>, wanted: Option<u64>) -> Result<Molecule, Flaw> {
     let cause = match habits.first_line {
         None if is_blank => "the file is empty".into(),
         None => "there is no ATOM or HETATM record; is this a PQR file?".into(),
-        Some(line) if !habits.is_unlike_pdb => {
+        Some(line) if 10 * habits.like_pdb > 9 * habits.records && !habits.has_negative_charge => {
             let cause = "this is a PDB file, with an occupancy and a B-factor where a PQR file has \
                          a charge and a radius; convert it with pdb2pqr";
             return Err((Some(line), cause.into()));
@@ -87,8 +88,9 @@ fn parse(mut lines: Lines<'_>, wanted: Option<u64>) -> Result<Molecule, Flaw> {
 struct Models {
     wanted: Option<u64>,
     numbers: Vec<u64>,
-    /// The position of the wanted model in `numbers`, once it has begun.
-    chosen: Option<usize>,
+    /// The number of the wanted model, once it has begun.
+    chosen: Option<u64>,
+    current: u64,
     is_inside: bool,
     has_model_records: bool,
 }
@@ -99,16 +101,19 @@ impl Models {
         if !std::mem::replace(&mut self.has_model_records, true) && self.is_inside {
             (self.numbers, self.chosen) = (Vec::new(), None);
         }
+        // Files that were joined may each have a model 1, and those are parts of one molecule.
         self.enter(number);
     }
 
     fn enter(&mut self, number: Option<u64>) {
         let number = number.unwrap_or(self.numbers.len() as u64 + 1);
         if self.wanted.is_none_or(|wanted| wanted == number) {
-            self.chosen.get_or_insert(self.numbers.len());
+            self.chosen.get_or_insert(number);
         }
-        self.numbers.push(number);
-        self.is_inside = true;
+        if self.numbers.first() != Some(&number) {
+            self.numbers.push(number);
+        }
+        (self.current, self.is_inside) = (number, true);
     }
 
     fn end(&mut self) {
@@ -120,15 +125,13 @@ impl Models {
         if !self.is_inside && !self.has_model_records {
             self.enter(None);
         }
-        !self.is_inside || self.chosen == Some(self.numbers.len() - 1)
+        !self.is_inside || self.chosen == Some(self.current)
     }
 
     fn complaint(&self, atoms: usize) -> Option<String> {
         let wanted = self.wanted.unwrap_or_default();
         match (self.chosen, &self.numbers[..]) {
-            (Some(index), numbers) => {
-                (atoms == 0).then(|| format!("model {} has no atoms", numbers[index]))
-            }
+            (Some(number), _) => (atoms == 0).then(|| format!("model {number} has no atoms")),
             (None, [first, .., last]) => Some(format!(
                 "there is no model {wanted}; its {} models run from {first} to {last}",
                 self.numbers.len()
@@ -142,9 +145,11 @@ impl Models {
 #[derive(Default)]
 struct Habits {
     first_line: Option<usize>,
-    is_unlike_pdb: bool,
-    /// The decimals of the latest radius, and how many in a row have had that many.
-    radius_decimals: (usize, usize),
+    records: usize,
+    like_pdb: usize,
+    has_negative_charge: bool,
+    /// The decimals of the latest record's numbers, and how many in a row have had those.
+    decimals: ([usize; 5], usize),
 }
 
 impl Habits {
@@ -155,13 +160,17 @@ impl Habits {
         is_terminated: bool,
     ) -> Result<(), String> {
         self.first_line.get_or_insert(line);
-        self.is_unlike_pdb |= !record.is_like_pdb;
-        let (decimals, streak) = self.radius_decimals;
-        if !is_terminated && streak >= PATTERN_ATOMS && record.radius_decimals < decimals {
-            return Err("the file is cut off in the middle of this record".into());
+        self.records += 1;
+        self.like_pdb += usize::from(record.is_like_pdb);
+        self.has_negative_charge |= record.atom.charge < 0.0;
+        let (usual, streak) = self.decimals;
+        let is_shortened = streak >= PATTERN_ATOMS && record.decimals[4] < usual[4];
+        // Where a chain is a digit, a record without its radius still ends with six numbers.
+        let is_shifted = record.decimals[0] == 0 && record.decimals[1..4] == usual[..3];
+        if (is_shortened && !is_terminated) || (is_shifted && usual[0] >= 3) {
+            return Err("the record is cut off or lacks a field, going by those before it".into());
         }
-        let streak = if record.radius_decimals == decimals { streak + 1 } else { 1 };
-        self.radius_decimals = (record.radius_decimals, streak);
+        self.decimals = (record.decimals, if record.decimals == usual { streak + 1 } else { 1 });
         Ok(())
     }
 }

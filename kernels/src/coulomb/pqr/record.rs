@@ -8,9 +8,9 @@ use super::{Atom, COORDINATE_MAX};
 const CHARGE_MAX: f64 = 1e6;
 const FIELDS: [&str; 5] = ["x", "y", "z", "charge", "radius"];
 /// The other records of the PDB format that may hold three decimal numbers or more.
-const RECORDS_WITH_NUMBERS: [&str; 17] = [
+const RECORDS_WITH_NUMBERS: [&str; 16] = [
     "REMARK", "CRYST1", "ORIGX", "SCALE", "MTRIX", "ANISOU", "SIGATM", "SIGUIJ", "TVECT", "HEADER",
-    "TITLE", "COMPND", "SOURCE", "AUTHOR", "JRNL", "USER", "TER",
+    "TITLE", "COMPND", "SOURCE", "AUTHOR", "JRNL", "USER",
 ];
 
 pub enum Record {
@@ -22,9 +22,10 @@ pub enum Record {
 
 pub struct AtomRecord {
     pub atom: Atom,
-    /// Whether it has a PDB file's occupancy and B-factor, in their exact columns.
+    /// Whether its last two numbers look like a PDB file's occupancy and B-factor.
     pub is_like_pdb: bool,
-    pub radius_decimals: usize,
+    /// The decimals of x, y, z, the charge and the radius.
+    pub decimals: [usize; 5],
 }
 
 pub fn parse(line: &str) -> Result<Record, String> {
@@ -48,19 +49,36 @@ pub fn parse(line: &str) -> Result<Record, String> {
     if after("ENDMDL").is_some() {
         return Ok(Record::EndModel);
     }
+    // `cat` glues a file's first line to a last one that has no end.
+    if let Some(rest) = after("TER").or_else(|| after("END")).filter(|r| r.starts_with(['A', 'H']))
+    {
+        return parse(rest);
+    }
     if line.starts_with(['#', '!', ';']) || RECORDS_WITH_NUMBERS.iter().any(|r| after(r).is_some())
     {
         return Ok(Record::Other);
     }
-    // Passing over a damaged atom would give a wrong map without a word.
-    if pieces(line).iter().filter(|piece| is_decimal(piece)).count() >= 3 {
-        let name: String = name.chars().take(20).collect();
-        return Err(format!("{name:?} is not ATOM or HETATM, but the line looks like an atom"));
-    }
     if !line.is_empty() && ["ATOM", "HETATM"].iter().any(|whole| whole.starts_with(line)) {
         return Err("the record is cut off".into());
     }
+    // Passing over a damaged atom would give a wrong map without a word.
+    let is_misspelt = ["ATOM", "HETATM"].iter().any(|whole| is_one_slip_from(name, whole));
+    if is_misspelt || pieces(line).iter().filter(|piece| is_decimal(piece)).count() >= 3 {
+        let name: String = name.chars().take(20).collect();
+        return Err(format!("{name:?} is not ATOM or HETATM, but the line looks like an atom"));
+    }
     Ok(Record::Other)
+}
+
+/// Whether `name` is `whole` with a letter missing, added or wrong, or with two swapped.
+fn is_one_slip_from(name: &str, whole: &str) -> bool {
+    let start = name.bytes().zip(whole.bytes()).take_while(|(a, b)| a == b).count();
+    let (name, whole) = (&name.as_bytes()[start..], &whole.as_bytes()[start..]);
+    let end = name.iter().rev().zip(whole.iter().rev()).take_while(|(a, b)| a == b).count();
+    match (&name[..name.len() - end], &whole[..whole.len() - end]) {
+        ([a, b], [c, d]) => (a, b) == (d, c),
+        (name, whole) => name.len() <= 1 && whole.len() <= 1,
+    }
 }
 
 /// A record in the exact columns of the PDB format, where a field may fill its width.
@@ -74,7 +92,8 @@ fn pdb_columns(line: &str) -> Option<AtomRecord> {
     let rest = &line[66..];
     let has_more_numbers = rest.starts_with(|c: char| !c.is_whitespace()) || rest.contains('.');
     let is_like_pdb = (0.0..=1.0).contains(&charge);
-    let record = AtomRecord { atom: Atom { position, charge }, is_like_pdb, radius_decimals: 2 };
+    let (atom, decimals) = (Atom { position, charge }, [3, 3, 3, 2, 2]);
+    let record = AtomRecord { atom, is_like_pdb, decimals };
     (!has_more_numbers && line.get(..30)?.ends_with(' ')).then_some(record)
 }
 
@@ -115,18 +134,20 @@ fn free_fields(text: &str) -> Result<AtomRecord, String> {
         return Err("the record has more than the five numbers x, y, z, charge and radius".into());
     }
     // With the radius gone, the residue number passes for x, and the field before it for that.
-    let x_is_odd = !fields[0].contains('.') && fields[1..].iter().all(|f| count_decimals(f) >= 3);
-    if names.is_empty() || !is_residue_number(residue) || x_is_odd {
+    if names.is_empty() || !(fields[0].contains('.') || residue.parse::<i64>().is_ok()) {
         return Err(incomplete());
     }
-    let [x, y, z, charge, _] = numbers;
+    let [x, y, z, charge, radius] = numbers;
     let limits = [COORDINATE_MAX, COORDINATE_MAX, COORDINATE_MAX, CHARGE_MAX];
     if let Some(index) = (0..4).find(|index| numbers[*index].abs() > limits[*index]) {
         let (name, limit) = (FIELDS[index], limits[index]);
         return Err(format!("the {name} is {:e}; the limit is ±{limit}", numbers[index]));
     }
     let atom = Atom { position: [x, y, z], charge };
-    Ok(AtomRecord { atom, is_like_pdb: false, radius_decimals: count_decimals(fields[4]) })
+    let decimals = fields.map(count_decimals);
+    // Out of their columns, it takes a B-factor that no atom has as a radius.
+    let is_like_pdb = decimals == [3, 3, 3, 2, 2] && charge == 1.0 && radius > 4.0;
+    Ok(AtomRecord { atom, is_like_pdb, decimals })
 }
 
 /// The words of `text`, with numbers that touch taken apart.
@@ -163,10 +184,4 @@ fn is_decimal(piece: &str) -> bool {
 
 fn count_decimals(number: &str) -> usize {
     number.bytes().rev().position(|byte| byte == b'.').unwrap_or(0)
-}
-
-/// Such as `52`, `-3`, `52A` with an insertion code, or `B1052` where it touches the chain.
-fn is_residue_number(piece: &str) -> bool {
-    let is_overflow = piece.ends_with("****");
-    is_overflow || piece.contains(|c: char| c.is_ascii_digit())
 }

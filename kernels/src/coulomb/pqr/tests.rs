@@ -20,6 +20,8 @@ fn charges(text: &str, model: Option<u64>) -> Result<Vec<f64>, String> {
 fn every_style_of_record_gives_its_numbers() {
     let cases = [
         ("ATOM 1 NA ION 1 0 0 0 1 1", [0.0, 0.0, 0.0, 1.0]),
+        ("ATOM 1 N ALA 1 0 2.125 3.125 0.125 1.875", [0.0, 2.125, 3.125, 0.125]),
+        ("TERATOM 1 N ALA AAAA 1.0 2.0 3.0 0.5 1.8", [1.0, 2.0, 3.0, 0.5]),
         ("  atom\t1\tO5'\tDA\t-2\t1.5\t+2e-1\t-3.E+1\t-1e-3\t2", [1.5, 0.2, -30.0, -0.001]),
         (
             "HETATM10570  O   HOH B1052A     1.000-110.250-120.125 -0.8340 1.7",
@@ -54,7 +56,9 @@ fn a_damaged_record_is_named_with_its_line() {
         ("ATOM ", "ATOMM", "not ATOM or HETATM"),
         ("ATOM", "", "not ATOM or HETATM"),
         (" 1.8240", "", "cut off or lacks a field"),
-        ("A   1      11.104", "2   1", "cut off or lacks a field"),
+        (GOOD.trim_end(), "ATOM 2 O5* DC5 1 28.079 38.768 51.244 -0.63", "lacks a field"),
+        (GOOD.trim_end(), "ATOM 2 N ALA 2 1 11.104 6.134 -6.504 -0.3000", "lacks a field"),
+        (GOOD.trim_end(), "ATMO      2  N   AL", "not ATOM or HETATM"),
         ("-0.3000", "NaN", "the charge is NaN"),
         ("1.8240", "inf", "the radius is inf"),
         ("6.134", "1e999", "the y is 1e999"),
@@ -85,7 +89,11 @@ fn a_file_cut_anywhere_inside_a_record_is_refused() {
 fn a_pdb_file_is_recognised() {
     let pdb = "ATOM      1  N   MET A   1      27.340  24.430   2.614  1.00  9.67           N\n\
                ATOM      2  CA  MET A   1      26.266  25.413   2.842  0.50110.38           C\n";
-    assert!(charges(pdb, None).unwrap_err().contains("this is a PDB file"));
+    let with_odd_line = pdb.repeat(9) + &pdb.replace("1.00", "1.02");
+    let squeezed = "ATOM 1 N MET A 1 27.340 24.430 2.614 1.00 9.67 N\n";
+    for text in [pdb, &with_odd_line, squeezed] {
+        assert!(charges(text, None).unwrap_err().contains("this is a PDB file"));
+    }
 }
 
 #[test]
@@ -117,6 +125,8 @@ fn one_model_is_read() {
     assert_eq!(charges(&models, Some(7)), Ok(vec![2.0, 2.0, 3.0]));
     assert!(charges(&models, Some(2)).unwrap_err().contains("2 models run from 4 to 7"));
     assert_eq!(charges(&format!("{a}ENDMDL\n{b}ENDMDL\n"), Some(2)), Ok(vec![2.0]));
+    let joined = format!("MODEL 1\n{a}ENDMDL\nMODEL 1\n{b}ENDMDL\n");
+    assert_eq!(charges(&joined, None), Ok(vec![1.0, 2.0]));
     assert_eq!(charges(&format!("{a}END\n{b}END\n"), Some(1)), Ok(vec![1.0, 2.0]));
 }
 

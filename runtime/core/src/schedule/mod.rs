@@ -5,7 +5,7 @@ mod forecast;
 use serde::{Deserialize, Serialize};
 
 use self::forecast::{Forecast, Pace};
-use crate::{DeviceId, Status};
+use crate::{DeviceId, Status, Work};
 
 /// The length of a chunk in mid-job. It bounds the work that a wrong rate can misplace.
 const STEADY_CHUNK_S: f64 = 0.25;
@@ -60,6 +60,7 @@ pub struct Scheduler {
     schedule: Schedule,
     units: u64,
     grain_units: u64,
+    step_units: u64,
     started_s: f64,
     phase: Phase,
     accounts: Vec<Account>,
@@ -67,12 +68,14 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// For rounds of `units` on `devices`, of which `grain_units` make a worthwhile chunk.
-    pub fn new(schedule: Schedule, devices: usize, units: u64, grain_units: u64) -> Self {
+    /// For rounds of `work` on so many `devices`.
+    pub fn new(schedule: Schedule, devices: usize, work: Work) -> Self {
+        let Work { units, grain_units, step_units } = work;
         Self {
             schedule,
             units,
             grain_units,
+            step_units,
             started_s: 0.0,
             phase: Phase::Dynamic,
             accounts: vec![Account::default(); devices],
@@ -80,8 +83,10 @@ impl Scheduler {
         }
     }
 
-    /// Starts a round. Each device's rate is its mean over the last round in which it worked.
-    pub fn start_round(&mut self, now_s: f64) {
+    /// Starts a round of so many `units`. Each device's rate is its mean over the last round in
+    /// which it worked.
+    pub fn start_round(&mut self, now_s: f64, units: u64) {
+        self.units = units;
         let mean_rate = |(account, pace): (&Account, &Pace)| {
             let Status { computed, busy_s, .. } = account.status;
             (computed > 0.0 && busy_s > 0.0).then_some(computed / busy_s).or(pace.rate)
@@ -138,13 +143,17 @@ impl Scheduler {
         let pace = self.forecast.paces()[device];
         let most = pace.rate.map_or(self.first_units(), |rate| self.steady_units(device, rate));
         let units = match (&self.phase, pace.rate) {
-            (Phase::Split { quotas }, _) => quotas[device].min(most),
+            (Phase::Split { .. }, _) => most,
             (_, Some(rate)) if self.accounts.len() > 1 => {
                 self.fair_units(now_s, device, rate, pending).min(most)
             }
             _ => most,
         };
-        units.min(pending)
+        let whole_steps = (units / self.step_units).max(units.min(1)) * self.step_units;
+        match &self.phase {
+            Phase::Split { quotas } => whole_steps.min(quotas[device]),
+            _ => whole_steps.min(pending),
+        }
     }
 
     /// Records what [`Self::next_units`] led to.
@@ -157,6 +166,44 @@ impl Scheduler {
         let work_s = pace.rate.map_or(0.0, |rate| units as f64 / rate);
         let free_at_s = pace.free_at_s.max(now_s) + work_s;
         self.forecast.set(device, Pace { free_at_s, active: units > 0, ..pace });
+    }
+
+    /// Records that `device` has given so many `units` back. Under a split they stay its own.
+    pub fn record_release(&mut self, device: DeviceId, units: u64) {
+        self.accounts[device].granted -= units;
+        match &mut self.phase {
+            Phase::Split { quotas } => quotas[device] += units,
+            Phase::Timing { .. } if units > 0 => self.abandon_split(),
+            _ => {}
+        }
+    }
+
+    /// Plans without `device`, whose part the others must take over.
+    pub fn withdraw(&mut self, device: DeviceId) {
+        self.abandon_split();
+        self.forecast.set(device, Pace { active: false, ..self.forecast.paces()[device] });
+    }
+
+    /// Plans with `device` again, if it had been given nothing.
+    pub fn rejoin(&mut self, now_s: f64, device: DeviceId) {
+        let pace = self.forecast.paces()[device];
+        self.forecast
+            .set(device, Pace { active: true, free_at_s: pace.free_at_s.max(now_s), ..pace });
+    }
+
+    /// Schedules the rest of the round dynamically.
+    pub fn abandon_split(&mut self) {
+        self.phase = Phase::Dynamic;
+    }
+
+    /// Whether each device has a fixed part.
+    pub fn is_split(&self) -> bool {
+        matches!(self.phase, Phase::Split { .. })
+    }
+
+    /// The rate of `device`, once it has been timed.
+    pub fn rate(&self, device: DeviceId) -> Option<f64> {
+        self.forecast.paces()[device].rate
     }
 
     /// The size of the chunk that times a device.

@@ -2,9 +2,9 @@
 
 mod pieces;
 
+use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use hetrun_core::{Chunk, Layout, Partition};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -12,7 +12,11 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use self::pieces::CpuSchedule;
 use self::pieces::Pieces;
 use crate::partial::Section;
-use crate::{Device, Kernel, Partial, Tile};
+use crate::progress::Slicer;
+use crate::{Device, Kernel, Partial, Progress, Tile};
+
+/// How long one call of the kernel should take.
+const SLICE_S: f64 = 0.03;
 
 /// Runs a [`Kernel`] on a pool of threads.
 pub struct CpuDevice<'a> {
@@ -20,6 +24,7 @@ pub struct CpuDevice<'a> {
     layout: Layout,
     schedule: CpuSchedule,
     pool: ThreadPool,
+    slicer: Slicer,
     /// Each thread's own output under the input partition, zero after each hand-over.
     private: Vec<Mutex<Vec<f64>>>,
 }
@@ -43,7 +48,8 @@ impl<'a> CpuDevice<'a> {
             bind(thread.index());
             Mutex::new(vec![0.0; length])
         });
-        Ok(Self { kernel, layout, schedule, pool, private })
+        let slicer = Slicer::new(SLICE_S, layout.shape.block_items, usize::MAX);
+        Ok(Self { kernel, layout, schedule, pool, slicer, private })
     }
 
     /// Cuts `length` steps into pieces with `cut`, which gets each size in turn, and has the
@@ -79,15 +85,16 @@ impl<'a> CpuDevice<'a> {
         );
     }
 
-    fn add_tile(&self, items: Range<usize>, first: usize, sums: &mut [f64], done: &AtomicU64) {
+    fn add_tile(&self, items: Range<usize>, first: usize, sums: &mut [f64], progress: &Progress) {
         let rounding = self.layout.fixed_point().filter(|_| self.layout.reproducible);
         let mut tile = Tile::new(first, sums).with_rounding(rounding);
-        let pairs = Chunk { items: items.clone(), outputs: tile.outputs() }.pairs();
-        self.kernel.add(items, &mut tile);
-        done.fetch_add(pairs, Ordering::Relaxed);
+        let Ok(()) = self.slicer.run(Chunk { items, outputs: tile.outputs() }, progress, |items| {
+            self.kernel.add(items, &mut tile);
+            Ok::<(), Infallible>(())
+        });
     }
 
-    fn add_to_private_outputs(&self, mut items: Range<usize>, done: &AtomicU64) {
+    fn add_to_private_outputs(&self, mut items: Range<usize>, progress: &Progress) {
         let block = self.layout.shape.block_items;
         let tile_outputs = self.layout.cache_tile_outputs();
         self.share_out(
@@ -99,7 +106,7 @@ impl<'a> CpuDevice<'a> {
             |thread, piece| {
                 let mut own = self.private[thread].lock().expect("a panic ends the chunk");
                 for (index, sums) in own.chunks_mut(tile_outputs).enumerate() {
-                    self.add_tile(piece.clone(), index * tile_outputs, sums, done);
+                    self.add_tile(piece.clone(), index * tile_outputs, sums, progress);
                 }
             },
         );
@@ -111,16 +118,24 @@ impl Device for CpuDevice<'_> {
         &mut self,
         chunk: &Chunk,
         partial: &mut Partial<'_>,
-        pairs_done: &AtomicU64,
+        progress: &Progress,
     ) -> Result<(), String> {
         if self.layout.partition == Partition::Input {
-            self.add_to_private_outputs(chunk.items.clone(), pairs_done);
+            self.add_to_private_outputs(chunk.items.clone(), progress);
         } else {
             self.for_each_tile(partial.section(chunk.outputs.clone()), |first, sums| {
-                self.add_tile(chunk.items.clone(), first, sums, pairs_done);
+                self.add_tile(chunk.items.clone(), first, sums, progress);
             });
         }
         Ok(())
+    }
+
+    fn discard(&mut self) {
+        if self.layout.partition == Partition::Input {
+            self.pool.broadcast(|thread| {
+                self.private[thread.index()].lock().expect("a panic ends the chunk").fill(0.0);
+            });
+        }
     }
 
     fn on_each_thread(&self, work: &(dyn Fn(usize, usize) + Sync)) {
@@ -131,7 +146,7 @@ impl Device for CpuDevice<'_> {
         if self.layout.partition != Partition::Input {
             return Ok(());
         }
-        let mut private: Vec<Vec<f64>> = std::mem::take(&mut self.private)
+        let private: Vec<Vec<f64>> = std::mem::take(&mut self.private)
             .into_iter()
             .map(|own| own.into_inner().expect("a panic ends the chunk"))
             .collect();
@@ -140,8 +155,8 @@ impl Device for CpuDevice<'_> {
                 sums.iter_mut().zip(&own[first..]).for_each(|(sum, term)| *sum += term);
             }
         });
-        self.pool.scope(|scope| private.iter_mut().for_each(|own| scope.spawn(|_| own.fill(0.0))));
         self.private = private.into_iter().map(Mutex::new).collect();
+        self.discard();
         Ok(())
     }
 }

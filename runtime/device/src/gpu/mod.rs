@@ -5,16 +5,18 @@ pub(crate) mod inventory;
 mod opencl;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use hetrun_core::{Chunk, Layout};
 
 use self::inventory::{Api, Gpu};
-use crate::{Device, GpuKernel, Launch, Partial};
+use crate::progress::Slicer;
+use crate::{Device, GpuKernel, Launch, Partial, Progress};
 
 /// The name of the kernel in every GPU source.
 const ENTRY: &str = "add_items";
-/// The most blocks of items in one launch, which bounds its length and its upload.
+/// How long one launch should take.
+const LAUNCH_S: f64 = 0.1;
+/// The most blocks of items in one launch, which bounds its upload.
 const LAUNCH_BLOCKS: usize = 256;
 /// Sums are downloaded this many at a time, so the host needs no second copy of the output.
 const DOWNLOAD_OUTPUTS: usize = 1 << 20;
@@ -48,7 +50,8 @@ pub fn open_gpu<'a>(
     };
     let granule = layout.shape.granule_outputs;
     let window_outputs = (gpu.sum_capacity() / granule).max(1) * granule;
-    Ok(Box::new(GpuDevice { backend, kernel, layout, window_outputs, resident: None }))
+    let slicer = Slicer::new(LAUNCH_S, layout.shape.block_items, LAUNCH_BLOCKS);
+    Ok(Box::new(GpuDevice { backend, kernel, layout, slicer, window_outputs, resident: None }))
 }
 
 /// Compiles `kernel` with NVRTC for a compute capability, which needs no GPU and no driver.
@@ -74,18 +77,11 @@ struct GpuDevice<'a> {
     backend: Box<dyn Backend>,
     kernel: &'a dyn GpuKernel,
     layout: Layout,
+    slicer: Slicer,
     /// The most outputs that the device holds at once: whole granules.
     window_outputs: usize,
     /// The outputs whose sums are in device memory, and in no partial yet.
     resident: Option<Range<usize>>,
-}
-
-impl GpuDevice<'_> {
-    fn add_to_resident(&mut self, chunk: &Chunk) -> Result<(), String> {
-        self.backend.upload_items(self.kernel.items(chunk.items.clone()))?;
-        let sizes = [chunk.outputs.start, chunk.outputs.len(), chunk.items.len()];
-        self.backend.run(self.kernel.launch(chunk.outputs.len()), sizes.map(|size| size as i64))
-    }
 }
 
 impl Device for GpuDevice<'_> {
@@ -93,7 +89,7 @@ impl Device for GpuDevice<'_> {
         &mut self,
         chunk: &Chunk,
         partial: &mut Partial<'_>,
-        pairs_done: &AtomicU64,
+        progress: &Progress,
     ) -> Result<(), String> {
         for outputs in cut(chunk.outputs.clone(), self.window_outputs) {
             if self.resident.as_ref() != Some(&outputs) {
@@ -101,13 +97,18 @@ impl Device for GpuDevice<'_> {
                 self.backend.clear_sums(outputs.len())?;
                 self.resident = Some(outputs.clone());
             }
-            for items in cut(chunk.items.clone(), LAUNCH_BLOCKS * self.layout.shape.block_items) {
-                let part = Chunk { items, outputs: outputs.clone() };
-                self.add_to_resident(&part)?;
-                pairs_done.fetch_add(part.pairs(), Ordering::Relaxed);
-            }
+            let window = Chunk { items: chunk.items.clone(), outputs: outputs.clone() };
+            self.slicer.run(window, progress, |items| {
+                let sizes = [outputs.start, outputs.len(), items.len()].map(|size| size as i64);
+                self.backend.upload_items(self.kernel.items(items))?;
+                self.backend.run(self.kernel.launch(outputs.len()), sizes)
+            })?;
         }
         Ok(())
+    }
+
+    fn discard(&mut self) {
+        self.resident = None;
     }
 
     fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String> {

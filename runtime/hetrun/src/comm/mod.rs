@@ -6,6 +6,7 @@
 mod backoff;
 pub(crate) mod launcher;
 pub(crate) mod packet;
+mod pulse;
 mod world;
 
 use std::collections::VecDeque;
@@ -13,10 +14,12 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::backoff::{Backoff, SLEEP_MAX};
 use self::packet::{Down, Up, decode, encode};
-pub(crate) use self::world::abort;
+use self::pulse::Pulse;
 use self::world::{Pending, World};
+pub(crate) use self::world::{abort, exit_now};
 use crate::Error;
 use crate::error::Halt;
+use crate::view::console;
 
 /// How long a collective is driven without a pause.
 const TRANSFER_BURST: Duration = Duration::from_millis(20);
@@ -34,6 +37,14 @@ pub(crate) struct Comm {
     finish: Option<u8>,
     /// Whether an operation was left unfinished, so that MPI cannot be finalised.
     is_broken: bool,
+    has_failed_rank: bool,
+    pulse: Pulse,
+    /// Whether this rank has sent its last packet, so that no heartbeat may follow.
+    is_leaving: bool,
+    /// The ranks that have gone silent.
+    lost: Vec<usize>,
+    /// Each rank's host, on the master, for messages.
+    hosts: Vec<String>,
 }
 
 impl Comm {
@@ -55,7 +66,21 @@ impl Comm {
         }
         let (for_master, for_rank) = Default::default();
         let (halt, finish) = (None, None);
-        Ok(Self { world, rank, size, for_master, for_rank, halt, finish, is_broken: false })
+        Ok(Self {
+            world,
+            rank,
+            size,
+            for_master,
+            for_rank,
+            halt,
+            finish,
+            is_broken: false,
+            has_failed_rank: false,
+            pulse: Pulse::new(rank, size),
+            is_leaving: false,
+            lost: Vec::new(),
+            hosts: vec![String::new(); size],
+        })
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -68,6 +93,20 @@ impl Comm {
 
     pub(crate) fn is_master(&self) -> bool {
         self.rank == 0
+    }
+
+    pub(crate) fn set_heartbeat_timeout(&mut self, timeout_s: f64) {
+        self.pulse.timeout_s = timeout_s;
+    }
+
+    /// The ranks that have gone silent. Nothing is sent to them or awaited from them any more.
+    pub(crate) fn lost(&self) -> &[usize] {
+        &self.lost
+    }
+
+    /// Whether a rank has reported an error, after which it only waits for the job's end.
+    pub(crate) fn has_failed_rank(&self) -> bool {
+        self.has_failed_rank
     }
 
     /// Whether a packet waits to be taken.
@@ -84,6 +123,7 @@ impl Comm {
 
     pub(crate) fn send_down(&mut self, rank: usize, packet: Down) {
         match &mut self.world {
+            _ if self.lost.contains(&rank) => {}
             Some(world) if rank > 0 => world.send(rank, encode(&packet)),
             _ => self.for_rank.push_back(packet),
         }
@@ -92,24 +132,70 @@ impl Comm {
     /// Moves what has arrived into the queues. Fails once the job is known to be over.
     pub(crate) fn pump(&mut self) -> Result<(), Halt> {
         while let Some((sender, bytes)) = self.world.as_mut().and_then(World::receive) {
-            if let Err(cause) = self.file(sender, &bytes) {
+            self.pulse.hear(sender);
+            // An empty packet is a heartbeat.
+            if !bytes.is_empty()
+                && let Err(cause) = self.file(sender, &bytes)
+            {
                 let error = format!("rank {sender} runs another version of this program ({cause})");
                 self.halt.get_or_insert(Error::input(error).into());
             }
         }
+        self.beat();
         self.world.as_mut().map(World::flush);
         self.halt.take().or(self.finish.map(Halt::Exit)).map_or(Ok(()), Err)
+    }
+
+    fn beat(&mut self) {
+        let (Some(lost), Some(world)) = (self.pulse.tick(), &mut self.world) else {
+            return;
+        };
+        if !self.is_leaving && self.finish.is_none() {
+            self.pulse.peers().for_each(|peer| world.send(peer, Vec::new()));
+        }
+        let (Some(&first), timeout_s) = (lost.first(), self.pulse.timeout_s) else {
+            return;
+        };
+        if !self.is_master() {
+            // One message is enough, and MPI cannot be relied on to end anything now.
+            if self.rank == 1 {
+                console::error(&format!(
+                    "rank 1 has not heard from the master for over {timeout_s} s"
+                ));
+            }
+            exit_now(1);
+        }
+        let others =
+            if lost.len() > 1 { format!(" and {} more", lost.len() - 1) } else { String::new() };
+        let host = &self.hosts[first];
+        let cause =
+            format!("nothing was heard from rank {first} ({host}){others} for {timeout_s} s");
+        self.halt.get_or_insert(Error::failure(cause).into());
+        self.is_broken = true;
+        self.lost.extend(lost);
     }
 
     fn file(&mut self, sender: usize, bytes: &[u8]) -> Result<(), String> {
         if self.is_master() {
             match decode(bytes)? {
-                Up::Failed(error) => drop(self.halt.get_or_insert(error.into())),
-                packet => self.for_master.push_back((sender, packet)),
+                Up::Failed(error) => {
+                    self.halt.get_or_insert(error.into());
+                    self.has_failed_rank = true;
+                }
+                Up::Bye => self.pulse.forget(sender),
+                packet => {
+                    if let Up::Hello(hello) = &packet {
+                        self.hosts[sender].clone_from(&hello.host);
+                    }
+                    self.for_master.push_back((sender, packet));
+                }
             }
         } else {
             match decode(bytes)? {
-                Down::Finish(code) => self.finish = Some(code),
+                Down::Finish(code) => {
+                    self.finish = Some(code);
+                    self.pulse.forget(sender);
+                }
                 packet => self.for_rank.push_back(packet),
             }
         }
@@ -139,6 +225,31 @@ impl Comm {
                 None => backoff.sleep(),
             }
         }
+    }
+
+    /// Runs `work` on another thread, so that this one keeps up the heartbeats. This one first
+    /// does `meanwhile`.
+    pub(crate) fn attend<T: Send>(
+        &mut self,
+        work: impl FnOnce() -> T + Send,
+        meanwhile: impl FnOnce(&mut Self) -> Result<(), Halt>,
+    ) -> Result<T, Halt> {
+        let (sender, results) = std::sync::mpsc::channel();
+        std::thread::scope(|scope| {
+            scope.spawn(move || drop(sender.send(work())));
+            let mut outcome = meanwhile(self);
+            loop {
+                match results.recv_timeout(4 * SLEEP_MAX) {
+                    Ok(value) => return outcome.map(|()| value),
+                    Err(_) => outcome = outcome.and(self.pump()),
+                }
+            }
+        })
+    }
+
+    /// Sends a packet to every rank, this one included.
+    pub(crate) fn send_to_all(&mut self, packet: impl Fn() -> Down) {
+        (0..self.size).for_each(|rank| self.send_down(rank, packet()));
     }
 
     /// Waits for one packet from each rank that `pick` accepts, and returns them by rank.
@@ -216,13 +327,15 @@ impl Comm {
         } else {
             self.send_up(Up::Bye);
         }
-        let mut missing = if self.is_master() { self.size - 1 } else { 0 };
+        self.is_leaving = true;
         let backoff = Backoff::new();
-        while missing > 0 || !self.world.as_mut().is_none_or(World::flush) {
+        while self.pulse.peers().next().is_some() || !self.world.as_mut().is_none_or(World::flush) {
             backoff.sleep();
             // Only the first cause counts, and that has been reported.
             let _ = self.pump();
-            missing -= self.for_master.drain(..).filter(|(_, up)| matches!(up, Up::Bye)).count();
+            if self.is_broken {
+                abort(code);
+            }
         }
         self.world.into_iter().for_each(World::finish);
     }

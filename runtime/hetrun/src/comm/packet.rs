@@ -1,13 +1,14 @@
 //! What ranks send to each other. All traffic is between the master and one other rank.
 
-use hetrun_core::{DeviceId, Layout, ToAgent, ToMaster};
+use hetrun_core::{DeviceId, Layout, ToAgent, ToMaster, WorkerState};
 use hetrun_device::{DeviceSpec, Scope};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::checkpoint::Destination;
 use crate::local_output::Address;
 use crate::survey::Survey;
+use crate::{Error, exec};
 
 /// A longer packet is damaged, and must not make its reader run out of memory.
 const PACKET_BYTES_MAX: usize = 1 << 28;
@@ -18,9 +19,16 @@ pub(crate) enum Up {
     Hello(Hello),
     Survey(Survey),
     Agent(DeviceId, ToMaster),
+    /// A device's worker has failed. Its agent's message follows.
+    WorkerFailed(DeviceId, Failure),
+    /// This share of the job is now on disk for a device, or else why it is not.
+    Saved(DeviceId, Result<f64, String>),
+    /// The rank got this signal, and is stopping already.
+    Signalled(String),
+    Exec(exec::Report),
     /// A line for the event log.
     Event(String),
-    /// The answer to [`Down::Dismiss`].
+    /// The rank's workers are gone, and after a stop its last save is over.
     Totals(Vec<(DeviceId, Totals)>),
     /// The job cannot go on.
     Failed(Error),
@@ -31,13 +39,18 @@ pub(crate) enum Up {
 /// From the master to a rank.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Down {
-    /// All ranks have the same arguments.
+    /// The master accepts this rank's arguments.
     Agreed,
     /// Look at the node, and at its GPUs if no other rank will.
     Survey(Option<Scope>),
     /// The broadcast of the input follows.
     Assign(Assignment),
     Agent(DeviceId, ToAgent),
+    /// Save checkpoints here from now on.
+    SaveTo(Destination),
+    Exec(exec::Command),
+    /// Give the workers this many seconds to finish their chunks, save, and send the totals.
+    Stop(f64),
     /// All is committed: end the workers, and send the totals.
     Dismiss,
     /// The reduce follows.
@@ -65,13 +78,26 @@ pub(crate) struct Assignment {
 }
 
 /// What one device did.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub(crate) share: f64,
     pub(crate) chunks: u64,
+    pub(crate) restarts: u32,
+    /// The work that failures threw away, and the waits for new workers.
+    pub(crate) lost_s: f64,
+    pub(crate) state: WorkerState,
     pub(crate) peak_memory_bytes: u64,
     /// Its local output, if that is the whole sum.
     pub(crate) complete: Option<Address>,
+}
+
+/// The end of one worker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    /// In Unix seconds.
+    pub(crate) time: f64,
+    pub(crate) pid: Option<u32>,
+    pub(crate) cause: String,
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {

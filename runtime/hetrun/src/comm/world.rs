@@ -16,14 +16,33 @@ use crate::Error;
 /// Whether this process is between `MPI_Init` and `MPI_Finalize`.
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
+/// Set by a thread that may not call MPI, for the main thread to abort.
+static IS_DOOMED: AtomicBool = AtomicBool::new(false);
+
 /// Ends every rank of the job at once.
 pub(crate) fn abort(code: u8) -> ! {
-    if IS_RUNNING.load(Ordering::Relaxed) && std::thread::current().name() == Some("main") {
-        SimpleCommunicator::world().abort(code.into());
+    if IS_RUNNING.load(Ordering::Relaxed) {
+        if std::thread::current().name() == Some("main") {
+            give_up_after(5);
+            SimpleCommunicator::world().abort(code.into());
+        }
+        // If this rank just exited, some launchers would return the status of the others.
+        IS_DOOMED.store(true, Ordering::Relaxed);
+        std::thread::sleep(std::time::Duration::from_secs(2));
     }
-    // SAFETY: this ends the process without running exit handlers, which MPI may have set and
-    // which could wait for other ranks. The launcher then ends those.
+    exit_now(code)
+}
+
+/// Ends this process without running exit handlers, which could wait for other ranks.
+pub(crate) fn exit_now(code: u8) -> ! {
+    // SAFETY: nothing runs after this.
     unsafe { libc::_exit(code.into()) }
+}
+
+/// Has the kernel end this process, should an MPI call wait for a node that has gone silent.
+fn give_up_after(seconds: u32) {
+    // SAFETY: this only sets a timer, or with zero clears it.
+    unsafe { libc::alarm(seconds) };
 }
 
 /// An operation in flight that owns its buffers, since MPI may use them until it is complete.
@@ -119,6 +138,9 @@ impl World {
 
     /// A packet that has arrived, and its sender.
     pub(super) fn receive(&mut self) -> Option<(usize, Vec<u8>)> {
+        if IS_DOOMED.load(Ordering::Relaxed) {
+            abort(1);
+        }
         // A probe looks first and fetches afterwards, so only a second one sees what came in
         // while this rank slept.
         let probe = || self.communicator.any_process().immediate_matched_probe();
@@ -143,7 +165,9 @@ impl World {
 
     /// Finalises MPI. Every rank must call this, with no operation in flight.
     pub(super) fn finish(self) {
+        give_up_after(300);
         drop(std::mem::ManuallyDrop::into_inner(self.universe));
+        give_up_after(0);
         IS_RUNNING.store(false, Ordering::Relaxed);
     }
 }

@@ -34,7 +34,7 @@ pub(crate) struct Cluster {
 }
 
 /// Has every rank look at its node, and does so itself.
-pub(super) fn start_survey(
+pub(crate) fn start_survey(
     comm: &mut Comm,
     hellos: &[Hello],
     scope: Option<Scope>,
@@ -49,7 +49,7 @@ pub(super) fn start_survey(
 }
 
 /// Waits for the surveys, and joins those of each host.
-pub(super) fn collect_hosts(comm: &mut Comm, hellos: &[Hello]) -> Result<Vec<Host>, Halt> {
+pub(crate) fn collect_hosts(comm: &mut Comm, hellos: &[Hello]) -> Result<Vec<Host>, Halt> {
     let surveys =
         comm.gather(|up| if let Up::Survey(survey) = up { Some(survey) } else { None })?;
     let mut hosts: Vec<Host> = Vec::new();

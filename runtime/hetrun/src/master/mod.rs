@@ -1,25 +1,32 @@
-//! Rank 0: reads the input, plans the job, drives the master's state machine and writes the result.
+//! Rank 0: reads the input, plans the job, leads it and writes the result.
 
 pub(crate) mod cluster;
+pub(crate) mod ending;
+mod lead;
 mod plan;
 
+use std::path::PathBuf;
 use std::time::Instant;
 
-use hetrun_core::{Layout, Master, Schedule};
+use hetrun_core::{Layout, Master};
 use hetrun_device::Scope;
 use rayon::prelude::*;
 use serde_json::json;
 
 use self::cluster::Cluster;
+use self::ending::{Deadline, Ending, Outcome, Stop, into_error, state_of};
+use self::lead::Lead;
+use crate::checkpoint::{self, Axis, Checkpoint, Identity};
 use crate::comm::Comm;
-use crate::comm::packet::{Assignment, Down, Totals, Up};
-use crate::crew::Crew;
+use crate::comm::packet::{Assignment, Down, Hello};
 use crate::error::{Halt, cannot};
 use crate::session::Rank;
 use crate::view::console::{self, Console};
-use crate::view::events::{Emitter, EventLog};
-use crate::view::report::{DeviceReport, Report};
+use crate::view::events::EventLog;
+use crate::view::metrics::Metrics;
+use crate::view::report::{self, DeviceReport, Report};
 use crate::view::{self, format};
+use crate::worker::logs::Logs;
 use crate::{App, Error, Job, OutputFile, RunOptions, rank, reduce};
 
 /// `hetrun devices`.
@@ -33,34 +40,169 @@ pub(crate) fn list(rank: &mut Rank, options: &RunOptions, as_json: bool) -> Resu
 /// Leads a job from its input to its result.
 pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Result<(), Halt> {
     let Rank { comm, hellos, started } = rank;
-    let report_file = options.report.as_deref().map(OutputFile::new).transpose()?;
-    let (job, context) = std::thread::scope(|scope| {
-        let reading = scope.spawn(|| app.prepare(options));
-        cluster::start_survey(comm, hellos, options.devices.scope())?;
-        Ok::<_, Halt>(reading.join().expect("a panic aborts the job")?)
-    })?;
-    let cluster = Cluster::place(cluster::collect_hosts(comm, hellos)?, &options.devices)?;
+    options.check()?;
+    let survey = |comm: &mut Comm| cluster::start_survey(comm, hellos, options.devices.scope());
+    let (job, context) = comm.attend(|| app.prepare(options), survey)??;
+    let report_file = check_paths(options, &job.files)?;
+    let mut cluster = Cluster::place(cluster::collect_hosts(comm, hellos)?, &options.devices)?;
     let schedule = plan::schedule(options, &cluster)?;
-    let layout = plan::layout(&job, options, &cluster)?;
+    let identity = Identity::new(A::NAME, &job, options.is_reproducible());
+    let examine = || {
+        options.checkpoint.as_ref().map_or(Ok(None), |root| checkpoint::examine(root, &identity))
+    };
+    let axis = comm.attend(examine, |_| Ok(()))??;
+    let layout = plan::layout(&job, options, &cluster, axis)?;
+    if options.partition().is_some_and(|wanted| Axis::from(wanted) != layout.partition.into()) {
+        cluster
+            .warnings
+            .push("--partition is passed over: the checkpoint is cut another way".into());
+    }
 
     // Nothing is written before this point, so bad input leaves no trace.
+    Logs::check(options)?;
+    let take_folder = |comm: &mut Comm| claim(comm, &identity, Some(layout), options);
+    let checkpoint = if options.takes_over() { None } else { take_folder(comm)? };
+    let log = open_log(options, hellos)?;
+    let mut console =
+        Console::new(options, layout.shape.items as f64 * layout.shape.outputs as f64);
+    introduce(&job, &cluster, &mut console);
+    let mut report = Report::new(A::NAME, &identity, &layout, &schedule, &hellos[0]);
+
+    let input_bytes = job.input.len();
+    for (rank, devices) in cluster.by_rank(comm.size()).into_iter().enumerate() {
+        comm.send_down(rank, Down::Assign(Assignment { layout, input_bytes, devices }));
+    }
+    let (mut crew, _) = rank::start_crew(comm, options, Some(job.input))?;
+    let devices = cluster.devices.len();
+    let mut lead = Lead {
+        has_reported: vec![false; comm.size()],
+        comm,
+        cluster: &cluster,
+        layout,
+        master: Master::new(schedule, devices, layout.work()),
+        checkpoint,
+        log,
+        console,
+        records: vec![Default::default(); devices],
+        own: Vec::new(),
+        started: Instant::now(),
+        signal: None,
+        warnings: 0,
+    };
+    if options.takes_over() {
+        lead.await_workers(&mut crew)?;
+        lead.checkpoint = take_folder(lead.comm)?;
+    }
+    let save_bytes = layout.node_sum_bytes(devices, 0, 1) as f64;
+    let outcome = lead.run_round(&mut crew, &Deadline::new(options, *started, save_bytes));
+    let dismissed = lead.dismiss(&mut crew, || match &outcome {
+        Ok(None) => Down::Dismiss,
+        Ok(Some(stop)) => Down::Stop(stop.patience_s()),
+        Err(_) => Down::Stop(0.0),
+    });
+    let mut outcome = outcome.and_then(|stop| dismissed.map(|()| stop).map_err(into_error));
+    let mut compute_s = lead.started.elapsed().as_secs_f64();
+    if outcome == Ok(None) {
+        let result = collect(&mut lead).and_then(|sum| {
+            compute_s = lead.started.elapsed().as_secs_f64();
+            let threads = cluster.hosts[0].threads();
+            Ok(lead
+                .comm
+                .attend(|| finish(app, context, sum.values(), &layout, threads), |_| Ok(()))??)
+        });
+        outcome = result.map(|result| report.result = result).map(|()| None).map_err(into_error);
+    }
+    fill_report(&mut report, &lead, &outcome, options, compute_s);
+    report.wall_s = started.elapsed().as_secs_f64();
+    if outcome == Ok(None) {
+        lead.console.note(&report.table());
+        outcome = console::print(&report.result_lines()).map(|()| None);
+    }
+    if let Some(file) = report_file.filter(|_| outcome != Ok(Some(Stop::HandOver))) {
+        let written = report::write(&report, &file);
+        outcome = outcome.and_then(|stop| written.map(|()| stop));
+    }
+    let Lead { checkpoint, mut log, console, comm, .. } = lead;
+    drop(console);
+    let (wall_s, metrics) = (report.wall_s, &report.metrics);
+    Ending { checkpoint, log: &mut log, hellos, lost_ranks: comm.lost(), wall_s, metrics }
+        .record(outcome)
+}
+
+/// Refuses a report or an event log that cannot be written, or that would harm another file.
+pub(crate) fn check_paths(
+    options: &RunOptions,
+    others: &[PathBuf],
+) -> Result<Option<OutputFile>, Error> {
+    let mut others = others.to_vec();
+    for (flag, path) in [("--events", &options.events), ("--report", &options.report)] {
+        let Some(path) = path else { continue };
+        let file = OutputFile::new(path)?;
+        if others.iter().any(|other| file.collides_with(other)) {
+            return Err(Error::input(format!(
+                "{flag} names {}, which the job uses already",
+                path.display()
+            )));
+        }
+        others.push(path.clone());
+    }
+    options.report.as_deref().map(OutputFile::new).transpose()
+}
+
+/// Takes the checkpoint folder, if the job has one.
+pub(crate) fn claim(
+    comm: &mut Comm,
+    job: &Identity,
+    layout: Option<Layout>,
+    options: &RunOptions,
+) -> Result<Option<Checkpoint>, Halt> {
+    let Some(root) = &options.checkpoint else {
+        return Ok(None);
+    };
+    comm.attend(|| Checkpoint::claim(root, job, layout, options), |_| Ok(()))?.map(Some)
+}
+
+pub(crate) fn open_log(options: &RunOptions, hellos: &[Hello]) -> Result<EventLog, Error> {
     let mut log = EventLog::open(options.events.as_deref())?;
     for (rank, hello) in hellos.iter().enumerate() {
         log.record_for(rank, &hello.host, "rank_started", json!({"pid": hello.pid}));
     }
-    let mut console = Console::new(options, layout.shape);
-    introduce(&job, &cluster, &mut console);
-    let mut report = Report::new(A::NAME, &job, &layout, &schedule, &hellos[0]);
-    let mut lead = Lead { comm, cluster: &cluster, layout, log, console };
-    let outcome = lead.compute(job, schedule, options, &mut report).and_then(|sum| {
-        report.result = finish(app, context, sum.values(), &layout, cluster.hosts[0].threads())?;
-        report.wall_s = started.elapsed().as_secs_f64();
-        lead.console.note(&report.table());
-        console::print(&report.result_lines())?;
-        Ok(report_file.map_or(Ok(()), |file| report.write(&file))?)
+    Ok(log)
+}
+
+/// Joins the inherited sums and all local outputs.
+fn collect(lead: &mut Lead<'_>) -> Result<reduce::Sum, Halt> {
+    let inherited = match &mut lead.checkpoint {
+        Some(checkpoint) => lead.comm.attend(|| checkpoint.take_sums(), |_| Ok(()))??,
+        None => None,
+    };
+    let complete = lead.records.iter().find_map(|record| record.totals.complete.as_ref());
+    reduce::collect(lead.comm, &lead.own, lead.layout.shape.outputs, complete, inherited)
+}
+
+fn fill_report(
+    report: &mut Report,
+    lead: &Lead<'_>,
+    outcome: &Outcome,
+    options: &RunOptions,
+    compute_s: f64,
+) {
+    let devices = lead.records.iter().enumerate().map(|(id, record)| {
+        DeviceReport::new(
+            lead.cluster,
+            id,
+            &record.totals,
+            lead.master.status(id),
+            record.failures.clone(),
+        )
     });
-    lead.close(&outcome, *started);
-    outcome
+    report.set_devices(devices.collect(), compute_s);
+    report.state = state_of(outcome);
+    report.resumed_share =
+        lead.checkpoint.as_ref().map_or(0.0, |checkpoint| checkpoint.inherited_share);
+    let restarts: Vec<u32> = lead.records.iter().map(|record| record.totals.restarts).collect();
+    let lost_s = lead.records.iter().map(|record| record.totals.lost_s).sum();
+    report.metrics = Metrics::new(report.state, &restarts, options.max_restarts, lost_s);
 }
 
 fn introduce(job: &Job, cluster: &Cluster, console: &mut Console) {
@@ -95,108 +237,4 @@ fn finish<A: App>(
         }
         app.finish(context, sum)
     })
-}
-
-/// The master while the job runs.
-struct Lead<'a> {
-    comm: &'a mut Comm,
-    cluster: &'a Cluster,
-    layout: Layout,
-    log: EventLog,
-    console: Console,
-}
-
-impl Lead<'_> {
-    /// From the assignments to the end of the reduce.
-    fn compute(
-        &mut self,
-        job: Job,
-        schedule: Schedule,
-        options: &RunOptions,
-        report: &mut Report,
-    ) -> Result<reduce::Sum, Halt> {
-        let (layout, input_bytes) = (self.layout, job.input.len());
-        for (rank, devices) in self.cluster.by_rank(self.comm.size()).into_iter().enumerate() {
-            self.comm.send_down(rank, Down::Assign(Assignment { layout, input_bytes, devices }));
-        }
-        let events = Emitter::new(options);
-        let (mut crew, outputs) = rank::start_crew(self.comm, &events, Some(job.input))?;
-        let started = Instant::now();
-        let devices = self.cluster.devices.len();
-        let mut master = Master::new(schedule, devices, layout.units(), layout.grain_units());
-        self.run_round(&mut master, &mut crew, &events)?;
-
-        let (own, totals) = crew.dismiss();
-        self.comm.send_up(Up::Totals(totals));
-        let totals = self.gather_totals()?;
-        let complete = totals.iter().find_map(|(_, totals)| totals.complete.as_ref());
-        let sum = reduce::collect(self.comm, &own, outputs, complete)?;
-        let compute_s = started.elapsed().as_secs_f64();
-        let describe =
-            |(id, totals)| DeviceReport::new(self.cluster, id, totals, master.status(id));
-        report.set_devices(totals.into_iter().map(describe).collect(), compute_s);
-        Ok(sum)
-    }
-
-    fn run_round(
-        &mut self,
-        master: &mut Master,
-        crew: &mut Crew,
-        events: &Emitter,
-    ) -> Result<(), Halt> {
-        let started = Instant::now();
-        master.start_round(0.0);
-        loop {
-            self.comm.pump()?;
-            let now_s = started.elapsed().as_secs_f64();
-            while let Some((_, packet)) = self.comm.take_up() {
-                match packet {
-                    Up::Agent(device, message) => master.handle_message(now_s, device, message),
-                    Up::Event(line) => self.log.append(&line),
-                    other => unreachable!("{other:?} came while the devices were computing"),
-                }
-            }
-            while let Some((device, message)) = master.poll_message() {
-                self.comm
-                    .send_down(self.cluster.devices[device].rank, Down::Agent(device, message));
-            }
-            self.log.progress(now_s, master.done());
-            self.console.progress(now_s, master.done());
-            if master.is_round_done() {
-                (1..self.comm.size()).for_each(|rank| self.comm.send_down(rank, Down::Dismiss));
-                return Ok(());
-            }
-            crew.step(self.comm, events)?;
-            crew.sleep(self.comm);
-        }
-    }
-
-    fn gather_totals(&mut self) -> Result<Vec<(usize, Totals)>, Halt> {
-        let by_rank = self.comm.gather(|packet| match packet {
-            Up::Totals(totals) => Some(totals),
-            Up::Event(line) => {
-                self.log.append(&line);
-                None
-            }
-            _ => None,
-        })?;
-        let mut totals = by_rank.concat();
-        totals.sort_by_key(|(device, _)| *device);
-        Ok(totals)
-    }
-
-    /// Logs the events that are still queued, and the job's end.
-    fn close(mut self, outcome: &Result<(), Halt>, started: Instant) {
-        while let Some((_, packet)) = self.comm.take_up() {
-            if let Up::Event(line) = packet {
-                self.log.append(&line);
-            }
-        }
-        let mut fields = json!({"state": "done", "wall_s": started.elapsed().as_secs_f64()});
-        if let Err(Halt::Error(error)) = outcome {
-            fields["state"] = "failed".into();
-            fields["cause"] = error.to_string().into();
-        }
-        self.log.record("job_finished", fields);
-    }
 }

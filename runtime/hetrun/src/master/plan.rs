@@ -3,6 +3,7 @@
 use hetrun_core::{Layout, Partition, Schedule, Shape};
 
 use super::cluster::Cluster;
+use crate::checkpoint::Axis;
 use crate::options::ScheduleName;
 use crate::view::format;
 use crate::{Error, Job, RunOptions};
@@ -37,7 +38,13 @@ pub(super) fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedu
     Ok(Schedule::Static { weights })
 }
 
-pub(super) fn layout(job: &Job, options: &RunOptions, cluster: &Cluster) -> Result<Layout, Error> {
+/// A checkpoint that has begun along one `axis` must go on along it.
+pub(super) fn layout(
+    job: &Job,
+    options: &RunOptions,
+    cluster: &Cluster,
+    axis: Option<Axis>,
+) -> Result<Layout, Error> {
     job.check()?;
     let reproducible = options.is_reproducible();
     if reproducible && job.shape.bound.is_none() {
@@ -46,16 +53,21 @@ pub(super) fn layout(job: &Job, options: &RunOptions, cluster: &Cluster) -> Resu
     let with = |partition| {
         let layout =
             Layout { shape: job.shape, partition, reproducible, chunk_items: options.chunk.0 };
-        check_memory(&layout, job.input.len(), cluster).map(|()| layout)
+        check_memory(&layout, job, options, cluster, axis.is_some()).map(|()| layout)
     };
+    let usual = options.partition().unwrap_or_else(|| best_partition(&job.shape, options, cluster));
+    match (axis, usual) {
+        (Some(Axis::Outputs), _) => return with(Partition::Output),
+        (Some(Axis::Items), Partition::Output) => return with(Partition::Both),
+        (Some(Axis::Items), usual) => return with(usual),
+        (None, _) => {}
+    }
     match options.partition() {
         Some(partition) => with(partition).map_err(|error| match with(Partition::Output) {
             Ok(_) => Error::input(format!("{error}; it would fit with --partition output")),
             Err(_) => error,
         }),
-        None => {
-            with(best_partition(&job.shape, options, cluster)).or_else(|_| with(Partition::Output))
-        }
+        None => with(usual).or_else(|_| with(Partition::Output)),
     }
 }
 
@@ -84,26 +96,38 @@ fn best_partition(shape: &Shape, options: &RunOptions, cluster: &Cluster) -> Par
     }
 }
 
-fn check_memory(layout: &Layout, input_bytes: usize, cluster: &Cluster) -> Result<(), Error> {
-    let outputs = layout.shape.outputs;
+fn check_memory(
+    layout: &Layout,
+    job: &Job,
+    options: &RunOptions,
+    cluster: &Cluster,
+    is_resumed: bool,
+) -> Result<(), Error> {
+    let (outputs, input_bytes) = (layout.shape.outputs, job.input.len());
+    let slots = if options.checkpoint.is_some() { 3 } else { 2 };
     for on_host in cluster.devices.chunk_by(|a, b| a.host == b.host) {
         let host = &cluster.hosts[on_host[0].host];
         let specs = || on_host.iter().map(|device| &device.spec);
         let cpu_threads = specs().filter(|spec| spec.gpu.is_none()).map(|spec| spec.threads).sum();
-        let mut needed = layout.node_sum_bytes(on_host.len(), cpu_threads);
+        let mut needed = layout.node_sum_bytes(on_host.len(), cpu_threads, slots);
         if layout.partition == Partition::Output && on_host[0].host > 0 {
             // Only the master's node ever holds the whole output.
             needed = needed * on_host.len() as u128 / cluster.devices.len() as u128;
+        }
+        if is_resumed && on_host[0].host == 0 && layout.partition != Partition::Output {
+            needed += outputs as u128 * size_of::<f64>() as u128;
         }
         // OpenCL on the CPU keeps its own sums in the node's memory too.
         for gpu in specs().flat_map(|spec| &spec.gpu).filter(|gpu| gpu.is_cpu) {
             needed += (outputs.min(gpu.sum_capacity()) * size_of::<f64>()) as u128;
         }
         needed += input_bytes as u128 * host.device_ranks().len().min(on_host.len()) as u128;
-        let free = host.node.memory_bytes.unwrap_or(u64::MAX);
+        // The job that this one replaces still holds memory, which it will have freed by then.
+        let free = host.node.memory_bytes.filter(|_| !options.takes_over()).unwrap_or(u64::MAX);
         if needed > free.into() || outputs > OUTPUTS_MAX {
             return Err(Error::input(format!(
-                "an output of {outputs} values needs {} of memory on {}, which has {} free",
+                "{} needs {} of memory on {}, which has {} free",
+                job.output_description,
                 format::bytes(needed as f64),
                 host.node.host,
                 format::bytes(free as f64)

@@ -5,8 +5,6 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 
-use hetrun_core::Shape;
-
 use super::format;
 use crate::comm::launcher;
 use crate::error::cannot;
@@ -34,6 +32,11 @@ pub(crate) fn warning(message: &str) {
     show(&format!("hetrun: warning: {message}\n"));
 }
 
+/// Something that the user must see, even with `--quiet`, and that is no fault.
+pub(crate) fn notice(message: &str) {
+    show(&format!("hetrun: {message}\n"));
+}
+
 /// Prints results. A reader that has seen enough, such as `head`, is no error.
 pub(crate) fn print(text: &str) -> Result<(), Error> {
     match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
@@ -55,7 +58,8 @@ pub(crate) struct Console {
 }
 
 impl Console {
-    pub(crate) fn new(options: &RunOptions, shape: Shape) -> Self {
+    /// For a job of so many `pairs`.
+    pub(crate) fn new(options: &RunOptions, pairs: f64) -> Self {
         let own = io::stderr().as_fd().try_clone_to_owned().ok().map(File::from);
         let terminal = own.filter(File::is_terminal).or_else(launcher::terminal);
         let can_draw = terminal.is_some() && std::env::var_os("TERM").is_none_or(|t| t != "dumb");
@@ -69,7 +73,7 @@ impl Console {
             is_quiet: options.quiet,
             style,
             terminal,
-            pairs: shape.items as f64 * shape.outputs as f64,
+            pairs,
             samples: VecDeque::new(),
             // Whoever asks for lines by name gets one even from a short job.
             next_line_s: if options.progress == style { 0.0 } else { LINE_INTERVAL_S.0 },

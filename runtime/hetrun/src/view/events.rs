@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
+use hetrun_core::WorkerState;
 use serde_json::{Value, json};
 
 use super::console;
@@ -43,6 +44,29 @@ impl Emitter {
         if let Some(host) = &self.host {
             comm.send_up(Up::Event(line(comm.rank(), host, event, fields)));
         }
+    }
+}
+
+/// One worker's state, which it reports the changes of.
+#[derive(Default)]
+pub(crate) struct Health {
+    pub(crate) state: WorkerState,
+    since: Option<Instant>,
+}
+
+impl Health {
+    pub(crate) fn enter(
+        &mut self,
+        state: WorkerState,
+        device: usize,
+        events: &Emitter,
+        comm: &mut Comm,
+    ) {
+        let from = std::mem::replace(&mut self.state, state);
+        let duration_s =
+            self.since.replace(Instant::now()).map_or(0.0, |at| at.elapsed().as_secs_f64());
+        let fields = json!({"device": device, "from": from, "to": state, "duration_s": duration_s});
+        events.emit(comm, "worker_state", fields);
     }
 }
 

@@ -4,4 +4,5 @@ pub(crate) mod console;
 pub(crate) mod devices;
 pub(crate) mod events;
 pub(crate) mod format;
+pub(crate) mod metrics;
 pub(crate) mod report;

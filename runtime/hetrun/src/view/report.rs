@@ -1,15 +1,17 @@
-//! The summary of a finished job: the file of `--report`, and the closing table.
+//! The summary of a job: the file of `--report`, and the closing table.
 
 use std::io::Write;
 
-use hetrun_core::{DeviceId, Layout, Partition, Schedule, Status};
+use hetrun_core::{DeviceId, Layout, Partition, Schedule, Status, WorkerState};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::format;
-use crate::comm::packet::{Hello, Totals};
+use super::metrics::Metrics;
+use crate::checkpoint::{Identity, State};
+use crate::comm::packet::{Failure, Hello, Totals};
 use crate::master::cluster::Cluster;
-use crate::{Error, Job, OutputFile};
+use crate::{Error, OutputFile};
 
 /// Raise this when a field changes its meaning or goes. New fields need no new version.
 const VERSION: u32 = 1;
@@ -19,14 +21,16 @@ const VERSION: u32 = 1;
 pub(crate) struct Report {
     version: u32,
     app: &'static str,
+    pub(crate) state: State,
     items: usize,
     outputs: usize,
-    resumed_share: f64,
+    pub(crate) resumed_share: f64,
     pub(crate) wall_s: f64,
     compute_s: f64,
     efficiency: f64,
     devices: Vec<DeviceReport>,
     pub(crate) result: Value,
+    pub(crate) metrics: Metrics,
     schedule: &'static str,
     partition: &'static str,
     reproducible: bool,
@@ -50,10 +54,18 @@ pub(crate) struct DeviceReport {
     busy_s: f64,
     restarts: u32,
     peak_memory_bytes: u64,
+    state: WorkerState,
+    failures: Vec<Failure>,
 }
 
 impl DeviceReport {
-    pub(crate) fn new(cluster: &Cluster, id: DeviceId, totals: Totals, status: Status) -> Self {
+    pub(crate) fn new(
+        cluster: &Cluster,
+        id: DeviceId,
+        totals: &Totals,
+        status: Status,
+        failures: Vec<Failure>,
+    ) -> Self {
         let device = &cluster.devices[id];
         Self {
             rank: device.rank,
@@ -65,8 +77,10 @@ impl DeviceReport {
             share: totals.share,
             chunks: totals.chunks,
             busy_s: status.busy_s,
-            restarts: 0,
+            restarts: totals.restarts,
             peak_memory_bytes: totals.peak_memory_bytes,
+            state: totals.state,
+            failures,
         }
     }
 
@@ -80,7 +94,7 @@ impl Report {
     /// All that is known before the work starts.
     pub(crate) fn new(
         app: &'static str,
-        job: &Job,
+        identity: &Identity,
         layout: &Layout,
         schedule: &Schedule,
         master: &Hello,
@@ -89,8 +103,8 @@ impl Report {
         Self {
             version: VERSION,
             app,
-            items: job.shape.items,
-            outputs: job.shape.outputs,
+            items: layout.shape.items,
+            outputs: layout.shape.outputs,
             schedule: match schedule {
                 Schedule::Dynamic => "dynamic",
                 Schedule::Static { .. } => "static",
@@ -104,7 +118,7 @@ impl Report {
             reproducible: layout.reproducible,
             command: std::env::args_os().map(|word| word.to_string_lossy().into()).collect(),
             hetrun_version: master.version.clone(),
-            input_fingerprint: format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&job.input)),
+            input_fingerprint: identity.input_fingerprint.clone(),
             batch_job_id: job_ids.iter().find_map(|name| std::env::var(name).ok()),
             ..Self::default()
         }
@@ -112,8 +126,8 @@ impl Report {
 
     pub(crate) fn set_devices(&mut self, devices: Vec<DeviceReport>, compute_s: f64) {
         let rates: f64 = devices.iter().map(DeviceReport::rate).sum();
-        self.efficiency =
-            if rates > 0.0 { (1.0 - self.resumed_share) / compute_s / rates } else { 0.0 };
+        let share: f64 = devices.iter().map(|device| device.share).sum();
+        self.efficiency = if rates > 0.0 { share / compute_s / rates } else { 0.0 };
         (self.devices, self.compute_s) = (devices, compute_s);
     }
 
@@ -129,10 +143,13 @@ impl Report {
                 device.chunks.to_string(),
                 format!("{:.2} s", device.busy_s),
                 format::scaled(device.rate() * pairs),
+                device.restarts.to_string()
+                    + if device.state == WorkerState::Failed { ", retired" } else { "" },
                 device.name.clone(),
             ]
         };
-        let header = ["rank", "host", "device", "share", "chunks", "busy", "pairs/s", "name"];
+        let header =
+            ["rank", "host", "device", "share", "chunks", "busy", "pairs/s", "restarts", "name"];
         format!(
             "{}\ndone in {:.2} s, of which {:.2} s computing; efficiency {:.2}",
             format::table(header, self.devices.iter().map(row)),
@@ -147,8 +164,8 @@ impl Report {
         let fields = self.result.as_object().into_iter().flatten();
         fields.map(|(name, value)| format!("{name}: {value}\n")).collect()
     }
+}
 
-    pub(crate) fn write(&self, file: &OutputFile) -> Result<(), Error> {
-        file.write(|file| file.write_all((serde_json::to_string_pretty(self)? + "\n").as_bytes()))
-    }
+pub(crate) fn write(report: &impl Serialize, file: &OutputFile) -> Result<(), Error> {
+    file.write(|file| file.write_all((serde_json::to_string_pretty(report)? + "\n").as_bytes()))
 }

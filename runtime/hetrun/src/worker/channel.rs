@@ -19,28 +19,28 @@ use crate::comm::packet::{decode, encode};
 const FILES_MAX: usize = 4;
 
 /// One end of a socket that carries whole messages, and files with them.
-pub(super) struct Channel(OwnedFd);
+pub(crate) struct Channel(OwnedFd);
 
 impl Channel {
     /// The parent's end, and the child's.
-    pub(super) fn pair() -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn pair() -> io::Result<(Self, OwnedFd)> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let (parent, child) = net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
         Ok((Self(parent), child))
     }
 
     /// The child's end, which it was given as stdin. Programs that it starts will not get it.
-    pub(super) fn take_stdin() -> io::Result<Self> {
+    pub(crate) fn take_stdin() -> io::Result<Self> {
         let socket = io::stdin().as_fd().try_clone_to_owned()?;
         rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         Ok(Self(socket))
     }
 
-    pub(super) fn try_clone(&self) -> io::Result<Self> {
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
 
-    pub(super) fn send(
+    pub(crate) fn send(
         &self,
         message: &impl Serialize,
         files: &[BorrowedFd<'_>],
@@ -55,7 +55,7 @@ impl Channel {
     }
 
     /// Waits for a message. Fails if the other process has gone.
-    pub(super) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<File>)> {
+    pub(crate) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<File>)> {
         let peek = || net::recv(&self.0, &mut [0_u8; 0], RecvFlags::PEEK | RecvFlags::TRUNC);
         let mut bytes = vec![0; retry_on_intr(peek)?.1];
         if bytes.is_empty() {

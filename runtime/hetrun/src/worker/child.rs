@@ -1,25 +1,26 @@
 //! What runs inside a worker process.
 
 use std::fs::{self, File};
-use std::ops::Range;
-use std::sync::Mutex;
-use std::{env, io, slice};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock};
+use std::{env, io};
 
-use hetrun_core::{Layout, Partition};
-use hetrun_device::{
-    CpuDevice, Device, DeviceSpec, Inventory, Kernel, Partial, Topology, open_gpu,
-};
+use hetrun_core::Layout;
+use hetrun_device::{CpuDevice, Device, DeviceSpec, Inventory, Kernel, Topology, open_gpu};
 use rustix::process::Signal;
 
 use super::channel::Channel;
+use super::sums::Sums;
 use super::{Order, PARENT_VARIABLE, Reply};
 use crate::error::describe_panic;
-use crate::local_output::{Slots, slot_bytes};
-use crate::shared::{AlignedMap, SharedGauges};
+use crate::shared::SharedGauges;
 use crate::{App, RunOptions};
 
 /// A compiler's log is cut to this, so that it fits one message.
 const CAUSE_CHARS_MAX: usize = 8000;
+
+/// Where a signal handler can reach them.
+static GAUGES: OnceLock<SharedGauges> = OnceLock::new();
 
 /// This process, as a child of a rank.
 pub(crate) struct Worker {
@@ -30,7 +31,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     /// Takes up the part of a child, if this process was started as one. It must have no other
-    /// thread yet. A child that only has to list the GPUs does so and exits here.
+    /// thread yet. A child that has to list the GPUs or to keep a program does so, and exits here.
     pub(crate) fn attach() -> Option<Self> {
         let parent: u32 = env::var(PARENT_VARIABLE).ok()?.parse().ok()?;
         // SAFETY: no other thread exists that could read the environment.
@@ -39,6 +40,9 @@ impl Worker {
         if let Order::Probe(scope) = worker.first_order {
             let _ = worker.channel.send(&Reply::Inventory(Inventory::discover(scope)), &[]);
             exit();
+        }
+        if let Order::Run(program) = worker.first_order {
+            crate::exec::keep(&worker.channel, *program);
         }
         Some(worker)
     }
@@ -86,25 +90,40 @@ impl Worker {
         // SAFETY: the rank wrote the input before it started this process, and never again.
         let input = unsafe { memmap2::Mmap::map(input) }?;
         let mut sums = Sums::new(sums, *layout)?;
-        let gauges = SharedGauges::map(gauges)?;
+        let gauges = GAUGES.get_or_init({
+            let mapped = SharedGauges::map(gauges)?;
+            || mapped
+        });
+        note_foreign_signals();
         let mut topology = Topology::load()?;
         topology.bind_thread(&spec.cpus);
         let kernel = app.kernel(&input)?;
         let mut device = open(spec, &kernel, *layout, options, topology)?;
+        let mut order = self.next_order()?;
         loop {
             // Each pass is one partial.
-            let mut order = self.next_order()?;
-            let Order::Compute { units, slots } = &order else {
-                return Err("it was told to hand over an empty partial".into());
+            let Order::Compute { units, slots: Some(slots) } = &order else {
+                return Err("it was told to add to a partial that it does not have".into());
             };
             let mut partial = sums.partial(*slots, layout.span(units.clone()).outputs, &*device)?;
-            while let Order::Compute { units, .. } = order {
-                for chunk in layout.chunks(units) {
-                    device.add(&chunk, &mut partial, &gauges.pairs_done)?;
+            while let Order::Compute { units, .. } = &order {
+                let progress = &gauges.progress;
+                for chunk in layout
+                    .chunks(units.clone())
+                    .take_while(|_| !progress.is_cancelled.load(Relaxed))
+                {
+                    device.add(&chunk, &mut partial, progress)?;
                 }
                 order = self.next_order()?;
+                if let Order::Compute { slots: Some(_), .. } = order {
+                    device.discard();
+                    break;
+                }
             }
-            device.hand_over(&mut partial)?;
+            if let Order::HandOver = order {
+                device.hand_over(&mut partial)?;
+                order = self.next_order()?;
+            }
         }
     }
 
@@ -136,52 +155,26 @@ fn open<'a>(
     Ok(Box::new(CpuDevice::new(kernel, layout, options.cpu_schedule(), spec.threads, pin)?))
 }
 
-/// The worker's side of the shared sums. `local_output` explains the slots.
-struct Sums {
-    map: AlignedMap,
-    layout: Layout,
-    /// The slot that may be written.
-    target: Option<usize>,
-    /// The slots that have their memory.
-    backed: Vec<usize>,
-}
-
-impl Sums {
-    fn new(file: &File, layout: Layout) -> io::Result<Self> {
-        Ok(Self { map: AlignedMap::new(file)?, layout, target: None, backed: Vec::new() })
+/// A crash casts suspicion on the chunk, but the same signal from `kill` must not.
+fn note_foreign_signals() {
+    extern "C" fn note(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+        // SAFETY: the kernel passes a valid `info`, whose sender is set for the codes up to zero.
+        // All calls here are safe in a handler. The default action is back, so the raise kills.
+        unsafe {
+            let is_foreign = (*info).si_code <= 0 && (*info).si_pid() != libc::getpid();
+            GAUGES.get().inspect(|gauges| gauges.was_signalled.store(is_foreign, Relaxed));
+            libc::raise(signal);
+        }
     }
-
-    /// Starts a partial whose first chunk covers `outputs`.
-    fn partial(
-        &mut self,
-        slots: Slots,
-        outputs: Range<usize>,
-        device: &dyn Device,
-    ) -> io::Result<Partial<'_>> {
-        let count = self.layout.shape.outputs;
-        let whole = |slot| slot_bytes(&self.layout, slot, 0..count);
-        if self.target != Some(slots.target) {
-            // A kernel that writes out of bounds must not reach what is committed.
-            if let Some(earlier) = self.target.replace(slots.target) {
-                self.map.set_writable(whole(earlier), false)?;
-            }
-            self.map.set_writable(whole(slots.target), true)?;
+    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT, libc::SIGFPE, libc::SIGILL] {
+        // SAFETY: zeros are a valid `sigaction`, and the handler has the signature of its flags.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = note as *const () as usize;
+            action.sa_flags =
+                libc::SA_SIGINFO | libc::SA_RESETHAND | libc::SA_NODEFER | libc::SA_ONSTACK;
+            libc::sigaction(signal, &action, std::ptr::null_mut());
         }
-        if self.layout.partition == Partition::Output || !self.backed.contains(&slots.target) {
-            let bytes = slot_bytes(&self.layout, slots.target, outputs);
-            self.map.prefer_huge_pages(bytes, device);
-            self.backed.retain(|slot| *slot != slots.target);
-            self.backed.push(slots.target);
-        }
-        assert_ne!(slots.base, Some(slots.target));
-        let start = |slot| self.map.address(whole(slot).start).cast::<f64>();
-        // SAFETY: the slots are aligned, apart, and `count` sums long, and any bytes are valid
-        // sums. The agent writes to neither, and reads no part of the target before its commit.
-        let (target, base) = unsafe {
-            let base = slots.base.map(|base| slice::from_raw_parts(start(base), count));
-            (slice::from_raw_parts_mut(start(slots.target), count), base)
-        };
-        Ok(Partial::new(target, base))
     }
 }
 
@@ -203,7 +196,7 @@ fn fail(channel: &Channel, cause: &str) -> ! {
     exit()
 }
 
+/// A GPU driver's exit handlers could hang.
 fn exit() -> ! {
-    // SAFETY: this ends the process at once. A GPU driver's exit handlers could hang.
-    unsafe { libc::_exit(1) }
+    crate::comm::exit_now(1)
 }

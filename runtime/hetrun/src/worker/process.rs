@@ -1,9 +1,9 @@
 //! A rank's handle on one of its child processes.
 
 use std::os::fd::BorrowedFd;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command};
 use std::time::Duration;
 use std::{env, io};
 
@@ -12,13 +12,28 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 
 use super::channel::Channel;
+use super::death::{self, Death};
+use super::logs::Logs;
 use super::{Order, PARENT_VARIABLE, Reply};
 use crate::comm::launcher;
+
+/// A killed child that is stuck in a driver is waited for no longer than this.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How to start a child. Its entry point and its arguments are this program's own.
+#[derive(Default)]
+pub(crate) struct WorkerSpec<'a> {
+    pub(crate) visible_devices: Option<&'a str>,
+    pub(crate) logs: Option<Logs>,
+}
 
 /// A running child. Dropping it kills it, and whatever it has started.
 pub(crate) struct Process {
     child: Child,
     channel: Channel,
+    memory_kills_before: u64,
+    /// Why it is dying, if that is known before it has gone.
+    doom: Option<Death>,
     /// Whether its ID has been given back to the system, and must not be signalled.
     is_reaped: bool,
 }
@@ -26,7 +41,7 @@ pub(crate) struct Process {
 impl Process {
     /// Starts this program again. Call it on the main thread: the child dies with the thread
     /// that started it.
-    pub(crate) fn spawn(visible_devices: Option<&str>) -> io::Result<Self> {
+    pub(crate) fn spawn(spec: WorkerSpec<'_>) -> io::Result<Self> {
         let (channel, childs_end) = Channel::pair()?;
         // This path still leads to the running program after a new one has been installed.
         let mut command = Command::new("/proc/self/exe");
@@ -36,11 +51,13 @@ impl Process {
             command.env_remove(name);
         }
         command.env(PARENT_VARIABLE, std::process::id().to_string());
-        command.envs(visible_devices.map(|list| (VISIBLE_DEVICES, list)));
+        command.envs(spec.visible_devices.map(|list| (VISIBLE_DEVICES, list)));
+        spec.logs.map(|logs| logs.redirect(&mut command)).transpose()?;
+        let memory_kills_before = death::memory_kills();
         // In a group of its own, it gets none of the signals that mpirun passes on to its ranks.
         // With no `pre_exec`, this is `posix_spawn`: a fork is not safe after `MPI_Init`.
         let child = command.stdin(childs_end).process_group(0).spawn()?;
-        Ok(Self { child, channel, is_reaped: false })
+        Ok(Self { child, channel, memory_kills_before, doom: None, is_reaped: false })
     }
 
     pub(crate) fn pid(&self) -> u32 {
@@ -54,16 +71,32 @@ impl Process {
         }
     }
 
-    /// The child's reply if one has come, or the cause of its end.
-    pub(crate) fn poll(&mut self) -> Result<Option<Reply>, String> {
+    /// The child's reply if one has come, or why it has died. By then all its threads are gone,
+    /// so that its successor may have its memory.
+    pub(crate) fn poll(&mut self) -> Result<Option<Reply>, Death> {
         if !wait_for_any([&*self], Duration::ZERO) {
             return Ok(None);
         }
         match self.channel.receive() {
-            Ok((Reply::Failed(cause), _)) => Err(cause),
-            Ok((reply, _)) => Ok(Some(reply)),
-            Err(_) => Err(self.reap().map_or_else(|error| error.to_string(), describe_exit)),
+            Ok((Reply::Failed(cause), _)) => self.condemn(Death::reported(cause)),
+            Ok((reply, _)) => return Ok(self.doom.is_none().then_some(reply)),
+            Err(_) => {
+                self.kill();
+                self.is_reaped = true;
+                let observed = match self.child.wait() {
+                    Ok(status) => Death::observed(status, self.memory_kills_before),
+                    Err(error) => Death::reported(error.to_string()),
+                };
+                return Err(self.doom.take().unwrap_or(observed));
+            }
         }
+        Ok(None)
+    }
+
+    /// Kills the child, and has [`Self::poll`] give this as the reason.
+    pub(crate) fn condemn(&mut self, death: Death) {
+        self.doom.get_or_insert(death);
+        self.kill();
     }
 
     /// The most memory that the child has held, shared pages included.
@@ -78,17 +111,14 @@ impl Process {
             let _ = rustix::process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         }
     }
-
-    fn reap(&mut self) -> io::Result<ExitStatus> {
-        self.kill();
-        self.is_reaped = true;
-        self.child.wait()
-    }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.reap();
+        self.kill();
+        while !self.is_reaped && wait_for_any([&*self], EXIT_TIMEOUT) {
+            let _ = self.poll();
+        }
     }
 }
 
@@ -101,25 +131,4 @@ pub(crate) fn wait_for_any<'a>(
     let mut sockets: Vec<PollFd<'_>> = processes.into_iter().map(watch).collect();
     let timeout = Timespec::try_from(timeout).ok();
     rustix::event::poll(&mut sockets, timeout.as_ref()).is_ok_and(|ready| ready > 0)
-}
-
-fn describe_exit(status: ExitStatus) -> String {
-    let names = [
-        (libc::SIGKILL, "SIGKILL"),
-        (libc::SIGSEGV, "SIGSEGV"),
-        (libc::SIGABRT, "SIGABRT"),
-        (libc::SIGBUS, "SIGBUS"),
-        (libc::SIGFPE, "SIGFPE"),
-        (libc::SIGILL, "SIGILL"),
-        (libc::SIGTERM, "SIGTERM"),
-        (libc::SIGINT, "SIGINT"),
-        (libc::SIGXCPU, "SIGXCPU"),
-    ];
-    match (status.signal(), status.code()) {
-        (Some(signal), _) => match names.iter().find(|(number, _)| *number == signal) {
-            Some((_, name)) => format!("killed by signal {signal} ({name})"),
-            None => format!("killed by signal {signal}"),
-        },
-        (None, code) => format!("exited with status {}", code.unwrap_or(-1)),
-    }
 }

@@ -1,0 +1,100 @@
+//! Finds out whether a failed chunk or its device is to blame, and narrows a bad chunk down.
+//!
+//! A chunk that a worker died of becomes a *case*, and goes next to a device on which it has not
+//! failed. It is *guilty* once it has failed on two devices that have both done other work, or
+//! twice and on every device there is. A guilty case is halved, and the halves are *trials*, which
+//! cost no restarts. A guilty single unit ends the job.
+
+use std::ops::Range;
+
+use super::Seat;
+use crate::{DeviceId, Grant, Readiness, UnitSet};
+
+#[derive(Debug)]
+struct Case {
+    grant: Grant,
+    /// A device for each failure.
+    failed_on: Vec<DeviceId>,
+}
+
+impl Case {
+    fn has_failed_on_all(&self, seats: &[Seat], counts: impl Fn(Readiness) -> bool) -> bool {
+        let mut seats = seats.iter().enumerate();
+        seats.all(|(id, seat)| !counts(seat.readiness) || self.failed_on.contains(&id))
+    }
+
+    fn is_guilty(&self, seats: &[Seat]) -> bool {
+        let mut proven = self.failed_on.iter().filter(|device| seats[**device].has_committed);
+        let has_two_witnesses =
+            proven.next().is_some_and(|first| proven.any(|other| other != first));
+        let is_left = |readiness| readiness != Readiness::Retired;
+        // A device on which nothing has ever worked proves nothing, unless that is true of all.
+        let is_credible = self.failed_on.iter().any(|device| seats[*device].has_committed)
+            || seats.iter().all(|seat| !seat.has_committed);
+        let has_failed_everywhere =
+            self.failed_on.len() >= 2 && self.has_failed_on_all(seats, is_left);
+        has_two_witnesses || (has_failed_everywhere && is_credible)
+    }
+}
+
+/// The open cases. They never overlap, and each is granted whole.
+#[derive(Debug, Default)]
+pub(super) struct Inquiry {
+    cases: Vec<Case>,
+}
+
+impl Inquiry {
+    /// Records that `units` killed the worker of `device`. If that proves one unit guilty,
+    /// returns the devices on which it has failed.
+    pub(super) fn accuse(
+        &mut self,
+        units: Range<u64>,
+        device: DeviceId,
+        seats: &[Seat],
+    ) -> Option<Vec<DeviceId>> {
+        let mut case = match self.cases.iter().position(|case| case.grant.units == units) {
+            Some(index) => self.cases.swap_remove(index),
+            None => Case {
+                grant: Grant { units: units.clone(), is_trial: false },
+                failed_on: Vec::new(),
+            },
+        };
+        case.failed_on.push(device);
+        let (is_guilty, middle) = (case.is_guilty(seats), units.start.midpoint(units.end));
+        if middle > units.start && (is_guilty || case.grant.is_trial) {
+            let trial =
+                |units| Case { grant: Grant { units, is_trial: true }, failed_on: Vec::new() };
+            self.cases.extend([units.start..middle, middle..units.end].map(trial));
+        } else if is_guilty {
+            return Some(case.failed_on);
+        } else {
+            self.cases.push(case);
+        }
+        None
+    }
+
+    /// Closes the cases within `units`, which have been committed or are to be cut up.
+    pub(super) fn acquit(&mut self, units: &Range<u64>) {
+        self.cases.retain(|case| !units.contains(&case.grant.units.start));
+    }
+
+    /// The units that must not go into an ordinary grant.
+    pub(super) fn held(&self) -> UnitSet {
+        self.cases.iter().map(|case| case.grant.units.clone()).collect()
+    }
+
+    /// A case for `device` to try, among those that are `pending`.
+    pub(super) fn next_for(
+        &self,
+        device: DeviceId,
+        pending: &UnitSet,
+        seats: &[Seat],
+    ) -> Option<Grant> {
+        let open = self.cases.iter().filter(|case| pending.contains(&case.grant.units.start));
+        let suits = |case: &&Case| {
+            !case.failed_on.contains(&device)
+                || case.has_failed_on_all(seats, Readiness::takes_grants)
+        };
+        open.filter(suits).map(|case| case.grant.clone()).min_by_key(|grant| grant.units.start)
+    }
+}

@@ -1,0 +1,282 @@
+//! The master: grants units to agents, records their commits, and takes back what they lose.
+
+mod inquiry;
+mod recall;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+
+use rangemap::RangeMap;
+
+use self::inquiry::Inquiry;
+use crate::ledger::Ledger;
+use crate::schedule::Scheduler;
+use crate::{
+    DeviceId, Directive, Fault, Grant, Readiness, Schedule, Status, ToAgent, ToMaster, UnitSet,
+    Work, count_units,
+};
+
+/// After a worker has run out of memory, its device's chunks are this many times smaller.
+const MEMORY_SHRINK: u64 = 4;
+/// A recall is weighed against this many of the idle devices at most.
+const IDLE_SAMPLE: usize = 64;
+
+/// Why a job cannot be finished.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// Every device is out of restarts. This one was the last.
+    NoDeviceLeft(DeviceId),
+    /// One unit kills every worker that it is given to.
+    Poison {
+        /// That unit.
+        unit: u64,
+        /// A device for each worker that it killed when it was tried alone.
+        failed_on: Vec<DeviceId>,
+    },
+}
+
+/// What the master knows about one device, besides its pace.
+#[derive(Clone, Debug, Default)]
+struct Seat {
+    readiness: Readiness,
+    /// Whether any work has succeeded on it.
+    has_committed: bool,
+    owned: u64,
+    /// The most times that any of its units has been recalled.
+    recalls: u8,
+    /// A cap on its chunks, since it ran out of memory.
+    most_units: Option<u64>,
+}
+
+/// The master's state machine.
+///
+/// Call [`Self::start_round`], then [`Self::handle_message`] for each message until
+/// [`Self::is_round_done`] or there is a [`Self::verdict`]. After each call, send what
+/// [`Self::poll_message`] gives. It needs no timer: a device that owns units keeps reporting.
+#[derive(Debug)]
+pub struct Master {
+    round: u32,
+    units: u64,
+    computed: f64,
+    ledger: Ledger,
+    scheduler: Scheduler,
+    seats: Vec<Seat>,
+    /// Devices whose latest answer was a drain, and which therefore will not ask again.
+    drained: BTreeSet<DeviceId>,
+    inquiry: Inquiry,
+    recalls: RangeMap<u64, u8>,
+    verdict: Option<Verdict>,
+    outbox: VecDeque<(DeviceId, ToAgent)>,
+}
+
+impl Master {
+    /// For rounds of `work` on so many `devices`.
+    pub fn new(schedule: Schedule, devices: usize, work: Work) -> Self {
+        assert!(devices > 0, "a job needs a device");
+        Self {
+            round: 0,
+            units: work.units,
+            computed: 0.0,
+            ledger: Ledger::new(0, &UnitSet::new()),
+            scheduler: Scheduler::new(schedule, devices, work),
+            seats: vec![Seat::default(); devices],
+            drained: BTreeSet::new(),
+            inquiry: Inquiry::default(),
+            recalls: RangeMap::new(),
+            verdict: None,
+            outbox: VecDeque::new(),
+        }
+    }
+
+    /// Starts a later round, of which `inherited` is in a checkpoint already, and gives every
+    /// device its first answer unasked. Rounds count from 1.
+    pub fn start_round(&mut self, now_s: f64, round: u32, inherited: &UnitSet) {
+        assert!(self.is_round_done() && round > self.round, "round {} is not over", self.round);
+        self.round = round;
+        self.computed = count_units(inherited) as f64;
+        self.ledger = Ledger::new(self.units, inherited);
+        self.recalls.clear();
+        self.scheduler.start_round(now_s, self.ledger.pending_units());
+        for (device, seat) in self.seats.iter().enumerate() {
+            if !seat.readiness.takes_grants() {
+                self.scheduler.withdraw(device);
+            }
+        }
+        (0..self.seats.len()).for_each(|device| self.answer(now_s, device));
+        self.check_devices(0);
+    }
+
+    /// Takes in a message from the agent of `device`.
+    pub fn handle_message(&mut self, now_s: f64, device: DeviceId, message: ToMaster) {
+        let ToMaster { round, readiness, status, committed, released, setback, request } = message;
+        let has_changed =
+            std::mem::replace(&mut self.seats[device].readiness, readiness) != readiness;
+        let is_current = round == self.round && round > 0;
+        if is_current {
+            self.settle(device, &committed, &released);
+            self.computed += status.computed - self.status(device).computed;
+            self.scheduler.observe(now_s, device, status, self.ledger.pending_units());
+            if let Some((units, fault)) = setback {
+                self.investigate(device, units, fault);
+            }
+        }
+        if has_changed && !readiness.takes_grants() {
+            self.scheduler.withdraw(device);
+            self.check_devices(device);
+        }
+        if self.verdict.is_some() {
+            return;
+        }
+        // Idle devices come first, since the one that failed has yet to start its next worker.
+        if has_changed || !released.is_empty() {
+            self.offer(now_s);
+        }
+        if is_current && request {
+            self.answer(now_s, device);
+        }
+        if is_current && self.should_recall(device, status) {
+            self.send(device, Directive::Recall);
+        }
+    }
+
+    /// The next message to send, and the device whose agent it is for.
+    pub fn poll_message(&mut self) -> Option<(DeviceId, ToAgent)> {
+        self.outbox.pop_front()
+    }
+
+    /// Whether every unit of the round is in some local output, or was inherited.
+    pub fn is_round_done(&self) -> bool {
+        self.ledger.is_complete()
+    }
+
+    /// Why the round will never be done, if that is so.
+    pub fn verdict(&self) -> Option<&Verdict> {
+        self.verdict.as_ref()
+    }
+
+    /// Whether every device's worker is up, or has been given up on.
+    pub fn has_all_started(&self) -> bool {
+        self.seats.iter().all(|seat| seat.readiness != Readiness::Starting)
+    }
+
+    /// The part of the round that has been computed, from 0 to 1. It falls when work is lost.
+    pub fn done(&self) -> f64 {
+        if self.is_round_done() { 1.0 } else { (self.computed / self.units as f64).clamp(0.0, 1.0) }
+    }
+
+    /// The latest status of `device` in this round.
+    pub fn status(&self, device: DeviceId) -> Status {
+        self.scheduler.status(device)
+    }
+
+    fn send(&mut self, device: DeviceId, directive: Directive) {
+        self.outbox.push_back((device, ToAgent { round: self.round, directive }));
+    }
+
+    fn settle(&mut self, device: DeviceId, committed: &UnitSet, released: &UnitSet) {
+        let seat = &mut self.seats[device];
+        for units in committed.iter() {
+            self.ledger.commit(device, units.clone());
+            self.inquiry.acquit(units);
+            seat.has_committed = true;
+        }
+        for units in released.iter() {
+            self.ledger.release(device, units.clone());
+            if seat.readiness == Readiness::Away {
+                self.recalls.insert(units.clone(), seat.recalls.saturating_add(1));
+            }
+        }
+        self.scheduler.record_release(device, count_units(released));
+        seat.owned -= count_units(committed) + count_units(released);
+        if seat.owned == 0 {
+            seat.recalls = 0;
+        }
+    }
+
+    fn investigate(&mut self, device: DeviceId, units: Range<u64>, fault: Fault) {
+        let count = units.end - units.start;
+        match fault {
+            Fault::Outside => {}
+            Fault::Memory if count > 1 => {
+                self.inquiry.acquit(&units);
+                self.seats[device].most_units = Some((count / MEMORY_SHRINK).max(1));
+            }
+            Fault::Own | Fault::Memory => {
+                self.scheduler.abandon_split();
+                let unit = units.start;
+                let guilty = self.inquiry.accuse(units, device, &self.seats);
+                self.verdict = self
+                    .verdict
+                    .take()
+                    .or(guilty.map(|failed_on| Verdict::Poison { unit, failed_on }));
+            }
+        }
+    }
+
+    fn check_devices(&mut self, latest: DeviceId) {
+        if !self.is_round_done() && self.seats.iter().all(|s| s.readiness == Readiness::Retired) {
+            self.verdict.get_or_insert(Verdict::NoDeviceLeft(latest));
+        }
+    }
+
+    /// Grants pending units to the devices that were told there were none.
+    fn offer(&mut self, now_s: f64) {
+        if self.ledger.pending_units() == 0 {
+            return;
+        }
+        let takers = self.drained.iter().filter(|id| self.seats[**id].readiness.takes_grants());
+        let takers: Vec<DeviceId> = takers.copied().collect();
+        // All are counted in first, so that the first does not take what all could share.
+        takers.iter().for_each(|device| self.scheduler.rejoin(now_s, *device));
+        for device in takers {
+            self.try_grant(now_s, device);
+        }
+    }
+
+    fn answer(&mut self, now_s: f64, device: DeviceId) {
+        if self.seats[device].readiness.takes_grants() {
+            self.scheduler.rejoin(now_s, device);
+            if self.try_grant(now_s, device) {
+                return;
+            }
+        }
+        self.drained.insert(device);
+        self.send(device, Directive::Drain);
+    }
+
+    fn try_grant(&mut self, now_s: f64, device: DeviceId) -> bool {
+        let case = self.inquiry.next_for(device, self.ledger.pending(), &self.seats);
+        let grant = case.or_else(|| {
+            let held = self.inquiry.held();
+            let free = self.ledger.pending_outside(&held);
+            let wanted = self.scheduler.next_units(now_s, device, free);
+            let most = wanted.min(self.seats[device].most_units.unwrap_or(u64::MAX));
+            Some(Grant { units: self.ledger.first_pending(most, &held)?, is_trial: false })
+        });
+        let count = grant.as_ref().map_or(0, |grant| grant.units.end - grant.units.start);
+        self.scheduler.record_grant(now_s, device, count);
+        let Some(grant) = grant else {
+            return false;
+        };
+        self.ledger.grant(device, grant.units.clone());
+        let seat = &mut self.seats[device];
+        seat.owned += count;
+        let recalls = self.recalls.overlapping(&grant.units).map(|(_, times)| *times);
+        seat.recalls = recalls.fold(seat.recalls, u8::max);
+        self.drained.remove(&device);
+        self.send(device, Directive::Grant(grant));
+        true
+    }
+
+    fn should_recall(&self, device: DeviceId, status: Status) -> bool {
+        let seat = &self.seats[device];
+        let is_idle = |id: &&DeviceId| {
+            self.seats[**id].owned == 0 && self.seats[**id].readiness == Readiness::Ready
+        };
+        let idle = self.drained.iter().filter(is_idle).take(IDLE_SAMPLE);
+        seat.owned > 0 && seat.readiness.takes_grants() && {
+            let rates: Vec<_> = idle.map(|id| self.scheduler.rate(*id)).collect();
+            recall::is_worthwhile(seat, status, &rates, self.scheduler.is_split())
+        }
+    }
+}

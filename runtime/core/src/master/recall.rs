@@ -1,0 +1,36 @@
+//! Decides when a straggler's units are better done again by idle devices.
+
+use super::Seat;
+use crate::{Readiness, Status};
+
+/// A recall throws work away, so the idle devices must be faster by this factor and this time.
+const GAIN: f64 = 1.5;
+const MARGIN_S: f64 = 0.1;
+/// The time that the units are taken to need where no device has been timed.
+const UNTIMED_S: f64 = 0.5;
+/// Units that are slow by nature would be recalled for ever, so each recall multiplies the time
+/// that their next owner gets by this.
+const PATIENCE_GROWTH: f64 = 4.0;
+/// A fixed split is the user's choice, and is broken only for a worker that is overdue by this
+/// much, or by ten times as much in starting.
+const FROZEN_S: f64 = 2.0;
+
+/// Whether to recall the device in `seat`, given the rates of some idle ones.
+pub(super) fn is_worthwhile(
+    seat: &Seat,
+    status: Status,
+    idle_rates: &[Option<f64>],
+    is_split: bool,
+) -> bool {
+    let rates = || idle_rates.iter().filter_map(|rate| rate.or(status.rate));
+    let redo_s = match rates().reduce(f64::max) {
+        // No unit can be shared between two devices.
+        Some(best) => (seat.owned as f64 / rates().sum::<f64>()).max(1.0 / best),
+        None => UNTIMED_S,
+    };
+    let patience = PATIENCE_GROWTH.powi(seat.recalls.into());
+    let frozen_s = if seat.readiness == Readiness::Starting { 10.0 * FROZEN_S } else { FROZEN_S };
+    // A worker that is late by some time is expected to need as long again.
+    let is_slower = status.left_s + status.overdue_s > patience * (GAIN * redo_s + MARGIN_S);
+    !idle_rates.is_empty() && is_slower && (!is_split || status.overdue_s > frozen_s)
+}

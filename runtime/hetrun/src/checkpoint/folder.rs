@@ -1,0 +1,213 @@
+//! The names in a checkpoint folder, and the real file system behind the core's recovery.
+
+use std::fs;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use hetrun_core::recovery::{self, Folder};
+use hetrun_core::{Layout, UnitSet};
+use serde::{Deserialize, Serialize};
+
+use super::sum_file::SumFile;
+use super::{Axis, Identity, VERSION, lease};
+use crate::Error;
+
+const MANIFEST: &str = "manifest.json";
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    version: u32,
+    job: Identity,
+    generation: u64,
+    /// The names of the inherited files.
+    inherited: Vec<String>,
+}
+
+pub(super) fn generation_folder(root: &Path, generation: u64) -> PathBuf {
+    root.join(format!("generation-{generation:06}"))
+}
+
+/// The generations in `root`, oldest first.
+pub(super) fn generations(root: &Path) -> Vec<u64> {
+    let number = |name: String| {
+        let generation = name.strip_prefix("generation-")?.parse().ok()?;
+        generation_folder(root, generation).ends_with(&name).then_some(generation)
+    };
+    let mut all: Vec<u64> = names_in(root).into_iter().filter_map(number).collect();
+    all.sort_unstable();
+    all
+}
+
+/// The name of a device's save with this number, or else of a merge. No two are ever the same.
+pub(super) fn sum_name(generation: u64, save: Option<(usize, u64)>) -> String {
+    match save {
+        Some((device, count)) => format!("g{generation}-device{device}-{count}.sum"),
+        None => format!("g{generation}-merged.sum"),
+    }
+}
+
+fn is_sum_name(name: &str) -> bool {
+    let numbers = name.split(|c: char| !c.is_ascii_digit()).filter_map(|n| n.parse::<u64>().ok());
+    match numbers.collect::<Vec<_>>()[..] {
+        [generation] => name == sum_name(generation, None),
+        [generation, device, count] => name == sum_name(generation, Some((device as usize, count))),
+        _ => false,
+    }
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+/// Removes a generation's sums. Anything with a name that hetrun does not give stays.
+pub(super) fn remove_sums(folder: &Path) {
+    let is_temporary = |name: &str| name.starts_with(".hetrun-") && name.ends_with(".tmp");
+    for name in names_in(folder).iter().filter(|name| is_sum_name(name) || is_temporary(name)) {
+        let _ = fs::remove_file(folder.join(name));
+    }
+}
+
+/// A file of sums that a generation may inherit.
+pub(super) struct Found {
+    pub(super) path: PathBuf,
+    pub(super) file: SumFile,
+}
+
+/// A checkpoint folder, as one job sees it.
+pub(super) struct Disk<'a> {
+    pub(super) root: &'a Path,
+    pub(super) job: &'a Identity,
+    /// None for a job that has no sums.
+    pub(super) layout: Option<&'a Layout>,
+    pub(super) warnings: Vec<String>,
+}
+
+impl Disk<'_> {
+    fn manifest(&self, generation: u64) -> io::Result<Manifest> {
+        let mut text = Vec::new();
+        let path = generation_folder(self.root, generation).join(MANIFEST);
+        super::open_regular(&path)?.take(1 << 26).read_to_end(&mut text)?;
+        super::parse_versioned(&text)
+    }
+
+    fn sum_paths(&self, generation: u64) -> Vec<PathBuf> {
+        let folder = generation_folder(self.root, generation);
+        names_in(&folder).iter().filter(|name| is_sum_name(name)).map(|n| folder.join(n)).collect()
+    }
+
+    /// Refuses another job's checkpoint, and changes nothing. Returns the axis of its sums.
+    pub(super) fn examine(&mut self) -> Result<Option<Axis>, Error> {
+        let mut axis = None;
+        for generation in recovery::live_generations(self) {
+            let manifest = self.manifest(generation).map(|manifest| (manifest.job, None));
+            let files = self.sum_paths(generation).into_iter().map(|path| SumFile::open(&path));
+            let headers = files.map(|file| file.map(|f| (f.header.job, Some(f.header.axis))));
+            // The manifest speaks for its folder, so that a stray file cannot lock the job out.
+            let has_manifest = manifest.is_ok();
+            for (index, found) in [manifest].into_iter().chain(headers).enumerate() {
+                let why = match found {
+                    Ok((job, own_axis)) if job == *self.job => {
+                        axis = own_axis.or(axis);
+                        continue;
+                    }
+                    Ok(_) if has_manifest && index > 0 => continue,
+                    Ok((job, _)) => {
+                        format!(
+                            "belongs to another job: {}",
+                            self.job.difference_from(&job).unwrap_or_default()
+                        )
+                    }
+                    Err(cause) if cause.kind() == io::ErrorKind::Unsupported => cause.to_string(),
+                    Err(_) => continue,
+                };
+                let root = self.root.display();
+                return Err(Error::input(format!(
+                    "the checkpoint in {root} {why}; use another folder, or remove this one"
+                )));
+            }
+        }
+        Ok(axis)
+    }
+
+    fn pass_over(&mut self, path: &Path, cause: &dyn std::fmt::Display) {
+        self.warnings.push(format!(
+            "{} is not used, so its part is computed again: {cause}",
+            path.display()
+        ));
+    }
+}
+
+impl Folder for Disk<'_> {
+    type File = Found;
+
+    fn generations(&mut self) -> Vec<u64> {
+        generations(self.root)
+    }
+
+    fn has_manifest(&mut self, generation: u64) -> bool {
+        self.manifest(generation).is_ok()
+    }
+
+    fn files(&mut self, generation: u64) -> Vec<(Found, u32, UnitSet)> {
+        if let Err(cause) = self.manifest(generation)
+            && cause.kind() != io::ErrorKind::NotFound
+        {
+            let path = generation_folder(self.root, generation).join(MANIFEST);
+            self.warnings
+                .push(format!("{} is damaged, which loses no work: {cause}", path.display()));
+        }
+        let mut files = Vec::new();
+        for path in self.sum_paths(generation) {
+            let units = |file: &SumFile| {
+                file.header.units(self.layout?).filter(|_| file.header.job == *self.job)
+            };
+            match SumFile::open(&path).map(|file| (units(&file), file.header.round, file)) {
+                Ok((Some(units), round, file)) => files.push((Found { path, file }, round, units)),
+                Ok(_) => self.pass_over(&path, &"it belongs to another job"),
+                Err(cause) => self.pass_over(&path, &cause),
+            }
+        }
+        files
+    }
+
+    fn verify(&mut self, found: &Found) -> bool {
+        let outcome = self.layout.map_or(Ok(()), |layout| found.file.read(layout, |_, _| {}));
+        outcome.map_err(|cause| self.pass_over(&found.path, &cause)).is_ok()
+    }
+
+    fn link(&mut self, found: &Found, generation: u64) -> bool {
+        let name = found.path.file_name().unwrap_or_default();
+        let path = generation_folder(self.root, generation).join(name);
+        let copy = |_| {
+            let mut source = fs::File::open(&found.path)?;
+            crate::output_file::replace(&path, None, |file| io::copy(&mut source, file).map(drop))
+        };
+        fs::hard_link(&found.path, &path).or_else(copy).is_ok()
+    }
+
+    fn publish(&mut self, generation: u64, inherited: &[Found]) -> bool {
+        let names = inherited.iter().filter_map(|found| found.path.file_name()?.to_str());
+        let inherited = names.map(String::from).collect();
+        let manifest = Manifest { version: VERSION, job: self.job.clone(), generation, inherited };
+        let path = generation_folder(self.root, generation).join(MANIFEST);
+        // The links must be durable before the manifest that vouches for them.
+        super::sync_folder(&path);
+        let outcome = super::write_json(&path, &manifest);
+        outcome
+            .map_err(|cause| {
+                self.warnings.push(format!("cannot write {}: {cause}", path.display()))
+            })
+            .is_ok()
+    }
+
+    fn remove(&mut self, generation: u64) {
+        let folder = generation_folder(self.root, generation);
+        remove_sums(&folder);
+        for name in [MANIFEST].iter().chain(&lease::NAMES) {
+            let _ = fs::remove_file(folder.join(name));
+        }
+        // This fails, as it should, if the user has put something there.
+        let _ = fs::remove_dir(folder);
+    }
+}

@@ -1,0 +1,73 @@
+//! What ties a checkpoint to its job.
+
+use std::collections::BTreeMap;
+
+use hetrun_core::Partition;
+use serde::{Deserialize, Serialize};
+
+use crate::Job;
+
+/// All that a sum's value depends on. Ranks, devices and schedules are no part of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) app: String,
+    pub(crate) input_fingerprint: String,
+    pub(crate) items: usize,
+    pub(crate) outputs: usize,
+    pub(crate) reproducible: bool,
+    pub(crate) parameters: BTreeMap<String, String>,
+}
+
+/// What the ranges in a checkpoint count.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Axis {
+    Items,
+    Outputs,
+}
+
+impl From<Partition> for Axis {
+    fn from(partition: Partition) -> Self {
+        if partition == Partition::Output { Self::Outputs } else { Self::Items }
+    }
+}
+
+impl Identity {
+    pub(crate) fn new(app: &str, job: &Job, reproducible: bool) -> Self {
+        let fingerprint =
+            job.fingerprint.unwrap_or_else(|| xxhash_rust::xxh3::xxh3_128(&job.input));
+        Self {
+            app: app.into(),
+            input_fingerprint: format!("{fingerprint:032x}"),
+            items: job.shape.items,
+            outputs: job.shape.outputs,
+            reproducible,
+            parameters: job.parameters.clone(),
+        }
+    }
+
+    /// How the job that `saved` a checkpoint differs from this one, if it does.
+    pub(super) fn difference_from(&self, saved: &Self) -> Option<String> {
+        let facts = |job: &Self| {
+            let input = format!("{} items, fingerprint {}", job.items, job.input_fingerprint);
+            let mut facts = job.parameters.clone();
+            facts.insert("the input".into(), input);
+            facts.insert("the number of outputs".into(), job.outputs.to_string());
+            facts.insert(
+                "--reproducible".into(),
+                if job.reproducible { "on" } else { "off" }.into(),
+            );
+            facts
+        };
+        if self.app != saved.app {
+            return Some(format!("the app was {}, and is {} now", saved.app, self.app));
+        }
+        let (then, now) = (facts(saved), facts(self));
+        let names = then.keys().chain(now.keys().filter(|name| !then.contains_key(*name)));
+        let differences = names.filter(|name| then.get(*name) != now.get(*name)).map(|name| {
+            let [then, now] = [&then, &now].map(|facts| facts.get(name).map_or("not set", |v| v));
+            format!("{name} was {then}, and is {now} now")
+        });
+        differences.reduce(|all, next| format!("{all}; {next}"))
+    }
+}

@@ -1,0 +1,208 @@
+//! The heartbeat file, which keeps a second job out of a checkpoint folder.
+//!
+//! `flock` is unsafe on cluster file systems, and their clocks disagree. So the master rewrites a
+//! file twice a second, and another job watches whether it changes. The `mkdir` of a generation
+//! settles a race between two that start together. None of this is needed for a right sum, only
+//! to keep jobs from wasting each other's work.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::VERSION;
+use super::folder::{generation_folder, generations};
+use crate::survey;
+
+const HEARTBEAT: &str = "heartbeat";
+/// The heartbeat is renamed to this when its job has let go.
+const RELEASED: &str = "released";
+/// Created by a job that is ready to replace the running one.
+const HAND_OVER: &str = "hand-over";
+pub(super) const NAMES: [&str; 3] = [HEARTBEAT, RELEASED, HAND_OVER];
+const STOP: &str = "stop";
+
+/// How often the stop file is looked for, and how many looks there are to a beat.
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+const LOOKS_PER_BEAT: u64 = 5;
+/// A heartbeat that has not changed for this long has lapsed.
+const LAPSE: Duration = Duration::from_secs(4);
+/// Every beat is this long, so that it is written in place and needs no free space.
+const BEAT_BYTES: usize = 512;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Beat {
+    version: u32,
+    count: u64,
+    pub(super) host: String,
+    pub(super) pid: u32,
+    /// Names the kernel and the namespace in which `pid` has a meaning.
+    pid_space: String,
+    /// The part of the job that is on disk.
+    pub(super) saved: f64,
+}
+
+fn pid_space() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid").unwrap_or_default().display())
+}
+
+impl Beat {
+    fn is_from_a_dead_process(&self) -> bool {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid));
+        let is_zombie =
+            |stat: String| stat.rsplit_once(") ").is_some_and(|(_, s)| s.starts_with('Z'));
+        let pid = rustix::process::Pid::from_raw(self.pid as i32 & i32::MAX);
+        // `/proc` may hide other users' processes, but a signal tells that they are there.
+        let is_gone =
+            || pid.map(rustix::process::test_kill_process) == Some(Err(rustix::io::Errno::SRCH));
+        self.pid_space == pid_space() && stat.map_or_else(|_| is_gone(), is_zombie)
+    }
+
+    fn write(&self, mut file: File) -> io::Result<()> {
+        file.write_all(format!("{:BEAT_BYTES$}", serde_json::to_string(self)?).as_bytes())
+    }
+}
+
+/// The newest generation and the bytes of its heartbeat, if it has one.
+pub(crate) fn pulse(root: &Path) -> Option<(u64, Vec<u8>)> {
+    let newest = *generations(root).last()?;
+    Some((newest, fs::read(generation_folder(root, newest).join(HEARTBEAT)).ok()?))
+}
+
+/// Ends the newest generation's lease. Only for one who knows that its job is over.
+pub(crate) fn revoke(root: &Path) {
+    if let Some(newest) = generations(root).last() {
+        let folder = generation_folder(root, *newest);
+        if fs::rename(folder.join(HEARTBEAT), folder.join(RELEASED)).is_err() {
+            let _ = File::options().append(true).create(true).open(folder.join(RELEASED));
+        }
+    }
+}
+
+/// Asks the job in `root` to save and stop.
+pub(crate) fn request_stop(root: &Path) -> io::Result<()> {
+    File::create(root.join(STOP)).map(drop)
+}
+
+/// Removes a request that no job has seen, and tells whether there was one.
+pub(crate) fn take_stop_request(root: &Path) -> bool {
+    fs::remove_file(root.join(STOP)).is_ok()
+}
+
+/// Waits until the generation's lease has ended, and returns its last beat. If the job is alive,
+/// either asks it to hand over, or fails with its beat.
+pub(super) fn await_end(folder: &Path, takes_over: bool) -> Result<Option<Beat>, Option<Beat>> {
+    let parse = |bytes: &[u8]| serde_json::from_slice::<Beat>(bytes).ok();
+    let read = || fs::read(folder.join(HEARTBEAT)).ok();
+    let (mut seen, mut since) = (read(), Instant::now());
+    if takes_over {
+        let _ = File::create(folder.join(HAND_OVER));
+    }
+    loop {
+        if let Ok(last) = fs::read(folder.join(RELEASED)) {
+            return Ok(parse(&last));
+        }
+        let beat = seen.as_deref().and_then(parse);
+        if since.elapsed() > LAPSE || beat.as_ref().is_some_and(Beat::is_from_a_dead_process) {
+            return Ok(beat);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+        if let Some(bytes) = read().filter(|bytes| Some(bytes) != seen.as_ref()) {
+            if !takes_over {
+                return Err(parse(&bytes));
+            }
+            (seen, since) = (Some(bytes), Instant::now());
+        }
+    }
+}
+
+/// What the folder has to tell the running job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Notice {
+    StopFile,
+    HandOver,
+    /// The lease lapsed, and another job has begun a generation.
+    Fenced,
+}
+
+struct Shared {
+    beat: Beat,
+    notice: Option<Notice>,
+}
+
+/// A held lease. A thread keeps it, so that a slow file system never holds up the master.
+pub(super) struct Lease {
+    folder: PathBuf,
+    shared: Arc<Mutex<Shared>>,
+    keeper: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Lease {
+    /// For a generation whose folder has just been made.
+    pub(super) fn begin(root: &Path, generation: u64) -> Self {
+        let (root, folder) = (root.to_owned(), generation_folder(root, generation));
+        let (host, pid) = (survey::host(), std::process::id());
+        let beat =
+            Beat { version: VERSION, count: 0, host, pid, pid_space: pid_space(), saved: 0.0 };
+        // On a full disk the job goes on without a lease.
+        let _ = File::create(folder.join(HEARTBEAT)).and_then(|file| beat.write(file));
+        let notice = take_stop_request(&root).then_some(Notice::StopFile);
+        let shared = Arc::new(Mutex::new(Shared { beat, notice }));
+        let (end, ended) = mpsc::channel();
+        let (own, own_folder) = (Arc::clone(&shared), folder.clone());
+        let keeper = std::thread::spawn(move || {
+            for look in 1.. {
+                let is_last = ended.recv_timeout(LOOK_INTERVAL) != Err(RecvTimeoutError::Timeout);
+                let is_beat = is_last || look % LOOKS_PER_BEAT == 0;
+                if is_beat {
+                    let beat = Beat { count: look, ..lock(&own).beat.clone() };
+                    // Opened anew each time, since NFS shows a change only after the close.
+                    let file = File::options().write(true).open(own_folder.join(HEARTBEAT));
+                    let _ = file.and_then(|file| beat.write(file));
+                }
+                if is_last {
+                    return;
+                }
+                let notice = if is_beat && generations(&root).last() > Some(&generation) {
+                    Notice::Fenced
+                } else if own_folder.join(HAND_OVER).exists() {
+                    Notice::HandOver
+                } else if take_stop_request(&root) {
+                    Notice::StopFile
+                } else {
+                    continue;
+                };
+                lock(&own).notice.get_or_insert(notice);
+            }
+        });
+        Self { folder, shared, keeper: Some((end, keeper)) }
+    }
+
+    pub(super) fn notice(&self) -> Option<Notice> {
+        lock(&self.shared).notice
+    }
+
+    pub(super) fn set_saved(&self, share: f64) {
+        lock(&self.shared).beat.saved = share;
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some((end, keeper)) = self.keeper.take() {
+            drop(end);
+            let _ = keeper.join();
+        }
+        let _ = fs::rename(self.folder.join(HEARTBEAT), self.folder.join(RELEASED));
+    }
+}
+
+fn lock(shared: &Mutex<Shared>) -> std::sync::MutexGuard<'_, Shared> {
+    shared.lock().expect("a panic aborts the job")
+}

@@ -1,0 +1,277 @@
+//! Checkpoints. This module is the master's side: one generation, from its claim to its end.
+//!
+//! Each rank saves its own devices through a [`Saver`]. The core's `recovery` says why that is safe.
+
+mod folder;
+mod identity;
+pub(crate) mod lease;
+mod saver;
+mod status;
+mod sum_file;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+
+use hetrun_core::recovery::{self, Folder};
+use hetrun_core::{Layout, UnitSet};
+use memmap2::MmapMut;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::folder::{Disk, Found, generation_folder};
+pub(crate) use self::identity::{Axis, Identity};
+use self::lease::{Lease, Notice};
+pub(crate) use self::saver::{Destination, Saver};
+pub(crate) use self::status::{State, Status};
+use self::sum_file::Header;
+use crate::error::{Halt, cannot};
+use crate::local_output::share;
+use crate::{Error, RunOptions, output_file, survey};
+
+/// The version of every file in a checkpoint folder.
+const VERSION: u32 = 1;
+/// A generation that inherits more files than this replaces them with their sum.
+const INHERITED_FILES_MAX: usize = 4;
+/// The exit status of a job that has saved and stopped.
+pub(crate) const STOPPED: u8 = 75;
+
+/// Refuses a folder that is not this job's, and changes nothing. Returns the axis of its sums.
+pub(crate) fn examine(root: &Path, job: &Identity) -> Result<Option<Axis>, Error> {
+    let status = root.join(status::NAME);
+    if status.exists() && Status::read(root).is_none() && folder::generations(root).is_empty() {
+        let status = status.display();
+        return Err(Error::input(format!(
+            "{status} is not hetrun's; give --checkpoint a folder of its own"
+        )));
+    }
+    Disk { root, job, layout: None, warnings: Vec::new() }.examine()
+}
+
+/// Creates the folder, and refuses one that cannot be written.
+pub(crate) fn create(root: &Path) -> Result<PathBuf, Error> {
+    let refuse =
+        |cause| Error::input(format!("cannot use {} for checkpoints: {cause}", root.display()));
+    fs::create_dir_all(root).map_err(refuse)?;
+    root.canonicalize().map_err(refuse)
+}
+
+pub(crate) fn newest_generation(root: &Path) -> Option<u64> {
+    folder::generations(root).last().copied()
+}
+
+/// Removes all that hetrun has written in `root`, and `root` itself if that was all.
+pub(crate) fn remove(root: &Path) {
+    let mut disk = Disk { root, job: &Identity::default(), layout: None, warnings: Vec::new() };
+    folder::generations(root).into_iter().for_each(|generation| disk.remove(generation));
+    let _ = fs::remove_file(root.join(status::NAME));
+    let _ = fs::remove_dir(root);
+}
+
+/// One generation of a checkpoint folder, which this job holds the lease of.
+pub(crate) struct Checkpoint {
+    root: PathBuf,
+    job: Identity,
+    lease: Lease,
+    status: Status,
+    pub(crate) inherited: UnitSet,
+    pub(crate) inherited_share: f64,
+    /// Reads the inherited sums while the devices compute.
+    loading: Option<JoinHandle<io::Result<MmapMut>>>,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl Checkpoint {
+    /// Waits for the last job's lease, claims a generation and inherits what is there. A job that
+    /// is to take over ends here instead, if the one before it has ended for good.
+    pub(crate) fn claim(
+        root: &Path,
+        job: &Identity,
+        layout: Option<Layout>,
+        options: &RunOptions,
+    ) -> Result<Self, Halt> {
+        let root = create(root)?;
+        let (generation, saved_before) = claim_generation(&root, options.takes_over())?;
+        let lease = Lease::begin(&root, generation);
+        let mut disk = Disk { root: &root, job, layout: layout.as_ref(), warnings: Vec::new() };
+        let (files, inherited) = recovery::inherit(&mut disk, generation, 1);
+        let mut warnings = disk.warnings;
+        let saved = layout.map_or(0.0, |layout| share(&layout, &inherited));
+        if saved < saved_before - 1e-9 && warnings.is_empty() {
+            let (missing, root) = (100.0 * (saved_before - saved), root.display());
+            warnings.push(format!(
+                "files are missing from {root}, so {missing:.1}% of the job is computed again"
+            ));
+        }
+        lease.set_saved(saved);
+        let attempt = options.attempt.as_ref().map(|attempt| attempt.id.clone());
+        let mut status =
+            Status { generation, saved, master_host: survey::host(), attempt, ..Status::default() };
+        if let Err(cause) = status.write(&root) {
+            warnings.push(format!("cannot write {}: {cause}", root.join(status::NAME).display()));
+        }
+        let loading = layout.filter(|_| !files.is_empty()).map(|layout| {
+            let (folder, units) = (generation_folder(&root, generation), inherited.clone());
+            let header = Header::new(job, generation, &layout, &units);
+            let merged = folder.join(folder::sum_name(generation, None));
+            std::thread::spawn(move || {
+                load(&files, &layout)
+                    .inspect(|sums| merge(&files, sums, &merged, &header, (&layout, &units)))
+            })
+        });
+        Ok(Self {
+            root,
+            job: job.clone(),
+            lease,
+            status,
+            inherited,
+            inherited_share: saved,
+            loading,
+            warnings,
+        })
+    }
+
+    pub(crate) fn generation(&self) -> u64 {
+        self.status.generation
+    }
+
+    pub(crate) fn destination(&self) -> Destination {
+        let folder = generation_folder(&self.root, self.generation()).into();
+        Destination { folder, generation: self.generation(), job: self.job.clone() }
+    }
+
+    pub(crate) fn notice(&self) -> Option<Notice> {
+        self.lease.notice()
+    }
+
+    /// The part of the job that is on disk.
+    pub(crate) fn saved(&self) -> f64 {
+        self.status.saved
+    }
+
+    /// Records the part of the job that this generation's devices have on disk.
+    pub(crate) fn set_newly_saved(&mut self, share: f64) {
+        self.status.saved = self.inherited_share + share;
+        self.lease.set_saved(self.status.saved);
+    }
+
+    /// Waits for the inherited sums, if there are any.
+    pub(crate) fn take_sums(&mut self) -> Result<Option<MmapMut>, Error> {
+        let sums =
+            self.loading.take().map(|loading| loading.join().expect("a panic aborts the job"));
+        sums.transpose().map_err(cannot("read the checkpoint"))
+    }
+
+    /// Records how the job ended, and lets go of the lease. A finished job's sums are removed.
+    pub(crate) fn close(mut self, end: Status) -> io::Result<()> {
+        if newest_generation(&self.root) > Some(self.generation()) {
+            return Ok(());
+        }
+        let Status { state, cause, handed_over, lost_hosts, .. } = end;
+        if state == State::Done {
+            self.lease.set_saved(0.0);
+        }
+        self.status = Status { state, cause, handed_over, lost_hosts, ..self.status };
+        self.status.write(&self.root)?;
+        if state == State::Done {
+            folder::remove_sums(&generation_folder(&self.root, self.status.generation));
+        }
+        Ok(())
+    }
+}
+
+/// Also returns the part of the job that the last generation said it had saved.
+fn claim_generation(root: &Path, takes_over: bool) -> Result<(u64, f64), Halt> {
+    loop {
+        let newest = newest_generation(root);
+        let mut saved = 0.0;
+        if let Some(newest) = newest {
+            let last =
+                lease::await_end(&generation_folder(root, newest), takes_over).map_err(|beat| {
+                    let who = beat
+                        .map_or(String::new(), |b| format!(" (process {} on {})", b.pid, b.host));
+                    Error::input(format!("another job{who} is using {}", root.display()))
+                })?;
+            saved = last.map_or(0.0, |beat| beat.saved);
+        }
+        let ended = Status::read(root).filter(|status| takes_over && !status.handed_over);
+        if ended
+            .is_some_and(|status| status.state != State::Running && status.lost_hosts.is_empty())
+        {
+            return Err(Halt::Exit(0));
+        }
+        let generation = newest.map_or(1, |newest| newest.saturating_add(1));
+        match fs::create_dir(generation_folder(root, generation)) {
+            Ok(()) => return Ok((generation, saved)),
+            // Another job was quicker, and is looked at in the next pass.
+            Err(cause)
+                if cause.kind() == io::ErrorKind::AlreadyExists && Some(generation) != newest => {}
+            Err(cause) => {
+                return Err(Error::input(format!(
+                    "cannot use {} for checkpoints: {cause}",
+                    root.display()
+                ))
+                .into());
+            }
+        }
+    }
+}
+
+fn load(files: &[Found], layout: &Layout) -> io::Result<MmapMut> {
+    let mut map = crate::shared::private_sums(layout.shape.outputs)?;
+    let total: &mut [f64] = bytemuck::cast_slice_mut(&mut map);
+    for Found { path, file } in files {
+        let add = |first: usize, sums: &[f64]| {
+            total[first..].iter_mut().zip(sums).for_each(|(t, s)| *t += s)
+        };
+        file.read(layout, add)
+            .map_err(|cause| io::Error::other(format!("{}: {cause}", path.display())))?;
+    }
+    Ok(map)
+}
+
+/// Keeps files from piling up over many restarts. If it fails, the files still serve.
+fn merge(files: &[Found], sums: &[u8], path: &Path, header: &Header, cut: (&Layout, &UnitSet)) {
+    let sums: &[f64] = bytemuck::cast_slice(sums);
+    let read = |first: usize, part: &mut [f64]| {
+        part.copy_from_slice(&sums[first..][..part.len()]);
+        Ok(())
+    };
+    if files.len() > INHERITED_FILES_MAX && sum_file::write(path, header, cut, read).is_ok() {
+        for name in files.iter().filter_map(|found| found.path.file_name()) {
+            let _ = fs::remove_file(path.with_file_name(name));
+        }
+    }
+}
+
+/// Opens a file without waiting for the writer of a pipe that someone has put in its place.
+fn open_regular(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
+}
+
+/// An error of the kind `Unsupported` means that a later release wrote the JSON.
+fn parse_versioned<T: DeserializeOwned>(text: &[u8]) -> io::Result<T> {
+    let value: serde_json::Value = serde_json::from_slice(text)?;
+    match value["version"].as_u64().filter(|version| *version > VERSION.into()) {
+        Some(version) => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!("has format {version}, which needs a later hetrun than this one"),
+        )),
+        None => Ok(serde_json::from_value(value)?),
+    }
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let text = serde_json::to_string_pretty(value)? + "\n";
+    output_file::replace(path, None, |file| file.write_all(text.as_bytes()))?;
+    sync_folder(path);
+    Ok(())
+}
+
+/// Makes the names beside `path` durable. Some file systems cannot, and need not.
+fn sync_folder(path: &Path) {
+    let _ = path.parent().map(|folder| File::open(folder)?.sync_all());
+}

@@ -1,0 +1,50 @@
+//! `status.json`: how the job in a checkpoint folder stands, whatever `mpirun` returned.
+
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub(super) const NAME: &str = "status.json";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    #[default]
+    Running,
+    Stopped,
+    Failed,
+    Done,
+}
+
+/// `docs/checkpoints.md` explains each field.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Status {
+    pub(crate) version: u32,
+    pub(crate) state: State,
+    pub(crate) generation: u64,
+    pub(crate) time: f64,
+    pub(crate) saved: f64,
+    pub(crate) cause: Option<String>,
+    /// Whether it stopped for another job that `hetrun launch` had made ready.
+    pub(crate) handed_over: bool,
+    pub(crate) master_host: String,
+    /// The hosts of the ranks that went silent.
+    pub(crate) lost_hosts: Vec<String>,
+    /// The start by `hetrun launch` that wrote this.
+    pub(crate) attempt: Option<String>,
+}
+
+impl Status {
+    pub(crate) fn read(root: &Path) -> Option<Self> {
+        let status: Self =
+            serde_json::from_reader(super::open_regular(&root.join(NAME)).ok()?).ok()?;
+        (status.generation > 0).then_some(status)
+    }
+
+    pub(crate) fn write(&mut self, root: &Path) -> io::Result<()> {
+        (self.version, self.time) = (super::VERSION, crate::view::events::unix_time_s());
+        super::write_json(&root.join(NAME), self)
+    }
+}

@@ -1,0 +1,273 @@
+//! One device: an agent from the core, joined to its worker, its local output and its checkpoints.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hetrun_core::{Action, Agent, DeviceId, Fault, Layout, WorkerState};
+use hetrun_device::DeviceSpec;
+use serde_json::json;
+
+use crate::checkpoint::{Destination, Saver};
+use crate::comm::Comm;
+use crate::comm::packet::{Failure, Totals, Up};
+use crate::error::cannot;
+use crate::local_output::LocalOutput;
+use crate::shared::SharedGauges;
+use crate::view::events::{Emitter, Health, unix_time_s};
+use crate::worker::death::{self, Death};
+use crate::worker::logs::Logs;
+use crate::worker::{Order, Process, WorkerSpec};
+use crate::{Error, RunOptions};
+
+/// A first guess at how fast a GPU's sums reach the host.
+const DOWNLOAD_BYTES_PER_S: f64 = 2e9;
+
+/// What all devices of a rank share.
+pub(super) struct Context<'a> {
+    pub(super) layout: Layout,
+    pub(super) input: File,
+    pub(super) options: &'a RunOptions,
+    pub(super) events: Emitter,
+}
+
+pub(super) struct Station {
+    pub(super) id: DeviceId,
+    pub(super) agent: Agent,
+    pub(super) worker: Option<Process>,
+    spec: DeviceSpec,
+    incarnation: u32,
+    health: Health,
+    gauges: SharedGauges,
+    gauges_file: File,
+    /// Dropped before the local output, whose memory it may be reading.
+    saver: Option<Saver>,
+    output: LocalOutput,
+    /// The pairs in the worker's current order; none before its first.
+    order_pairs: Option<u64>,
+    /// Whether the worker was found stopped at the last look, without progress since then.
+    suspended_at_pairs: Option<u64>,
+    /// Since when the worker's time is lost if it fails.
+    at_risk_since_s: Option<f64>,
+    totals: Totals,
+}
+
+impl Station {
+    pub(super) fn new(
+        id: DeviceId,
+        spec: DeviceSpec,
+        context: &Context<'_>,
+    ) -> Result<Self, Error> {
+        let no_memory = cannot("create shared memory");
+        let output = LocalOutput::new(context.layout).map_err(&no_memory)?;
+        let (gauges, gauges_file) = SharedGauges::create().map_err(no_memory)?;
+        let download_s =
+            (context.layout.shape.outputs * size_of::<f64>()) as f64 / DOWNLOAD_BYTES_PER_S;
+        let hand_over_s = 1e-4 + spec.gpu.as_ref().map_or(0.0, |_| download_s);
+        Ok(Self {
+            id,
+            agent: Agent::new(0.0, hand_over_s, context.options.supervision()),
+            worker: None,
+            spec,
+            incarnation: 0,
+            health: Health::default(),
+            gauges,
+            gauges_file,
+            saver: None,
+            output,
+            order_pairs: None,
+            suspended_at_pairs: None,
+            at_risk_since_s: None,
+            totals: Totals::default(),
+        })
+    }
+
+    /// Tells the agent how its worker is doing.
+    pub(super) fn observe(&mut self, now_s: f64, context: &Context<'_>, comm: &mut Comm) {
+        let Some(worker) = &mut self.worker else {
+            return;
+        };
+        match worker.poll() {
+            Ok(Some(_)) => self.agent.handle_worker_idle(now_s, self.incarnation),
+            Ok(None) if self.agent.wake_at_s().is_some_and(|at_s| at_s <= now_s) => {
+                let pairs = self.gauges.progress.pairs_done.load(Relaxed);
+                let now_suspended = death::is_suspended(worker.pid()).then_some(pairs);
+                let earlier = std::mem::replace(&mut self.suspended_at_pairs, now_suspended);
+                let part = pairs as f64 / self.order_pairs.unwrap_or(1) as f64;
+                self.agent.handle_progress(
+                    now_s,
+                    part,
+                    earlier.is_some() && earlier == now_suspended,
+                );
+            }
+            Ok(None) => {}
+            Err(death) => self.mourn(now_s, death, context, comm),
+        }
+    }
+
+    fn mourn(
+        &mut self,
+        now_s: f64,
+        Death { cause, fault }: Death,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) {
+        let pid = self.worker.take().map(|worker| worker.pid());
+        let fault =
+            if self.gauges.was_signalled.swap(false, Relaxed) { Fault::Outside } else { fault };
+        // The wait for the next worker is added when that gets its first order.
+        self.totals.lost_s += now_s - self.at_risk_since_s.replace(now_s).unwrap_or(now_s) + 1e-9;
+        context.events.emit(
+            comm,
+            "worker_failed",
+            json!({"pid": pid, "device": self.id, "cause": cause}),
+        );
+        comm.send_up(Up::WorkerFailed(self.id, Failure { time: unix_time_s(), pid, cause }));
+        self.agent.handle_worker_failed(now_s, self.incarnation, fault);
+    }
+
+    /// Does what the agent wants. Tells whether that was anything.
+    pub(super) fn carry_out_actions(
+        &mut self,
+        now_s: f64,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) -> bool {
+        let mut has_acted = false;
+        while let Some(action) = self.agent.poll_action() {
+            has_acted = true;
+            match action {
+                Action::Send(message) => comm.send_up(Up::Agent(self.id, message)),
+                Action::Start(incarnation) => self.start_worker(now_s, incarnation, context, comm),
+                Action::Compute { units, is_first } => {
+                    let pairs = context.layout.span(units.clone()).pairs();
+                    if self.order_pairs.replace(pairs).is_none() {
+                        self.totals.lost_s += now_s - self.at_risk_since_s.unwrap_or(now_s);
+                        context.events.emit(comm, "worker_computing", json!({"device": self.id}));
+                    }
+                    self.totals.chunks += context.layout.chunks(units.clone()).len() as u64;
+                    self.gauges.progress.pairs_done.store(0, Relaxed);
+                    self.gauges.progress.is_cancelled.store(false, Relaxed);
+                    let slots = is_first.then(|| self.output.begin_partial());
+                    self.at_risk_since_s =
+                        if is_first { Some(now_s) } else { self.at_risk_since_s };
+                    self.order(&Order::Compute { units, slots });
+                }
+                Action::HandOver => self.order(&Order::HandOver),
+                Action::Commit(units) => {
+                    self.output.commit(units);
+                    self.at_risk_since_s = None;
+                }
+                Action::Cancel => {
+                    self.gauges.progress.is_cancelled.store(true, Relaxed);
+                    context.events.emit(comm, "chunk_recalled", json!({"device": self.id}));
+                }
+                Action::Kill { silent_s } => self.kill_stalled(silent_s),
+                Action::Enter(state) => self.health.enter(state, self.id, &context.events, comm),
+            }
+        }
+        has_acted
+    }
+
+    fn order(&self, order: &Order) {
+        self.worker.iter().for_each(|worker| worker.order(order, &[]));
+    }
+
+    fn start_worker(
+        &mut self,
+        now_s: f64,
+        incarnation: u32,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) {
+        (self.incarnation, self.totals.restarts) = (incarnation, incarnation);
+        (self.order_pairs, self.suspended_at_pairs) = (None, None);
+        let spec = WorkerSpec {
+            visible_devices: self.spec.gpu.as_ref().and_then(|gpu| gpu.visible_devices.as_deref()),
+            logs: Logs::new(context.options, incarnation, self.id, &format!("device{}", self.id)),
+        };
+        match Process::spawn(spec) {
+            Ok(worker) => {
+                let files =
+                    [context.input.as_fd(), self.output.file().as_fd(), self.gauges_file.as_fd()];
+                let (spec, layout) = (Box::new(self.spec.clone()), context.layout);
+                worker.order(&Order::Start { spec, layout }, &files);
+                let (pid, kind) = (worker.pid(), self.spec.kind());
+                let fields =
+                    json!({"pid": pid, "device": self.id, "kind": kind, "restarts": incarnation});
+                context.events.emit(comm, "worker_started", fields);
+                self.worker = Some(worker);
+            }
+            Err(error) => self.mourn(
+                now_s,
+                Death::reported(format!("it cannot be started: {error}")),
+                context,
+                comm,
+            ),
+        }
+    }
+
+    fn kill_stalled(&mut self, silent_s: f64) {
+        let (why, fault) = match self.suspended_at_pairs {
+            Some(_) => ("stalled, stopped by a signal", Fault::Outside),
+            None => ("stalled", Fault::Own),
+        };
+        let cause = format!("{why}: no progress for {silent_s:.1} s");
+        self.worker.iter_mut().for_each(|w| w.condemn(Death { cause: cause.clone(), fault }));
+    }
+
+    pub(super) fn save_to(&mut self, place: &Destination, now_s: f64) {
+        self.saver = Some(Saver::new(place.clone(), self.id, now_s));
+    }
+
+    /// Reports a save that has ended, and begins the next if it is due or `is_last`. Tells
+    /// whether one is in flight.
+    pub(super) fn tend_checkpoint(
+        &mut self,
+        now_s: f64,
+        is_last: bool,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) -> bool {
+        let Some(saver) = &mut self.saver else {
+            return false;
+        };
+        if let Some(outcome) = saver.poll(&mut self.output) {
+            if let Ok(saved) = &outcome {
+                let fields = json!({"device": self.id, "share": saved.share, "bytes": saved.bytes, "duration_s": saved.duration_s});
+                context.events.emit(comm, "checkpoint_saved", fields);
+            }
+            comm.send_up(Up::Saved(self.id, outcome.map(|saved| saved.share)));
+        }
+        saver.save_if_due(now_s, context.options.checkpoint_interval, is_last, &mut self.output)
+    }
+
+    /// Kills the worker, and returns it. Dropping it waits for its end.
+    pub(super) fn end_worker(
+        &mut self,
+        state: WorkerState,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) -> Option<Process> {
+        let worker = self.worker.take()?;
+        self.totals.peak_memory_bytes = worker.peak_memory_bytes();
+        worker.kill();
+        // One that never answered its recall had no part in the job's success.
+        let state =
+            if self.health.state == WorkerState::Unhealthy { WorkerState::Stopped } else { state };
+        self.health.enter(state, self.id, &context.events, comm);
+        Some(worker)
+    }
+
+    /// Abandons any save in flight. The worker must be gone.
+    pub(super) fn close(self) -> ((DeviceId, Totals), LocalOutput) {
+        drop(self.saver);
+        self.output.free_spare_slots();
+        let (share, complete) =
+            (self.output.committed().share(), self.output.address_if_complete());
+        (
+            (self.id, Totals { share, complete, state: self.health.state, ..self.totals }),
+            self.output,
+        )
+    }
+}

@@ -1,0 +1,191 @@
+//! The process between a rank and a user's program.
+//!
+//! A program may start others, which may leave its process group. The keeper adopts them all. When
+//! the program ends, when its rank says so, or when its rank has died, it ends every one of them.
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::thread::CpuSet;
+use serde::{Deserialize, Serialize};
+
+use crate::worker::channel::Channel;
+use crate::worker::death::{self, Death};
+use crate::worker::logs::Logs;
+use crate::worker::{Order, Reply};
+
+/// The time between SIGTERM and SIGKILL for a program that is told to end.
+pub(super) const GRACE: Duration = Duration::from_secs(10);
+/// The same for what it leaves behind, and for a program whose rank has died.
+const ORPHAN_GRACE: Duration = Duration::from_secs(1);
+
+/// One start of a program.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub(super) words: Vec<OsString>,
+    pub(super) variables: Vec<(String, String)>,
+    pub(super) cpus: Vec<u32>,
+    pub(super) threads: usize,
+    pub(super) logs: Option<Logs>,
+}
+
+struct Keeper<'a> {
+    channel: &'a Channel,
+    /// Becomes readable when a child has ended.
+    child_ends: UnixStream,
+}
+
+/// Runs programs, one at a time, until the rank has gone.
+pub(crate) fn keep(channel: &Channel, first: Program) -> ! {
+    let serve = || {
+        // This process must outlive its rank, to clean up.
+        process::set_parent_process_death_signal(None)?;
+        process::set_child_subreaper(Some(process::getpid()))?;
+        let (child_ends, writer) = UnixStream::pair()?;
+        signal_hook::low_level::pipe::register(libc::SIGCHLD, writer)?;
+        child_ends.set_nonblocking(true)?;
+        let (keeper, mut order) = (Keeper { channel, child_ends }, Order::Run(Box::new(first)));
+        loop {
+            if let Order::Run(program) = &order {
+                let outcome = keeper.run(program);
+                keeper.end_all(ORPHAN_GRACE, None);
+                channel.send(&outcome?, &[])?;
+            }
+            order = channel.receive()?.0;
+        }
+    };
+    let _: io::Result<()> = serve();
+    crate::comm::exit_now(0)
+}
+
+impl Keeper<'_> {
+    fn run(&self, program: &Program) -> io::Result<Reply> {
+        let memory_kills = death::memory_kills();
+        let (pid, tees) = match start(program) {
+            Ok(started) => started,
+            Err(cause) => return Ok(Reply::Unstartable(cause.to_string())),
+        };
+        self.channel.send(&Reply::Running(pid.as_raw_pid() as u32), &[])?;
+        let status = loop {
+            if let (Some(status), _) = reap(Some(pid)) {
+                break Some(status);
+            }
+            if self.sleep(None, true) {
+                // The only order that comes now is to end the program.
+                self.channel.receive::<Order>()?;
+                break self.end_all(GRACE, Some(pid));
+            }
+        };
+        self.end_all(ORPHAN_GRACE, None);
+        tees.into_iter().for_each(|tee| drop(tee.join()));
+        let failure = status.filter(|status| !status.success());
+        Ok(Reply::Ended(failure.map(|status| Death::observed(status, memory_kills).cause)))
+    }
+
+    /// Sleeps until a child ends, or perhaps the rank speaks or dies. Tells whether it was the rank.
+    fn sleep(&self, timeout: Option<Duration>, heeds_rank: bool) -> bool {
+        let mut watched = [
+            PollFd::new(&self.child_ends, PollFlags::IN),
+            PollFd::new(self.channel, PollFlags::IN),
+        ];
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let _ = rustix::event::poll(&mut watched[..1 + usize::from(heeds_rank)], timeout.as_ref());
+        let _ = (&self.child_ends).read(&mut [0; 64]);
+        !watched[1].revents().is_empty()
+    }
+
+    /// Ends all descendants, politely at first. Returns the status of `main`, if it was among them.
+    fn end_all(&self, grace: Duration, main: Option<Pid>) -> Option<ExitStatus> {
+        let (mut deadline, mut status, mut is_heeding) =
+            (Instant::now() + grace, None, main.is_some());
+        signal_descendants(&[Signal::TERM, Signal::CONT]);
+        loop {
+            let (found, has_children) = reap(main);
+            status = status.or(found);
+            if !has_children {
+                return status;
+            }
+            if Instant::now() >= deadline {
+                signal_descendants(&[Signal::KILL]);
+            }
+            if self.sleep(Some(Duration::from_millis(20)), is_heeding) {
+                (deadline, is_heeding) = (deadline.min(Instant::now() + ORPHAN_GRACE), false);
+            }
+        }
+    }
+}
+
+fn start(program: &Program) -> io::Result<(Pid, Vec<std::thread::JoinHandle<()>>)> {
+    let mut cpus = CpuSet::new();
+    program
+        .cpus
+        .iter()
+        .map(|cpu| *cpu as usize)
+        .filter(|cpu| *cpu < CpuSet::MAX_CPU)
+        .for_each(|cpu| cpus.set(cpu));
+    // A job that cannot bind is slower, not wrong.
+    let _ = rustix::thread::sched_setaffinity(None, &cpus);
+    let mut command = Command::new(&program.words[0]);
+    command.args(&program.words[1..]).envs(program.variables.iter().cloned()).stdin(Stdio::null());
+    if env::var_os("OMP_NUM_THREADS").is_none() {
+        command.env("OMP_NUM_THREADS", program.threads.to_string());
+    }
+    let tees = program.logs.as_ref().map(|logs| logs.redirect(&mut command)).transpose()?;
+    // SAFETY: the closure makes two system calls, which are safe between a fork and an exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGXFSZ, libc::SIG_DFL);
+            Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+        })
+    };
+    #[allow(clippy::zombie_processes, reason = "`reap` waits for every child")]
+    let child = command.spawn()?;
+    Ok((Pid::from_child(&child), tees.unwrap_or_default()))
+}
+
+/// Collects the children that have ended. Returns the status of `main` if it was one, and whether
+/// any are left.
+fn reap(main: Option<Pid>) -> (Option<ExitStatus>, bool) {
+    let mut found = None;
+    loop {
+        match process::wait(WaitOptions::NOHANG) {
+            Ok(Some((pid, status))) if Some(pid) == main => {
+                found = Some(ExitStatus::from_raw(status.as_raw()))
+            }
+            Ok(Some(_)) => {}
+            Ok(None) => return (found, true),
+            Err(_) => return (found, false),
+        }
+    }
+}
+
+fn signal_descendants(signals: &[Signal]) {
+    let mut family = vec![process::getpid()];
+    let mut next = 0;
+    while let Some(parent) = family.get(next) {
+        let tasks = fs::read_dir(format!("/proc/{}/task", parent.as_raw_pid()))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let lists: Vec<String> = tasks
+            .filter_map(|task| fs::read_to_string(task.path().join("children")).ok())
+            .collect();
+        family.extend(
+            lists
+                .iter()
+                .flat_map(|l| l.split_whitespace())
+                .filter_map(|p| Pid::from_raw(p.parse().ok()?)),
+        );
+        next += 1;
+    }
+    for (pid, signal) in family[1..].iter().flat_map(|pid| signals.iter().map(move |s| (pid, s))) {
+        let _ = process::kill_process(*pid, *signal);
+    }
+}

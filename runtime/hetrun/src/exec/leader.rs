@@ -1,0 +1,271 @@
+//! The master under `exec`: the rendezvous, the restarts and the exit barrier.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::Instant;
+
+use hetrun_core::WorkerState;
+use hetrun_core::group::{Group, Places, Turn, assign_places};
+use hetrun_device::{Api, VISIBLE_DEVICES};
+use serde::Serialize;
+use serde_json::json;
+
+use super::team::Team;
+use super::{Command, Endpoint, ExecOptions, Member, Report};
+use crate::checkpoint::{self, Checkpoint, Identity};
+use crate::clock::Clock;
+use crate::comm::Comm;
+use crate::comm::packet::{Down, Failure, Up};
+use crate::error::Halt;
+use crate::master::cluster::{self, Cluster, Placed};
+use crate::master::ending::{Deadline, Ending, Outcome, Stop, into_error, state_of};
+use crate::session::Rank;
+use crate::view::events::EventLog;
+use crate::view::metrics::Metrics;
+use crate::view::{console, report};
+use crate::worker::logs::Logs;
+use crate::{Error, RunOptions, master};
+
+/// One worker's result.
+#[derive(Serialize)]
+struct Entry {
+    global_rank: usize,
+    role: String,
+    rank: usize,
+    host: String,
+    device: String,
+    state: WorkerState,
+    failures: Vec<Failure>,
+}
+
+struct Leader<'a, 'b> {
+    comm: &'a mut Comm,
+    team: &'a mut Team<'b>,
+    log: EventLog,
+    group: Group,
+    entries: Vec<Entry>,
+    clock: Clock,
+    signal: Option<String>,
+    /// From each failure until the next attempt was started.
+    lost_s: f64,
+}
+
+pub(super) fn run(
+    rank: &mut Rank,
+    team: &mut Team<'_>,
+    exec: &ExecOptions,
+    options: &RunOptions,
+) -> Result<(), Halt> {
+    let Rank { comm, hellos, started } = rank;
+    options.check()?;
+    let report_file = master::check_paths(options, &[])?;
+    cluster::start_survey(comm, hellos, options.devices.scope())?;
+    let mut cluster = Cluster::place(cluster::collect_hosts(comm, hellos)?, &options.devices)?;
+    // Programs take LOCAL_RANK for the number of their GPU, so the GPUs come first.
+    cluster.devices.sort_by_key(|device| {
+        (device.host, device.spec.kind() != "cuda", device.spec.gpu.is_none())
+    });
+    comm.send_to_all(|| Down::Exec(Command::TellRole));
+    team.step(comm)?;
+    let roles =
+        comm.gather(|up| if let Up::Exec(Report::Role(role)) = up { Some(role) } else { None })?;
+    let identity = Identity { app: "exec".into(), ..Identity::default() };
+    options.checkpoint.as_ref().map(|root| checkpoint::examine(root, &identity)).transpose()?;
+
+    Logs::check(options)?;
+    let checkpoint = master::claim(comm, &identity, None, options)?;
+    let log = master::open_log(options, hellos)?;
+    cluster.warnings.iter().for_each(|warning| console::warning(warning));
+    let entries = enrol(comm, &cluster, &roles, options);
+    let restarts = options.attempt.as_ref().map_or(0, |attempt| attempt.restarts);
+    let group = Group::new(entries.len(), restarts, options.max_restarts, exec.exit_timeout);
+    let mut leader = Leader {
+        comm,
+        team,
+        log,
+        group,
+        entries,
+        clock: Clock::start(),
+        signal: None,
+        lost_s: 0.0,
+    };
+    let outcome = leader.supervise(checkpoint.as_ref(), &Deadline::new(options, *started, 0.0));
+    let cleared = leader.clear();
+    let mut outcome = outcome.and_then(|stop| cleared.map(|_| stop));
+
+    let (state, wall_s) = (state_of(&outcome), started.elapsed().as_secs_f64());
+    let metrics =
+        Metrics::new(state, &[leader.group.restarts()], options.max_restarts, leader.lost_s);
+    if let Some(file) = report_file.filter(|_| outcome != Ok(Some(Stop::HandOver))) {
+        let fields = json!({"version": 1, "app": "exec", "state": state, "wall_s": wall_s, "workers": leader.entries, "metrics": metrics});
+        let written = report::write(&fields, &file);
+        outcome = outcome.and_then(|stop| written.map(|()| stop));
+    }
+    let (log, lost_ranks) = (&mut leader.log, leader.comm.lost());
+    Ending { checkpoint, log, hellos, lost_ranks, wall_s, metrics: &metrics }.record(outcome)
+}
+
+/// Gives every rank its members.
+fn enrol(comm: &mut Comm, cluster: &Cluster, roles: &[String], options: &RunOptions) -> Vec<Entry> {
+    let nodes: Vec<&[Placed]> = cluster.devices.chunk_by(|a, b| a.host == b.host).collect();
+    let roles_of = |node: &&[Placed]| node.iter().map(|device| &*roles[device.rank]).collect();
+    let all_places = assign_places(&nodes.iter().map(roles_of).collect::<Vec<_>>());
+    let run_id = options.attempt.as_ref().map(|attempt| attempt.launch_id().to_owned());
+    let run_id = run_id.unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(())));
+    let (mut members, mut entries) = (vec![Vec::new(); comm.size()], Vec::new());
+    for (device, places) in cluster.devices.iter().zip(all_places) {
+        let (role, spec, worker) = (&roles[device.rank], &device.spec, places.global.rank);
+        let mut variables = rank_variables(places);
+        let more = [
+            ("ROLE_NAME", role.clone()),
+            ("TORCHELASTIC_MAX_RESTARTS", options.max_restarts.to_string()),
+            ("TORCHELASTIC_RUN_ID", run_id.clone()),
+            ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
+            ("HETRUN_DEVICE", spec.label()),
+        ];
+        let more = more
+            .into_iter()
+            .chain(visible_gpus(nodes[places.group.rank]).map(|list| (VISIBLE_DEVICES, list)));
+        variables.extend(more.map(|(name, value)| (name.into(), value)));
+        let (name, cpus) = (format!("{role}{}", places.role.rank), spec.cpus.clone());
+        members[device.rank].push(Member { worker, name, cpus, threads: spec.threads, variables });
+        entries.push(Entry {
+            global_rank: worker,
+            role: role.clone(),
+            rank: device.rank,
+            host: cluster.host_name(device).into(),
+            device: spec.label(),
+            state: WorkerState::Unknown,
+            failures: Vec::new(),
+        });
+    }
+    for (rank, members) in members.into_iter().enumerate() {
+        comm.send_down(rank, Down::Exec(Command::Enrol { members, is_one_node: nodes.len() == 1 }));
+    }
+    entries
+}
+
+fn rank_variables(Places { global, local, group, role }: Places) -> Vec<(String, String)> {
+    let pairs = [("", global), ("LOCAL_", local), ("GROUP_", group), ("ROLE_", role)].map(
+        |(prefix, place)| {
+            [
+                (format!("{prefix}RANK"), place.rank.to_string()),
+                (format!("{prefix}WORLD_SIZE"), place.size.to_string()),
+            ]
+        },
+    );
+    pairs.concat()
+}
+
+/// The node's CUDA devices in the order of their local ranks, if it uses any.
+fn visible_gpus(node: &[Placed]) -> Option<String> {
+    let gpus = node.iter().flat_map(|device| &device.spec.gpu).filter(|gpu| gpu.api == Api::Cuda);
+    let names = gpus.map(|gpu| {
+        let listed = gpu.visible_devices.as_ref().and_then(|list| list.split(',').nth(gpu.ordinal));
+        listed.map_or(gpu.ordinal.to_string(), String::from)
+    });
+    names.reduce(|list, name| format!("{list},{name}"))
+}
+
+impl Leader<'_, '_> {
+    fn supervise(&mut self, checkpoint: Option<&Checkpoint>, deadline: &Deadline) -> Outcome {
+        self.start()?;
+        loop {
+            let mut turn = self.group.handle_time(self.clock.now_s());
+            let mut latest = String::new();
+            for report in self.receive()? {
+                if let (Report::Ended { attempt, worker, failure }, None) = (report, &turn) {
+                    latest = failure
+                        .iter()
+                        .map(|f| format!("{} failed: {}", self.name(worker), f.cause))
+                        .collect();
+                    turn = self.group.handle_end(
+                        self.clock.now_s(),
+                        attempt,
+                        worker,
+                        failure.is_none(),
+                    );
+                }
+            }
+            let stop = self.signal.take().map(Stop::Signal).or(deadline.check(checkpoint)?);
+            match turn {
+                Some(Turn::Succeed) => return Ok(None),
+                _ if stop.is_some() => return Ok(stop),
+                Some(Turn::Restart) => {
+                    let (failed, restarts) = (Instant::now(), self.group.restarts());
+                    console::warning(&format!("{latest}; restart {restarts} of the group"));
+                    self.start()?;
+                    self.lost_s += failed.elapsed().as_secs_f64();
+                    self.log.record(
+                        "group_restarted",
+                        json!({"restarts": restarts, "duration_s": failed.elapsed().as_secs_f64()}),
+                    );
+                }
+                Some(Turn::GiveUp) => {
+                    return Err(Error::failure(format!(
+                        "{latest}, and the group is out of restarts"
+                    )));
+                }
+                Some(Turn::TimeOut(late)) => {
+                    let (first, others) = (self.name(late[0]), late.len() - 1);
+                    return Err(Error::failure(format!(
+                        "{first} and {others} more were still running when --exit-timeout had passed since another succeeded"
+                    )));
+                }
+                None => {}
+            }
+        }
+    }
+
+    fn name(&self, worker: usize) -> String {
+        let Entry { rank, host, device, .. } = &self.entries[worker];
+        format!("worker {worker} (device {device} on rank {rank}, {host})")
+    }
+
+    /// No program of an attempt starts before all those of the last have gone.
+    fn start(&mut self) -> Result<(), Error> {
+        let endpoint = self.clear()?.expect("the rank of worker 0 names one");
+        let attempt = self.group.restarts();
+        self.comm
+            .send_to_all(|| Down::Exec(Command::Start { attempt, endpoint: endpoint.clone() }));
+        Ok(())
+    }
+
+    fn clear(&mut self) -> Result<Option<Endpoint>, Error> {
+        self.comm.send_to_all(|| Down::Exec(Command::Clear));
+        // A rank that has failed waits for the job's end, and answers nothing.
+        let (mut missing, mut fresh) = (self.comm.size() - self.comm.lost().len(), None);
+        while missing > 0 && !self.comm.has_failed_rank() {
+            for report in self.receive()? {
+                if let Report::Clear { endpoint, states } = report {
+                    (missing, fresh) = (missing - 1, fresh.or(endpoint));
+                    states
+                        .into_iter()
+                        .for_each(|(worker, state)| self.entries[worker].state = state);
+                }
+            }
+        }
+        Ok(fresh)
+    }
+
+    /// Lets this rank's own team work, sleeps, and returns what the ranks have reported.
+    fn receive(&mut self) -> Result<Vec<Report>, Error> {
+        self.team.step(self.comm)?;
+        self.team.sleep(self.comm);
+        self.comm.pump().map_err(into_error)?;
+        let mut reports = Vec::new();
+        while let Some((_, packet)) = self.comm.take_up() {
+            match packet {
+                Up::Event(line) => self.log.append(&line),
+                Up::Signalled(name) => self.signal = Some(name),
+                Up::Exec(report) => {
+                    if let Report::Ended { worker, failure: Some(failure), .. } = &report {
+                        self.entries[*worker].failures.push(failure.clone());
+                    }
+                    reports.push(report);
+                }
+                other => unreachable!("{other:?} came under exec"),
+            }
+        }
+        Ok(reports)
+    }
+}

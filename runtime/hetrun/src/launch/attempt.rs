@@ -1,0 +1,45 @@
+//! What `hetrun launch` tells the job that it starts, through the hidden option `--attempt`.
+//! Variables would not reach other nodes under every `mpirun`.
+
+use std::fmt;
+use std::str::FromStr;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Attempt {
+    /// The launch's own name, a dash, and the number of this start.
+    pub(crate) id: String,
+    /// Whether to get ready beside a running job, and then ask it for its checkpoint folder.
+    pub(crate) takes_over: bool,
+    /// The part of the walltime that is gone.
+    pub(crate) elapsed_s: f64,
+    /// The restarts that the launch has used.
+    pub(crate) restarts: u32,
+}
+
+impl Attempt {
+    pub(crate) fn launch_id(&self) -> &str {
+        self.id.split('-').next().unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{},{},{:.3},{}", self.id, self.takes_over, self.elapsed_s, self.restarts)
+    }
+}
+
+impl FromStr for Attempt {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let [id, takes_over, elapsed_s, restarts] = text.split(',').collect::<Vec<_>>()[..]
+            else {
+                return None;
+            };
+            let (takes_over, elapsed_s) = (takes_over.parse().ok()?, elapsed_s.parse().ok()?);
+            Some(Self { id: id.into(), takes_over, elapsed_s, restarts: restarts.parse().ok()? })
+        };
+        parse().ok_or("only hetrun launch gives this option")
+    }
+}

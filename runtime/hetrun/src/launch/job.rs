@@ -1,0 +1,108 @@
+//! One start of `mpirun`, and what has become of it.
+
+use std::path::Path;
+
+use super::mpirun::{Allocation, Running};
+use crate::checkpoint::{STOPPED, State, Status, lease};
+
+/// How long an `mpirun` may linger after its job has recorded its end.
+pub(super) const LINGER_S: f64 = 10.0;
+
+/// How a job has ended.
+pub(super) enum Fate {
+    /// For good, and the user has been told why. The launch exits with this.
+    Over(u8),
+    /// Through a fault that a new start may cure.
+    Lost(String),
+}
+
+/// The times after which a job counts as lost.
+#[derive(Clone, Copy)]
+pub(super) struct Timeouts {
+    pub(super) start_s: f64,
+    pub(super) heartbeat_s: f64,
+}
+
+pub(super) struct Job {
+    pub(super) id: String,
+    pub(super) allocation: Allocation,
+    pub(super) mpirun: Running,
+    /// The newest generation when it was started.
+    generation_before: Option<u64>,
+    /// Whether it has claimed the checkpoint folder.
+    pub(super) has_started: bool,
+    pulse: Option<(u64, Vec<u8>)>,
+    /// When it was started, or when its heartbeat last changed.
+    pub(super) alive_s: f64,
+    ended_s: Option<f64>,
+}
+
+impl Job {
+    pub(super) fn new(
+        id: String,
+        allocation: Allocation,
+        mpirun: Running,
+        root: &Path,
+        now_s: f64,
+    ) -> Self {
+        let generation_before = crate::checkpoint::newest_generation(root);
+        Self {
+            id,
+            allocation,
+            mpirun,
+            generation_before,
+            has_started: false,
+            pulse: None,
+            alive_s: now_s,
+            ended_s: None,
+        }
+    }
+
+    /// The folder's status, if this job wrote it.
+    pub(super) fn status(&self, root: &Path) -> Option<Status> {
+        Status::read(root).filter(|status| status.attempt.as_ref() == Some(&self.id))
+    }
+
+    /// How it has ended, if it has. Only for the job that holds the folder, or is the next to.
+    pub(super) fn poll(&mut self, root: &Path, timeouts: Timeouts, now_s: f64) -> Option<Fate> {
+        // The status is read second, so that it is final if the launcher has ended.
+        let (code, status) = (self.mpirun.poll(), self.status(root).unwrap_or_default());
+        self.has_started |= crate::checkpoint::newest_generation(root) > self.generation_before;
+        let pulse = lease::pulse(root).filter(|_| self.has_started);
+        // On a full disk there is no heartbeat to go by.
+        if pulse.as_ref().is_some_and(|(_, bytes)| bytes.is_empty()) || pulse != self.pulse {
+            (self.pulse, self.alive_s) = (pulse, now_s);
+        }
+        let cause = status.cause.unwrap_or_default();
+        let fate = match status.state {
+            State::Failed if !status.lost_hosts.is_empty() => return Some(Fate::Lost(cause)),
+            // The launch was not signalled itself, so a node is going down or was taken away.
+            State::Stopped if cause.starts_with("SIG") || status.handed_over => {
+                Fate::Lost(format!("the job was stopped by {cause}"))
+            }
+            State::Stopped => Fate::Over(STOPPED),
+            State::Failed => Fate::Over(code.filter(|code| *code == 2).map_or(1, |_| 2)),
+            State::Done => Fate::Over(0),
+            State::Running => return self.judge_running(code, timeouts, now_s),
+        };
+        (code.is_some() || now_s > *self.ended_s.get_or_insert(now_s) + LINGER_S).then_some(fate)
+    }
+
+    fn judge_running(&self, code: Option<i32>, timeouts: Timeouts, now_s: f64) -> Option<Fate> {
+        let silent_s = now_s - self.alive_s;
+        let cause = match code {
+            Some(code @ (0 | 75)) => return Some(Fate::Over(code as u8)),
+            // Some launchers also exit with 2 when a rank dies of SIGINT.
+            Some(2) if !self.has_started => return Some(Fate::Over(2)),
+            Some(code) => format!("mpirun exited with {code}"),
+            None if self.has_started && silent_s > timeouts.heartbeat_s => {
+                format!("the master has been silent for {silent_s:.0} s")
+            }
+            None if silent_s > timeouts.start_s => {
+                format!("the job has not started in {silent_s:.0} s")
+            }
+            None => return None,
+        };
+        Some(Fate::Lost(cause))
+    }
+}

@@ -1,0 +1,349 @@
+//! `hetrun launch`: starts `mpirun`, outlives it, and starts it again on the hosts that are left.
+//!
+//! It talks to its jobs only through their checkpoint folder. For a planned change it starts a
+//! *successor* beside the running job. That gets ready, asks for the folder, and goes on from the
+//! last save of the other.
+
+mod attempt;
+mod hosts;
+mod job;
+mod mpirun;
+mod roster;
+
+use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use serde_json::json;
+
+pub(crate) use self::attempt::Attempt;
+use self::job::{Fate, Job, LINGER_S, Timeouts};
+use self::mpirun::{Allocation, Mpirun};
+use self::roster::Roster;
+use crate::checkpoint::{self, STOPPED, Status, lease};
+use crate::clock::Clock;
+use crate::error::{Halt, cannot};
+use crate::view::events::EventLog;
+use crate::view::{console, format};
+use crate::{Error, RunOptions, options, signals};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const HOST_FILE_INTERVAL_S: f64 = 0.2;
+
+/// Starts mpirun, and starts it again after a loss or a change to the host file
+#[derive(Debug, clap::Args)]
+pub struct LaunchOptions {
+    /// The number of ranks, wherever mpirun puts them [default: those in PBS_NODEFILE, or 2]
+    #[arg(short = 'n', long = "np", value_name = "N", conflicts_with = "hostfile")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    ranks: Option<u32>,
+
+    /// The hosts, one a line as HOST, HOST:N or HOST slots=N; it is watched for changes
+    #[arg(long, value_name = "F")]
+    hostfile: Option<PathBuf>,
+
+    /// Run only on this many healthy hosts or more
+    #[arg(long, default_value = "1", value_name = "N", conflicts_with = "ranks")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    min_nodes: u32,
+
+    /// Seconds to wait for the host file to name enough healthy hosts
+    #[arg(long, default_value = "60", value_name = "S", value_parser = options::seconds)]
+    node_timeout: f64,
+
+    /// Seconds that a job may take to start and read its input
+    #[arg(long, default_value = "600", value_name = "S", value_parser = options::seconds)]
+    start_timeout: f64,
+
+    /// The MPI launcher
+    #[arg(long, default_value = "mpirun", value_name = "PROGRAM")]
+    mpirun: PathBuf,
+
+    /// One more word for mpirun; may be repeated
+    #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
+    mpirun_arg: Vec<OsString>,
+}
+
+struct Launch<'a> {
+    own: &'a LaunchOptions,
+    options: &'a RunOptions,
+    /// The program and its arguments, but for `--attempt`.
+    words: Vec<OsString>,
+    root: PathBuf,
+    mpirun: Mpirun<'a>,
+    roster: Option<Roster>,
+    log: EventLog,
+    id: String,
+    started: Instant,
+    clock: Clock,
+    starts: u32,
+    restarts: u32,
+    is_stopping: bool,
+    /// Jobs that have been replaced, each with the time by which it must have gone.
+    leaving: Vec<(Job, f64)>,
+}
+
+/// Runs `command`, which gave `options`, until it is done, stopped or out of restarts.
+pub(crate) fn run(
+    own: &LaunchOptions,
+    command: &[OsString],
+    options: &RunOptions,
+) -> Result<(), Halt> {
+    let program = env::current_exe().map_err(cannot("find this program"))?;
+    let mpirun = Mpirun::find(own)?;
+    // The same command finds the same folder.
+    let hash = xxhash_rust::xxh3::xxh3_64(command.join("\0".as_ref()).as_encoded_bytes());
+    let root = options
+        .checkpoint
+        .clone()
+        .unwrap_or(format!("hetrun-checkpoint-{:08x}", hash as u32).into());
+    let root = std::path::absolute(root)
+        .map_err(|cause| Error::input(format!("--checkpoint: {cause}")))?;
+    let node_file = env::var_os("PBS_NODEFILE").filter(|_| own.ranks.is_none()).map(PathBuf::from);
+    let probe_timeout = Duration::from_secs_f64(options.heartbeat_timeout.max(5.0));
+    let roster = |path| Roster::new(path, [program.clone(), root.clone()], probe_timeout);
+    let roster = own.hostfile.clone().or(node_file).map(roster).transpose()?;
+    if roster.is_none() && own.min_nodes > 1 {
+        return Err(Error::input("--min-nodes needs --hostfile").into());
+    }
+    let log = EventLog::open(options.events.as_deref())?;
+    checkpoint::create(&root)?;
+    let mut words = vec![program.into_os_string()];
+    if options.checkpoint.is_none() {
+        words.extend(["--checkpoint".into(), root.clone().into()]);
+    }
+    words.extend_from_slice(command);
+    if options.checkpoint.is_none() {
+        signals::catch();
+    }
+    let id = format!("{:016x}", RandomState::new().hash_one(()));
+    let (started, clock, leaving) = (Instant::now(), Clock::start(), Vec::new());
+    let mut launch = Launch {
+        own,
+        options,
+        words,
+        root,
+        mpirun,
+        roster,
+        log,
+        id,
+        started,
+        clock,
+        starts: 0,
+        restarts: 0,
+        is_stopping: false,
+        leaving,
+    };
+    let outcome = launch.see_through();
+    launch.close(outcome)
+}
+
+impl Launch<'_> {
+    fn see_through(&mut self) -> Result<u8, Error> {
+        loop {
+            let Some(allocation) = self.await_hosts()? else {
+                return Ok(STOPPED);
+            };
+            let mut job = self.start(allocation, false)?;
+            let cause = match self.watch(&mut job)? {
+                Some(Fate::Over(code)) => return Ok(code),
+                Some(Fate::Lost(cause)) => Some(cause),
+                None => None,
+            };
+            let (status, has_started, code) =
+                (job.status(&self.root), job.has_started, job.mpirun.poll());
+            drop(job);
+            // Unless another job has moved in, the lease is that of the one that was just ended.
+            if status
+                .as_ref()
+                .is_some_and(|s| Some(s.generation) == checkpoint::newest_generation(&self.root))
+            {
+                lease::revoke(&self.root);
+            }
+            let Some(cause) = cause.filter(|_| !self.is_stopping) else { continue };
+            if self.starts == 1 && !has_started && code == Some(1) {
+                return Err(Error::failure("mpirun could not start the job"));
+            }
+            if self.restarts >= self.options.max_restarts {
+                return Err(Error::failure(format!("{cause}, and the launch is out of restarts")));
+            }
+            self.restarts += 1;
+            console::warning(&format!(
+                "{cause}; restart {} of {}",
+                self.restarts, self.options.max_restarts
+            ));
+            self.log.record("job_lost", json!({"cause": cause, "restarts": self.restarts}));
+            self.roster
+                .iter_mut()
+                .for_each(|roster| roster.after_loss(status.as_ref(), &mut self.log));
+        }
+    }
+
+    /// Where a job can run now, unless there are too few hosts.
+    fn allocation(&mut self) -> Result<Allocation, usize> {
+        let Some(roster) = &mut self.roster else {
+            return Ok(Allocation::Ranks(self.own.ranks.unwrap_or(2) as usize));
+        };
+        let hosts = roster.healthy(&self.mpirun, &mut self.log);
+        if hosts.len() >= self.own.min_nodes as usize {
+            Ok(Allocation::Hosts(hosts))
+        } else {
+            Err(hosts.len())
+        }
+    }
+
+    /// None if the launch is asked to stop meanwhile.
+    fn await_hosts(&mut self) -> Result<Option<Allocation>, Error> {
+        let (mut deadline, wanted) = (None, self.own.min_nodes);
+        loop {
+            let is_late =
+                self.options.walltime.is_some_and(|s| self.started.elapsed().as_secs_f64() > s);
+            if self.is_stopping
+                || is_late
+                || signals::take().is_some()
+                || lease::take_stop_request(&self.root)
+            {
+                return Ok(None);
+            }
+            let have = match self.allocation() {
+                Ok(allocation) => return Ok(Some(allocation)),
+                Err(have) => format::count(have, "healthy host"),
+            };
+            let deadline = *deadline.get_or_insert_with(|| {
+                console::warning(&format!(
+                    "{have} of {wanted}; waiting {} s for the host file to name more",
+                    self.own.node_timeout
+                ));
+                Instant::now() + Duration::from_secs_f64(self.own.node_timeout)
+            });
+            if Instant::now() > deadline {
+                return Err(Error::failure(format!(
+                    "there are only {have}, and --min-nodes is {wanted}"
+                )));
+            }
+            thread::sleep(Duration::from_secs_f64(HOST_FILE_INTERVAL_S));
+        }
+    }
+
+    fn start(&mut self, allocation: Allocation, takes_over: bool) -> Result<Job, Error> {
+        self.starts += 1;
+        let (id, elapsed_s) =
+            (format!("{}-{}", self.id, self.starts), self.started.elapsed().as_secs_f64());
+        let attempt = Attempt { id: id.clone(), takes_over, elapsed_s, restarts: self.restarts };
+        let mut words = self.words.clone();
+        words.insert(1, format!("--attempt={attempt}").into());
+        let mpirun = self.mpirun.start(&allocation, &words).map_err(cannot("start mpirun"))?;
+        let hosts = match &allocation {
+            Allocation::Hosts(hosts) => hosts.iter().map(|host| &host.name).collect(),
+            Allocation::Ranks(_) => Vec::new(),
+        };
+        self.log.record(
+            "job_launched",
+            json!({"pid": mpirun.pid(), "hosts": hosts, "planned": takes_over}),
+        );
+        Ok(Job::new(id, allocation, mpirun, &self.root, self.clock.now_s()))
+    }
+
+    /// Follows `job`, and each successor in its turn, to its end. None if it was ended in order
+    /// to wait for hosts, or before it had begun.
+    fn watch(&mut self, job: &mut Job) -> Result<Option<Fate>, Error> {
+        let timeouts = Timeouts {
+            start_s: self.own.start_timeout,
+            heartbeat_s: self.options.heartbeat_timeout + 1.0,
+        };
+        let (mut successor, mut refused): (Option<Job>, _) = (None, None);
+        let (mut looked_s, mut is_pausing) = (self.clock.now_s(), false);
+        loop {
+            thread::sleep(POLL_INTERVAL);
+            let now_s = self.clock.now_s();
+            self.leaving.retain(|(old, by_s)| old.mpirun.poll().is_none() && now_s < *by_s);
+            if signals::take().is_some() {
+                (self.is_stopping, successor) = (true, None);
+                if !job.has_started || lease::request_stop(&self.root).is_err() {
+                    return Ok(None);
+                }
+            }
+            let fate = job.poll(&self.root, timeouts, now_s);
+            if let Some(next) = &successor {
+                // Until the successor has written its status, this one's own may still be read.
+                let has_yielded = job.status(&self.root).is_some_and(|status| status.handed_over);
+                let is_unaccounted =
+                    fate.is_some() && job.status(&self.root).is_none() && job.has_started;
+                if has_yielded || is_unaccounted || next.status(&self.root).is_some() {
+                    let mut next = successor.take().expect("it was just seen");
+                    next.alive_s = now_s;
+                    self.leaving.push((std::mem::replace(job, next), now_s + LINGER_S));
+                    continue;
+                }
+                if fate.is_none()
+                    && (next.mpirun.poll().is_some_and(|code| code != 0)
+                        || now_s - next.alive_s > timeouts.start_s)
+                {
+                    console::warning("the job on the new hosts did not start; the old one goes on");
+                    refused = successor.take().map(|next| next.allocation);
+                    self.roster
+                        .iter_mut()
+                        .for_each(|roster| roster.after_loss(None, &mut self.log));
+                }
+            }
+            match fate {
+                Some(Fate::Over(STOPPED)) if is_pausing => return Ok(None),
+                Some(fate) => return Ok(Some(fate)),
+                None => {}
+            }
+            let is_settled =
+                job.has_started && successor.is_none() && !self.is_stopping && !is_pausing;
+            if is_settled && now_s >= looked_s + HOST_FILE_INTERVAL_S {
+                looked_s = now_s;
+                match self.allocation() {
+                    Ok(wanted)
+                        if wanted.is_like(&job.allocation) || Some(&wanted) == refused.as_ref() => {
+                    }
+                    Ok(wanted) => successor = Some(self.start(wanted, true)?),
+                    Err(_) => is_pausing = lease::request_stop(&self.root).is_ok(),
+                }
+            }
+        }
+    }
+
+    fn close(mut self, outcome: Result<u8, Error>) -> Result<(), Halt> {
+        self.leaving.clear();
+        if self.is_stopping {
+            lease::take_stop_request(&self.root);
+        }
+        // A job that was lost could not record its own end.
+        let own =
+            |status: &Status| status.attempt.as_ref().is_some_and(|id| id.starts_with(&self.id));
+        if let Some(mut status) = Status::read(&self.root).filter(own) {
+            let end = match &outcome {
+                Ok(STOPPED) if status.state != checkpoint::State::Stopped => {
+                    Some((checkpoint::State::Stopped, None))
+                }
+                Ok(_) => None,
+                Err(error) => Some((checkpoint::State::Failed, Some(error.to_string()))),
+            };
+            if let Some(end) = end {
+                (status.state, status.cause) = end;
+                let _ = status.write(&self.root);
+            }
+        }
+        let code = outcome.as_ref().map_or_else(Error::code, |code| *code);
+        self.log.record(
+            "launch_finished",
+            json!({"status": code, "restarts": self.restarts, "starts": self.starts}),
+        );
+        if self.options.checkpoint.is_none() {
+            if code == 0 || checkpoint::newest_generation(&self.root).is_none() {
+                checkpoint::remove(&self.root);
+            } else {
+                console::notice(&format!("the checkpoint is in {}", self.root.display()));
+            }
+        }
+        match outcome? {
+            0 => Ok(()),
+            code => Err(Halt::Exit(code)),
+        }
+    }
+}

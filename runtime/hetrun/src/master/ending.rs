@@ -1,0 +1,155 @@
+//! When a job must stop early, and how its end is recorded. Apps and `exec` share this.
+
+use std::time::Instant;
+
+use serde_json::json;
+
+use crate::checkpoint::lease::Notice;
+use crate::checkpoint::{Checkpoint, STOPPED, State, Status};
+use crate::comm::packet::Hello;
+use crate::crew::SIGNAL_PATIENCE_S;
+use crate::error::Halt;
+use crate::view::console;
+use crate::view::events::{EventLog, unix_time_s};
+use crate::view::metrics::Metrics;
+use crate::{Error, RunOptions};
+
+/// How long a chunk may take to finish when there is no hurry, and when a new job is waiting.
+const PATIENCE_S: f64 = 1.0;
+const HAND_OVER_PATIENCE_S: f64 = 0.3;
+/// A cautious guess at how fast all ranks together can save.
+const SAVE_BYTES_PER_S: f64 = 1e8;
+
+/// Why a job saves and stops.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Stop {
+    Signal(String),
+    Walltime,
+    File,
+    HandOver,
+}
+
+impl Stop {
+    pub(crate) fn patience_s(&self) -> f64 {
+        match self {
+            Self::Signal(_) => SIGNAL_PATIENCE_S,
+            Self::HandOver => HAND_OVER_PATIENCE_S,
+            Self::Walltime | Self::File => PATIENCE_S,
+        }
+    }
+
+    fn cause(&self) -> &str {
+        match self {
+            Self::Signal(name) => name,
+            Self::Walltime => "the walltime",
+            Self::File => "the stop file",
+            Self::HandOver => "a change of hosts",
+        }
+    }
+}
+
+/// How a job that got under way has ended: done, stopped or failed.
+pub(crate) type Outcome = Result<Option<Stop>, Error>;
+
+pub(crate) fn state_of(outcome: &Outcome) -> State {
+    match outcome {
+        Ok(None) => State::Done,
+        Ok(Some(_)) => State::Stopped,
+        Err(_) => State::Failed,
+    }
+}
+
+/// The master never hears an exit status from another rank, so any halt there is an error.
+pub(crate) fn into_error(halt: Halt) -> Error {
+    match halt {
+        Halt::Error(error) => error,
+        Halt::Exit(code) => Error::failure(format!("a rank exited with {code}")),
+    }
+}
+
+/// Knows when the walltime is near.
+pub(crate) struct Deadline {
+    started: Instant,
+    stop_after_s: f64,
+}
+
+impl Deadline {
+    /// For a process that `started` then, and has to write so many `bytes` when it stops.
+    pub(crate) fn new(options: &RunOptions, started: Instant, bytes: f64) -> Self {
+        let batch_end =
+            std::env::var("SLURM_JOB_END_TIME").ok().and_then(|end| end.parse::<f64>().ok());
+        let batch_s = batch_end.map(|end| end - unix_time_s() + started.elapsed().as_secs_f64());
+        let used_s = options.attempt.as_ref().map_or(0.0, |attempt| attempt.elapsed_s);
+        let walltime_s = options.walltime.map(|walltime_s| walltime_s - used_s);
+        let stop_after_s =
+            walltime_s.or(batch_s.filter(|left_s| *left_s > 0.0)).map_or(f64::MAX, |left_s| {
+                // The launcher takes up to two seconds to start and to return.
+                let margin_s =
+                    PATIENCE_S + 2.0 + bytes / SAVE_BYTES_PER_S + (left_s / 100.0).min(60.0);
+                left_s - margin_s.min(left_s / 2.0)
+            });
+        Self { started, stop_after_s }
+    }
+
+    /// Why the job must stop now, if it must. Fails if another job has taken the folder.
+    pub(crate) fn check(&self, checkpoint: Option<&Checkpoint>) -> Outcome {
+        match checkpoint.map(Checkpoint::notice) {
+            None => Ok(None),
+            Some(Some(Notice::StopFile)) => Ok(Some(Stop::File)),
+            Some(Some(Notice::HandOver)) => Ok(Some(Stop::HandOver)),
+            Some(Some(Notice::Fenced)) => Err(Error::failure(
+                "another job took over the checkpoint folder while this one was silent",
+            )),
+            Some(None) => Ok((self.started.elapsed().as_secs_f64() >= self.stop_after_s)
+                .then_some(Stop::Walltime)),
+        }
+    }
+}
+
+/// What is left to do when the devices have stopped.
+pub(crate) struct Ending<'a> {
+    pub(crate) checkpoint: Option<Checkpoint>,
+    pub(crate) log: &'a mut EventLog,
+    pub(crate) hellos: &'a [Hello],
+    pub(crate) lost_ranks: &'a [usize],
+    pub(crate) wall_s: f64,
+    pub(crate) metrics: &'a Metrics,
+}
+
+impl Ending<'_> {
+    /// Writes the status and the last event, and returns how the ranks are to exit.
+    pub(crate) fn record(self, outcome: Outcome) -> Result<(), Halt> {
+        let cause = match &outcome {
+            Ok(stop) => stop.as_ref().map(|stop| stop.cause().to_owned()),
+            Err(error) => Some(error.to_string()),
+        };
+        let (state, handed_over) = (state_of(&outcome), outcome == Ok(Some(Stop::HandOver)));
+        let mut lost_hosts: Vec<_> =
+            self.lost_ranks.iter().map(|r| self.hellos[*r].host.clone()).collect();
+        lost_hosts.dedup();
+        let saved = self.checkpoint.as_ref().map_or(0.0, Checkpoint::saved);
+        let end =
+            Status { state, cause: cause.clone(), handed_over, lost_hosts, ..Status::default() };
+        if let Some(Err(why)) = self.checkpoint.map(|checkpoint| checkpoint.close(end)) {
+            console::warning(&format!("cannot write status.json: {why}"));
+        }
+        let mut fields = json!({"state": state, "wall_s": self.wall_s, "metrics": self.metrics});
+        cause.iter().for_each(|cause| fields["cause"] = cause.as_str().into());
+        self.log.record(if handed_over { "job_handed_over" } else { "job_finished" }, fields);
+        match outcome? {
+            None | Some(Stop::HandOver) => Ok(()),
+            Some(stop) => {
+                let share = if saved > 0.0 {
+                    format!(", with {:.1}% saved", 100.0 * saved)
+                } else {
+                    String::new()
+                };
+                console::notice(&format!(
+                    "stopped by {}{share}; the same command continues",
+                    stop.cause()
+                ));
+                Err(Halt::Exit(STOPPED))
+            }
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! The signals that ask a job to save and stop.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use signal_hook::flag;
+
+const NAMES: [(i32, &str); 3] =
+    [(libc::SIGTERM, "SIGTERM"), (libc::SIGINT, "SIGINT"), (libc::SIGUSR1, "SIGUSR1")];
+
+/// One more than the place in `NAMES` of the latest signal.
+static LATEST: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+/// Catches the signals from now on. Call it after `MPI_Init`, which displaces handlers.
+/// A second Ctrl-C still ends the process at once.
+pub(crate) fn catch() {
+    let is_interrupted = Arc::new(AtomicBool::new(false));
+    // These fail only for signals that cannot be caught.
+    let _ = flag::register_conditional_default(libc::SIGINT, Arc::clone(&is_interrupted));
+    let _ = flag::register(libc::SIGINT, is_interrupted);
+    for (place, (signal, _)) in NAMES.iter().enumerate() {
+        let _ = flag::register_usize(*signal, Arc::clone(&LATEST), place + 1);
+    }
+}
+
+/// The name of a signal that has come since the last call.
+pub(crate) fn take() -> Option<&'static str> {
+    LATEST.swap(0, Ordering::Relaxed).checked_sub(1).map(|place| NAMES[place].1)
+}

@@ -1,0 +1,192 @@
+"""`hetrun launch` outlives its mpirun. The hosts here are network namespaces on one machine."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+import uuid
+
+import pytest
+from harness import require, wait_for
+
+OFTEN = ["--checkpoint-interval", "0.1"]
+TRIALS = range(int(os.environ.get("HETRUN_TEST_TRIALS", 3)))
+
+
+def latest_ranks(run, starts):
+    """The ranks' IDs, once the job has been started so many times."""
+    wait_for(lambda: len(run.events("generation_started")) >= starts)
+    return {event["rank"]: event["pid"] for event in run.events("rank_started")}
+
+
+@pytest.mark.parametrize("seed", TRIALS)
+def test_killed_ranks_and_masters_change_no_byte(run, protein, seed):
+    rng = random.Random(f"{run.mpi.name} {seed}")
+    arguments, expected = protein(40_000)
+    division = ["--partition", rng.choice(["both", "input", "output"])]
+    job = run.launch("-n", "3", *OFTEN, "--", *arguments, *division)
+    for starts, victim in enumerate([seed % 3, rng.randrange(3)][: rng.randint(1, 2)], 1):
+        pid = latest_ranks(run, starts)[victim]
+        time.sleep(rng.uniform(0, 0.4))
+        job.signal(pid, rng.choice([signal.SIGKILL, signal.SIGSEGV]))
+    job.finish()
+    assert run.events("job_lost")
+    assert (run.folder / "map.npy").read_bytes() == expected
+    assert sorted(path.name for path in run.folder.iterdir()) == ["events.jsonl", "map.npy"]
+
+
+def test_a_frozen_master_is_replaced(run, protein):
+    arguments, expected = protein(120_000)
+    job = run.launch("-n", "2", *OFTEN, "--heartbeat-timeout", "1.5", "--", *arguments)
+    wait_for(lambda: run.events("checkpoint_saved"))
+    job.signal(latest_ranks(run, 1)[0], signal.SIGSTOP)
+    job.finish()
+    assert run.events("generation_started")[1]["resumed_share"] > 0
+    assert (run.folder / "map.npy").read_bytes() == expected
+
+
+def test_a_launch_out_of_restarts_fails_and_says_so(run, protein):
+    options = ["--max-restarts", "1", "--checkpoint", "saved"]
+    job = run.launch(*options, "--", *protein(120_000)[0])
+    for starts in [1, 2]:
+        job.signal(latest_ranks(run, starts)[1], signal.SIGKILL)
+    assert "out of restarts" in job.finish(1).error()
+    assert run.json("saved/status.json")["state"] == "failed"
+
+
+def test_a_signalled_launch_stops_and_the_same_command_continues(run, protein):
+    arguments, expected = protein(120_000)
+    job = run.launch("--", *arguments)
+    run.await_progress(0.1, job)
+    job.process.send_signal(signal.SIGTERM)
+    job.finish(75)
+    assert "continuing from a checkpoint" in run.launch("--", *arguments).finish().stderr
+    assert (run.folder / "map.npy").read_bytes() == expected
+
+
+def test_no_process_outlives_a_killed_launch(run):
+    job = run.launch("--events", "events.jsonl", "--", "exec", "--", "sleep", "600")
+    wait_for(lambda: run.events("worker_started"))
+    job.process.kill()
+    job.finish(None)
+
+
+@pytest.mark.parametrize(
+    "arguments,cause",
+    [
+        ("-- coulomb missing.pqr", "cannot read missing.pqr"),
+        ("-- coulomb a.pqr --spaceing 1", "--spaceing"),
+        ("--hostfile missing -- coulomb a.pqr", "cannot read missing"),
+        ("-- devices", "launch takes an app"),
+    ],
+)
+def test_bad_input_is_not_tried_again(run, arguments, cause):
+    assert cause in run.launch(*arguments.split()).finish(2).error()
+    assert not list(run.folder.iterdir())
+
+
+class Network:
+    """Hosts 1 to 4 on a switch of their own, with a stand-in for ssh."""
+
+    def __init__(self, run):
+        self.run, self.prefix = run, f"hetrun{uuid.uuid4().hex[:6]}"
+        self.agent = run.folder.parent / "agent"
+        self.agent.write_text(
+            '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\nn=${1##*.}; shift\n'
+            f'exec ip netns exec {self.prefix}$n unshare -u sh -c "hostname h$n; $*"\n'
+        )
+        self.agent.chmod(0o755)
+
+    def ip(self, host, words):
+        subprocess.run(["ip", "-n", f"{self.prefix}{host}", *words.split()], check=True)
+
+    def build(self):
+        for host in range(5):
+            added = subprocess.run(["sh", "-c", 'ip netns add "$0"', f"{self.prefix}{host}"])
+            require(added.returncode == 0, "the right to add network namespaces")
+        self.ip(0, "link add switch up type bridge")
+        for n in range(1, 5):
+            self.ip(0, f"link add port{n} type veth peer name eth0 netns {self.prefix}{n}")
+            self.ip(0, f"link set port{n} master switch up")
+            for words in [
+                f"addr add 10.77.0.{n}/24 dev eth0",
+                "link set eth0 up",
+                "link set lo up",
+            ]:
+                self.ip(n, words)
+
+    def list_hosts(self, *hosts):
+        (self.run.folder / "hosts").write_text("".join(f"10.77.0.{n}\n" for n in hosts))
+
+    def launch(self, *arguments):
+        words = {
+            "openmpi": f"--mca plm_rsh_agent {self.agent} --bind-to none",
+            "mpich": f"-launcher ssh -launcher-exec {self.agent} -iface eth0 -genv UCX_TLS tcp,self",
+        }[self.run.mpi.name].split()
+        on_first = ["ip", "netns", "exec", f"{self.prefix}1", "unshare", "-u"]
+        on_first += ["sh", "-c", 'hostname h1; exec "$@"', "sh"]
+        options = ["--hostfile", "hosts", "--heartbeat-timeout", "3", "--devices", "cpu:1"]
+        options += [f"--mpirun-arg={word}" for word in words]
+        return self.run.launch(*options, *arguments, prefix=on_first)
+
+    def await_job_on(self, *hosts):
+        def is_there():
+            starts = self.run.events("job_launched")
+            has_begun = len(self.run.events("generation_started")) == len(starts) > 0
+            return has_begun and starts[-1]["hosts"] == [f"10.77.0.{n}" for n in hosts]
+
+        wait_for(is_there)
+
+    def cut_off(self, host):
+        self.ip(0, f"link set port{host} down")
+
+    def kill(self, host, job):
+        listing = subprocess.run(
+            ["ip", "netns", "pids", f"{self.prefix}{host}"], capture_output=True
+        )
+        subprocess.run(["ip", "netns", "del", f"{self.prefix}{host}"], check=True)
+        for pid in listing.stdout.split():
+            job.signal(int(pid), signal.SIGKILL)
+
+
+@pytest.fixture
+def network(run):
+    network = Network(run)
+    try:
+        network.build()
+        yield network
+    finally:
+        for host in range(5):
+            subprocess.run(["sh", "-c", 'ip netns del "$0" 2>&-', f"{network.prefix}{host}"])
+
+
+def test_a_host_is_killed_one_is_added_and_one_is_cut_off(run, network, protein):
+    arguments, expected = protein(600_000)
+    network.list_hosts(1, 2, 3)
+    job = network.launch("--max-restarts", "2", *OFTEN, "--", *arguments)
+    wait_for(lambda: run.events("checkpoint_saved"))
+    network.kill(3, job)
+    network.await_job_on(1, 2)
+    network.list_hosts(1, 2, 3, 4)
+    network.await_job_on(1, 2, 4)
+    network.cut_off(2)
+    network.await_job_on(1, 4)
+    job.finish()
+    assert [start["planned"] for start in run.events("job_launched")] == [False, False, True, False]
+    assert [event["name"] for event in run.events("host_excluded")] == ["10.77.0.3", "10.77.0.2"]
+    assert (run.folder / "map.npy").read_bytes() == expected
+
+
+def test_exec_follows_the_hosts_without_using_a_restart(run, network):
+    script = 'echo $RANK/$WORLD_SIZE $GROUP_RANK $TORCHELASTIC_RESTART_COUNT $MASTER_ADDR >>"$0"'
+    script += "; test $WORLD_SIZE = 2 || exec sleep 600"
+    network.list_hosts(1, 2, 3)
+    options = ["--max-restarts", "0", "--events", "events.jsonl"]
+    job = network.launch(*options, "--", "exec", "--", "sh", "-c", script, run.folder / "seen")
+    wait_for(lambda: len(run.events("worker_started")) == 3)
+    network.list_hosts(1, 3)
+    job.finish()
+    seen = ["0/2 0", "0/3 0", "1/2 1", "1/3 1", "2/3 2"]
+    lines = sorted((run.folder / "seen").read_text().splitlines())
+    assert lines == [f"{line} 0 10.77.0.1" for line in seen]
