@@ -21,7 +21,7 @@ def status(run):
 
 
 def sums(run):
-    return sorted(run.folder.glob("saved/*/*.sum"))
+    return sorted(run.folder.glob("saved/*/g*.sum"))
 
 
 def contents(run):

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from harness import wait_for
@@ -40,15 +41,15 @@ def test_nan_is_flagged_in_a_reproducible_sum(run_once):
 
 @pytest.mark.parametrize("victim", ["mpirun", "master", "rank"])
 def test_no_process_outlives_a_kill(run, victim):
-    shared_before = set(os.listdir("/dev/shm"))
     job = run.start_triangle(*LONG, "--devices", "cpu:1,cpu:1", ranks=3)
     wait_for(lambda: len(run.events("worker_started")) == 2)
     ranks = [event["pid"] for event in run.events("rank_started")]
+    mapped = [line.split()[-1] for line in Path(f"/proc/{ranks[1]}/maps").read_text().splitlines()]
     os.kill(
         {"mpirun": job.process.pid, "master": ranks[0], "rank": ranks[2]}[victim], signal.SIGKILL
     )
     job.finish(None, timeout=20)
-    assert set(os.listdir("/dev/shm")) <= shared_before
+    assert not [path for path in mapped if path.startswith("/dev/shm") and os.path.exists(path)]
 
 
 def test_a_silent_rank_ends_the_job(run):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 from harness import require, wait_for
@@ -122,7 +123,8 @@ class Network:
     def launch(self, *arguments):
         words = {
             "openmpi": f"--mca plm_rsh_agent {self.agent} --bind-to none",
-            "mpich": f"-launcher ssh -launcher-exec {self.agent} -iface eth0 -genv UCX_TLS tcp,self",
+            "mpich": f"-launcher ssh -launcher-exec {self.agent} -iface eth0 "
+            "-genv UCX_TLS tcp,self",
         }[self.run.mpi.name].split()
         on_first = ["ip", "netns", "exec", f"{self.prefix}1", "unshare", "-u"]
         on_first += ["sh", "-c", 'hostname h1; exec "$@"', "sh"]
@@ -172,6 +174,11 @@ def test_a_host_is_killed_one_is_added_and_one_is_cut_off(run, network, protein)
     network.await_job_on(1, 2, 4)
     network.cut_off(2)
     network.await_job_on(1, 4)
+    job.process.wait(120)
+    # Open MPI's own daemon waits on the cut-off host for its network to come back.
+    for pid in job.pids():
+        if Path(f"/proc/{pid}/comm").read_text() == "orted\n":
+            job.signal(pid, signal.SIGKILL)
     job.finish()
     assert [start["planned"] for start in run.events("job_launched")] == [False, False, True, False]
     assert [event["name"] for event in run.events("host_excluded")] == ["10.77.0.3", "10.77.0.2"]

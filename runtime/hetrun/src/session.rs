@@ -26,8 +26,14 @@ pub fn main<C: Parser>(dispatch: impl FnOnce(C, Session) -> ExitCode) -> ExitCod
     let started = Instant::now();
     // SAFETY: the caller has started no other thread.
     unsafe { hetrun_device::skip_io_devices() };
-    // SAFETY: no handler is installed. A write past `ulimit -f` now fails in place of killing.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    // SAFETY: no handler is installed.
+    unsafe {
+        // A write past `ulimit -f` now fails in place of killing.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        // Rust's own handler would swallow the first of these that another process sends.
+        libc::signal(libc::SIGSEGV, libc::SIG_DFL);
+        libc::signal(libc::SIGBUS, libc::SIG_DFL);
+    }
     if let Some(worker) = Worker::attach() {
         return dispatch(C::parse(), Session(Role::Worker(worker)));
     }
@@ -131,7 +137,7 @@ impl Rank {
             signals::catch();
         }
         let outcome = self.agree(must_agree).and_then(|()| {
-            self.comm.set_heartbeat_timeout(options.heartbeat_timeout);
+            self.comm.settle(options.heartbeat_timeout);
             part(&mut self)
         });
         leave(self.comm, outcome)

@@ -95,8 +95,10 @@ impl Comm {
         self.rank == 0
     }
 
-    pub(crate) fn set_heartbeat_timeout(&mut self, timeout_s: f64) {
-        self.pulse.timeout_s = timeout_s;
+    /// Call this once every rank is known to have started.
+    pub(crate) fn settle(&mut self, heartbeat_timeout_s: f64) {
+        self.pulse.timeout_s = heartbeat_timeout_s;
+        self.world.iter_mut().for_each(World::unlink_segments);
     }
 
     /// The ranks that have gone silent. Nothing is sent to them or awaited from them any more.

@@ -81,6 +81,8 @@ impl<T> Drop for Pending<T> {
 pub(super) struct World {
     communicator: SimpleCommunicator,
     sends: Vec<Pending<u8>>,
+    /// The files of Open MPI's whose names this rank has removed.
+    unlinked: Vec<String>,
     /// Dropping this finalises MPI, which waits for every rank. Only `finish` may do that.
     universe: std::mem::ManuallyDrop<Universe>,
 }
@@ -102,6 +104,7 @@ impl World {
         Ok(Self {
             communicator,
             sends: Vec::new(),
+            unlinked: Vec::new(),
             universe: std::mem::ManuallyDrop::new(universe),
         })
     }
@@ -119,6 +122,19 @@ impl World {
         let text = mpi::environment::library_version().unwrap_or_default();
         let words = text.split(['\n', ',']).next().unwrap_or_default().split_whitespace();
         words.filter(|word| *word != "Version:").collect::<Vec<_>>().join(" ")
+    }
+
+    /// Open MPI leaves its shared memory in `/dev/shm` when a job is killed. Once all ranks have
+    /// mapped it, it needs no names, and without them it goes with the last rank.
+    pub(super) fn unlink_segments(&mut self) {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+        let is_segment = |path: &&str| {
+            ["/dev/shm/vader_segment.", "/dev/shm/sm_segment."].iter().any(|p| path.starts_with(p))
+        };
+        let paths =
+            maps.lines().filter_map(|line| line.split_whitespace().last()).filter(is_segment);
+        self.unlinked =
+            paths.filter(|path| std::fs::remove_file(path).is_ok()).map(String::from).collect();
     }
 
     pub(super) fn send(&mut self, rank: usize, bytes: Vec<u8>) {
@@ -165,6 +181,8 @@ impl World {
 
     /// Finalises MPI. Every rank must call this, with no operation in flight.
     pub(super) fn finish(self) {
+        // Open MPI complains if it finds no name to remove.
+        self.unlinked.iter().for_each(|path| drop(std::fs::File::create_new(path)));
         give_up_after(300);
         drop(std::mem::ManuallyDrop::into_inner(self.universe));
         give_up_after(0);

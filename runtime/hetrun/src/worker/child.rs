@@ -57,13 +57,8 @@ impl Worker {
         // When memory runs out, the kernel should pick a worker and not its rank.
         let _ = fs::write("/proc/self/oom_score_adj", "1000");
         let _ = rustix::thread::set_name(c"hetrun-worker");
-        // SAFETY: no handler is installed. Rust's own would swallow the first of these signals
-        // that another process sends, and a background group may not write to a terminal.
-        unsafe {
-            libc::signal(libc::SIGSEGV, libc::SIG_DFL);
-            libc::signal(libc::SIGBUS, libc::SIG_DFL);
-            libc::signal(libc::SIGTTOU, libc::SIG_IGN);
-        }
+        // SAFETY: no handler is installed. A background group may now write to the terminal.
+        unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
         let channel = Channel::take_stdin()?;
         let for_panics = channel.try_clone()?;
         std::panic::set_hook(Box::new(move |panic| fail(&for_panics, &describe_panic(panic))));
