@@ -6,6 +6,7 @@ from pathlib import Path
 
 import balance
 import overhead
+import recovery
 import speed
 from common import ROOT, WORK, Bench
 
@@ -13,6 +14,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "speed": speed.run,
     "balance": balance.run,
     "overhead": overhead.run,
+    "recovery": recovery.run,
+    "checkpoints": recovery.run_checkpoints,
 }
 
 
