@@ -58,7 +58,8 @@ def group_restart_s(launcher: list[str]) -> float:
     """From the kill of one worker until both of the next group have started."""
     starts = WORK / "starts.txt"
     starts.write_text("")
-    script = 'echo $$ $(date +%s.%N) >>starts.txt; test "$TORCHELASTIC_RESTART_COUNT" = 1 || exec sleep 60'
+    script = "echo $$ $(date +%s.%N) >>starts.txt; "
+    script += 'test "$TORCHELASTIC_RESTART_COUNT" = 1 || exec sleep 60'
     job = start([*launcher, "sh", "-c", script])
     while len(lines := starts.read_text().splitlines()) < 2 and job.poll() is None:
         time.sleep(0.01)

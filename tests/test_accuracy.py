@@ -164,5 +164,5 @@ def test_an_output_above_two_gibibytes(run):
     free = run("devices", "--json").stdout.split('"free_memory_bytes": ')[1].split(",")[0]
     require(int(free) > 3e9, "3 GB of free memory")
     outputs = 2**28 + 3
-    job = run.triangle("--items", "2", "--outputs", outputs, "--partition", "output", ranks=2)
+    job = run.triangle("--items", "2", "--outputs", outputs, "--partition", "output", ranks=3)
     assert f"checked: {outputs}" in job.stdout

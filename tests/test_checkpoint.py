@@ -169,7 +169,8 @@ def test_files_are_merged_and_pruned_but_no_others_are_touched(run_once):
 
 
 def test_someone_elses_status_file_is_not_overwritten(run_once):
-    (run_once.folder / "status.json").write_text('{"mine": 1}')
+    (run_once.folder / "generation-000001").mkdir()
+    (run_once.folder / "status.json").write_text('{"generation": 7}')
     assert "is not hetrun's" in run_once.triangle("--checkpoint", ".", code=2).error()
 
 

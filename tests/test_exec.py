@@ -105,3 +105,9 @@ def test_a_pytorch_script_survives_a_killed_worker(run):
     assert job.signal(run.events("worker_started")[1]["pid"], signal.SIGKILL)
     assert job.finish().stdout.endswith(": y = 3.000 x + 2.000\n")
     assert "from step 0:" not in job.stdout and len(run.events("group_restarted")) == 1
+
+
+def test_a_program_that_ignores_sigterm_still_ends_within_the_walltime(run_once):
+    options = ["--checkpoint", "saved", "--walltime", "3", *shell("trap '' TERM; sleep 600")]
+    run_once("exec", *TWO, *options, code=75)
+    assert run_once.json("report.json")["wall_s"] < 5

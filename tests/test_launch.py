@@ -197,3 +197,32 @@ def test_exec_follows_the_hosts_without_using_a_restart(run, network):
     seen = ["0/2 0", "0/3 0", "1/2 1", "1/3 1", "2/3 2"]
     lines = sorted((run.folder / "seen").read_text().splitlines())
     assert lines == [f"{line} 0 10.77.0.1" for line in seen]
+
+
+def test_a_signal_just_after_a_hand_over_stops_the_new_job(run):
+    """The launch sleeps through the hand-over, and so meets it and the signal together."""
+    (run.folder / "hosts").write_text("localhost:1\n")
+    script = "test $TORCHELASTIC_RESTART_COUNT = 1 && exec sleep 600"
+    options = ["--hostfile", "hosts", "--devices", "cpu:1", "--events", "events.jsonl"]
+    job = run.launch(*options, "--checkpoint", "saved", "--", "exec", "--", "sh", "-c", script)
+    wait_for(lambda: run.events("group_restarted"))
+    (run.folder / "hosts").write_text("localhost:2\n")
+    wait_for(lambda: len(run.events("job_launched")) == 2)
+    job.process.send_signal(signal.SIGSTOP)
+    starts = wait_for(lambda: run.events("worker_started")[2:])
+    job.process.send_signal(signal.SIGTERM)
+    job.process.send_signal(signal.SIGCONT)
+    assert "stopped by SIGTERM" in job.finish(75).stderr
+    assert starts[0]["restarts"] == 1 and run.json("saved/status.json")["state"] == "stopped"
+
+
+def test_a_launch_waits_while_there_are_too_few_hosts(run, protein):
+    arguments, expected = protein(240_000)
+    (run.folder / "hosts").write_text("localhost\n")
+    job = run.launch("--hostfile", "hosts", "--max-restarts", "0", "--", *arguments)
+    run.await_progress(0.05, job)
+    (run.folder / "hosts").write_text("")
+    wait_for(lambda: "0 healthy hosts of 1" in job.stderr)
+    (run.folder / "hosts").write_text("localhost slots=2\n")
+    assert "continuing from a checkpoint" in job.finish().stderr
+    assert (run.folder / "map.npy").read_bytes() == expected

@@ -60,6 +60,12 @@ fn names_in(folder: &Path) -> Vec<String> {
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
+/// Whether hetrun made this generation's folder, and not just someone who chose the same name.
+pub(super) fn is_own(root: &Path, generation: u64) -> bool {
+    let names = names_in(&generation_folder(root, generation));
+    names.iter().any(|name| is_sum_name(name) || lease::NAMES.contains(&name.as_str()))
+}
+
 /// Removes a generation's sums. Anything with a name that hetrun does not give stays.
 pub(super) fn remove_sums(folder: &Path) {
     let is_temporary = |name: &str| name.starts_with(".hetrun-") && name.ends_with(".tmp");
@@ -203,9 +209,11 @@ impl Folder for Disk<'_> {
 
     fn remove(&mut self, generation: u64) {
         let folder = generation_folder(self.root, generation);
-        remove_sums(&folder);
-        for name in [MANIFEST].iter().chain(&lease::NAMES) {
-            let _ = fs::remove_file(folder.join(name));
+        if is_own(self.root, generation) || self.has_manifest(generation) {
+            remove_sums(&folder);
+            for name in [MANIFEST].iter().chain(&lease::NAMES) {
+                let _ = fs::remove_file(folder.join(name));
+            }
         }
         // This fails, as it should, if the user has put something there.
         let _ = fs::remove_dir(folder);

@@ -24,7 +24,9 @@ const HEARTBEAT: &str = "heartbeat";
 const RELEASED: &str = "released";
 /// Created by a job that is ready to replace the running one.
 const HAND_OVER: &str = "hand-over";
-pub(super) const NAMES: [&str; 3] = [HEARTBEAT, RELEASED, HAND_OVER];
+/// Created by `hetrun launch` to stop its job.
+const PAUSE: &str = "pause";
+pub(super) const NAMES: [&str; 4] = [HEARTBEAT, RELEASED, HAND_OVER, PAUSE];
 const STOP: &str = "stop";
 
 /// How often the stop file is looked for, and how many looks there are to a beat.
@@ -85,12 +87,13 @@ pub(crate) fn revoke(root: &Path) {
     }
 }
 
-/// Asks the job in `root` to save and stop.
-pub(crate) fn request_stop(root: &Path) -> io::Result<()> {
-    File::create(root.join(STOP)).map(drop)
+/// Asks the newest generation's job to save and stop, on behalf of `hetrun launch`.
+pub(crate) fn request_pause(root: &Path) -> io::Result<()> {
+    let newest = *generations(root).last().ok_or(io::ErrorKind::NotFound)?;
+    File::create(generation_folder(root, newest).join(PAUSE)).map(drop)
 }
 
-/// Removes a request that no job has seen, and tells whether there was one.
+/// Removes the stop file, and tells whether there was one.
 pub(crate) fn take_stop_request(root: &Path) -> bool {
     fs::remove_file(root.join(STOP)).is_ok()
 }
@@ -126,6 +129,7 @@ pub(super) fn await_end(folder: &Path, takes_over: bool) -> Result<Option<Beat>,
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Notice {
     StopFile,
+    Pause,
     HandOver,
     /// The lease lapsed, and another job has begun a generation.
     Fenced,
@@ -152,7 +156,7 @@ impl Lease {
             Beat { version: VERSION, count: 0, host, pid, pid_space: pid_space(), saved: 0.0 };
         // On a full disk the job goes on without a lease.
         let _ = File::create(folder.join(HEARTBEAT)).and_then(|file| beat.write(file));
-        let notice = take_stop_request(&root).then_some(Notice::StopFile);
+        let notice = root.join(STOP).is_file().then_some(Notice::StopFile);
         let shared = Arc::new(Mutex::new(Shared { beat, notice }));
         let (end, ended) = mpsc::channel();
         let (own, own_folder) = (Arc::clone(&shared), folder.clone());
@@ -173,7 +177,9 @@ impl Lease {
                     Notice::Fenced
                 } else if own_folder.join(HAND_OVER).exists() {
                     Notice::HandOver
-                } else if take_stop_request(&root) {
+                } else if own_folder.join(PAUSE).exists() {
+                    Notice::Pause
+                } else if root.join(STOP).is_file() {
                     Notice::StopFile
                 } else {
                     continue;

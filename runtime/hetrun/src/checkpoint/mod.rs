@@ -41,7 +41,10 @@ pub(crate) const STOPPED: u8 = 75;
 /// Refuses a folder that is not this job's, and changes nothing. Returns the axis of its sums.
 pub(crate) fn examine(root: &Path, job: &Identity) -> Result<Option<Axis>, Error> {
     let status = root.join(status::NAME);
-    if status.exists() && Status::read(root).is_none() && folder::generations(root).is_empty() {
+    if status.exists()
+        && Status::read(root).is_none()
+        && !folder::generations(root).into_iter().any(|generation| folder::is_own(root, generation))
+    {
         let status = status.display();
         return Err(Error::input(format!(
             "{status} is not hetrun's; give --checkpoint a folder of its own"
@@ -107,8 +110,18 @@ impl Checkpoint {
         }
         lease.set_saved(saved);
         let attempt = options.attempt.as_ref().map(|attempt| attempt.id.clone());
-        let mut status =
-            Status { generation, saved, master_host: survey::host(), attempt, ..Status::default() };
+        let restarts = options
+            .attempt
+            .as_ref()
+            .map_or(0, |attempt| attempt.restarts_after(Status::read(&root)));
+        let mut status = Status {
+            generation,
+            saved,
+            master_host: survey::host(),
+            attempt,
+            restarts,
+            ..Status::default()
+        };
         if let Err(cause) = status.write(&root) {
             warnings.push(format!("cannot write {}: {cause}", root.join(status::NAME).display()));
         }
@@ -135,6 +148,16 @@ impl Checkpoint {
 
     pub(crate) fn generation(&self) -> u64 {
         self.status.generation
+    }
+
+    pub(crate) fn restarts(&self) -> u32 {
+        self.status.restarts
+    }
+
+    /// Changes the status while the job runs. It is written again at the end, so this may fail.
+    pub(crate) fn announce(&mut self, change: impl FnOnce(&mut Status)) {
+        change(&mut self.status);
+        let _ = self.status.write(&self.root);
     }
 
     pub(crate) fn destination(&self) -> Destination {
@@ -174,6 +197,10 @@ impl Checkpoint {
             self.lease.set_saved(0.0);
         }
         self.status = Status { state, cause, handed_over, lost_hosts, ..self.status };
+        // The request stays until it has been met, so that a crash meanwhile cannot lose it.
+        if !handed_over && state != State::Failed {
+            lease::take_stop_request(&self.root);
+        }
         self.status.write(&self.root)?;
         if state == State::Done {
             folder::remove_sums(&generation_folder(&self.root, self.status.generation));
@@ -205,6 +232,15 @@ fn claim_generation(root: &Path, takes_over: bool) -> Result<(u64, f64), Halt> {
         let generation = newest.map_or(1, |newest| newest.saturating_add(1));
         match fs::create_dir(generation_folder(root, generation)) {
             Ok(()) => return Ok((generation, saved)),
+            // The job can still inherit, and every save will warn.
+            Err(cause)
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+                ) =>
+            {
+                return Ok((generation, saved));
+            }
             // Another job was quicker, and is looked at in the next pass.
             Err(cause)
                 if cause.kind() == io::ErrorKind::AlreadyExists && Some(generation) != newest => {}

@@ -34,13 +34,15 @@ pub(crate) struct Status {
     pub(crate) lost_hosts: Vec<String>,
     /// The start by `hetrun launch` that wrote this.
     pub(crate) attempt: Option<String>,
+    /// The restarts of the launch, and under `exec` those of the group as well.
+    pub(crate) restarts: u32,
 }
 
 impl Status {
     pub(crate) fn read(root: &Path) -> Option<Self> {
         let status: Self =
             serde_json::from_reader(super::open_regular(&root.join(NAME)).ok()?).ok()?;
-        (status.generation > 0).then_some(status)
+        (status.version > 0 && !status.master_host.is_empty()).then_some(status)
     }
 
     pub(crate) fn write(&mut self, root: &Path) -> io::Result<()> {

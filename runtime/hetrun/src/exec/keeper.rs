@@ -3,13 +3,13 @@
 //! A program may start others, which may leave its process group. The keeper adopts them all. When
 //! the program ends, when its rank says so, or when its rank has died, it ends every one of them.
 
+use std::env;
 use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{self, Pid, Signal, WaitOptions};
@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::worker::channel::Channel;
 use crate::worker::death::{self, Death};
+use crate::worker::family::{adopt_orphans, signal_descendants};
 use crate::worker::logs::Logs;
 use crate::worker::{Order, Reply};
 
@@ -47,7 +48,7 @@ pub(crate) fn keep(channel: &Channel, first: Program) -> ! {
     let serve = || {
         // This process must outlive its rank, to clean up.
         process::set_parent_process_death_signal(None)?;
-        process::set_child_subreaper(Some(process::getpid()))?;
+        adopt_orphans()?;
         let (child_ends, writer) = UnixStream::pair()?;
         signal_hook::low_level::pipe::register(libc::SIGCHLD, writer)?;
         child_ends.set_nonblocking(true)?;
@@ -79,8 +80,11 @@ impl Keeper<'_> {
             }
             if self.sleep(None, true) {
                 // The only order that comes now is to end the program.
-                self.channel.receive::<Order>()?;
-                break self.end_all(GRACE, Some(pid));
+                let grace = match self.channel.receive()?.0 {
+                    Order::EndProgram(grace) => grace,
+                    _ => GRACE,
+                };
+                break self.end_all(grace, Some(pid));
             }
         };
         self.end_all(ORPHAN_GRACE, None);
@@ -163,29 +167,5 @@ fn reap(main: Option<Pid>) -> (Option<ExitStatus>, bool) {
             Ok(None) => return (found, true),
             Err(_) => return (found, false),
         }
-    }
-}
-
-fn signal_descendants(signals: &[Signal]) {
-    let mut family = vec![process::getpid()];
-    let mut next = 0;
-    while let Some(parent) = family.get(next) {
-        let tasks = fs::read_dir(format!("/proc/{}/task", parent.as_raw_pid()))
-            .into_iter()
-            .flatten()
-            .flatten();
-        let lists: Vec<String> = tasks
-            .filter_map(|task| fs::read_to_string(task.path().join("children")).ok())
-            .collect();
-        family.extend(
-            lists
-                .iter()
-                .flat_map(|l| l.split_whitespace())
-                .filter_map(|p| Pid::from_raw(p.parse().ok()?)),
-        );
-        next += 1;
-    }
-    for (pid, signal) in family[1..].iter().flat_map(|pid| signals.iter().map(move |s| (pid, s))) {
-        let _ = process::kill_process(*pid, *signal);
     }
 }

@@ -1,7 +1,7 @@
 //! The master under `exec`: the rendezvous, the restarts and the exit barrier.
 
 use std::hash::{BuildHasher, RandomState};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hetrun_core::WorkerState;
 use hetrun_core::group::{Group, Places, Turn, assign_places};
@@ -9,9 +9,10 @@ use hetrun_device::{Api, VISIBLE_DEVICES};
 use serde::Serialize;
 use serde_json::json;
 
+use super::keeper::GRACE;
 use super::team::Team;
 use super::{Command, Endpoint, ExecOptions, Member, Report};
-use crate::checkpoint::{self, Checkpoint, Identity};
+use crate::checkpoint::{self, Checkpoint, Identity, State};
 use crate::clock::Clock;
 use crate::comm::Comm;
 use crate::comm::packet::{Down, Failure, Up};
@@ -72,11 +73,11 @@ pub(super) fn run(
     options.checkpoint.as_ref().map(|root| checkpoint::examine(root, &identity)).transpose()?;
 
     Logs::check(options)?;
-    let checkpoint = master::claim(comm, &identity, None, options)?;
+    let mut checkpoint = master::claim(comm, &identity, None, options)?;
     let log = master::open_log(options, hellos)?;
     cluster.warnings.iter().for_each(|warning| console::warning(warning));
     let entries = enrol(comm, &cluster, &roles, options);
-    let restarts = options.attempt.as_ref().map_or(0, |attempt| attempt.restarts);
+    let restarts = checkpoint.as_ref().map_or(0, Checkpoint::restarts);
     let group = Group::new(entries.len(), restarts, options.max_restarts, exec.exit_timeout);
     let mut leader = Leader {
         comm,
@@ -88,8 +89,15 @@ pub(super) fn run(
         signal: None,
         lost_s: 0.0,
     };
-    let outcome = leader.supervise(checkpoint.as_ref(), &Deadline::new(options, *started, 0.0));
-    let cleared = leader.clear();
+    let deadline = Deadline::new(options, *started, GRACE.as_secs_f64());
+    let outcome = leader.supervise(checkpoint.as_mut(), &deadline);
+    // `mpirun` may kill this rank before the programs have gone, and there is nothing to save.
+    if let (Ok(Some(Stop::Signal(name))), Some(checkpoint)) = (&outcome, &mut checkpoint) {
+        checkpoint
+            .announce(|status| (status.state, status.cause) = (State::Stopped, Some(name.clone())));
+    }
+    let cleared = leader
+        .clear(Duration::from_secs_f64((deadline.left_s() / 2.0).clamp(0.0, GRACE.as_secs_f64())));
     let mut outcome = outcome.and_then(|stop| cleared.map(|_| stop));
 
     let (state, wall_s) = (state_of(&outcome), started.elapsed().as_secs_f64());
@@ -167,7 +175,11 @@ fn visible_gpus(node: &[Placed]) -> Option<String> {
 }
 
 impl Leader<'_, '_> {
-    fn supervise(&mut self, checkpoint: Option<&Checkpoint>, deadline: &Deadline) -> Outcome {
+    fn supervise(
+        &mut self,
+        mut checkpoint: Option<&mut Checkpoint>,
+        deadline: &Deadline,
+    ) -> Outcome {
         self.start()?;
         loop {
             let mut turn = self.group.handle_time(self.clock.now_s());
@@ -186,7 +198,8 @@ impl Leader<'_, '_> {
                     );
                 }
             }
-            let stop = self.signal.take().map(Stop::Signal).or(deadline.check(checkpoint)?);
+            let stop =
+                self.signal.take().map(Stop::Signal).or(deadline.check(checkpoint.as_deref())?);
             match turn {
                 Some(Turn::Succeed) => return Ok(None),
                 _ if stop.is_some() => return Ok(stop),
@@ -195,6 +208,10 @@ impl Leader<'_, '_> {
                     console::warning(&format!("{latest}; restart {restarts} of the group"));
                     self.start()?;
                     self.lost_s += failed.elapsed().as_secs_f64();
+                    self.team.step(self.comm)?;
+                    checkpoint
+                        .iter_mut()
+                        .for_each(|own| own.announce(|status| status.restarts = restarts));
                     self.log.record(
                         "group_restarted",
                         json!({"restarts": restarts, "duration_s": failed.elapsed().as_secs_f64()}),
@@ -223,15 +240,15 @@ impl Leader<'_, '_> {
 
     /// No program of an attempt starts before all those of the last have gone.
     fn start(&mut self) -> Result<(), Error> {
-        let endpoint = self.clear()?.expect("the rank of worker 0 names one");
+        let endpoint = self.clear(GRACE)?.ok_or(Error::failure("the rank of worker 0 is lost"))?;
         let attempt = self.group.restarts();
         self.comm
             .send_to_all(|| Down::Exec(Command::Start { attempt, endpoint: endpoint.clone() }));
         Ok(())
     }
 
-    fn clear(&mut self) -> Result<Option<Endpoint>, Error> {
-        self.comm.send_to_all(|| Down::Exec(Command::Clear));
+    fn clear(&mut self, grace: Duration) -> Result<Option<Endpoint>, Error> {
+        self.comm.send_to_all(|| Down::Exec(Command::Clear(grace)));
         // A rank that has failed waits for the job's end, and answers nothing.
         let (mut missing, mut fresh) = (self.comm.size() - self.comm.lost().len(), None);
         while missing > 0 && !self.comm.has_failed_rank() {

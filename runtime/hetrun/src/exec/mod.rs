@@ -64,8 +64,8 @@ pub(crate) enum Command {
         members: Vec<Member>,
         is_one_node: bool,
     },
-    /// End the programs, and answer with [`Report::Clear`].
-    Clear,
+    /// End the programs within this time, and answer with [`Report::Clear`].
+    Clear(std::time::Duration),
     Start {
         attempt: u32,
         endpoint: Endpoint,

@@ -115,9 +115,9 @@ impl<'a> Team<'a> {
                 };
                 self.slots = members.into_iter().map(slot).collect();
             }
-            Command::Clear => {
+            Command::Clear(grace) => {
                 self.is_clearing = true;
-                self.end_programs();
+                self.end_programs(grace);
             }
             Command::Start { attempt, endpoint } => {
                 self.attempt = attempt;
@@ -223,16 +223,17 @@ impl<'a> Team<'a> {
         comm.send_up(Up::Exec(Report::Ended { attempt: self.attempt, worker: *worker, failure }));
     }
 
-    fn end_programs(&self) {
+    fn end_programs(&self, grace: Duration) {
         let busy = self.slots.iter().filter(|slot| slot.is_busy);
-        busy.flat_map(|slot| &slot.keeper).for_each(|keeper| keeper.order(&Order::EndProgram, &[]));
+        busy.flat_map(|slot| &slot.keeper)
+            .for_each(|keeper| keeper.order(&Order::EndProgram(grace), &[]));
     }
 }
 
 impl Drop for Team<'_> {
     /// Dropping a keeper kills it, so it must have finished its work first.
     fn drop(&mut self) {
-        self.end_programs();
+        self.end_programs(GRACE);
         for keeper in
             self.slots.iter_mut().filter(|slot| slot.is_busy).flat_map(|slot| &mut slot.keeper)
         {

@@ -4,6 +4,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::checkpoint::{State, Status};
+
 #[derive(Clone, Debug)]
 pub(crate) struct Attempt {
     /// The launch's own name, a dash, and the number of this start.
@@ -17,6 +19,17 @@ pub(crate) struct Attempt {
 }
 
 impl Attempt {
+    /// The restart count with which this job begins, given the status that it finds.
+    pub(crate) fn restarts_after(&self, earlier: Option<Status>) -> u32 {
+        let is_own = |status: &Status| {
+            status.attempt.as_ref().is_some_and(|id| id.starts_with(self.launch_id()))
+        };
+        let was_planned = |status: &Status| self.takes_over || status.state == State::Stopped;
+        let carried =
+            earlier.filter(is_own).map(|status| status.restarts + u32::from(!was_planned(&status)));
+        carried.unwrap_or(0).max(self.restarts)
+    }
+
     pub(crate) fn launch_id(&self) -> &str {
         self.id.split('-').next().unwrap_or_default()
     }

@@ -83,15 +83,28 @@ impl Job {
             State::Stopped => Fate::Over(STOPPED),
             State::Failed => Fate::Over(code.filter(|code| *code == 2).map_or(1, |_| 2)),
             State::Done => Fate::Over(0),
-            State::Running => return self.judge_running(code, timeouts, now_s),
+            State::Running => return self.judge_running(root, code, timeouts, now_s),
         };
         (code.is_some() || now_s > *self.ended_s.get_or_insert(now_s) + LINGER_S).then_some(fate)
     }
 
-    fn judge_running(&self, code: Option<i32>, timeouts: Timeouts, now_s: f64) -> Option<Fate> {
+    fn judge_running(
+        &self,
+        root: &Path,
+        code: Option<i32>,
+        timeouts: Timeouts,
+        now_s: f64,
+    ) -> Option<Fate> {
         let silent_s = now_s - self.alive_s;
+        let is_replaced = Status::read(root).is_some_and(|status| {
+            Some(status.generation) > self.generation_before
+                && status.attempt.as_ref() != Some(&self.id)
+        });
         let cause = match code {
-            Some(code @ (0 | 75)) => return Some(Fate::Over(code as u8)),
+            // It could not write its status. But a job that was replaced exits with 0 as well.
+            Some(code @ (0 | 75)) if self.has_started && !is_replaced => {
+                return Some(Fate::Over(code as u8));
+            }
             // Some launchers also exit with 2 when a rank dies of SIGINT.
             Some(2) if !self.has_started => return Some(Fate::Over(2)),
             Some(code) => format!("mpirun exited with {code}"),

@@ -16,6 +16,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use rustix::process::Signal;
 use serde_json::json;
 
 pub(crate) use self::attempt::Attempt;
@@ -27,6 +28,7 @@ use crate::clock::Clock;
 use crate::error::{Halt, cannot};
 use crate::view::events::EventLog;
 use crate::view::{console, format};
+use crate::worker::family;
 use crate::{Error, RunOptions, options, signals};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -80,7 +82,8 @@ struct Launch<'a> {
     clock: Clock,
     starts: u32,
     restarts: u32,
-    is_stopping: bool,
+    /// Why the launch is to end with a checkpoint.
+    stop_cause: Option<&'static str>,
     /// Jobs that have been replaced, each with the time by which it must have gone.
     leaving: Vec<(Job, f64)>,
 }
@@ -118,6 +121,7 @@ pub(crate) fn run(
     if options.checkpoint.is_none() {
         signals::catch();
     }
+    family::adopt_orphans().map_err(cannot("watch over child processes"))?;
     let id = format!("{:016x}", RandomState::new().hash_one(()));
     let (started, clock, leaving) = (Instant::now(), Clock::start(), Vec::new());
     let mut launch = Launch {
@@ -133,7 +137,7 @@ pub(crate) fn run(
         clock,
         starts: 0,
         restarts: 0,
-        is_stopping: false,
+        stop_cause: None,
         leaving,
     };
     let outcome = launch.see_through();
@@ -155,6 +159,9 @@ impl Launch<'_> {
             let (status, has_started, code) =
                 (job.status(&self.root), job.has_started, job.mpirun.poll());
             drop(job);
+            // An `mpirun` that is ended while it starts may leave ranks behind, which never end.
+            self.leaving.clear();
+            family::signal_descendants(&[Signal::KILL]);
             // Unless another job has moved in, the lease is that of the one that was just ended.
             if status
                 .as_ref()
@@ -162,7 +169,7 @@ impl Launch<'_> {
             {
                 lease::revoke(&self.root);
             }
-            let Some(cause) = cause.filter(|_| !self.is_stopping) else { continue };
+            let Some(cause) = cause.filter(|_| self.stop_cause.is_none()) else { continue };
             if self.starts == 1 && !has_started && code == Some(1) {
                 return Err(Error::failure("mpirun could not start the job"));
             }
@@ -200,11 +207,13 @@ impl Launch<'_> {
         loop {
             let is_late =
                 self.options.walltime.is_some_and(|s| self.started.elapsed().as_secs_f64() > s);
-            if self.is_stopping
-                || is_late
-                || signals::take().is_some()
-                || lease::take_stop_request(&self.root)
-            {
+            let is_asked = || lease::take_stop_request(&self.root).then_some("the stop file");
+            self.stop_cause = self
+                .stop_cause
+                .or_else(signals::take)
+                .or_else(is_asked)
+                .or(is_late.then_some("the walltime"));
+            if self.stop_cause.is_some() {
                 return Ok(None);
             }
             let have = match self.allocation() {
@@ -259,12 +268,6 @@ impl Launch<'_> {
             thread::sleep(POLL_INTERVAL);
             let now_s = self.clock.now_s();
             self.leaving.retain(|(old, by_s)| old.mpirun.poll().is_none() && now_s < *by_s);
-            if signals::take().is_some() {
-                (self.is_stopping, successor) = (true, None);
-                if !job.has_started || lease::request_stop(&self.root).is_err() {
-                    return Ok(None);
-                }
-            }
             let fate = job.poll(&self.root, timeouts, now_s);
             if let Some(next) = &successor {
                 // Until the successor has written its status, this one's own may still be read.
@@ -288,21 +291,28 @@ impl Launch<'_> {
                         .for_each(|roster| roster.after_loss(None, &mut self.log));
                 }
             }
+            // This comes after the hand-over, so that it reaches the job that holds the folder.
+            if let Some(name) = signals::take() {
+                (self.stop_cause, successor) = (Some(name), None);
+                if fate.is_none() && (!job.has_started || lease::request_pause(&self.root).is_err())
+                {
+                    return Ok(None);
+                }
+            }
             match fate {
                 Some(Fate::Over(STOPPED)) if is_pausing => return Ok(None),
                 Some(fate) => return Ok(Some(fate)),
                 None => {}
             }
             let is_settled =
-                job.has_started && successor.is_none() && !self.is_stopping && !is_pausing;
+                job.has_started && successor.is_none() && self.stop_cause.is_none() && !is_pausing;
             if is_settled && now_s >= looked_s + HOST_FILE_INTERVAL_S {
                 looked_s = now_s;
                 match self.allocation() {
-                    Ok(wanted)
-                        if wanted.is_like(&job.allocation) || Some(&wanted) == refused.as_ref() => {
-                    }
+                    Ok(wanted) if wanted.is_like(&job.allocation) => refused = None,
+                    Ok(wanted) if Some(&wanted) == refused.as_ref() => {}
                     Ok(wanted) => successor = Some(self.start(wanted, true)?),
-                    Err(_) => is_pausing = lease::request_stop(&self.root).is_ok(),
+                    Err(_) => is_pausing = lease::request_pause(&self.root).is_ok(),
                 }
             }
         }
@@ -310,8 +320,9 @@ impl Launch<'_> {
 
     fn close(mut self, outcome: Result<u8, Error>) -> Result<(), Halt> {
         self.leaving.clear();
-        if self.is_stopping {
-            lease::take_stop_request(&self.root);
+        family::signal_descendants(&[Signal::KILL]);
+        if let (Some(cause), Ok(STOPPED)) = (self.stop_cause, &outcome) {
+            console::notice(&format!("stopped by {cause}; the same command continues"));
         }
         // A job that was lost could not record its own end.
         let own =

@@ -17,8 +17,6 @@ use crate::{Error, RunOptions};
 /// How long a chunk may take to finish when there is no hurry, and when a new job is waiting.
 const PATIENCE_S: f64 = 1.0;
 const HAND_OVER_PATIENCE_S: f64 = 0.3;
-/// A cautious guess at how fast all ranks together can save.
-const SAVE_BYTES_PER_S: f64 = 1e8;
 
 /// Why a job saves and stops.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +24,8 @@ pub(crate) enum Stop {
     Signal(String),
     Walltime,
     File,
+    /// `hetrun launch` has asked, and will tell the user why.
+    Pause,
     HandOver,
 }
 
@@ -34,7 +34,7 @@ impl Stop {
         match self {
             Self::Signal(_) => SIGNAL_PATIENCE_S,
             Self::HandOver => HAND_OVER_PATIENCE_S,
-            Self::Walltime | Self::File => PATIENCE_S,
+            Self::Walltime | Self::File | Self::Pause => PATIENCE_S,
         }
     }
 
@@ -43,6 +43,7 @@ impl Stop {
             Self::Signal(name) => name,
             Self::Walltime => "the walltime",
             Self::File => "the stop file",
+            Self::Pause => "hetrun launch",
             Self::HandOver => "a change of hosts",
         }
     }
@@ -70,25 +71,26 @@ pub(crate) fn into_error(halt: Halt) -> Error {
 /// Knows when the walltime is near.
 pub(crate) struct Deadline {
     started: Instant,
+    end_s: f64,
     stop_after_s: f64,
 }
 
 impl Deadline {
-    /// For a process that `started` then, and has to write so many `bytes` when it stops.
-    pub(crate) fn new(options: &RunOptions, started: Instant, bytes: f64) -> Self {
+    /// For a process that `started` then, and needs `stopping_s` to save or to end its programs.
+    pub(crate) fn new(options: &RunOptions, started: Instant, stopping_s: f64) -> Self {
         let batch_end =
             std::env::var("SLURM_JOB_END_TIME").ok().and_then(|end| end.parse::<f64>().ok());
         let batch_s = batch_end.map(|end| end - unix_time_s() + started.elapsed().as_secs_f64());
         let used_s = options.attempt.as_ref().map_or(0.0, |attempt| attempt.elapsed_s);
         let walltime_s = options.walltime.map(|walltime_s| walltime_s - used_s);
-        let stop_after_s =
-            walltime_s.or(batch_s.filter(|left_s| *left_s > 0.0)).map_or(f64::MAX, |left_s| {
-                // The launcher takes up to two seconds to start and to return.
-                let margin_s =
-                    PATIENCE_S + 2.0 + bytes / SAVE_BYTES_PER_S + (left_s / 100.0).min(60.0);
-                left_s - margin_s.min(left_s / 2.0)
-            });
-        Self { started, stop_after_s }
+        let end_s = walltime_s.or(batch_s.filter(|left_s| *left_s > 0.0)).unwrap_or(f64::MAX);
+        // The launcher takes up to two seconds to start and to return.
+        let margin_s = PATIENCE_S + 2.0 + stopping_s + (end_s / 100.0).min(60.0);
+        Self { started, end_s, stop_after_s: end_s - margin_s.min(end_s / 2.0) }
+    }
+
+    pub(crate) fn left_s(&self) -> f64 {
+        self.end_s - self.started.elapsed().as_secs_f64()
     }
 
     /// Why the job must stop now, if it must. Fails if another job has taken the folder.
@@ -96,6 +98,7 @@ impl Deadline {
         match checkpoint.map(Checkpoint::notice) {
             None => Ok(None),
             Some(Some(Notice::StopFile)) => Ok(Some(Stop::File)),
+            Some(Some(Notice::Pause)) => Ok(Some(Stop::Pause)),
             Some(Some(Notice::HandOver)) => Ok(Some(Stop::HandOver)),
             Some(Some(Notice::Fenced)) => Err(Error::failure(
                 "another job took over the checkpoint folder while this one was silent",
@@ -137,7 +140,7 @@ impl Ending<'_> {
         cause.iter().for_each(|cause| fields["cause"] = cause.as_str().into());
         self.log.record(if handed_over { "job_handed_over" } else { "job_finished" }, fields);
         match outcome? {
-            None | Some(Stop::HandOver) => Ok(()),
+            None | Some(Stop::HandOver | Stop::Pause) => Ok(()),
             Some(stop) => {
                 let share = if saved > 0.0 {
                     format!(", with {:.1}% saved", 100.0 * saved)

@@ -29,6 +29,9 @@ use crate::view::{self, format};
 use crate::worker::logs::Logs;
 use crate::{App, Error, Job, OutputFile, RunOptions, rank, reduce};
 
+/// A cautious guess at how fast all ranks together can save.
+const SAVE_BYTES_PER_S: f64 = 1e8;
+
 /// `hetrun devices`.
 pub(crate) fn list(rank: &mut Rank, options: &RunOptions, as_json: bool) -> Result<(), Halt> {
     cluster::start_survey(&mut rank.comm, &rank.hellos, Some(Scope::All))?;
@@ -93,8 +96,8 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
         lead.await_workers(&mut crew)?;
         lead.checkpoint = take_folder(lead.comm)?;
     }
-    let save_bytes = layout.node_sum_bytes(devices, 0, 1) as f64;
-    let outcome = lead.run_round(&mut crew, &Deadline::new(options, *started, save_bytes));
+    let save_s = layout.node_sum_bytes(devices, 0, 1) as f64 / SAVE_BYTES_PER_S;
+    let outcome = lead.run_round(&mut crew, &Deadline::new(options, *started, save_s));
     let dismissed = lead.dismiss(&mut crew, || match &outcome {
         Ok(None) => Down::Dismiss,
         Ok(Some(stop)) => Down::Stop(stop.patience_s()),

@@ -7,6 +7,7 @@
 pub(crate) mod channel;
 pub(crate) mod child;
 pub(crate) mod death;
+pub(crate) mod family;
 pub(crate) mod logs;
 mod process;
 mod sums;
@@ -37,8 +38,8 @@ pub(crate) enum Order {
     HandOver,
     /// Start a user's program, as its keeper. This is answered twice: at its start and its end.
     Run(Box<Program>),
-    /// End that program, if it still runs. This is not answered.
-    EndProgram,
+    /// End that program, if it still runs, and kill it after this long. This is not answered.
+    EndProgram(std::time::Duration),
 }
 
 /// From a child to its rank.
