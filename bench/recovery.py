@@ -60,7 +60,9 @@ def group_restart_s(launcher: list[str]) -> float:
     starts.write_text("")
     script = "echo $$ $(date +%s.%N) >>starts.txt; "
     script += 'test "$TORCHELASTIC_RESTART_COUNT" = 1 || exec sleep 60'
-    job = start([*launcher, "sh", "-c", script])
+    # In a file, since torchrun would replace the dollar signs in an argument.
+    (WORK / "worker.sh").write_text(script)
+    job = start([*launcher, "sh", "worker.sh"])
     while len(lines := starts.read_text().splitlines()) < 2 and job.poll() is None:
         time.sleep(0.01)
     if len(lines) < 2:
@@ -150,14 +152,14 @@ def run_checkpoints(bench: Bench) -> None:
     def compute_s(name: str, command: list[str]) -> float:
         shutil.rmtree(WORK / "saved", ignore_errors=True)
         job = start(command)
-        worker = await_events("worker_started", 1, job)[0]["pid"]
+        await_events("worker_started", 1, job)
         ranks, spent = [event["pid"] for event in events("rank_started")], 0
         while not any(event["done"] > 0.97 for event in events("progress")):
             time.sleep(0.2)
-        # All the ranks' time, and the worker's time in the kernel, where it gets its memory.
-        for pid, first in [(worker, 12), *((rank, 11) for rank in ranks)]:
+        # The saves run on threads of the ranks.
+        for pid in ranks:
             with open(f"/proc/{pid}/stat") as stat:
-                spent += sum(map(int, stat.read().rsplit(") ")[1].split()[first:13]))
+                spent += sum(map(int, stat.read().rsplit(") ")[1].split()[11:13]))
         finish(job)
         core_s = report()["compute_s"] * report()["devices"][0]["threads"]
         overheads[name].append(spent / os.sysconf("SC_CLK_TCK") / core_s)

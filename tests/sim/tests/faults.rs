@@ -110,5 +110,13 @@ fn a_poison_unit_is_found_without_using_up_the_restarts() {
 #[test]
 fn chunks_shrink_until_they_fit_the_memory() {
     let round = first_round(job(1, Faults { memory_units: Some(20), ..Faults::default() }));
-    assert!(round.failures[0] <= 2 && round.give_ups == 0 && round.time_s < 10.3, "{round:?}");
+    assert!(round.failures[0] <= 4 && round.give_ups == 0 && round.time_s < 10.3, "{round:?}");
+}
+
+/// Here the healthy device's trials once went to a broken one for ever, at no cost in restarts.
+#[test]
+fn a_broken_device_cannot_fail_trials_for_ever() {
+    let scenario = Scenario::random_with_faults(54_098);
+    assert!(scenario.faults.broken_device.is_some() && scenario.faults.poison.is_some());
+    assert_eq!(scenario.run()[0].poison, scenario.faults.poison);
 }

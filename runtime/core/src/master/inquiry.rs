@@ -23,6 +23,17 @@ impl Case {
         seats.all(|(id, seat)| !counts(seat.readiness) || self.failed_on.contains(&id))
     }
 
+    fn tries(&self, device: DeviceId) -> usize {
+        self.failed_on.iter().filter(|other| **other == device).count()
+    }
+
+    /// Whether more than one chance failure beside a broken device speaks against the case.
+    fn has_failed_twice(&self, seats: &[Seat]) -> bool {
+        let mut left = seats.iter().enumerate().filter(|(_, s)| s.readiness != Readiness::Retired);
+        self.failed_on.iter().filter(|device| seats[**device].has_committed).count() >= 2
+            || left.all(|(id, _)| self.tries(id) >= 2)
+    }
+
     fn is_guilty(&self, seats: &[Seat]) -> bool {
         let mut proven = self.failed_on.iter().filter(|device| seats[**device].has_committed);
         let has_two_witnesses =
@@ -65,7 +76,7 @@ impl Inquiry {
             let trial =
                 |units| Case { grant: Grant { units, is_trial: true }, failed_on: Vec::new() };
             self.cases.extend([units.start..middle, middle..units.end].map(trial));
-        } else if is_guilty {
+        } else if is_guilty && case.has_failed_twice(seats) {
             return Some(case.failed_on);
         } else {
             self.cases.push(case);
@@ -91,10 +102,17 @@ impl Inquiry {
         seats: &[Seat],
     ) -> Option<Grant> {
         let open = self.cases.iter().filter(|case| pending.contains(&case.grant.units.start));
-        let suits = |case: &&Case| {
-            !case.failed_on.contains(&device)
-                || case.has_failed_on_all(seats, Readiness::takes_grants)
+        // A device that is away is waited for, but not before one more try has been made here.
+        let suits = |case: &&Case| match case.tries(device) {
+            0 => true,
+            1 => case.has_failed_on_all(seats, Readiness::takes_grants),
+            _ => case.has_failed_on_all(seats, |readiness| readiness != Readiness::Retired),
         };
-        open.filter(suits).map(|case| case.grant.clone()).min_by_key(|grant| grant.units.start)
+        // Only a first try is free, or a broken device could fail on one unit for ever.
+        let grant = |case: &Case| Grant {
+            is_trial: case.grant.is_trial && case.tries(device) == 0,
+            ..case.grant.clone()
+        };
+        open.filter(suits).map(grant).min_by_key(|grant| grant.units.start)
     }
 }

@@ -18,6 +18,8 @@ use crate::{
 
 /// After a worker has run out of memory, its device's chunks are this many times smaller.
 const MEMORY_SHRINK: u64 = 4;
+/// The cause may have passed, so the cap doubles after this many commits, times four for each kill.
+const MEMORY_CALM_COMMITS: u64 = 8;
 /// A recall is weighed against this many of the idle devices at most.
 const IDLE_SAMPLE: usize = 64;
 
@@ -46,6 +48,8 @@ struct Seat {
     recalls: u8,
     /// A cap on its chunks, since it ran out of memory.
     most_units: Option<u64>,
+    memory_kills: u32,
+    commits_under_cap: u64,
 }
 
 /// The master's state machine.
@@ -180,6 +184,12 @@ impl Master {
             self.inquiry.acquit(units);
             seat.has_committed = true;
         }
+        if let Some(most) = seat.most_units.as_mut().filter(|_| !committed.is_empty()) {
+            seat.commits_under_cap += 1;
+            if seat.commits_under_cap >= MEMORY_CALM_COMMITS << (2 * seat.memory_kills.min(20)) {
+                (*most, seat.commits_under_cap) = (most.saturating_mul(2), 0);
+            }
+        }
         for units in released.iter() {
             self.ledger.release(device, units.clone());
             if seat.readiness == Readiness::Away {
@@ -199,7 +209,9 @@ impl Master {
             Fault::Outside => {}
             Fault::Memory if count > 1 => {
                 self.inquiry.acquit(&units);
-                self.seats[device].most_units = Some((count / MEMORY_SHRINK).max(1));
+                let seat = &mut self.seats[device];
+                seat.most_units = Some((count / MEMORY_SHRINK).max(1));
+                (seat.memory_kills, seat.commits_under_cap) = (seat.memory_kills + 1, 0);
             }
             Fault::Own | Fault::Memory => {
                 self.scheduler.abandon_split();
