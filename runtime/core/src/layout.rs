@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::FixedPoint;
+use crate::{FixedPoint, cut};
 
 /// The most outputs in one thread's tile: 512 KiB of sums, the size of a modest L2 cache.
 const CACHE_TILE_OUTPUTS: usize = 64 * 1024;
@@ -155,10 +155,7 @@ impl Layout {
     pub fn chunks(&self, units: Range<u64>) -> impl ExactSizeIterator<Item = Chunk> + use<> {
         let Chunk { items, outputs } = self.span(units);
         let step = self.fixed_chunk_items().unwrap_or(items.len().max(1));
-        items.clone().step_by(step).map(move |start| Chunk {
-            items: start..(start + step).min(items.end),
-            outputs: outputs.clone(),
-        })
+        cut(items, step).map(move |items| Chunk { items, outputs: outputs.clone() })
     }
 
     /// The scale for integer sums, if the app declared a bound.

@@ -20,6 +20,8 @@ mod meter;
 pub mod recovery;
 mod schedule;
 
+use std::ops::Range;
+
 pub use agent::{Action, Agent, Supervision, WorkerState};
 pub use fixed_point::FixedPoint;
 pub use layout::{Chunk, Layout, Partition, Shape, Work};
@@ -36,4 +38,9 @@ pub type UnitSet = rangemap::RangeSet<u64>;
 /// How many units the set holds.
 pub fn count_units(set: &UnitSet) -> u64 {
     set.iter().map(|range| range.end - range.start).sum()
+}
+
+/// `range` in consecutive pieces of `most` each, but for the last.
+pub fn cut(range: Range<usize>, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
 }

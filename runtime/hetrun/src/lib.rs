@@ -15,6 +15,7 @@ mod local_output;
 mod master;
 mod options;
 mod output_file;
+mod random;
 mod rank;
 mod reduce;
 mod session;

@@ -13,7 +13,6 @@
 //! commits by noting the chunk's outputs, and reads no others.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -104,7 +103,7 @@ pub(crate) struct LocalOutput {
 impl LocalOutput {
     pub(crate) fn new(layout: Layout) -> io::Result<Self> {
         let slots = if layout.partition == Partition::Output { 1 } else { SLOTS };
-        let name = format!("hetrun-sums-{:016x}", RandomState::new().hash_one(()));
+        let name = format!("hetrun-sums-{}", crate::random::id());
         let file = Arc::new(memory_file(&name, slot_bytes(&layout, slots, 0..0).start)?);
         let committed = Snapshot { file, layout, units: UnitSet::new(), slot: None };
         Ok(Self { committed, name, target: 0, pinned: None })

@@ -56,8 +56,7 @@ fn share_input(
     let no_memory = cannot("hold the input in memory");
     let mut file = memory_file("hetrun-input", 0).map_err(&no_memory)?;
     let mut segment = Vec::new();
-    for first in (0..bytes).step_by(SEGMENT_BYTES) {
-        let part = first..(first + SEGMENT_BYTES).min(bytes);
+    for part in hetrun_core::cut(0..bytes, SEGMENT_BYTES) {
         segment.resize(part.len(), 0);
         if let Some(input) = &input {
             segment.copy_from_slice(&input[part]);

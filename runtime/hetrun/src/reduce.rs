@@ -75,14 +75,14 @@ fn reduce(
     mut deliver: impl FnMut(usize, &[f64]),
 ) -> Result<(), Halt> {
     let (mut terms, mut scratch) = (Vec::new(), Vec::new());
-    for first in (0..outputs).step_by(SEGMENT_OUTPUTS) {
-        let count = SEGMENT_OUTPUTS.min(outputs - first);
+    for segment in hetrun_core::cut(0..outputs, SEGMENT_OUTPUTS) {
+        let (first, count) = (segment.start, segment.len());
         terms.resize(count, 0.0);
         scratch.resize(count, 0.0);
         for (index, output) in own.iter().enumerate() {
             let buffer = if index == 0 { &mut terms } else { &mut scratch };
             output.committed().read(first, buffer).map_err(cannot("read a local output"))?;
-            output.free_committed(first..first + count);
+            output.free_committed(segment.clone());
             if index > 0 {
                 terms.iter_mut().zip(&scratch).for_each(|(sum, term)| *sum += term);
             }

@@ -6,7 +6,7 @@ mod opencl;
 
 use std::ops::Range;
 
-use hetrun_core::{Chunk, Layout};
+use hetrun_core::{Chunk, Layout, cut};
 
 use self::inventory::{Api, Gpu};
 use crate::progress::Slicer;
@@ -129,8 +129,4 @@ impl Device for GpuDevice<'_> {
         }
         Ok(())
     }
-}
-
-fn cut(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(most).map(move |start| start..(start + most).min(range.end))
 }

@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::VERSION;
-use super::folder::{generation_folder, generations};
+use super::folder::generation_folder;
+use super::{VERSION, newest_generation};
 use crate::survey;
 
 const HEARTBEAT: &str = "heartbeat";
@@ -73,14 +73,14 @@ impl Beat {
 
 /// The newest generation and the bytes of its heartbeat, if it has one.
 pub(crate) fn pulse(root: &Path) -> Option<(u64, Vec<u8>)> {
-    let newest = *generations(root).last()?;
+    let newest = newest_generation(root)?;
     Some((newest, fs::read(generation_folder(root, newest).join(HEARTBEAT)).ok()?))
 }
 
 /// Ends the newest generation's lease. Only for one who knows that its job is over.
 pub(crate) fn revoke(root: &Path) {
-    if let Some(newest) = generations(root).last() {
-        let folder = generation_folder(root, *newest);
+    if let Some(newest) = newest_generation(root) {
+        let folder = generation_folder(root, newest);
         if fs::rename(folder.join(HEARTBEAT), folder.join(RELEASED)).is_err() {
             let _ = File::options().append(true).create(true).open(folder.join(RELEASED));
         }
@@ -89,7 +89,7 @@ pub(crate) fn revoke(root: &Path) {
 
 /// Asks the newest generation's job to save and stop, on behalf of `hetrun launch`.
 pub(crate) fn request_pause(root: &Path) -> io::Result<()> {
-    let newest = *generations(root).last().ok_or(io::ErrorKind::NotFound)?;
+    let newest = newest_generation(root).ok_or(io::ErrorKind::NotFound)?;
     File::create(generation_folder(root, newest).join(PAUSE)).map(drop)
 }
 
@@ -173,7 +173,7 @@ impl Lease {
                 if is_last {
                     return;
                 }
-                let notice = if is_beat && generations(&root).last() > Some(&generation) {
+                let notice = if is_beat && newest_generation(&root) > Some(generation) {
                     Notice::Fenced
                 } else if own_folder.join(HAND_OVER).exists() {
                     Notice::HandOver

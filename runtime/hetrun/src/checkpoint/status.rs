@@ -45,6 +45,11 @@ impl Status {
         (status.version > 0 && !status.master_host.is_empty()).then_some(status)
     }
 
+    /// Whether a job that this launch started wrote it.
+    pub(crate) fn is_from_launch(&self, launch_id: &str) -> bool {
+        self.attempt.as_ref().is_some_and(|id| id.starts_with(launch_id))
+    }
+
     pub(crate) fn write(&mut self, root: &Path) -> io::Result<()> {
         (self.version, self.time) = (super::VERSION, crate::view::events::unix_time_s());
         super::write_json(&root.join(NAME), self)

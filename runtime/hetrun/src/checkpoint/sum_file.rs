@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use hetrun_core::{Layout, UnitSet};
+use hetrun_core::{Layout, UnitSet, cut};
 use memmap2::MmapMut;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
@@ -60,10 +60,9 @@ impl Header {
 }
 
 fn segments(layout: &Layout, units: &UnitSet) -> impl Iterator<Item = Range<usize>> {
-    covered(layout, units, 0..layout.shape.outputs).into_iter().flat_map(|outputs| {
-        let end = outputs.end;
-        outputs.step_by(SEGMENT_OUTPUTS).map(move |first| first..end.min(first + SEGMENT_OUTPUTS))
-    })
+    covered(layout, units, 0..layout.shape.outputs)
+        .into_iter()
+        .flat_map(|outputs| cut(outputs, SEGMENT_OUTPUTS))
 }
 
 /// Writes the sums of `units`, which `read` gives from an output on. Returns the file's length

@@ -1,6 +1,5 @@
 //! The master under `exec`: the rendezvous, the restarts and the exit barrier.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use hetrun_core::WorkerState;
@@ -118,7 +117,7 @@ fn enrol(comm: &mut Comm, cluster: &Cluster, roles: &[String], options: &RunOpti
     let roles_of = |node: &&[Placed]| node.iter().map(|device| &*roles[device.rank]).collect();
     let all_places = assign_places(&nodes.iter().map(roles_of).collect::<Vec<_>>());
     let run_id = options.attempt.as_ref().map(|attempt| attempt.launch_id().to_owned());
-    let run_id = run_id.unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(())));
+    let run_id = run_id.unwrap_or_else(crate::random::id);
     let (mut members, mut entries) = (vec![Vec::new(); comm.size()], Vec::new());
     for (device, places) in cluster.devices.iter().zip(all_places) {
         let (role, spec, worker) = (&roles[device.rank], &device.spec, places.global.rank);

@@ -21,9 +21,7 @@ pub(crate) struct Attempt {
 impl Attempt {
     /// The restart count with which this job begins, given the status that it finds.
     pub(crate) fn restarts_after(&self, earlier: Option<Status>) -> u32 {
-        let is_own = |status: &Status| {
-            status.attempt.as_ref().is_some_and(|id| id.starts_with(self.launch_id()))
-        };
+        let is_own = |status: &Status| status.is_from_launch(self.launch_id());
         let was_planned = |status: &Status| self.takes_over || status.state == State::Stopped;
         let carried =
             earlier.filter(is_own).map(|status| status.restarts + u32::from(!was_planned(&status)));

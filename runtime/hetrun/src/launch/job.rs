@@ -96,13 +96,15 @@ impl Job {
         now_s: f64,
     ) -> Option<Fate> {
         let silent_s = now_s - self.alive_s;
-        let is_replaced = Status::read(root).is_some_and(|status| {
-            Some(status.generation) > self.generation_before
-                && status.attempt.as_ref() != Some(&self.id)
-        });
+        let is_replaced = || {
+            Status::read(root).is_some_and(|status| {
+                Some(status.generation) > self.generation_before
+                    && status.attempt.as_ref() != Some(&self.id)
+            })
+        };
         let cause = match code {
             // It could not write its status. But a job that was replaced exits with 0 as well.
-            Some(code @ (0 | 75)) if self.has_started && !is_replaced => {
+            Some(code @ (0 | 75)) if self.has_started && !is_replaced() => {
                 return Some(Fate::Over(code as u8));
             }
             // Some launchers also exit with 2 when a rank dies of SIGINT.

@@ -11,7 +11,6 @@ mod mpirun;
 mod roster;
 
 use std::ffi::OsString;
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -122,7 +121,7 @@ pub(crate) fn run(
         signals::catch();
     }
     family::adopt_orphans().map_err(cannot("watch over child processes"))?;
-    let id = format!("{:016x}", RandomState::new().hash_one(()));
+    let id = crate::random::id();
     let (started, clock, leaving) = (Instant::now(), Clock::start(), Vec::new());
     let mut launch = Launch {
         own,
@@ -325,8 +324,7 @@ impl Launch<'_> {
             console::notice(&format!("stopped by {cause}; the same command continues"));
         }
         // A job that was lost could not record its own end.
-        let own =
-            |status: &Status| status.attempt.as_ref().is_some_and(|id| id.starts_with(&self.id));
+        let own = |status: &Status| status.is_from_launch(&self.id);
         if let Some(mut status) = Status::read(&self.root).filter(own) {
             let end = match &outcome {
                 Ok(STOPPED) if status.state != checkpoint::State::Stopped => {

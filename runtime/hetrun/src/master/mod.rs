@@ -50,10 +50,10 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
     let mut cluster = Cluster::place(cluster::collect_hosts(comm, hellos)?, &options.devices)?;
     let schedule = plan::schedule(options, &cluster)?;
     let identity = Identity::new(A::NAME, &job, options.is_reproducible());
-    let examine = || {
-        options.checkpoint.as_ref().map_or(Ok(None), |root| checkpoint::examine(root, &identity))
+    let axis = match &options.checkpoint {
+        Some(root) => comm.attend(|| checkpoint::examine(root, &identity), |_| Ok(()))??,
+        None => None,
     };
-    let axis = comm.attend(examine, |_| Ok(()))??;
     let layout = plan::layout(&job, options, &cluster, axis)?;
     if options.partition().is_some_and(|wanted| Axis::from(wanted) != layout.partition.into()) {
         cluster
@@ -138,8 +138,7 @@ pub(crate) fn check_paths(
     others: &[PathBuf],
 ) -> Result<Option<OutputFile>, Error> {
     let mut others = others.to_vec();
-    for (flag, path) in [("--events", &options.events), ("--report", &options.report)] {
-        let Some(path) = path else { continue };
+    let mut check = |flag: &str, path: &PathBuf| {
         let file = OutputFile::new(path)?;
         if others.iter().any(|other| file.collides_with(other)) {
             return Err(Error::input(format!(
@@ -148,8 +147,10 @@ pub(crate) fn check_paths(
             )));
         }
         others.push(path.clone());
-    }
-    options.report.as_deref().map(OutputFile::new).transpose()
+        Ok(file)
+    };
+    options.events.as_ref().map(|path| check("--events", path)).transpose()?;
+    options.report.as_ref().map(|path| check("--report", path)).transpose()
 }
 
 /// Takes the checkpoint folder, if the job has one.
