@@ -4,11 +4,9 @@ import os
 import random
 import signal
 import time
-import uuid
-from pathlib import Path
 
 import pytest
-from harness import require, wait_for
+from harness import wait_for
 
 WATCHED = ["--events", "events.jsonl", "--report", "report.json"]
 TWO = ["--devices", "cpu:1,cpu:1"]
@@ -91,44 +89,6 @@ def test_an_item_that_kills_every_worker_is_named(run, ranks, fault):
     message = run.triangle(*options, *WATCHED, ranks=ranks, code=1).error()
     assert "item 777 (counted from 0) kills every worker" in message
     assert run.json("report.json")["metrics"]["flakiness"] == 100
-
-
-@pytest.fixture
-def small_cgroup():
-    """A group of its own with 350 MiB, under version 1 or 2."""
-    name = f"hetrun-test-{uuid.uuid4().hex}"
-    for parent, limit in [("memory", "memory.limit_in_bytes"), ("", "memory.max")]:
-        folder = Path("/sys/fs/cgroup", parent, name)
-        if os.access(folder.parent / "cgroup.procs", os.W_OK):
-            folder.mkdir()
-            try:
-                require((folder / limit).exists(), "a memory controller")
-                (folder / limit).write_text(str(350 << 20))
-                yield folder
-            finally:
-                wait_for(lambda folder=folder: not (folder / "cgroup.procs").read_text())
-                folder.rmdir()
-            return
-    require(False, "a writable cgroup")
-
-
-def test_chunks_shrink_after_a_kill_for_memory(small_cgroup, run_once):
-    enter = ["sh", "-c", 'echo $$ >"$0" && exec "$@"', small_cgroup / "cgroup.procs"]
-    options = [
-        "--items",
-        "16",
-        "--block",
-        "8",
-        "--chunk",
-        "8",
-        "--fault",
-        "gorge",
-        "--devices",
-        "cpu:1",
-    ]
-    run_once.triangle(*options, *WATCHED, prefix=enter)
-    (failure,) = run_once.events("worker_failed")
-    assert "out of memory" in failure["cause"]
 
 
 def test_a_workers_output_can_be_logged_and_shown(run_once):

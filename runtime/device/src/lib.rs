@@ -10,6 +10,7 @@ mod cpu;
 mod gpu;
 mod kernel;
 pub mod limits;
+pub mod memory;
 mod partial;
 mod placement;
 mod progress;

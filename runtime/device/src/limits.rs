@@ -5,6 +5,8 @@ use std::{env, fs};
 
 use serde::{Deserialize, Serialize};
 
+use crate::memory;
+
 /// A cap on the threads that compute on a node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ThreadLimit {
@@ -29,20 +31,18 @@ pub fn available_memory_bytes() -> Option<u64> {
 
 /// The number that follows `key` at the start of a line, as in `/proc/meminfo`.
 pub fn read_field(path: &Path, key: &str) -> Option<u64> {
-    let text = fs::read_to_string(path).ok()?;
-    let mut lines = text.lines().map(str::split_whitespace);
-    lines.find_map(|mut words| (words.next()? == key).then(|| words.next()?.parse().ok())?)
+    memory::field(&fs::read_to_string(path).ok()?, key)
 }
 
 /// The numbers in a cgroup file. `max` and `-1`, which mean no limit, give none.
-fn read_numbers<const N: usize>(path: PathBuf) -> Option<[u64; N]> {
+pub(crate) fn read_numbers<const N: usize>(path: PathBuf) -> Option<[u64; N]> {
     let text = fs::read_to_string(path).ok()?;
     let numbers: Option<Vec<u64>> = text.split_whitespace().map(|word| word.parse().ok()).collect();
     numbers?.try_into().ok()
 }
 
 /// The folders of this process's cgroup and of all above it, version 1 or 2: each may set a limit.
-fn cgroup_folders(root: &Path, controller: &str) -> Vec<PathBuf> {
+pub(crate) fn cgroup_folders(root: &Path, controller: &str) -> Vec<PathBuf> {
     let membership = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut folders = Vec::new();
     for line in membership.lines() {
@@ -73,26 +73,7 @@ fn quota_threads(root: &Path) -> Option<usize> {
 }
 
 fn memory_headroom(root: &Path) -> Option<u64> {
-    let versions = [
-        ("memory.max", "memory.current", ["active_file", "inactive_file"]),
-        (
-            "memory.limit_in_bytes",
-            "memory.usage_in_bytes",
-            ["total_active_file", "total_inactive_file"],
-        ),
-    ];
-    let headroom = |folder: &PathBuf| {
-        versions.iter().find_map(|(limit, usage, cache_keys)| {
-            let [limit] = read_numbers(folder.join(limit))?;
-            let [usage] = read_numbers(folder.join(usage))?;
-            // Cached files count as used, but give way.
-            let stat = folder.join("memory.stat");
-            let cached: u64 = cache_keys.iter().filter_map(|key| read_field(&stat, key)).sum();
-            Some(limit.saturating_sub(usage.saturating_sub(cached)))
-        })
-    };
-    let machine = read_field(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024);
-    cgroup_folders(root, "memory").iter().filter_map(headroom).chain(machine).min()
+    memory::Limits::find(root).tightest().map(|usage| usage.headroom_bytes())
 }
 
 /// The cores that a batch scheduler gave the job on `host`, and that scheduler's name.

@@ -14,17 +14,17 @@ use crate::comm::packet::Hello;
 
 /// One process's resident bytes.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Resident {
-    private: u64,
+pub(crate) struct Resident {
+    pub(crate) private: u64,
     /// The program, its libraries and any mapped input.
     files: u64,
-    shared: u64,
+    pub(crate) shared: u64,
     /// The most of all three together so far.
-    peak: u64,
+    pub(crate) peak: u64,
 }
 
 impl Resident {
-    fn of(pid: u32) -> Self {
+    pub(crate) fn of(pid: u32) -> Self {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
         let bytes = |key: &str| {
             let line = status.lines().find_map(|line| line.strip_prefix(key));
@@ -36,7 +36,7 @@ impl Resident {
     }
 
     /// What it has held and given back.
-    fn freed(&self) -> u64 {
+    pub(crate) fn freed(&self) -> u64 {
         self.peak.saturating_sub(self.private + self.files + self.shared)
     }
 }

@@ -56,6 +56,10 @@ pub struct RunOptions {
     #[arg(long, global = true, value_name = "S", value_parser = seconds)]
     pub(crate) stall_timeout: Option<f64>,
 
+    /// The memory that the job may use on each node, if no cgroup or Slurm says so; off lets workers grow unwatched
+    #[arg(long, global = true, default_value = "auto", value_name = "auto|off|SIZE", value_parser = memory_limit)]
+    pub(crate) memory_limit: MemoryLimit,
+
     /// End the job when a rank has been silent for this long
     #[arg(long, global = true, default_value = "30", value_name = "S", value_parser = timeout)]
     pub(crate) heartbeat_timeout: f64,
@@ -204,6 +208,38 @@ fn chunk(text: &str) -> Result<ChunkItems, &'static str> {
         _ if text == "auto" => Ok(ChunkItems(None)),
         _ => Err("expected auto or a number of items from 1"),
     }
+}
+
+/// The value of `--memory-limit`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum MemoryLimit {
+    Auto,
+    Off,
+    Bytes(u64),
+}
+
+fn memory_limit(text: &str) -> Result<MemoryLimit, &'static str> {
+    match text {
+        "auto" => Ok(MemoryLimit::Auto),
+        "off" => Ok(MemoryLimit::Off),
+        _ => size(text)
+            .map(MemoryLimit::Bytes)
+            .or(Err("expected auto, off or a size such as 200MiB or 4gb")),
+    }
+}
+
+/// Bytes, with units in powers of 1,024 as batch systems read them.
+pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
+    let is_unit = |prefix: &str| {
+        unit.strip_prefix(prefix).is_some_and(|rest| ["", "b", "ib"].contains(&rest))
+    };
+    let power = ["", "k", "m", "g", "t"].into_iter().position(is_unit);
+    let bytes =
+        number.trim().parse::<f64>().ok().zip(power).map(|(n, p)| n * 1024_f64.powi(p as i32));
+    let bytes = bytes.filter(|bytes| (1.0..1e18).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or("expected a size such as 200MiB or 4gb")
 }
 
 fn weight(text: &str) -> Result<f64, &'static str> {

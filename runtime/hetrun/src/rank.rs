@@ -44,8 +44,8 @@ pub(crate) fn start_crew<'a>(
 ) -> Result<Crew<'a>, Halt> {
     let Down::Assign(assignment) = comm.wait(Comm::take_down)? else { unreachable!("out of turn") };
     let input = assignment.input.take(comm, input, !assignment.devices.is_empty())?;
-    let crew =
-        Crew::new(assignment.layout, assignment.devices, Workers::Processes { input }, options);
+    let workers = Workers::Processes { input, neighbours: assignment.neighbours };
+    let crew = Crew::new(assignment.layout, assignment.devices, workers, options);
     Ok(crew.map_err(|error| error.at(comm.place()))?)
 }
 

@@ -3,13 +3,15 @@
 //! Output `j` is the sum of `(i + 1) * (j % 7 + 1)` over the items `i`. All of it is exact in
 //! `f64`, so an item that is lost or counted twice changes the result, which `finish` checks.
 
+use std::ffi::OsString;
+use std::fs::{self, File};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
-use hetrun::{App, Error, Job, Kernel, RunOptions, Tile};
+use hetrun::{App, Error, Job, Kernel, LaunchOptions, RunOptions, Tile};
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,8 +49,31 @@ struct Triangle {
     /// Strike only if this file can be removed, and so only once
     #[arg(long)]
     fault_token: Option<PathBuf>,
+    /// Keep this much memory for good, for each item
+    #[arg(long, default_value = "0")]
+    leak_kib: usize,
+    /// Take this much for each item of a call, and give it back
+    #[arg(long, default_value = "0")]
+    scratch_kib: usize,
+    /// Take this much when a worker starts
+    #[arg(long, default_value = "0")]
+    hold_mib: usize,
+    /// Have the master take this much more each second
+    #[arg(long, default_value = "0")]
+    master_mib_per_s: usize,
+    /// Read all of this file in each call
+    #[arg(long)]
+    read: Option<PathBuf>,
+    /// Sleep ten times as long while this file exists; {} stands for the host's name
+    #[arg(long)]
+    slow_token: Option<String>,
     #[command(flatten)]
     options: RunOptions,
+}
+
+/// Takes memory and touches it.
+fn take(bytes: usize) -> Vec<u8> {
+    std::hint::black_box(vec![1; bytes])
 }
 
 fn triangle(items: usize) -> f64 {
@@ -60,9 +85,15 @@ fn factor(output: usize) -> f64 {
 }
 
 impl Triangle {
+    fn slowness(&self) -> f64 {
+        let is_there = |token: &String| {
+            let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+            fs::exists(token.replace("{}", host.trim())).unwrap()
+        };
+        if self.slow_token.as_ref().is_some_and(is_there) { 10.0 } else { 1.0 }
+    }
     fn fault_in(&self, items: &Range<usize>) -> Option<Fault> {
-        let has_token =
-            || self.fault_token.as_ref().is_none_or(|t| std::fs::remove_file(t).is_ok());
+        let has_token = || self.fault_token.as_ref().is_none_or(|t| fs::remove_file(t).is_ok());
         self.fault.filter(|_| items.contains(&self.fault_item) && has_token())
     }
 }
@@ -74,11 +105,20 @@ impl App for Triangle {
 
     fn prepare(&self, _: &RunOptions) -> Result<(Job, ()), Error> {
         assert!(self.fault != Some(Fault::PanicInPrepare), "as asked");
+        if let bytes @ 1.. = (self.master_mib_per_s << 20) / 20 {
+            std::thread::spawn(move || {
+                loop {
+                    take(bytes).leak();
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+            });
+        }
         let job = Job::new(self.items, self.outputs, Vec::new()).block(self.block);
         Ok((job.bound(7.0 * triangle(self.items)), ()))
     }
 
     fn kernel<'a>(&'a self, _: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
+        take(self.hold_mib << 20).leak();
         match self.fault {
             Some(Fault::NoKernel) => Err(Error::failure("no kernel, as asked")),
             _ => Ok(self),
@@ -102,11 +142,16 @@ impl Kernel for &Triangle {
     fn add(&self, items: Range<usize>, tile: &mut Tile<'_>) {
         let outputs = tile.outputs();
         let share = (items.len() * outputs.len()) as f64 / self.outputs as f64;
-        std::thread::sleep(Duration::from_secs_f64(share * self.item_ms / 1e3));
+        std::thread::sleep(Duration::from_secs_f64(share * self.slowness() * self.item_ms / 1e3));
         let sum = triangle(items.end) - triangle(items.start);
         outputs.clone().for_each(|output| tile.add(output, &[sum * factor(output)]));
         if self.fault == Some(Fault::Gorge) {
-            std::hint::black_box(vec![1_u8; items.len() * (100 << 20)]);
+            take(items.len() * (100 << 20));
+        }
+        take(items.len() * (self.leak_kib << 10)).leak();
+        take(items.len() * (self.scratch_kib << 10));
+        if let Some(path) = &self.read {
+            std::io::copy(&mut File::open(path).unwrap(), &mut std::io::sink()).unwrap();
         }
         // The terms are in the partial by now, so a fault that let them count would show.
         match self.fault_in(&items) {
@@ -122,6 +167,23 @@ impl Kernel for &Triangle {
     }
 }
 
+/// `hetrun launch` for this app, whose jobs take time but no CPU.
+#[derive(Parser)]
+struct Launch {
+    #[arg(value_parser = ["launch"])]
+    command: String,
+    #[command(flatten)]
+    launch: LaunchOptions,
+    #[arg(last = true)]
+    job: Vec<OsString>,
+}
+
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == "launch") {
+        return hetrun::main(|Launch { launch, job, .. }, session| {
+            let app = Triangle::parse_from([OsString::new()].iter().chain(&job));
+            session.launch(&launch, &job, &app.options)
+        });
+    }
     hetrun::main(|app: Triangle, session| session.run(&app, &app.options))
 }

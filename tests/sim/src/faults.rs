@@ -13,6 +13,9 @@ pub enum Mishap {
     WorkerDies(usize, Fault),
     /// The device's worker does nothing for so many seconds, and then goes on as before.
     WorkerFreezes(usize, f64),
+    /// To save memory, the device's orders are kept to so many units, and its worker is replaced:
+    /// at once, or after a hand-over.
+    WorkerIsRenewed(usize, u64, bool),
     /// A rank or the master dies, and the job is started again on other devices.
     JobCrashes {
         /// Each of so many restarts is itself killed partway.
@@ -52,6 +55,7 @@ impl Faults {
                 1 => Mishap::WorkerDies(device, [Fault::Own, Fault::Memory][device / 80]),
                 2 => Mishap::WorkerFreezes(device, log_uniform(rng, 0.01..200.0)),
                 3 => Mishap::FileRots,
+
                 _ => Mishap::JobCrashes {
                     failed_restarts: rng.random_range(0..3),
                     has_late_writers: rng.random(),

@@ -327,6 +327,12 @@ impl<'a> Simulation<'a> {
                 self.ranks[device % count].worker.freeze(self.now_s, time_s);
                 self.carry_out_actions(device % count);
             }
+            Mishap::WorkerIsRenewed(device, most_units, at_once) => {
+                let agent = &mut self.ranks[device % count].agent;
+                agent.limit_orders(Some(most_units));
+                agent.renew_worker(self.now_s, at_once);
+                self.carry_out_actions(device % count);
+            }
             Mishap::JobCrashes { failed_restarts, has_late_writers } => {
                 let count = self.rng.random_range(1..=self.scenario.devices.len());
                 self.crash(failed_restarts, has_late_writers, count);

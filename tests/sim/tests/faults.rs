@@ -19,6 +19,31 @@ fn first_round(scenario: Scenario) -> Round {
     scenario.run().remove(0)
 }
 
+#[test]
+fn workers_that_are_renewed_amid_faults_count_each_unit_once() {
+    for mut scenario in Scenario::seeds(0..1000).map(Scenario::random_with_faults) {
+        let renew = |(turn, (time_s, _)): (usize, &(f64, Mishap))| {
+            let most_units = scenario.units / (3 + 7 * turn as u64);
+            (0.999 * time_s, Mishap::WorkerIsRenewed(turn / 2, most_units, turn % 3 == 0))
+        };
+        let renewals: Vec<_> = scenario.faults.mishaps.iter().enumerate().map(renew).collect();
+        scenario.faults.mishaps.extend(renewals);
+        assert_eq!(scenario.run().last().unwrap().poison, scenario.faults.poison);
+    }
+}
+
+#[test]
+fn a_renewal_loses_no_work_and_uses_no_restart() {
+    let renewals: Vec<_> =
+        (1..10).map(|s| (s.into(), Mishap::WorkerIsRenewed(0, 100, false))).collect();
+    // Like a GPU, it would otherwise keep its partial for 5 s.
+    let devices = vec![Device { hand_over_s: 0.1, ..Device::steady(1e3) }];
+    let supervision = Supervision { max_restarts: 0, ..Supervision::default() };
+    let round = first_round(Scenario { devices, supervision, ..job(1, mishaps(&renewals)) });
+    assert_eq!((round.failures[0], round.give_ups, round.partials[0]), (0, 0, 10));
+    assert!(round.time_s < 10.0 + 10.0 * 0.1 + 0.1 && round.chunks[0] >= 100, "{round:?}");
+}
+
 /// `HETRUN_SIM_SEEDS=FIRST..END` picks other seeds, or replays one. The simulation itself checks
 /// each sum, that no saved work is lost, and that the job ends.
 #[test]

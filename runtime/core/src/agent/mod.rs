@@ -23,7 +23,8 @@ const WORK_PER_HAND_OVER: f64 = 50.0;
 pub enum Action {
     /// Send this to the master.
     Send(ToMaster),
-    /// Start a worker, and name this incarnation in all that is heard from it.
+    /// End the worker if there is one, start another, and name this incarnation in all that is
+    /// heard from it.
     Start(u32),
     /// Have the worker add these units to its partial.
     Compute {
@@ -86,6 +87,10 @@ pub struct Agent {
     supervisor: Supervisor,
     supply: Supply,
     is_stopping: bool,
+    /// Whether the worker is to be replaced once it has handed over.
+    is_renewing: bool,
+    /// A longer grant is computed in several orders.
+    most_units: Option<u64>,
     /// Owned, and not yet given to the worker.
     queue: VecDeque<Grant>,
     /// Computed, and not yet committed.
@@ -116,6 +121,8 @@ impl Agent {
             supervisor: Supervisor::new(supervision),
             supply: Supply::Asked,
             is_stopping: false,
+            is_renewing: false,
+            most_units: None,
             queue: VecDeque::new(),
             partial: UnitSet::new(),
             partial_started_s: now_s,
@@ -220,19 +227,45 @@ impl Agent {
         self.release_all();
         self.enter(WorkerState::Failed);
         if self.supervisor.grant_restart(is_free) && !self.is_stopping && fault != Fault::Unfit {
-            (self.worker, self.news.readiness) = (Worker::Starting, Readiness::Starting);
-            (self.sampled_s, self.looked_s) = (now_s, now_s);
-            self.enter(WorkerState::Init);
-            self.actions.push_back(Action::Start(self.supervisor.incarnation));
+            self.start_worker(now_s);
         } else {
             (self.worker, self.news.readiness) = (Worker::Gone, Readiness::Retired);
         }
         self.advance(now_s);
     }
 
+    /// Replaces a worker that has not failed, which uses no restart. It first hands over what it
+    /// has, so nothing is lost. `at_once` it does not, and all that is not committed is released.
+    pub fn renew_worker(&mut self, now_s: f64, at_once: bool) {
+        if self.is_stopping || self.worker == Worker::Gone {
+            return;
+        }
+        self.is_renewing = true;
+        if at_once {
+            self.release_all();
+            self.worker = Worker::Idle;
+        }
+        self.advance(now_s);
+    }
+
+    /// Keeps the worker's orders to so many units from now on, except those under suspicion.
+    pub fn limit_orders(&mut self, most_units: Option<u64>) {
+        self.most_units = most_units;
+    }
+
+    /// The size of the grant that the worker will begin next, if there is one.
+    pub fn next_units(&self) -> u64 {
+        self.queue.front().map_or(0, |grant| grant.units.end - grant.units.start)
+    }
+
+    /// How many workers have been replaced without having failed.
+    pub fn renewals(&self) -> u32 {
+        self.supervisor.renewals
+    }
+
     /// The job is stopping: finish the current chunk and commit it, but begin no other.
     pub fn handle_stop(&mut self, now_s: f64) {
-        self.is_stopping = true;
+        (self.is_stopping, self.is_renewing) = (true, false);
         self.queue.clear();
         self.supply = Supply::Drained;
         self.advance(now_s);
@@ -268,6 +301,25 @@ impl Agent {
     fn enter(&mut self, state: WorkerState) {
         if std::mem::replace(&mut self.state, state) != state {
             self.actions.push_back(Action::Enter(state));
+        }
+    }
+
+    fn start_worker(&mut self, now_s: f64) {
+        (self.worker, self.news.readiness) = (Worker::Starting, Readiness::Starting);
+        (self.sampled_s, self.looked_s, self.is_renewing) = (now_s, now_s, false);
+        self.enter(WorkerState::Init);
+        self.actions.push_back(Action::Start(self.supervisor.incarnation));
+    }
+
+    /// The master tells guilty units by the order that failed, so those stay as it cut them.
+    fn take_order(&mut self) -> Option<Grant> {
+        let (count, next) = (self.next_units(), self.queue.front_mut()?);
+        match self.most_units.filter(|most| *most < count && !next.is_suspect && !next.is_trial) {
+            Some(most) => {
+                next.units.start += most;
+                Some(Grant { units: next.units.start - most..next.units.start, ..*next })
+            }
+            None => self.queue.pop_front(),
         }
     }
 
@@ -374,10 +426,15 @@ impl Agent {
             Some(next) => next.is_trial,
             None => self.supply == Supply::Drained,
         };
-        if !self.partial.is_empty() && (is_last || now_s - self.partial_started_s >= worthwhile_s) {
+        let is_ripe = self.is_renewing || now_s - self.partial_started_s >= worthwhile_s;
+        if !self.partial.is_empty() && (is_last || is_ripe) {
             self.worker = Worker::HandingOver;
             self.actions.push_back(Action::HandOver);
-        } else if let Some(grant) = self.queue.pop_front() {
+        } else if self.is_renewing {
+            self.supervisor.renew();
+            self.enter(WorkerState::Stopped);
+            self.start_worker(now_s);
+        } else if let Some(grant) = self.take_order() {
             let is_first = self.partial.is_empty();
             if is_first {
                 self.partial_started_s = now_s;

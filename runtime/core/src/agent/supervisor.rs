@@ -61,13 +61,15 @@ pub(super) struct Supervisor {
     pub(super) rules: Supervision,
     /// Counts the device's workers from 0.
     pub(super) incarnation: u32,
+    /// How many of them were replaced without having failed.
+    pub(super) renewals: u32,
     restarts_counted: u32,
     longest_pause_s: f64,
 }
 
 impl Supervisor {
     pub(super) fn new(rules: Supervision) -> Self {
-        Self { rules, incarnation: 0, restarts_counted: 0, longest_pause_s: 0.0 }
+        Self { rules, incarnation: 0, renewals: 0, restarts_counted: 0, longest_pause_s: 0.0 }
     }
 
     /// The worker showed progress after this long without.
@@ -84,6 +86,11 @@ impl Supervisor {
             (false, true) => usual.max(START_S),
             (false, false) => usual,
         }
+    }
+
+    pub(super) fn renew(&mut self) {
+        self.incarnation += 1;
+        self.renewals += 1;
     }
 
     /// Whether a failed worker is to be replaced.

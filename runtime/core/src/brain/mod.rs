@@ -6,6 +6,7 @@
 
 mod choice;
 mod fit;
+pub mod memory;
 mod model;
 mod nnls;
 mod sample;

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Destination;
+use crate::crew::{Alarm, Neighbours};
 use crate::footprint::Footprint;
 use crate::input::Offer;
 use crate::local_output::Address;
@@ -28,6 +29,8 @@ pub(crate) enum Up {
     WorkerFailed(DeviceId, Failure, Evidence),
     /// This share of this round is now on disk for a device, or else why it is not.
     Saved(DeviceId, u32, Result<f64, String>),
+    /// Memory is running low for a device.
+    Memory(DeviceId, Alarm),
     /// The rank got this signal, and is stopping already.
     Signalled(String),
     Exec(exec::Report),
@@ -110,6 +113,7 @@ pub(crate) struct Assignment {
     pub(crate) layout: Layout,
     pub(crate) input: Offer,
     pub(crate) devices: Vec<(DeviceId, DeviceSpec)>,
+    pub(crate) neighbours: Neighbours,
 }
 
 /// What one device did.

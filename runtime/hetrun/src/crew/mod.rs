@@ -1,5 +1,6 @@
 //! The devices of one rank, from their start to their last save.
 
+mod memory;
 mod station;
 
 use std::fs::File;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use hetrun_core::{Agent, DeviceId, Layout, WorkerState};
 use hetrun_device::DeviceSpec;
 
+pub(crate) use self::memory::{Alarm, Neighbours};
 use self::station::{Context, Station};
 use crate::clock::Clock;
 use crate::comm::packet::{Down, Up};
@@ -34,7 +36,7 @@ pub(crate) type StartThread<'a> =
 
 /// The kind of workers that a crew has.
 pub(crate) enum Workers<'a> {
-    Processes { input: File },
+    Processes { input: File, neighbours: Neighbours },
     Threads(&'a StartThread<'a>),
 }
 

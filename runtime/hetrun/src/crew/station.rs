@@ -4,11 +4,13 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
+use hetrun_core::brain::memory::Remedy;
 use hetrun_core::{Action, Agent, DeviceId, Fault, Layout, Partition, Supervision, WorkerState};
 use hetrun_device::DeviceSpec;
 use serde_json::json;
 
 use super::Workers;
+use super::memory::{Moment, Watch};
 use crate::checkpoint::{Destination, Saver};
 use crate::comm::Comm;
 use crate::comm::packet::{Evidence, Failure, Totals, Up};
@@ -46,6 +48,8 @@ pub(super) struct Station {
     spec: DeviceSpec,
     incarnation: u32,
     health: Health,
+    /// A thread has none, since it cannot be replaced.
+    watch: Option<Watch>,
     gauges: SharedGauges,
     gauges_file: File,
     /// Dropped before the local output, whose memory it may be reading.
@@ -79,6 +83,12 @@ impl Station {
             }
             (Workers::Processes { .. }, usual) => usual,
         };
+        let watch = match &context.workers {
+            Workers::Processes { neighbours, .. } => {
+                Watch::new(context.options.memory_limit, neighbours, false)
+            }
+            Workers::Threads(_) => None,
+        };
         Ok(Self {
             id,
             agent: Agent::new(0.0, hand_over_s, supervision),
@@ -88,6 +98,7 @@ impl Station {
             spec,
             incarnation: 0,
             health: Health::default(),
+            watch,
             gauges,
             gauges_file,
             saver: None,
@@ -111,11 +122,16 @@ impl Station {
         let Some(worker) = &mut self.worker else {
             return;
         };
+        let pid = worker.pid();
         match worker.poll() {
-            Ok(Some(_)) => self.agent.handle_worker_idle(now_s, self.incarnation),
+            Ok(Some(_)) => {
+                // This comes first, since the agent gives the next order at once.
+                self.guard_memory(now_s, pid, Moment::Idle(self.agent.next_units()), comm);
+                self.agent.handle_worker_idle(now_s, self.incarnation);
+            }
             Ok(None) if self.agent.wake_at_s().is_some_and(|at_s| at_s <= now_s) => {
                 let pairs = self.gauges.progress.pairs_done.load(Relaxed);
-                let now_suspended = (death::state_of(worker.pid()) == Some('T')).then_some(pairs);
+                let now_suspended = (death::state_of(pid) == Some('T')).then_some(pairs);
                 let earlier = std::mem::replace(&mut self.suspended_at_pairs, now_suspended);
                 let part = pairs as f64 / self.order_pairs.unwrap_or(1) as f64;
                 self.agent.handle_progress(
@@ -123,9 +139,33 @@ impl Station {
                     part,
                     earlier.is_some() && earlier == now_suspended,
                 );
+                self.guard_memory(now_s, pid, Moment::Busy(part), comm);
             }
             Ok(None) => {}
-            Err(death) => self.mourn(now_s, death, context, comm),
+            Err(death) => {
+                if death.is_kill_for_memory() {
+                    self.guard_memory(now_s, pid, Moment::Killed, comm);
+                }
+                self.mourn(now_s, death, context, comm);
+            }
+        }
+    }
+
+    /// Looks at the memory if it is time, and does this device's part of any remedy.
+    fn guard_memory(&mut self, now_s: f64, pid: u32, moment: Moment, comm: &mut Comm) {
+        let Some(watch) = &mut self.watch else {
+            return;
+        };
+        let alarms = watch.look(now_s, pid, moment);
+        self.agent.limit_orders(watch.guard.most_units());
+        for alarm in alarms {
+            match (alarm.remedy, moment) {
+                (Remedy::Shrink(_), _) | (_, Moment::Killed) => {}
+                (Remedy::AskForMore(shortage), _) if !shortage.is_of_workers() => {}
+                (_, Moment::Idle(_)) => self.agent.renew_worker(now_s, false),
+                (_, Moment::Busy(_)) => self.agent.renew_worker(now_s, true),
+            }
+            comm.send_up(Up::Memory(self.id, alarm));
         }
     }
 
@@ -174,6 +214,9 @@ impl Station {
                 Action::Start(incarnation) => self.start_worker(now_s, incarnation, context, comm),
                 Action::Compute { units, is_first, is_suspect } => {
                     self.tell_round(context);
+                    self.watch
+                        .iter_mut()
+                        .for_each(|w| w.guard.handle_order(units.end - units.start));
                     let pairs = context.layout.span(units.clone()).pairs();
                     if self.order_pairs.replace(pairs).is_none() {
                         self.totals.lost_s += now_s - self.at_risk_since_s.unwrap_or(now_s);
@@ -227,7 +270,7 @@ impl Station {
             Workers::Threads(start) => {
                 return start(self.id, SharedGauges::map(&self.gauges_file)?);
             }
-            Workers::Processes { input } => input,
+            Workers::Processes { input, .. } => input,
         };
         let worker = Process::spawn(WorkerSpec {
             visible_devices: self.spec.gpu.as_ref().and_then(|gpu| gpu.visible_devices.as_deref()),
@@ -252,13 +295,17 @@ impl Station {
         context: &Context<'_>,
         comm: &mut Comm,
     ) {
-        (self.incarnation, self.totals.restarts) = (incarnation, incarnation);
+        // A worker that has not failed is still there. It must be gone before the next one starts.
+        drop(self.take_worker());
+        self.watch.iter_mut().for_each(|watch| watch.guard.handle_start(now_s));
+        let restarts = incarnation - self.agent.renewals();
+        (self.incarnation, self.totals.restarts) = (incarnation, restarts);
         (self.order_pairs, self.suspended_at_pairs) = (None, None);
         match self.spawn(context) {
             Ok(worker) => {
                 let (pid, kind) = (worker.pid(), self.spec.kind());
                 let fields =
-                    json!({"pid": pid, "device": self.id, "kind": kind, "restarts": incarnation});
+                    json!({"pid": pid, "device": self.id, "kind": kind, "restarts": restarts});
                 context.events.emit(comm, "worker_started", fields);
                 (self.worker, self.knows_round) = (Some(worker), false);
                 self.tell_round(context);
@@ -270,6 +317,13 @@ impl Station {
                 comm,
             ),
         }
+    }
+
+    fn take_worker(&mut self) -> Option<Box<dyn Handle>> {
+        let worker = self.worker.take()?;
+        let peak_bytes = death::peak_memory_bytes(worker.pid());
+        self.totals.peak_memory_bytes = self.totals.peak_memory_bytes.max(peak_bytes);
+        Some(worker)
     }
 
     fn kill_stalled(&mut self, silent_s: f64) {
@@ -319,8 +373,7 @@ impl Station {
         context: &Context<'_>,
         comm: &mut Comm,
     ) -> Option<Box<dyn Handle>> {
-        let worker = self.worker.take()?;
-        self.totals.peak_memory_bytes = death::peak_memory_bytes(worker.pid());
+        let worker = self.take_worker()?;
         // A thread cannot be killed, but it can be asked to hurry.
         self.gauges.progress.is_cancelled.store(true, Relaxed);
         worker.kill();

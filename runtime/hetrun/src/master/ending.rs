@@ -23,6 +23,8 @@ const HAND_OVER_PATIENCE_S: f64 = 0.3;
 pub(crate) enum Stop {
     Signal(String),
     Walltime,
+    /// A node needs so many bytes.
+    Memory(u64),
     File,
     /// `hetrun launch` has asked, and will tell the user why.
     Pause,
@@ -32,7 +34,7 @@ pub(crate) enum Stop {
 impl Stop {
     pub(crate) fn patience_s(&self) -> f64 {
         match self {
-            Self::Signal(_) => SIGNAL_PATIENCE_S,
+            Self::Signal(_) | Self::Memory(_) => SIGNAL_PATIENCE_S,
             Self::HandOver => HAND_OVER_PATIENCE_S,
             Self::Walltime | Self::File | Self::Pause => PATIENCE_S,
         }
@@ -42,6 +44,7 @@ impl Stop {
         match self {
             Self::Signal(_) => StopKind::Signal,
             Self::Walltime => StopKind::Walltime,
+            Self::Memory(_) => StopKind::Memory,
             Self::File => StopKind::StopFile,
             Self::Pause | Self::HandOver => StopKind::Launch,
         }
@@ -51,12 +54,16 @@ impl Stop {
     pub(crate) fn mark(&self, status: &mut Status) {
         (status.state, status.cause) = (State::Stopped, Some(self.cause().into()));
         (status.stopped_by, status.handed_over) = (Some(self.kind()), *self == Self::HandOver);
+        if let Self::Memory(bytes) = self {
+            status.needs_memory_bytes = Some(*bytes);
+        }
     }
 
     pub(crate) fn cause(&self) -> &str {
         match self {
             Self::Signal(name) => name,
             Self::Walltime => "the walltime",
+            Self::Memory(_) => "the memory limit",
             Self::File => "the stop file",
             Self::Pause => "hetrun launch",
             Self::HandOver => "a change of hosts",

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::cluster::Cluster;
 use super::ending::{Deadline, Outcome, Stop, into_error};
 use super::failures::Failures;
+use super::memory::Alarms;
 use crate::checkpoint::{Checkpoint, Work, part_of_job};
 use crate::comm::Comm;
 use crate::comm::packet::{Down, Totals, Up};
@@ -51,6 +52,7 @@ pub(crate) struct Lead<'a, 'b> {
     pub(crate) console: &'a mut Console,
     pub(crate) records: Vec<Record>,
     pub(super) failures: Failures<'a>,
+    pub(super) alarms: Alarms,
     /// When the first grant went out.
     pub(super) started: Instant,
     /// Whether each rank has sent its totals.
@@ -85,6 +87,7 @@ impl<'a, 'b> Lead<'a, 'b> {
             console,
             records: vec![Record::default(); devices],
             failures: Failures::new(cluster),
+            alarms: Alarms::default(),
             started: Instant::now(),
             first_up: None,
             footprints: Footprints::default(),
@@ -175,9 +178,8 @@ impl<'a, 'b> Lead<'a, 'b> {
             if self.master.is_round_done() {
                 return Ok(None);
             }
-            if let Some(stop) =
-                self.signal.take().map(Stop::Signal).or(deadline.check(self.checkpoint.as_ref())?)
-            {
+            let asked = self.signal.take().map(Stop::Signal).or(self.alarms.stop.take());
+            if let Some(stop) = asked.or(deadline.check(self.checkpoint.as_ref())?) {
                 return Ok(Some(stop));
             }
             if let Some(verdict) = self.master.verdict() {
@@ -268,6 +270,12 @@ impl<'a, 'b> Lead<'a, 'b> {
         self.started.elapsed().as_secs_f64()
     }
 
+    /// How long the job will take yet, at the pace of this run.
+    fn left_s(&self) -> f64 {
+        let own = self.done - self.resumed_rounds / f64::from(self.rounds);
+        self.now_s() * (1.0 - self.done) / own.max(1e-9)
+    }
+
     /// Tells whether a write of the round's state is in flight.
     fn tend_state(&mut self, interval_s: f64) -> bool {
         let Some(checkpoint) = &mut self.checkpoint else {
@@ -304,6 +312,7 @@ impl<'a, 'b> Lead<'a, 'b> {
                     self.failures.record(self.console, device, failure, evidence)
                 }
                 Up::Saved(device, round, outcome) => self.note_save(device, round, outcome),
+                Up::Memory(device, alarm) => self.heed_alarm(device, alarm, self.left_s()),
                 Up::Signalled(name) => self.signal = Some(name),
                 Up::Event(line) => self.log.append(&line),
                 Up::Footprint(footprint) => self.footprints.note(rank, footprint),

@@ -4,6 +4,7 @@ pub(crate) mod cluster;
 pub(crate) mod ending;
 mod failures;
 pub(crate) mod lead;
+mod memory;
 pub(crate) mod plan;
 pub(crate) mod probe;
 pub(crate) mod rounds;
@@ -93,7 +94,8 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
     introduce(&job, &cluster, &mut console);
     let mut report = Report::new(A::NAME, &identity, &layout, &schedule, &hellos[0]);
 
-    let (mut crew, footprints) = assign(comm, &mut job, (&cluster, layout, offer), options)?;
+    let (mut crew, footprints) =
+        assign((comm, hellos), &mut job, (&cluster, layout, offer), options)?;
     let mut lead =
         Lead::new((comm, &mut crew), (&cluster, schedule, work), options, (&mut log, &mut console));
     lead.footprints = footprints;
@@ -150,13 +152,15 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
 
 /// Gives each rank its devices and the input, which `job` then no longer holds.
 fn assign<'a>(
-    comm: &mut Comm,
+    (comm, hellos): (&mut Comm, &[Hello]),
     job: &mut Job,
     (cluster, layout, offer): (&Cluster, Layout, Offer),
     options: &'a RunOptions,
 ) -> Result<(Crew<'a>, Footprints), Halt> {
     for (rank, devices) in cluster.by_rank(comm.size()).into_iter().enumerate() {
-        comm.send_down(rank, Down::Assign(Assignment { layout, input: offer.clone(), devices }));
+        let neighbours = memory::neighbours(cluster, hellos, rank, saving_s(&layout, cluster));
+        let assignment = Assignment { layout, input: offer.clone(), devices, neighbours };
+        comm.send_down(rank, Down::Assign(assignment));
     }
     let input = std::mem::replace(&mut job.input, Input::Bytes(Vec::new()));
     let crew = rank::start_crew(comm, options, Some(&input))?;

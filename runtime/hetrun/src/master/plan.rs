@@ -4,7 +4,7 @@ use hetrun_core::{Layout, Partition, Schedule, Shape};
 
 use super::cluster::Cluster;
 use crate::checkpoint::Axis;
-use crate::options::ScheduleName;
+use crate::options::{MemoryLimit, ScheduleName};
 use crate::view::format;
 use crate::{Error, Job, RunOptions};
 
@@ -130,7 +130,10 @@ fn check_memory(
         }
         needed += input_bytes as u128 * host.device_ranks().len().min(on_host.len()) as u128;
         // The job that this one replaces still holds memory, which it will have freed by then.
-        let free = host.node.memory_bytes.filter(|_| !options.takes_over()).unwrap_or(u64::MAX);
+        let mut free = host.node.memory_bytes.filter(|_| !options.takes_over()).unwrap_or(u64::MAX);
+        if let MemoryLimit::Bytes(limit) = options.memory_limit {
+            free = free.min(limit);
+        }
         if needed > free.into() || outputs > OUTPUTS_MAX {
             return Err(Error::input(format!(
                 "{} needs {} of memory on {}, which has {} free",

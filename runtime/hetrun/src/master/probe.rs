@@ -33,7 +33,8 @@ pub(crate) fn run(
     options: &RunOptions,
 ) -> Result<Profile, Halt> {
     let offer = job.input.offer()?;
-    let (mut crew, footprints) = super::assign(comm, job, (cluster, layout, offer), options)?;
+    let (mut crew, footprints) =
+        super::assign((comm, hellos), job, (cluster, layout, offer), options)?;
     let first_round = Arc::new(job.first_round.clone());
     let work = Work { layout, first_round: &first_round, rounds: job.rounds };
     let (mut log, mut console) = (EventLog::open(None)?, Console::new(options, 0.0));

@@ -9,6 +9,8 @@ use hetrun_core::Fault;
 /// What CUDA and OpenCL call an allocation that failed.
 const MEMORY_ERRORS: [&str; 3] = ["OUT_OF_MEMORY", "OUT_OF_HOST_MEMORY", "ALLOCATION_FAILURE"];
 
+const MEMORY_KILL: &str = "out of memory, killed by signal 9 (SIGKILL)";
+
 #[derive(Clone, Debug)]
 pub(crate) struct Death {
     pub(crate) cause: String,
@@ -27,13 +29,18 @@ impl Death {
         Self { cause, fault: Fault::Unfit }
     }
 
+    /// Whether the node's memory ran out, as opposed to a GPU's.
+    pub(crate) fn is_kill_for_memory(&self) -> bool {
+        self.cause == MEMORY_KILL
+    }
+
     /// From its exit status, and what [`memory_kills`] gave when it started.
     pub(crate) fn observed(status: ExitStatus, memory_kills_before: u64) -> Self {
         let cause = describe_exit(status);
         let crashes = [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT, libc::SIGFPE, libc::SIGILL];
         match status.signal() {
             Some(libc::SIGKILL) if memory_kills() > memory_kills_before => {
-                Self { cause: format!("out of memory, {cause}"), fault: Fault::Memory }
+                Self { cause: MEMORY_KILL.into(), fault: Fault::Memory }
             }
             Some(signal) if !crashes.contains(&signal) => Self { cause, fault: Fault::Outside },
             _ => Self { cause, fault: Fault::Own },

@@ -1,0 +1,150 @@
+//! Reads the memory of a node and of one device's worker, for the core's guard.
+
+use std::path::Path;
+use std::{env, fs};
+
+use hetrun_core::brain::memory::{Guard, Reading, Remedy};
+use hetrun_device::memory::{Limits, Usage};
+use serde::{Deserialize, Serialize};
+
+use crate::footprint::Resident;
+use crate::options::MemoryLimit;
+
+/// What the job has on one node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Neighbours {
+    /// The process IDs of its ranks.
+    pub(crate) ranks: Vec<u32>,
+    pub(crate) devices: usize,
+    /// How long the whole job takes to save and stop.
+    pub(crate) stopping_s: f64,
+}
+
+/// What a guard has decided, and on what grounds.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Alarm {
+    pub(crate) remedy: Remedy,
+    pub(crate) reading: Reading,
+    /// Whether the limit is all the memory that the machine has.
+    pub(crate) is_machine: bool,
+}
+
+/// What the worker is doing at a look.
+#[derive(Clone, Copy)]
+pub(super) enum Moment {
+    /// It has answered, and so many units are waiting for it.
+    Idle(u64),
+    /// It is starting, or has done this part of its order.
+    Busy(f64),
+    /// The kernel has killed it for memory.
+    Killed,
+}
+
+pub(super) struct Watch {
+    pub(super) guard: Guard,
+    limits: Limits,
+    /// The limit of a batch system that may count processes' memory itself, without a cgroup.
+    job_limit_bytes: Option<u64>,
+    neighbours: Neighbours,
+    /// The worker at the last look between orders, and its peak then.
+    rested: (u32, u64),
+}
+
+impl Watch {
+    /// None if the user wants none.
+    pub(super) fn new(
+        limit: MemoryLimit,
+        neighbours: &Neighbours,
+        can_offload: bool,
+    ) -> Option<Self> {
+        let job_limit_bytes = match limit {
+            MemoryLimit::Off => return None,
+            MemoryLimit::Bytes(bytes) => Some(bytes),
+            MemoryLimit::Auto => slurm_limit_bytes(|name| env::var(name).ok()),
+        };
+        Some(Self {
+            guard: Guard::new(neighbours.devices, can_offload),
+            limits: Limits::find(Path::new("/")),
+            job_limit_bytes,
+            neighbours: neighbours.clone(),
+            rested: (0, 0),
+        })
+    }
+
+    /// Looks at the worker with this `pid`, if it is time.
+    pub(super) fn look(&mut self, now_s: f64, pid: u32, moment: Moment) -> Vec<Alarm> {
+        let is_due = self.guard.is_due(now_s) || matches!(moment, Moment::Killed);
+        let Some((usage, workers_bytes)) = is_due.then(|| self.read_node()).flatten() else {
+            return Vec::new();
+        };
+        let own = Resident::of(pid);
+        let mut reading = Reading {
+            limit_bytes: usage.limit_bytes as f64,
+            used_bytes: usage.used_bytes as f64,
+            workers_bytes: workers_bytes as f64,
+            worker_bytes: own.private as f64,
+            freed_bytes: 0.0,
+        };
+        let remedy = match moment {
+            Moment::Idle(next_units) => {
+                let (earlier_pid, peak) = std::mem::replace(&mut self.rested, (pid, own.peak));
+                if earlier_pid == pid && own.peak > peak {
+                    reading.freed_bytes = own.freed() as f64;
+                }
+                self.guard.between_orders(now_s, &reading, next_units)
+            }
+            Moment::Busy(part) => self.guard.during_order(&reading, part),
+            Moment::Killed => self.guard.after_kill(&reading),
+        };
+        let outlook = self.guard.outlook(now_s, &reading, self.neighbours.stopping_s);
+        let alarm = |remedy| Alarm { remedy, reading, is_machine: usage.is_machine };
+        remedy.into_iter().chain(outlook).map(alarm).collect()
+    }
+
+    /// The tightest limit, and what all the job's workers on the node hold.
+    fn read_node(&self) -> Option<(Usage, u64)> {
+        let held = |pid: u32| {
+            let Resident { private, shared, .. } = Resident::of(pid);
+            private + shared
+        };
+        let workers_of = |rank: &u32| -> u64 {
+            let children = fs::read_to_string(format!("/proc/{rank}/task/{rank}/children"));
+            children.unwrap_or_default().split_whitespace().flat_map(str::parse).map(held).sum()
+        };
+        let ranks = &self.neighbours.ranks;
+        let workers_bytes = ranks.iter().map(workers_of).sum();
+        let job = self.job_limit_bytes.map(|limit_bytes| {
+            let used_bytes = workers_bytes + ranks.iter().copied().map(held).sum::<u64>();
+            Usage { limit_bytes, used_bytes, is_machine: false }
+        });
+        let tightest = self.limits.tightest().into_iter().chain(job);
+        Some((tightest.min_by_key(Usage::headroom_bytes)?, workers_bytes))
+    }
+}
+
+/// Slurm gives it in MiB, for the node or for each CPU. Zero is all that the node has.
+fn slurm_limit_bytes(var: impl Fn(&str) -> Option<String>) -> Option<u64> {
+    let number = |name| var(name)?.trim().parse::<u64>().ok();
+    let by_cpu = || number("SLURM_MEM_PER_CPU")?.checked_mul(number("SLURM_CPUS_ON_NODE")?);
+    number("SLURM_MEM_PER_NODE").or_else(by_cpu).filter(|mib| *mib > 0)?.checked_mul(1 << 20)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slurms_limit_is_for_the_node_or_for_each_cpu() {
+        let limit = |variables: &[(&str, &str)]| {
+            slurm_limit_bytes(|name| variables.iter().find(|v| v.0 == name).map(|v| v.1.into()))
+        };
+        assert_eq!(limit(&[("SLURM_MEM_PER_NODE", "2048")]), Some(2 << 30));
+        assert_eq!(
+            limit(&[("SLURM_MEM_PER_CPU", "512"), ("SLURM_CPUS_ON_NODE", "6")]),
+            Some(3 << 30)
+        );
+        for value in ["0", "lots", "99999999999999999"] {
+            assert_eq!(limit(&[("SLURM_MEM_PER_NODE", value)]), None);
+        }
+    }
+}
