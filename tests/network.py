@@ -65,6 +65,13 @@ class Network:
         options += [f"--mpirun-arg={word}" for word in words]
         return self.run.launch(*options, *arguments, prefix=on_first)
 
+    def launch_triangle(self, *options, job):
+        """The test app, whose run options all belong to the `job`."""
+        words, on_first = self.reach()
+        options = ["--hostfile", "hosts", *options, *[f"--mpirun-arg={word}" for word in words]]
+        job = [*job, "--devices", "cpu:1", "--events", "events.jsonl"]
+        return self.run.launch(*options, "--", *job, prefix=on_first, program="hetrun-test-app")
+
     def await_job_on(self, *hosts):
         def is_there():
             starts = self.run.events("job_launched")

@@ -134,6 +134,12 @@ fn launch_job(session: Session, launch: &LaunchOptions, job: Vec<OsString>) -> E
         let kind = clap::error::ErrorKind::InvalidSubcommand;
         Arguments::command().error(kind, "launch takes an app or exec").exit();
     }
+    if launch.has_deadline() && matches!(parsed.command, Command::Exec(_)) {
+        let kind = clap::error::ErrorKind::ArgumentConflict;
+        Arguments::command()
+            .error(kind, "--deadline needs an app: exec cannot tell how much is done")
+            .exit();
+    }
     session.launch(launch, &job, &parsed.options)
 }
 

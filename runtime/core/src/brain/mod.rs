@@ -10,6 +10,7 @@ pub mod memory;
 mod model;
 mod nnls;
 mod sample;
+pub mod scaling;
 #[cfg(test)]
 mod tests;
 

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use hetrun_core::brain::scaling::Pace;
 use serde::{Deserialize, Serialize};
 
 use super::folder::generation_folder;
@@ -26,7 +27,9 @@ const RELEASED: &str = "released";
 const HAND_OVER: &str = "hand-over";
 /// Created by `hetrun launch` to stop its job.
 const PAUSE: &str = "pause";
-pub(super) const NAMES: [&str; 4] = [HEARTBEAT, RELEASED, HAND_OVER, PAUSE];
+/// Written with each beat for `hetrun launch --deadline`, and removed when the job lets go.
+const PACE: &str = "pace";
+pub(super) const NAMES: [&str; 5] = [HEARTBEAT, RELEASED, HAND_OVER, PAUSE, PACE];
 const STOP: &str = "stop";
 
 /// How often the stop file is looked for, and how many looks there are to a beat.
@@ -73,6 +76,12 @@ impl Beat {
 pub(crate) fn pulse(root: &Path) -> Option<(u64, Vec<u8>)> {
     let newest = newest_generation(root)?;
     Some((newest, fs::read(generation_folder(root, newest).join(HEARTBEAT)).ok()?))
+}
+
+/// How a generation's job is doing. None also while the file is being written.
+pub(crate) fn pace(root: &Path, generation: u64) -> Option<Pace> {
+    let file = super::open_regular(&generation_folder(root, generation).join(PACE)).ok()?;
+    serde_json::from_reader(io::BufReader::new(file)).ok()
 }
 
 /// Ends the newest generation's lease. Only for one who knows that its job is over.
@@ -136,6 +145,8 @@ pub(crate) enum Notice {
 struct Shared {
     beat: Beat,
     notice: Option<Notice>,
+    /// Unless it has been written.
+    pace: Option<Pace>,
 }
 
 /// A held lease. A thread keeps it, so that a slow file system never holds up the master.
@@ -155,7 +166,7 @@ impl Lease {
         // On a full disk the job goes on without a lease.
         let _ = File::create(folder.join(HEARTBEAT)).and_then(|file| beat.write(file));
         let notice = root.join(STOP).is_file().then_some(Notice::StopFile);
-        let shared = Arc::new(Mutex::new(Shared { beat, notice }));
+        let shared = Arc::new(Mutex::new(Shared { beat, notice, pace: None }));
         let (end, ended) = mpsc::channel();
         let (own, own_folder) = (Arc::clone(&shared), folder.clone());
         let keeper = std::thread::spawn(move || {
@@ -167,8 +178,12 @@ impl Lease {
                     // Opened anew each time, since NFS shows a change only after the close.
                     let file = File::options().write(true).open(own_folder.join(HEARTBEAT));
                     let _ = file.and_then(|file| beat.write(file));
+                    let pace =
+                        lock(&own).pace.take().and_then(|pace| serde_json::to_vec(&pace).ok());
+                    let _ = pace.map(|text| fs::write(own_folder.join(PACE), text));
                 }
                 if is_last {
+                    let _ = fs::remove_file(own_folder.join(PACE));
                     return;
                 }
                 let notice = if is_beat && newest_generation(&root) > Some(generation) {
@@ -190,6 +205,10 @@ impl Lease {
 
     pub(super) fn notice(&self) -> Option<Notice> {
         lock(&self.shared).notice
+    }
+
+    pub(super) fn set_pace(&self, pace: Pace) {
+        lock(&self.shared).pace = Some(pace);
     }
 
     pub(super) fn set_saved(&self, share: f64) {

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use hetrun_core::brain::scaling::Pace;
 use hetrun_core::recovery::{self, Folder};
 use hetrun_core::{Layout, UnitSet};
 use memmap2::MmapMut;
@@ -202,6 +203,10 @@ impl Checkpoint {
     pub(crate) fn destination(&self) -> Destination {
         let folder = generation_folder(&self.root, self.generation()).into();
         Destination { folder, generation: self.generation(), job: self.job.clone() }
+    }
+
+    pub(crate) fn set_pace(&self, pace: Pace) {
+        self.lease.set_pace(pace);
     }
 
     pub(crate) fn notice(&self) -> Option<Notice> {

@@ -16,6 +16,8 @@ pub(crate) struct Attempt {
     pub(crate) elapsed_s: f64,
     /// The restarts that the launch has used.
     pub(crate) restarts: u32,
+    /// Whether the launch wants to know how fast each node is.
+    pub(crate) is_paced: bool,
 }
 
 impl Attempt {
@@ -35,7 +37,8 @@ impl Attempt {
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{},{},{:.3},{}", self.id, self.takes_over, self.elapsed_s, self.restarts)
+        let Self { id, takes_over, elapsed_s, restarts, is_paced } = self;
+        write!(f, "{id},{takes_over},{elapsed_s:.3},{restarts},{is_paced}")
     }
 }
 
@@ -44,12 +47,14 @@ impl FromStr for Attempt {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
-            let [id, takes_over, elapsed_s, restarts] = text.split(',').collect::<Vec<_>>()[..]
+            let [id, takes_over, elapsed_s, restarts, is_paced] =
+                text.split(',').collect::<Vec<_>>()[..]
             else {
                 return None;
             };
             let (takes_over, elapsed_s) = (takes_over.parse().ok()?, elapsed_s.parse().ok()?);
-            Some(Self { id: id.into(), takes_over, elapsed_s, restarts: restarts.parse().ok()? })
+            let (restarts, is_paced) = (restarts.parse().ok()?, is_paced.parse().ok()?);
+            Some(Self { id: id.into(), takes_over, elapsed_s, restarts, is_paced })
         };
         parse().ok_or("only hetrun launch gives this option")
     }

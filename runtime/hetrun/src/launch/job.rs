@@ -29,6 +29,8 @@ pub(super) struct Job {
     pub(super) mpirun: Running,
     /// The newest generation when it was started.
     generation_before: Option<u64>,
+    /// When it was started, by the wall clock of the deadline.
+    pub(super) launched_s: f64,
     /// Whether it has claimed the checkpoint folder.
     pub(super) has_started: bool,
     pulse: Option<(u64, Vec<u8>)>,
@@ -43,7 +45,7 @@ impl Job {
         allocation: Allocation,
         mpirun: Running,
         root: &Path,
-        now_s: f64,
+        (launched_s, now_s): (f64, f64),
     ) -> Self {
         let generation_before = crate::checkpoint::newest_generation(root);
         Self {
@@ -51,6 +53,7 @@ impl Job {
             allocation,
             mpirun,
             generation_before,
+            launched_s,
             has_started: false,
             pulse: None,
             alive_s: now_s,

@@ -8,6 +8,7 @@ mod attempt;
 mod hosts;
 mod job;
 mod mpirun;
+mod pool;
 mod roster;
 
 use std::ffi::OsString;
@@ -21,6 +22,7 @@ use serde_json::json;
 pub(crate) use self::attempt::Attempt;
 use self::job::{Fate, Job, LINGER_S, Timeouts};
 use self::mpirun::{Allocation, Mpirun};
+use self::pool::Pool;
 use self::roster::Roster;
 use crate::checkpoint::{self, STOPPED, Status, lease};
 use crate::clock::Clock;
@@ -51,6 +53,11 @@ pub struct LaunchOptions {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     min_nodes: u32,
 
+    /// Use only as many of the hosts as it takes to be done in this time, and leave slow ones
+    #[arg(long, value_name = "[[HH:]MM:]SS", conflicts_with = "ranks")]
+    #[arg(value_parser = options::walltime)]
+    deadline: Option<f64>,
+
     /// Seconds to wait for the host file to name enough healthy hosts
     #[arg(long, default_value = "60", value_name = "S", value_parser = options::seconds)]
     node_timeout: f64,
@@ -68,6 +75,13 @@ pub struct LaunchOptions {
     mpirun_arg: Vec<OsString>,
 }
 
+impl LaunchOptions {
+    /// Whether the job must be one that knows how much of it is done.
+    pub fn has_deadline(&self) -> bool {
+        self.deadline.is_some()
+    }
+}
+
 struct Launch<'a> {
     own: &'a LaunchOptions,
     options: &'a RunOptions,
@@ -76,6 +90,7 @@ struct Launch<'a> {
     root: PathBuf,
     mpirun: Mpirun<'a>,
     roster: Option<Roster>,
+    pool: Option<Pool>,
     log: EventLog,
     id: String,
     started: Instant,
@@ -111,6 +126,11 @@ pub(crate) fn run(
     if roster.is_none() && own.min_nodes > 1 {
         return Err(Error::input("--min-nodes needs --hostfile").into());
     }
+    if roster.is_none() && own.deadline.is_some() {
+        return Err(
+            Error::input("--deadline needs --hostfile, the pool of hosts to choose from").into()
+        );
+    }
     // Only the job knows its files, but this log is opened first. So any argument may be one.
     let is_own = |option: &OsString| option == "--events" || option == "--report";
     let others =
@@ -136,6 +156,7 @@ pub(crate) fn run(
         root,
         mpirun,
         roster,
+        pool: own.deadline.map(|s| Pool::new(s, own.min_nodes as usize, options.quiet)),
         log,
         id,
         started,
@@ -200,7 +221,10 @@ impl Launch<'_> {
         };
         let hosts = roster.healthy(&self.mpirun, &mut self.log);
         if hosts.len() >= self.own.min_nodes as usize {
-            Ok(Allocation::Hosts(hosts))
+            Ok(Allocation::Hosts(match &mut self.pool {
+                Some(pool) => pool.choose(hosts),
+                None => hosts,
+            }))
         } else {
             Err(hosts.len())
         }
@@ -246,7 +270,8 @@ impl Launch<'_> {
         self.starts += 1;
         let (id, elapsed_s) =
             (format!("{}-{}", self.id, self.starts), self.started.elapsed().as_secs_f64());
-        let attempt = Attempt { id: id.clone(), takes_over, elapsed_s, restarts: self.restarts };
+        let (restarts, is_paced) = (self.restarts, self.pool.is_some());
+        let attempt = Attempt { id: id.clone(), takes_over, elapsed_s, restarts, is_paced };
         let mut words = self.words.clone();
         words.insert(1, format!("--attempt={attempt}").into());
         let mpirun = self.mpirun.start(&allocation, &words).map_err(cannot("start mpirun"))?;
@@ -258,7 +283,7 @@ impl Launch<'_> {
             "job_launched",
             json!({"pid": mpirun.pid(), "hosts": hosts, "planned": takes_over}),
         );
-        Ok(Job::new(id, allocation, mpirun, &self.root, self.clock.now_s()))
+        Ok(Job::new(id, allocation, mpirun, &self.root, (elapsed_s, self.clock.now_s())))
     }
 
     /// Follows `job`, and each successor in its turn, to its end. None if it was ended in order
@@ -314,6 +339,14 @@ impl Launch<'_> {
                 job.has_started && successor.is_none() && self.stop.is_none() && !is_pausing;
             if is_settled && now_s >= looked_s + HOST_FILE_INTERVAL_S {
                 looked_s = now_s;
+                if let (Some(pool), Some(roster)) = (&mut self.pool, &self.roster) {
+                    pool.follow(
+                        (job, &self.root),
+                        roster,
+                        self.started.elapsed().as_secs_f64(),
+                        &mut self.log,
+                    );
+                }
                 match self.allocation() {
                     Ok(wanted) if wanted.is_like(&job.allocation) => refused = None,
                     Ok(wanted) if Some(&wanted) == refused.as_ref() => {}

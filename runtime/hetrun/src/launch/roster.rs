@@ -74,6 +74,11 @@ impl Roster {
         self.listed.iter().filter(|host| !self.bad.contains(&host.name)).cloned().collect()
     }
 
+    /// What a host that has answered its probe calls itself.
+    pub(super) fn own_name(&self, name: &str) -> Option<&String> {
+        self.own_names.get(name)
+    }
+
     /// Takes the master's word on which hosts went silent, or else has all probed again.
     pub(super) fn after_loss(&mut self, status: Option<&Status>, log: &mut EventLog) {
         let lost = status.map_or(&[][..], |status| &status.lost_hosts);

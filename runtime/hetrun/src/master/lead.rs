@@ -10,6 +10,7 @@ use super::cluster::Cluster;
 use super::ending::{Deadline, Outcome, Stop, into_error};
 use super::failures::Failures;
 use super::memory::Alarms;
+use super::pace::Pacer;
 use crate::checkpoint::{Checkpoint, Work, part_of_job};
 use crate::comm::Comm;
 use crate::comm::packet::{Down, Totals, Up};
@@ -53,6 +54,7 @@ pub(crate) struct Lead<'a, 'b> {
     pub(crate) records: Vec<Record>,
     pub(super) failures: Failures<'a>,
     pub(super) alarms: Alarms,
+    pub(super) pacer: Pacer,
     /// When the first grant went out.
     pub(super) started: Instant,
     /// Whether each rank has sent its totals.
@@ -88,6 +90,7 @@ impl<'a, 'b> Lead<'a, 'b> {
             records: vec![Record::default(); devices],
             failures: Failures::new(cluster),
             alarms: Alarms::default(),
+            pacer: Pacer::default(),
             started: Instant::now(),
             first_up: None,
             footprints: Footprints::default(),
@@ -197,6 +200,9 @@ impl<'a, 'b> Lead<'a, 'b> {
                     .send_down(self.cluster.devices[device].rank, Down::Agent(device, message));
             }
             self.tend_state(self.options.checkpoint_interval);
+            if self.options.attempt.as_ref().is_some_and(|attempt| attempt.is_paced) {
+                self.publish_pace(self.now_s(), self.rounds);
+            }
             self.turn().map_err(into_error)?;
         }
     }

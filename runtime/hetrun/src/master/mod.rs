@@ -5,6 +5,7 @@ pub(crate) mod ending;
 mod failures;
 pub(crate) mod lead;
 mod memory;
+mod pace;
 pub(crate) mod plan;
 pub(crate) mod probe;
 pub(crate) mod rounds;
