@@ -3,6 +3,7 @@
 //! Only the network, the workers and the disk are simulated. Every run checks that each unit is in
 //! each round's sum exactly once, and that the job ends; a failure prints the seed that replays it.
 
+pub mod campaign;
 mod disk;
 mod faults;
 mod scenario;
