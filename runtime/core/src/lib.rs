@@ -19,6 +19,7 @@ mod ledger;
 mod master;
 mod message;
 mod meter;
+pub mod offload;
 pub mod recovery;
 mod schedule;
 
