@@ -18,6 +18,8 @@ pub struct Shape {
     pub outputs: usize,
     /// The kernel sums this many items before it touches the output.
     pub block_items: usize,
+    /// A model takes this many items through its layers for one copy of each.
+    pub pass_items: usize,
     /// Every tile starts at a multiple of this.
     pub granule_outputs: usize,
     /// For every output, the terms' magnitudes add up to this at most.
@@ -26,6 +28,8 @@ pub struct Shape {
     pub fold: Fold,
     /// The values that each item yields besides its terms. Only the input partition has these.
     pub item_outputs: usize,
+    /// Whether local outputs lie in files on disk. Only a job with a store has that.
+    pub is_on_disk: bool,
 }
 
 impl Shape {
@@ -36,10 +40,12 @@ impl Shape {
             items,
             outputs,
             block_items: 1,
+            pass_items: 1,
             granule_outputs: 1,
             bound: None,
             fold,
             item_outputs: 0,
+            is_on_disk: false,
         }
     }
 
@@ -96,6 +102,8 @@ pub struct Work {
     pub grain_units: u64,
     /// Grants are multiples of this where they can be.
     pub step_units: u64,
+    /// So many cost little more than fewer, so a device's share is not cut finer.
+    pub pass_units: u64,
 }
 
 /// Turns the ledger's units into chunks.
@@ -152,7 +160,12 @@ impl Layout {
             }
         };
         let units = |length: usize| length.div_ceil(self.axis().1) as u64;
-        Work { units: self.units(), grain_units: units(grain), step_units: step.map_or(1, units) }
+        Work {
+            units: self.units(),
+            grain_units: units(grain),
+            step_units: step.map_or(1, units),
+            pass_units: units(self.shape.pass_items),
+        }
     }
 
     /// The largest tile that a thread should work on at once: whole granules, one at least.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::{Launch, Tile};
+use crate::{Launch, Model, Tile};
 
 /// Computes the terms of a job's sum.
 pub trait Kernel: Sync {
@@ -30,6 +30,12 @@ pub trait Kernel: Sync {
     fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
         let _ = state;
         Ok(())
+    }
+
+    /// Only for [`layered`](crate::layered).
+    #[doc(hidden)]
+    fn model(&self) -> Option<&dyn Model> {
+        None
     }
 }
 

@@ -11,6 +11,7 @@ mod gpu;
 mod kernel;
 pub mod limits;
 pub mod memory;
+mod offload;
 mod partial;
 mod placement;
 mod progress;
@@ -24,7 +25,11 @@ pub use gpu::inventory::{Api, Gpu, Inventory, Scope, VISIBLE_DEVICES};
 pub use gpu::{Launch, compile_for_cuda, open_gpu};
 use hetrun_core::{Chunk, Layout};
 pub use kernel::{GpuKernel, Kernel};
-pub use partial::Partial;
+pub use offload::{
+    Argument, Blueprint, Format, LayerDevice, LayerGuard, Matrix, Model, OffloadCounters,
+    OffloadSettings, OffloadStats, Pass, Saved, Tensor, Weights, layered, scratch_file,
+};
+pub use partial::{OnDisk, Partial};
 pub use placement::{DeviceSpec, Node, Placement, place};
 pub use progress::Progress;
 pub use request::{Entry, Request};

@@ -11,22 +11,39 @@ use rangemap::RangeSet;
 /// only has to change which buffer counts.
 #[derive(Debug)]
 pub struct Partial<'a> {
-    sums: &'a mut [f64],
-    base: Option<&'a [f64]>,
-    started: RangeSet<usize>,
+    pub(crate) sums: &'a mut [f64],
+    pub(crate) base: Option<&'a [f64]>,
+    pub(crate) on_disk: Option<OnDisk<'a>>,
+    pub(crate) started: RangeSet<usize>,
     /// Those of all items. No two chunks share any, so they need no base.
     pub(crate) item_outputs: &'a mut [f64],
+}
+
+/// The file that a partial and its base are mapped from, if they are to take no memory.
+#[derive(Clone, Copy, Debug)]
+pub struct OnDisk<'a> {
+    /// The file.
+    pub file: &'a std::fs::File,
+    /// Where the partial starts.
+    pub target_byte: u64,
+    /// Where its base starts.
+    pub base_byte: Option<u64>,
 }
 
 impl<'a> Partial<'a> {
     /// `sums` may hold anything. Without a `base`, they start from zero.
     pub fn new(sums: &'a mut [f64], base: Option<&'a [f64]>) -> Self {
-        Self { sums, base, started: RangeSet::new(), item_outputs: &mut [] }
+        Self { sums, base, on_disk: None, started: RangeSet::new(), item_outputs: &mut [] }
     }
 
     /// For a round with item outputs, all of which have their place in `values`.
     pub fn with_item_outputs(self, values: &'a mut [f64]) -> Self {
         Self { item_outputs: values, ..self }
+    }
+
+    /// A model then reads and writes the file, and not its mapping.
+    pub fn on_disk(self, on_disk: Option<OnDisk<'a>>) -> Self {
+        Self { on_disk, ..self }
     }
 
     /// The sums of `outputs`, all of which the caller must open. Two calls name the same outputs

@@ -20,6 +20,8 @@ pub struct Progress {
     /// Set by the agent. The device then takes as few items at a time as it can, so that a crash
     /// shows which was to blame.
     pub is_probing: AtomicBool,
+    /// For the whole job.
+    pub offload: crate::OffloadCounters,
 }
 
 /// Cuts a chunk's items into slices of about one length of time, so that a long chunk does not

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use hetrun_core::{FixedPoint, Reduction, Shape};
 
 use crate::input::Input;
-use crate::{Error, Kernel, Round, RoundResult, RunOptions};
+use crate::store::StoreSize;
+use crate::{Error, Kernel, Round, RoundResult, RunOptions, Store};
 
 /// One kind of job: how to read its input, compute its terms and write its result.
 ///
@@ -27,6 +28,13 @@ pub trait App: Sync {
     /// starts on a page boundary. After an [`Error::input`] the device is left out; after any
     /// other error its worker is started again.
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error>;
+
+    /// Gives the job's store its values for the first round, in place of zeros. Runs once, on the
+    /// master, if the job has a [`Job::store`].
+    fn fill_store(&self, context: &Self::Context, store: &Store) -> Result<(), Error> {
+        let _ = (context, store);
+        Ok(())
+    }
 
     /// Takes a round's result, and gives the next round if there is to be one. Runs on the master,
     /// as [`Self::finish`] does, which follows the last round. See [`Job::first_round`].
@@ -51,6 +59,7 @@ pub struct Job {
     pub(crate) input: Input,
     pub(crate) first_round: Round,
     pub(crate) rounds: u32,
+    pub(crate) store: Option<StoreSize>,
     pub(crate) is_whole: bool,
     pub(crate) needs_one_kind: bool,
     pub(crate) fingerprint: Option<u128>,
@@ -70,6 +79,7 @@ impl Job {
             input: Input::Bytes(input),
             first_round: Round::new(Vec::new()).last(),
             rounds: 1,
+            store: None,
             is_whole: false,
             needs_one_kind: false,
             fingerprint: None,
@@ -109,6 +119,23 @@ impl Job {
     pub fn whole_output(mut self) -> Self {
         (self.is_whole, self.shape.granule_outputs) = (true, self.shape.outputs.max(1));
         self
+    }
+
+    /// The job trains a [`Model`](crate::Model), and has a [`Store`] of so many `values` that
+    /// [`App::next_round`] changes. The first `shared_values` are the weights that the devices see.
+    ///
+    /// Checkpoints hold the store between two rounds, and no sums. With offload, the store and the
+    /// sums lie on disk. So [`App::finish`] gets no sum. The job has a whole output.
+    pub fn store(mut self, values: usize, shared_values: usize) -> Self {
+        self.store = Some(StoreSize { values, shared_values });
+        self.whole_output()
+    }
+
+    /// The job runs a [`Model`](crate::Model) that takes up to so many `items` in a pass. Each chunk
+    /// costs a copy of every layer, so chunks are made this large where they can be.
+    pub fn passes(mut self, items: usize) -> Self {
+        self.shape.pass_items = items.max(1);
+        self.whole_output()
     }
 
     /// Keeps the least or the greatest of each output's terms, in place of their sum.
@@ -191,6 +218,9 @@ impl Job {
 
     pub(crate) fn check_round(&self, round: &Round) -> Result<(), Error> {
         match round.head.item_outputs {
+            1.. if self.store.is_some() => {
+                Err(Error::failure("the app has item outputs and a store"))
+            }
             1.. if !self.is_whole => {
                 Err(Error::failure("the app has item outputs, but no whole output"))
             }

@@ -9,22 +9,33 @@ use serde::{Deserialize, Serialize};
 pub struct Error {
     code: u8,
     message: String,
+    blames_state: bool,
 }
 
 impl Error {
     /// Bad usage or input, which exits with 2. Name the file, the line and the cause.
     pub fn input(message: impl Into<String>) -> Self {
-        Self { code: 2, message: message.into() }
+        Self { code: 2, ..Self::failure(message) }
     }
 
     /// A job that failed through no fault of its input, which exits with 1.
     pub fn failure(message: impl Into<String>) -> Self {
-        Self { code: 1, message: message.into() }
+        Self { code: 1, message: message.into(), blames_state: false }
+    }
+
+    /// A failure from [`App::next_round`](crate::App::next_round), which shows that the round's state
+    /// was bad, as a loss of NaN does. The checkpoint then keeps only an earlier state.
+    pub fn diverged(message: impl Into<String>) -> Self {
+        Self { blames_state: true, ..Self::failure(message) }
+    }
+
+    pub(crate) fn blames_state(&self) -> bool {
+        self.blames_state
     }
 
     pub(crate) fn stopped(cause: &str) -> Self {
         let message = format!("stopped by {cause}; the same call continues");
-        Self { code: crate::checkpoint::STOPPED, message }
+        Self { code: crate::checkpoint::STOPPED, ..Self::failure(message) }
     }
 
     /// Whether a library call has saved its work and stopped, so that the same call continues it.

@@ -140,15 +140,7 @@ impl Offer {
             ))
             .into());
         }
-        comm.send_up(Up::LacksInput(is_lacking));
-        if comm.is_master() {
-            let answers =
-                comm.gather(|up| if let Up::LacksInput(lacks) = up { Some(lacks) } else { None })?;
-            comm.send_to_all(|| Down::SendsInput(answers.contains(&true)));
-        }
-        let Down::SendsInput(is_sent) = comm.wait(Comm::take_down)? else {
-            unreachable!("out of turn")
-        };
+        let is_sent = agree_on_sending(comm, is_lacking)?;
         let source = found.as_ref().filter(|_| comm.is_master());
         let read = |at: usize, segment: &mut [u8]| {
             source.map_or(Ok(()), |file| file.read_exact_at(segment, at as u64))
@@ -156,6 +148,20 @@ impl Offer {
         let copy = share(comm, read, if is_sent { self.bytes } else { 0 }, is_lacking)?;
         Ok(found.unwrap_or(copy))
     }
+}
+
+/// Tells all ranks whether any of them `is_lacking` a file that the master has.
+pub(crate) fn agree_on_sending(comm: &mut Comm, is_lacking: bool) -> Result<bool, Halt> {
+    comm.send_up(Up::LacksInput(is_lacking));
+    if comm.is_master() {
+        let answers =
+            comm.gather(|up| if let Up::LacksInput(lacks) = up { Some(lacks) } else { None })?;
+        comm.send_to_all(|| Down::SendsInput(answers.contains(&true)));
+    }
+    let Down::SendsInput(is_sent) = comm.wait(Comm::take_down)? else {
+        unreachable!("out of turn")
+    };
+    Ok(is_sent)
 }
 
 /// Copies the master's `bytes`, of this `length`, into a file in memory on each rank that keeps them.

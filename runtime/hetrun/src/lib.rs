@@ -22,6 +22,7 @@ mod input;
 mod launch;
 mod local_output;
 mod master;
+mod offload_options;
 mod options;
 mod output_file;
 mod plan;
@@ -32,6 +33,7 @@ mod round;
 mod session;
 mod shared;
 mod signals;
+mod store;
 mod survey;
 mod view;
 mod worker;
@@ -42,7 +44,10 @@ pub use error::Error;
 pub use exec::ExecOptions;
 pub use guest::{Chunk, Input, Runtime, Sum, Terms, Totals, Value};
 pub use hetrun_core::Reduction;
-pub use hetrun_device::{GpuKernel, Kernel, Launch, Tile, cached};
+pub use hetrun_device::{
+    Argument, Blueprint, Format, GpuKernel, Kernel, Launch, LayerGuard, Matrix, Model, Pass, Saved,
+    Tensor, Tile, Weights, cached, layered,
+};
 #[doc(hidden)]
 pub use launch::LaunchOptions;
 /// The MPI bindings whose communicators [`Runtime::on`] takes.
@@ -53,3 +58,4 @@ pub use output_file::OutputFile;
 pub use plan::PlanOptions;
 pub use round::{Round, RoundResult};
 pub use session::{Session, main};
+pub use store::Store;

@@ -16,7 +16,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -24,7 +24,8 @@ use hetrun_core::{Layout, Partition, Shape, UnitSet};
 use rustix::fs::FallocateFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::shared::{AlignedMap, HUGE_PAGE_BYTES, memory_file};
+use crate::Error;
+use crate::shared::{HUGE_PAGE_BYTES, Link, large_file};
 
 const SLOTS: usize = 3;
 
@@ -113,15 +114,17 @@ pub(crate) struct LocalOutput {
 }
 
 impl LocalOutput {
-    pub(crate) fn new(layout: Layout) -> io::Result<Self> {
+    pub(crate) fn new(layout: Layout) -> Result<Self, Error> {
         let name = format!("hetrun-sums-{}", crate::random::id());
-        let file = Arc::new(memory_file(&name, item_output_bytes(&layout).end)?);
+        // Sums on disk are never saved, so their third slot stays unused.
+        let disk_bytes = layout.shape.is_on_disk.then(|| slot_bytes(&layout, 2, 0..0).start);
+        let file = Arc::new(large_file(&name, item_output_bytes(&layout).end, disk_bytes)?);
         let committed = Snapshot { file, layout, units: UnitSet::new(), slot: None };
         Ok(Self { committed, name, target: 0, pinned: None })
     }
 
     /// Empties it for another round. No snapshot of it may be used any more.
-    pub(crate) fn restart(&mut self, layout: Layout) -> io::Result<()> {
+    pub(crate) fn restart(&mut self, layout: Layout) -> Result<(), Error> {
         if layout != self.committed.layout {
             *self = Self::new(layout)?;
         }
@@ -184,34 +187,28 @@ impl LocalOutput {
         let _ = rustix::fs::fallocate(self.file(), flags, bytes.start as u64, bytes.len() as u64);
     }
 
-    /// Where the committed slot is, if it holds the whole job.
-    pub(crate) fn address_if_complete(&self) -> Option<Address> {
-        let Snapshot { layout, units, slot, file } = &self.committed;
-        let is_whole = units.gaps(&(0..layout.units())).next().is_none();
-        let slot = slot.filter(|_| is_whole && layout.shape.item_outputs == 0)?;
+    /// Where the committed slot is, if there is one.
+    pub(crate) fn address(&self) -> Option<Address> {
+        let Snapshot { layout, slot, file, .. } = &self.committed;
         Some(Address {
-            path: format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()),
-            name: self.name.clone(),
-            start: slot_bytes(layout, slot, 0..0).start,
+            link: Link::to(file, &self.name),
+            start: slot_bytes(layout, (*slot)?, 0..0).start,
         })
+    }
+
+    /// The same, if that slot holds the whole job.
+    pub(crate) fn address_if_complete(&self) -> Option<Address> {
+        let Snapshot { layout, units, .. } = &self.committed;
+        let is_whole = units.gaps(&(0..layout.units())).next().is_none();
+        self.address().filter(|_| is_whole && layout.shape.item_outputs == 0)
     }
 }
 
 /// How another process of the same node can find a committed slot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Address {
-    path: String,
-    name: String,
+    pub(crate) link: Link,
     pub(crate) start: usize,
-}
-
-impl Address {
-    /// Fails on another node, or in another container, where the path leads elsewhere.
-    pub(crate) fn map(&self) -> Option<AlignedMap> {
-        let target = std::fs::read_link(&self.path).ok()?;
-        let file = target.to_str()?.contains(&self.name).then(|| File::open(&self.path))?;
-        AlignedMap::new(&file.ok()?).ok()
-    }
 }
 
 #[cfg(test)]

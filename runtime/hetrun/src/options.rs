@@ -8,6 +8,7 @@ use hetrun_device::{CpuSchedule, Request};
 
 use crate::Error;
 use crate::launch::Attempt;
+use crate::offload_options::OffloadOptions;
 
 /// The longest time that any option may give: about three years.
 const SECONDS_MAX: f64 = 1e8;
@@ -111,6 +112,9 @@ pub struct RunOptions {
     /// Show only results, warnings and errors
     #[arg(long, global = true)]
     pub(crate) quiet: bool,
+
+    #[command(flatten)]
+    pub(crate) offload: OffloadOptions,
 }
 
 impl RunOptions {

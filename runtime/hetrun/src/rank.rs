@@ -6,12 +6,13 @@ use crate::crew::{Crew, Workers};
 use crate::error::Halt;
 use crate::input::{Input, share_bytes};
 use crate::round::Head;
-use crate::{RunOptions, reduce, survey};
+use crate::store::Mirror;
+use crate::{RunOptions, Store, reduce, survey};
 
 /// Does as the master says, from the survey to the job's end.
 pub(crate) fn follow(comm: &mut Comm, options: &RunOptions) -> Result<(), Halt> {
     answer_survey(comm)?;
-    let mut crew = start_crew(comm, options, None)?;
+    let mut crew = start_crew(comm, options, None, None)?;
     obey(comm, &mut crew)
 }
 
@@ -36,15 +37,21 @@ pub(crate) fn answer_survey(comm: &mut Comm) -> Result<(), Halt> {
     Ok(())
 }
 
-/// Takes this rank's assignment and the input, which the master passes in.
+/// Takes this rank's assignment, the input and the store, which the master passes in.
 pub(crate) fn start_crew<'a>(
     comm: &mut Comm,
     options: &'a RunOptions,
     input: Option<&Input>,
+    store: Option<&Store>,
 ) -> Result<Crew<'a>, Halt> {
     let Down::Assign(assignment) = comm.wait(Comm::take_down)? else { unreachable!("out of turn") };
-    let input = assignment.input.take(comm, input, !assignment.devices.is_empty())?;
-    let workers = Workers::Processes { input, neighbours: assignment.neighbours };
+    let (is_needed, is_on_disk) =
+        (!assignment.devices.is_empty(), assignment.layout.shape.is_on_disk);
+    let input = assignment.input.take(comm, input, is_needed)?;
+    let mirror =
+        assignment.store.map(|offer| Mirror::take(comm, (&offer, store), is_needed, is_on_disk));
+    let workers =
+        Workers::Processes { input, store: mirror.transpose()?, neighbours: assignment.neighbours };
     let crew = Crew::new(assignment.layout, assignment.devices, workers, options);
     Ok(crew.map_err(|error| error.at(comm.place()))?)
 }
@@ -57,5 +64,6 @@ pub(crate) fn begin_round(
     state: Option<&[u8]>,
 ) -> Result<(), Halt> {
     let state = share_bytes(comm, state, head.state_bytes, crew.local_outputs().next().is_some())?;
+    crew.store().map(|store| store.renew(comm)).transpose()?;
     Ok(crew.begin_round(head, state).map_err(|error| error.at(comm.place()))?)
 }

@@ -1,14 +1,18 @@
 //! Joins all local outputs into the result, on the master.
 
-use hetrun_core::Layout;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use hetrun_core::{FixedPoint, Layout};
 use memmap2::MmapMut;
 
+use crate::Error;
 use crate::comm::Comm;
 use crate::comm::packet::Down;
 use crate::crew::Crew;
 use crate::error::{Halt, cannot};
 use crate::local_output::Address;
-use crate::shared::{AlignedMap, HUGE_PAGE_BYTES, private_sums};
+use crate::shared::{AlignedMap, HUGE_PAGE_BYTES, large_file, private_sums};
 
 /// The outputs in one MPI call. Segments keep every count far below 2^31, stay in cache, and
 /// let each be freed as soon as it is sent.
@@ -49,7 +53,9 @@ pub(crate) fn collect(
     inherited: Option<MmapMut>,
 ) -> Result<Sum, Halt> {
     let Layout { shape, .. } = crew.layout();
-    if let Some((map, start)) = complete.and_then(|at| Some((at.map()?, at.start))) {
+    if let Some((map, start)) =
+        complete.and_then(|at| Some((AlignedMap::new(&at.link.open()?).ok()?, at.start)))
+    {
         return Ok(Sum::InPlace { map, start, outputs: shape.outputs });
     }
     let mut map = inherited
@@ -59,6 +65,61 @@ pub(crate) fn collect(
     let result: &mut [f64] = bytemuck::cast_slice_mut(&mut map);
     reduce(comm, crew, |first, sums| shape.fold.join().apply(&mut result[first..], sums))?;
     Ok(Sum::Reduced(map))
+}
+
+/// The result of a job with a store, which is never in memory whole: the sum of slots in files.
+#[derive(Debug)]
+pub(crate) struct Parts {
+    slots: Vec<(File, usize)>,
+    outputs: usize,
+    rounding: Option<FixedPoint>,
+}
+
+impl Parts {
+    /// As [`collect`]. Local outputs on this node are read where they lie, if those are all.
+    pub(crate) fn collect(
+        comm: &mut Comm,
+        crew: &Crew<'_>,
+        committed: &[&Address],
+    ) -> Result<Self, Halt> {
+        let layout = crew.layout();
+        let (outputs, rounding) = (layout.shape.outputs, layout.rounding());
+        if let Some(slots) = committed.iter().map(|at| Some((at.link.open()?, at.start))).collect()
+        {
+            return Ok(Self { slots, outputs, rounding });
+        }
+        let (bytes, mut outcome) = (outputs * size_of::<f64>(), Ok(()));
+        let file = large_file("hetrun-result", bytes, layout.shape.is_on_disk.then_some(bytes))?;
+        (1..comm.size()).for_each(|rank| comm.send_down(rank, Down::Reduce));
+        reduce(comm, crew, |first, sums| {
+            if outcome.is_ok() {
+                outcome = file
+                    .write_all_at(bytemuck::cast_slice(sums), (first * size_of::<f64>()) as u64);
+            }
+        })?;
+        outcome.map_err(cannot("keep the result"))?;
+        Ok(Self { slots: vec![(file, 0)], outputs, rounding })
+    }
+
+    /// A sum beyond the job's bound is NaN.
+    pub(crate) fn read(&self, first: usize, sums: &mut [f64]) -> Result<(), Error> {
+        if first.saturating_add(sums.len()) > self.outputs {
+            return Err(Error::failure("the app reads beyond its outputs"));
+        }
+        let mut others = vec![0.0; if self.slots.len() > 1 { sums.len() } else { 0 }];
+        for (index, (file, start)) in self.slots.iter().enumerate() {
+            let own = bytemuck::cast_slice_mut(if index == 0 { &mut *sums } else { &mut others });
+            let read = file.read_exact_at(own, (start + first * size_of::<f64>()) as u64);
+            read.map_err(cannot("read a local output"))?;
+            if index > 0 {
+                sums.iter_mut().zip(&others).for_each(|(sum, other)| *sum += other);
+            }
+        }
+        if let Some(fixed) = self.rounding {
+            sums.iter_mut().for_each(|sum| *sum = if fixed.holds(*sum) { *sum } else { f64::NAN });
+        }
+        Ok(())
+    }
 }
 
 /// Any other rank's part in the reduce.

@@ -3,6 +3,9 @@
 use hetrun_core::{Layout, Shape};
 use serde::{Deserialize, Serialize};
 
+use crate::reduce::Parts;
+use crate::{Error, Store};
+
 /// One pass over all items, with a state that every kernel sees: centres, weights, a geometry.
 ///
 /// A job that continues from a checkpoint begins with the round that was saved. So all that lasts
@@ -82,8 +85,23 @@ pub struct RoundResult<'a> {
     pub number: u32,
     /// Its state.
     pub state: &'a [u8],
-    /// Its outputs.
+    /// Its outputs. Empty in a job with a store, which uses [`Self::read_sum`].
     pub sum: &'a [f64],
     /// The outputs of its items, in their order. Empty unless the round asked for them.
     pub item_outputs: &'a [f64],
+    /// The job's store, if it has one.
+    pub store: Option<&'a Store>,
+    pub(crate) parts: Option<&'a Parts>,
+}
+
+impl RoundResult<'_> {
+    /// Copies the outputs from `first` on. In a job with a store, one that passes the bound is NaN.
+    pub fn read_sum(&self, first: usize, sums: &mut [f64]) -> Result<(), Error> {
+        if let Some(parts) = self.parts {
+            return parts.read(first, sums);
+        }
+        let own = self.sum.get(first..first.saturating_add(sums.len()));
+        own.map(|own| sums.copy_from_slice(own))
+            .ok_or(Error::failure("the app reads beyond its outputs"))
+    }
 }

@@ -5,12 +5,17 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicBool;
 
 use hetrun_device::{Device, Progress};
 use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::MemfdFlags;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::error::cannot;
 
 /// The size of a huge page on x86-64, and on ARM with 4 KiB pages.
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -20,6 +25,43 @@ pub(crate) fn memory_file(name: &str, bytes: usize) -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?);
     file.set_len(bytes as u64)?;
     Ok(file)
+}
+
+/// A file of zeros in memory, or on disk if it has `disk_bytes` to reserve there.
+pub(crate) fn large_file(
+    name: &str,
+    bytes: usize,
+    disk_bytes: Option<usize>,
+) -> Result<File, Error> {
+    match disk_bytes {
+        Some(reserved) => {
+            hetrun_device::scratch_file(name, bytes, reserved).map_err(Error::failure)
+        }
+        None => memory_file(name, bytes).map_err(cannot("create shared memory")),
+    }
+}
+
+/// How another process of the same node can find an open file that has no name any more.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Link {
+    path: String,
+    name: String,
+}
+
+impl Link {
+    /// `name` is the one that `file` was made with, which no other has.
+    pub(crate) fn to(file: &File, name: &str) -> Self {
+        Self {
+            path: format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()),
+            name: name.into(),
+        }
+    }
+
+    /// Fails on another node, or in another container, where the path leads elsewhere.
+    pub(crate) fn open(&self) -> Option<File> {
+        let target = std::fs::read_link(&self.path).ok()?;
+        target.to_string_lossy().contains(&self.name).then(|| File::open(&self.path))?.ok()
+    }
 }
 
 /// Private zeros for `count` sums, in huge pages where the system has them.

@@ -185,7 +185,12 @@ impl Scenario {
     }
 
     pub(crate) fn work(&self) -> Work {
-        Work { units: self.units, grain_units: self.grain_units, step_units: self.step_units }
+        Work {
+            units: self.units,
+            grain_units: self.grain_units,
+            step_units: self.step_units,
+            pass_units: 1,
+        }
     }
 
     /// Runs the job, and returns what happened in each round.

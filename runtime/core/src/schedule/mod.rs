@@ -69,6 +69,7 @@ pub struct Scheduler {
     units: u64,
     grain_units: u64,
     step_units: u64,
+    pass_units: u64,
     started_s: f64,
     phase: Phase,
     accounts: Vec<Account>,
@@ -81,12 +82,13 @@ pub struct Scheduler {
 impl Scheduler {
     /// For rounds of `work` on so many `devices`.
     pub fn new(schedule: Schedule, devices: usize, work: Work) -> Self {
-        let Work { units, grain_units, step_units } = work;
+        let Work { units, grain_units, step_units, pass_units } = work;
         Self {
             schedule,
             units,
             grain_units,
             step_units,
+            pass_units,
             started_s: 0.0,
             phase: Phase::Dynamic,
             accounts: vec![Account::default(); devices],
@@ -267,7 +269,8 @@ impl Scheduler {
             Schedule::Learned => self.grain_units.max(even / TIMING_PARTS),
             Schedule::Dynamic | Schedule::Static { .. } => self.grain_units,
         };
-        wanted.min(even / 8).max(1)
+        // A lone device has no other to be compared with.
+        wanted.min(even / 8).max(if self.accounts.len() == 1 { self.pass_units } else { 1 })
     }
 
     fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
@@ -275,7 +278,7 @@ impl Scheduler {
         let Account { granted, granted_before, .. } = self.accounts[device];
         let experience = granted.max(granted_before).max(self.first_units());
         let warm = self.warm_units.get(&device).copied();
-        steady.min(warm.unwrap_or(experience.saturating_mul(GROWTH)))
+        steady.min(warm.unwrap_or(experience.saturating_mul(GROWTH))).max(self.pass_units)
     }
 
     /// Half of what the device can do before all finish, or all of it once that is little.
@@ -288,7 +291,8 @@ impl Scheduler {
         let share = rate * (finish_s - self.forecast.paces()[device].free_at_s);
         let tail_s = (TAIL_PART * (finish_s - self.started_s)).clamp(TAIL_MIN_S, TAIL_MAX_S);
         let tail = (rate * tail_s).max(self.first_units().min(self.grain_units) as f64);
-        let units = if share <= tail { share.round() } else { share / 2.0 };
+        let pass = self.pass_units as f64;
+        let units = if share <= tail.max(pass) { share.round() } else { share / 2.0 };
         // A device that is overdue makes the forecast too early, and every other share negative.
         (units.max(rate * CHUNK_MIN_S) as u64).max(1)
     }

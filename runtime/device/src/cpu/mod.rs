@@ -67,6 +67,10 @@ impl CpuDevice {
         Ok(Self { schedule, pool, round: None, private })
     }
 
+    pub(crate) fn into_pool(self) -> ThreadPool {
+        self.pool
+    }
+
     fn round(&self) -> &(Layout, Slicer) {
         self.round.as_ref().expect("a round has begun")
     }

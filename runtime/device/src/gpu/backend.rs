@@ -4,7 +4,7 @@ use super::launch::{Grid, Limits};
 use crate::Refusal;
 
 /// The name of the kernel in every GPU source.
-pub(super) const ENTRY: &std::ffi::CStr = c"add_items";
+pub(super) const ENTRY: &str = "add_items";
 
 /// Work alternates between two *lanes*, so that the host fills one while the device uses the other.
 /// Each has pinned host memory, buffers for items and their outputs, and a mark.

@@ -4,6 +4,7 @@ mod backend;
 mod cuda;
 pub(crate) mod inventory;
 mod launch;
+mod layers;
 mod opencl;
 mod pipeline;
 
@@ -12,7 +13,10 @@ use hetrun_core::{Join, Layout, Number, Reduction};
 use self::backend::Backend;
 use self::inventory::{Api, Gpu};
 pub use self::launch::Launch;
+use self::layers::GpuEngine;
 use self::pipeline::Pipeline;
+use crate::offload::SlowTier;
+use crate::offload::engine::Engine;
 use crate::{Device, Refusal};
 
 /// Creates a context on `gpu`.
@@ -22,6 +26,24 @@ pub fn open_gpu(gpu: &Gpu) -> Result<Box<dyn Device>, Refusal> {
         Api::OpenCl => Box::new(opencl::OpenCl::open(gpu.ordinal)?),
     };
     Ok(Box::new(Pipeline::new(backend, gpu.buffer_bytes as usize)))
+}
+
+/// The same for a model, whose layers it keeps in pinned memory if it `pins_layers`.
+pub(crate) fn open_engine(
+    gpu: &Gpu,
+    weights: SlowTier,
+    pins_layers: bool,
+) -> Result<Box<dyn Engine>, Refusal> {
+    Ok(match gpu.api {
+        Api::Cuda => {
+            Box::new(GpuEngine::new(cuda::CudaStreams::open(gpu.ordinal)?, weights, pins_layers))
+        }
+        Api::OpenCl => Box::new(GpuEngine::new(
+            opencl::OpenClStreams::open(gpu.ordinal)?,
+            weights,
+            pins_layers,
+        )),
+    })
 }
 
 /// Compiles plain CUDA `source` to machine code for a compute capability, as hetrun's own kernels

@@ -40,6 +40,8 @@ pub struct DeviceSpec {
     pub cpus: Vec<u32>,
     /// Whether each thread has one of those CPUs to itself.
     pub pinned: bool,
+    /// A model offloads as much as it can to stay under this.
+    pub memory_budget_bytes: Option<u64>,
 }
 
 impl DeviceSpec {
@@ -117,6 +119,7 @@ pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, 
                     name: node.cpu_name.clone(),
                     threads: share.threads,
                     pinned: share.is_exclusive && share.threads == share.cpus.len(),
+                    memory_budget_bytes: None,
                     cpus: share.cpus,
                 }));
             }
@@ -127,6 +130,7 @@ pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, 
                     name: gpu.name.clone(),
                     threads: 1,
                     pinned: false,
+                    memory_budget_bytes: None,
                     cpus: feeder.unwrap_or_else(|| cpus::near(&node.cpus, gpu)),
                 });
             }

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::sum_file::SumFile;
 use super::{Axis, Identity, VERSION, lease, state_file};
+use crate::error::cannot;
 use crate::round::Head;
-use crate::{Error, Round};
+use crate::{Error, Round, Store};
 
 const MANIFEST: &str = "manifest.json";
 
@@ -113,7 +114,11 @@ impl<'a> Disk<'a> {
     }
 
     /// Links the two latest intact states into `generation`. Returns the later, and the links.
-    pub(super) fn inherit_state(&mut self, generation: u64) -> (Option<Round>, Vec<PathBuf>) {
+    pub(super) fn inherit_state(
+        &mut self,
+        generation: u64,
+        store: Option<&Store>,
+    ) -> Result<(Option<Round>, Vec<PathBuf>), Error> {
         let mut found = Vec::new();
         for source in
             recovery::live_generations(self).into_iter().filter(|source| *source < generation)
@@ -128,9 +133,13 @@ impl<'a> Disk<'a> {
         found.sort();
         let (mut latest, mut links, mut taken) = (None, Vec::new(), Vec::new());
         while let Some((name, path)) = found.pop().filter(|_| taken.len() < 2) {
-            match state_file::read(&path, self.job) {
+            match state_file::read(&path, self.job, store, false) {
                 Ok(_) if taken.contains(&name) => {}
                 Ok(round) => {
+                    if latest.is_none() && store.is_some() {
+                        let loaded = state_file::read(&path, self.job, store, true);
+                        loaded.map_err(cannot(&format!("read {}", path.display())))?;
+                    }
                     let link = link_into(&path, &generation_folder(self.root, generation));
                     self.lacks_link |= link.is_err();
                     links.splice(..0, link);
@@ -141,7 +150,7 @@ impl<'a> Disk<'a> {
                 Err(_) => {}
             }
         }
-        (latest, links)
+        Ok((latest, links))
     }
 
     fn manifest(&self, generation: u64) -> io::Result<Manifest> {

@@ -33,7 +33,7 @@ pub(crate) use self::status::{State, Status, StopKind};
 use self::sum_file::Header;
 use crate::error::{Halt, cannot};
 use crate::local_output::share;
-use crate::{Error, Round, RunOptions, output_file, survey};
+use crate::{Error, Round, RunOptions, Store, output_file, survey};
 
 /// The version of every file in a checkpoint folder.
 const VERSION: u32 = 1;
@@ -85,6 +85,7 @@ pub(crate) struct Work<'a> {
     pub(crate) first_round: &'a Arc<Round>,
     /// How many rounds are expected.
     pub(crate) rounds: u32,
+    pub(crate) store: Option<&'a Arc<Store>>,
 }
 
 /// The part of a job of so many `rounds` that is done once `share` of this `round` is.
@@ -124,7 +125,8 @@ impl Checkpoint {
         let (generation, saved_before) = claim_generation(&root, options.takes_over())?;
         let lease = Lease::begin(&root, generation);
         let mut disk = Disk::new(&root, job);
-        let (resumed, state_files) = disk.inherit_state(generation);
+        let store = work.and_then(|work| work.store.cloned());
+        let (resumed, state_files) = disk.inherit_state(generation, store.as_deref())?;
         let round = work.map(|work| resumed.map_or_else(|| Arc::clone(work.first_round), Arc::new));
         let (number, rounds) = (
             round.as_ref().map_or(1, |round| round.head.number),
@@ -177,7 +179,7 @@ impl Checkpoint {
             status,
             round,
             rounds,
-            keeper: Keeper::new(number, state_files),
+            keeper: Keeper::new(number, state_files, store),
             inherited,
             inherited_share,
             newly_saved_share: 0.0,
@@ -250,6 +252,12 @@ impl Checkpoint {
             place,
         );
         outcome
+    }
+
+    /// Keeps the current round's state out of the checkpoint, and removes it from there if it `is_bad`.
+    pub(crate) fn pass_over_state(&mut self, is_bad: bool) {
+        self.round.iter().for_each(|round| self.keeper.pass_over(round.head.number, is_bad));
+        self.set_newly_saved(self.newly_saved_share);
     }
 
     pub(crate) fn is_saving_state(&self) -> bool {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Identity, VERSION};
 use crate::round::{Head, fingerprint};
-use crate::{Round, output_file};
+use crate::{Round, Store, output_file};
 
 const HEADER_BYTES_MAX: u64 = 1 << 20;
 
@@ -19,6 +19,9 @@ struct Header {
     version: u32,
     job: Identity,
     round: Head,
+    /// The length of the job's store, which follows the state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    store_bytes: Option<usize>,
 }
 
 pub(super) fn name(generation: u64, round: u32) -> String {
@@ -33,18 +36,30 @@ pub(super) fn parse_name(text: &str) -> Option<(u32, u64)> {
     (text == name(generation, round)).then_some((round, generation))
 }
 
-fn write(path: &Path, job: Identity, round: &Round) -> io::Result<()> {
-    let header =
-        serde_json::to_string(&Header { version: VERSION, job, round: round.head.clone() })?;
+fn write(path: &Path, job: Identity, round: &Round, store: Option<&Store>) -> io::Result<()> {
+    let store_bytes = store.map(|store| store.size.bytes());
+    let header = serde_json::to_string(&Header {
+        version: VERSION,
+        job,
+        round: round.head.clone(),
+        store_bytes,
+    })?;
     let start = format!("{header}\n{}\n", fingerprint(header.as_bytes()));
     output_file::replace(path, None, |file| {
-        file.write_all(start.as_bytes()).and_then(|()| file.write_all(&round.state))
+        file.write_all(start.as_bytes()).and_then(|()| file.write_all(&round.state))?;
+        store.map_or(Ok(()), |store| store.save(file))
     })?;
     super::sync_folder(path);
     Ok(())
 }
 
-pub(super) fn read(path: &Path, job: &Identity) -> io::Result<Round> {
+/// Checks the whole file. A job's store takes its values only once it `is_trusted`.
+pub(super) fn read(
+    path: &Path,
+    job: &Identity,
+    store: Option<&Store>,
+    is_trusted: bool,
+) -> io::Result<Round> {
     let (mut file, mut lines) =
         (BufReader::new(super::open_regular(path)?), [Vec::new(), Vec::new()]);
     for line in &mut lines {
@@ -55,10 +70,12 @@ pub(super) fn read(path: &Path, job: &Identity) -> io::Result<Round> {
         return Err(io::Error::other("its header is corrupt"));
     }
     let (header, mut state) = (super::parse_versioned::<Header>(&lines[0])?, Vec::new());
-    file.take(header.round.state_bytes as u64).read_to_end(&mut state)?;
-    if header.job != *job {
+    (&mut file).take(header.round.state_bytes as u64).read_to_end(&mut state)?;
+    if header.job != *job || header.store_bytes != store.map(|store| store.size.bytes()) {
         Err(io::Error::other("it belongs to another job"))
-    } else if fingerprint(&state) != header.round.state_fingerprint {
+    } else if fingerprint(&state) != header.round.state_fingerprint
+        || !store.map_or(Ok(true), |store| store.load(&mut file, is_trusted))?
+    {
         Err(io::Error::other("it is truncated or corrupt"))
     } else {
         Ok(Round { state, head: header.round })
@@ -74,12 +91,20 @@ pub(super) struct Keeper {
     begun: Instant,
     /// The latest files, oldest first. The one before the newest is kept in case that is damaged.
     files: Vec<PathBuf>,
+    store: Option<Arc<Store>>,
     write: Option<JoinHandle<Result<(u32, PathBuf), String>>>,
 }
 
 impl Keeper {
-    pub(super) fn new(round: u32, files: Vec<PathBuf>) -> Self {
-        Self { saved_round: round, tried_round: round, begun: Instant::now(), files, write: None }
+    pub(super) fn new(round: u32, files: Vec<PathBuf>, store: Option<Arc<Store>>) -> Self {
+        Self {
+            saved_round: round,
+            tried_round: round,
+            begun: Instant::now(),
+            files,
+            store,
+            write: None,
+        }
     }
 
     pub(super) fn is_writing(&self) -> bool {
@@ -89,6 +114,16 @@ impl Keeper {
     /// Waits for a write in flight, whose file would otherwise appear after the job's end.
     pub(super) fn await_write(&mut self) {
         self.write.take().map(JoinHandle::join);
+    }
+
+    /// Saves `round` no more. If it `is_bad`, its file goes too. No write may be in flight.
+    pub(super) fn pass_over(&mut self, round: u32, is_bad: bool) {
+        self.tried_round = round;
+        if is_bad && self.saved_round == round {
+            self.files.pop().map(std::fs::remove_file);
+            let name = self.files.last().and_then(|path| path.file_name()?.to_str());
+            self.saved_round = name.and_then(parse_name).map_or(1, |(round, _)| round);
+        }
     }
 
     /// Begins a write of `round`, if that is new and the last began `interval_s` ago.
@@ -107,9 +142,10 @@ impl Keeper {
         }
         (self.tried_round, self.begun) = (number, Instant::now());
         let ((path, job), round) = (place(), Arc::clone(round));
+        let store = self.store.clone();
         let spent = self.files[..self.files.len().saturating_sub(1)].to_vec();
         self.write = Some(std::thread::spawn(move || {
-            write(&path, job, &round)
+            write(&path, job, &round, store.as_deref())
                 .map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
             spent.iter().for_each(|path| drop(std::fs::remove_file(path)));
             Ok((number, path))

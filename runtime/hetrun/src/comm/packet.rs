@@ -1,7 +1,7 @@
 //! What ranks send to each other. All traffic is between the master and one other rank.
 
 use hetrun_core::{DeviceId, Fault, Layout, ToAgent, ToMaster, WorkerState};
-use hetrun_device::{DeviceSpec, Scope, VISIBLE_DEVICES};
+use hetrun_device::{DeviceSpec, OffloadStats, Scope, VISIBLE_DEVICES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,7 @@ use crate::footprint::Footprint;
 use crate::input::Offer;
 use crate::local_output::Address;
 use crate::round::Head;
+use crate::store::StoreOffer;
 use crate::survey::Survey;
 use crate::{Error, exec};
 
@@ -25,6 +26,8 @@ pub(crate) enum Up {
     /// Whether the rank needs the input file, and cannot see it.
     LacksInput(bool),
     Agent(DeviceId, ToMaster),
+    /// In a job with a store: where a device has just committed. Its agent's message follows.
+    Committed(DeviceId, Address),
     /// A device's worker has failed. Its agent's message follows.
     WorkerFailed(DeviceId, Failure, Evidence),
     /// This share of this round is now on disk for a device, or else why it is not.
@@ -112,6 +115,7 @@ pub(crate) struct Search {
 pub(crate) struct Assignment {
     pub(crate) layout: Layout,
     pub(crate) input: Offer,
+    pub(crate) store: Option<StoreOffer>,
     pub(crate) devices: Vec<(DeviceId, DeviceSpec)>,
     pub(crate) neighbours: Neighbours,
 }
@@ -127,6 +131,7 @@ pub(crate) struct Totals {
     pub(crate) lost_s: f64,
     pub(crate) state: WorkerState,
     pub(crate) peak_memory_bytes: u64,
+    pub(crate) offload: Option<OffloadStats>,
     /// Its local output, if that is the whole sum.
     pub(crate) complete: Option<Address>,
 }

@@ -19,6 +19,7 @@ use crate::footprint::Footprint;
 use crate::local_output::LocalOutput;
 use crate::round::Head;
 use crate::shared::SharedGauges;
+use crate::store::Mirror;
 use crate::view::events::Emitter;
 use crate::worker::{Handle, wait_for_any};
 use crate::{Error, RunOptions, signals};
@@ -36,8 +37,14 @@ pub(crate) type StartThread<'a> =
 
 /// The kind of workers that a crew has.
 pub(crate) enum Workers<'a> {
-    Processes { input: File, neighbours: Neighbours },
+    Processes { input: File, store: Option<Mirror>, neighbours: Neighbours },
     Threads(&'a StartThread<'a>),
+}
+
+impl Workers<'_> {
+    fn store(&self) -> Option<&Mirror> {
+        if let Self::Processes { store, .. } = self { store.as_ref() } else { None }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -99,6 +106,10 @@ impl<'a> Crew<'a> {
     /// The layout of the current round.
     pub(crate) fn layout(&self) -> Layout {
         self.context.layout
+    }
+
+    pub(crate) fn store(&self) -> Option<&Mirror> {
+        self.context.workers.store()
     }
 
     pub(crate) fn local_outputs(&self) -> impl Iterator<Item = &LocalOutput> {

@@ -71,7 +71,7 @@ impl Station {
         context: &Context<'_>,
     ) -> Result<Self, Error> {
         let no_memory = cannot("create shared memory");
-        let output = LocalOutput::new(context.layout).map_err(&no_memory)?;
+        let output = LocalOutput::new(context.layout)?;
         let (gauges, gauges_file) = SharedGauges::create().map_err(no_memory)?;
         let download_s =
             (context.layout.shape.outputs * size_of::<f64>()) as f64 / DOWNLOAD_BYTES_PER_S;
@@ -114,7 +114,7 @@ impl Station {
         self.totals.share += self.output.committed().share();
         self.saver.iter_mut().for_each(Saver::forget_round);
         self.knows_round = false;
-        self.output.restart(context.layout).map_err(cannot("create shared memory"))
+        self.output.restart(context.layout)
     }
 
     /// Tells the agent how its worker is doing.
@@ -238,6 +238,11 @@ impl Station {
                 Action::HandOver => self.order(&Order::HandOver),
                 Action::Commit(units) => {
                     self.output.commit(units);
+                    if let (Some(_), Some(address)) =
+                        (context.workers.store(), self.output.address())
+                    {
+                        comm.send_up(Up::Committed(self.id, address));
+                    }
                     self.at_risk_since_s = None;
                 }
                 Action::Cancel => {
@@ -281,9 +286,12 @@ impl Station {
                 &format!("device{}", self.id),
             ),
         })?;
+        let files = [input, &self.gauges_file]
+            .into_iter()
+            .chain(context.workers.store().map(|it| &it.file));
         worker.order(
             &Order::Start(Box::new(self.spec.clone())),
-            &[input.as_fd(), self.gauges_file.as_fd()],
+            &files.map(File::as_fd).collect::<Vec<_>>(),
         );
         Ok(Box::new(worker))
     }
@@ -390,6 +398,7 @@ impl Station {
         self.output.free_spare_slots();
         let share = self.totals.share + self.output.committed().share();
         let complete = self.output.address_if_complete();
+        self.totals.offload = self.gauges.progress.offload.read();
         (self.id, Totals { share, complete, state: self.health.state, ..self.totals })
     }
 }

@@ -53,7 +53,7 @@ pub(super) fn run(
     let axis = options.checkpoint.as_ref().map(announce).transpose()?.flatten();
     let layout = plan::layout(&call.job, options, call.cluster, axis)?;
     let first_round = Arc::new(call.job.first_round.clone());
-    let work = Work { layout, first_round: &first_round, rounds: 1 };
+    let work = Work { layout, first_round: &first_round, rounds: 1, store: None };
     let claim = |own: &Folder| Checkpoint::claim(&own.path, &own.identity, Some(work), options);
     let checkpoint = comm.agree(folder.as_ref().map(claim).transpose().map_err(into_error))?;
     let deadline = Deadline::new(options, *opened, master::saving_s(&layout, call.cluster));

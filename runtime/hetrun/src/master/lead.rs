@@ -17,6 +17,7 @@ use crate::comm::packet::{Down, Totals, Up};
 use crate::crew::Crew;
 use crate::error::Halt;
 use crate::footprint::Footprints;
+use crate::local_output::Address;
 use crate::view::console::Console;
 use crate::view::events::EventLog;
 use crate::{Round, RunOptions, rank, reduce};
@@ -33,6 +34,8 @@ pub(crate) struct Record {
     earlier_busy_s: f64,
     earlier_units: f64,
     saved: f64,
+    /// Its local output in the current round, in a job with a store.
+    committed: Option<Address>,
     is_save_failing: bool,
     is_retired: bool,
 }
@@ -134,7 +137,10 @@ impl<'a, 'b> Lead<'a, 'b> {
         }
         let fields = json!({"generation": checkpoint.generation(), "resumed_share": checkpoint.saved(), "round": number});
         self.log.record("generation_started", fields);
-        self.comm.send_to_all(|| Down::SaveTo(checkpoint.destination()));
+        // A gradient is twice the size of its model, and worth less than one step.
+        if self.crew.store().is_none() {
+            self.comm.send_to_all(|| Down::SaveTo(checkpoint.destination()));
+        }
         self.checkpoint = Some(checkpoint);
         self.started = Instant::now();
         Ok(())
@@ -144,7 +150,7 @@ impl<'a, 'b> Lead<'a, 'b> {
     pub(super) fn begin_next(&mut self, round: Round) -> Result<(), Halt> {
         self.round = Arc::new(round.after(&self.round));
         self.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.begin_round(&self.round));
-        self.records.iter_mut().for_each(|record| record.saved = 0.0);
+        self.records.iter_mut().for_each(|record| (record.saved, record.committed) = (0.0, None));
         self.announce_round()
     }
 
@@ -252,6 +258,20 @@ impl<'a, 'b> Lead<'a, 'b> {
         reduce::collect(self.comm, self.crew, complete.filter(|_| may_borrow), inherited)
     }
 
+    /// The same in a job with a store.
+    pub(super) fn collect_parts(&mut self) -> Result<reduce::Parts, Halt> {
+        let committed: Vec<_> = self.records.iter().flat_map(|record| &record.committed).collect();
+        reduce::Parts::collect(self.comm, self.crew, &committed)
+    }
+
+    /// Waits for a write of the round's state that is in flight.
+    pub(super) fn await_state(&mut self) -> Result<(), Halt> {
+        while self.tend_state(f64::MAX) {
+            self.turn()?;
+        }
+        Ok(())
+    }
+
     /// The time for which `device` has computed in this run.
     pub(crate) fn busy_s(&self, device: DeviceId) -> f64 {
         self.records[device].earlier_busy_s + self.master.status(device).busy_s
@@ -319,6 +339,7 @@ impl<'a, 'b> Lead<'a, 'b> {
                 }
                 Up::Saved(device, round, outcome) => self.note_save(device, round, outcome),
                 Up::Memory(device, alarm) => self.heed_alarm(device, alarm, self.left_s()),
+                Up::Committed(device, address) => self.records[device].committed = Some(address),
                 Up::Signalled(name) => self.signal = Some(name),
                 Up::Event(line) => self.log.append(&line),
                 Up::Footprint(footprint) => self.footprints.note(rank, footprint),

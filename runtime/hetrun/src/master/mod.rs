@@ -37,7 +37,7 @@ use crate::view::metrics::Metrics;
 use crate::view::report::{self, DeviceReport, Report};
 use crate::view::{self, format};
 use crate::worker::logs::Logs;
-use crate::{App, Error, Job, OutputFile, RunOptions, rank};
+use crate::{App, Error, Job, OutputFile, RunOptions, Store, rank};
 
 /// A cautious guess at how fast all ranks together can save.
 const SAVE_BYTES_PER_S: f64 = 1e8;
@@ -55,12 +55,13 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
     let Rank { comm, hellos, started, .. } = rank;
     options.check()?;
     let survey = |comm: &mut Comm| cluster::start_survey(comm, hellos, options.devices.scope());
-    let (mut job, context) = comm.attend(|| app.prepare(options), survey)??;
+    let (mut job, mut context) = comm.attend(|| app.prepare(options), survey)??;
     let report_file = check_paths(options, &job.files)?;
     let mut cluster = Cluster::place(cluster::collect_hosts(comm, hellos)?, &options.devices)?;
     if job.needs_one_kind && options.is_reproducible() {
         job = job.parameter("the kind of device", cluster.keep_one_kind());
     }
+    job.shape.is_on_disk = plan::needs_disk(&job, options, &cluster);
     let schedule = plan::schedule(options, &cluster)?;
     let examine = || {
         let identity =
@@ -85,8 +86,10 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
 
     // Nothing is written before this point, so bad input leaves no trace.
     Logs::check(options)?;
+    let store = make_store(comm, app, &job, &mut context)?;
     let first_round = Arc::new(job.first_round.clone());
-    let work = Work { layout, first_round: &first_round, rounds: job.rounds };
+    let work =
+        Work { layout, first_round: &first_round, rounds: job.rounds, store: store.as_ref() };
     let take_folder = |comm: &mut Comm| claim(comm, &identity, Some(work), options);
     let mut checkpoint = if options.takes_over() { None } else { take_folder(comm)? };
     let mut log = open_log(options, hellos)?;
@@ -96,7 +99,7 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
     let mut report = Report::new(A::NAME, &identity, &layout, &schedule, &hellos[0]);
 
     let (mut crew, footprints) =
-        assign((comm, hellos), &mut job, (&cluster, layout, offer), options)?;
+        assign((comm, hellos), &mut job, (&cluster, layout, offer), store.as_deref(), options)?;
     let mut lead =
         Lead::new((comm, &mut crew), (&cluster, schedule, work), options, (&mut log, &mut console));
     lead.footprints = footprints;
@@ -107,8 +110,10 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
         checkpoint = take_folder(lead.comm)?;
     }
     checkpoint.map(|checkpoint| lead.adopt(checkpoint)).transpose()?;
-    let deadline = Deadline::new(options, *started, saving_s(&layout, &cluster));
-    let (mut compute_s, end) = (None, rounds::run(&mut lead, (app, &job, context), &deadline));
+    let store_s = job.store.map(|size| size.bytes() as f64 / SAVE_BYTES_PER_S);
+    let deadline = Deadline::new(options, *started, store_s.unwrap_or(saving_s(&layout, &cluster)));
+    let (mut compute_s, end) =
+        (None, rounds::run(&mut lead, (app, &job, context), store.as_deref(), &deadline));
     let outcome = end.map(|end| match end {
         End::Stopped(stop) => Some(stop),
         End::Done(result, took_s) => {
@@ -156,16 +161,36 @@ fn assign<'a>(
     (comm, hellos): (&mut Comm, &[Hello]),
     job: &mut Job,
     (cluster, layout, offer): (&Cluster, Layout, Offer),
+    store: Option<&Store>,
     options: &'a RunOptions,
 ) -> Result<(Crew<'a>, Footprints), Halt> {
     for (rank, devices) in cluster.by_rank(comm.size()).into_iter().enumerate() {
         let neighbours = memory::neighbours(cluster, hellos, rank, saving_s(&layout, cluster));
-        let assignment = Assignment { layout, input: offer.clone(), devices, neighbours };
+        let assignment = Assignment {
+            layout,
+            input: offer.clone(),
+            store: store.map(Store::offer),
+            devices,
+            neighbours,
+        };
         comm.send_down(rank, Down::Assign(assignment));
     }
     let input = std::mem::replace(&mut job.input, Input::Bytes(Vec::new()));
-    let crew = rank::start_crew(comm, options, Some(&input))?;
+    let crew = rank::start_crew(comm, options, Some(&input), store)?;
     Ok((crew, Footprints::begin(input.memory_bytes())))
+}
+
+/// The job's store with its first values, if it has one.
+pub(crate) fn make_store<A: App>(
+    comm: &mut Comm,
+    app: &A,
+    job: &Job,
+    context: &mut A::Context,
+) -> Result<Option<Arc<Store>>, Halt> {
+    let Some(size) = job.store else { return Ok(None) };
+    let store = Store::new(size, job.shape.is_on_disk)?;
+    let fill = move || app.fill_store(context, &store).map(|()| Some(Arc::new(store)));
+    Ok(comm.attend(fill, |_| Ok(()))??)
 }
 
 /// How long a last save may take.

@@ -1,5 +1,6 @@
 //! Chooses how a job is divided, and checks that it fits before any memory is taken.
 
+use hetrun_core::offload::AUTOMATIC_PART;
 use hetrun_core::{Layout, Partition, Schedule, Shape};
 
 use super::cluster::Cluster;
@@ -36,6 +37,26 @@ pub(crate) fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedu
         return Err(Error::input("--weights must not all be zero"));
     }
     Ok(Schedule::Static { weights })
+}
+
+/// Whether a job's store and its sums go to disk, which is the slow tier of a CPU device. A GPU's is
+/// the node's memory, if that has the room.
+pub(crate) fn needs_disk(job: &Job, options: &RunOptions, cluster: &Cluster) -> bool {
+    let Some(store) = job.store else { return false };
+    let settings = options.offload.settings();
+    let sum_bytes = job.shape.outputs as f64 * size_of::<f64>() as f64;
+    cluster.devices.chunk_by(|a, b| a.host == b.host).any(|on_host| {
+        let cpus = on_host.iter().filter(|device| device.spec.gpu.is_none()).count();
+        // Each device has two slots and its own copy of the weights, and a reduce needs a result.
+        let needed = store.bytes() as f64
+            + on_host.len() as f64 * (2.0 * sum_bytes + store.shared_bytes() as f64)
+            + if cluster.hosts.len() > 1 { sum_bytes } else { 0.0 };
+        let free = cluster.hosts[on_host[0].host].node.memory_bytes.map(|bytes| bytes as f64);
+        let budget =
+            settings.budget_bytes.filter(|_| cpus > 0).map(|bytes| bytes as f64 * cpus as f64);
+        let is_tight = free.into_iter().chain(budget).any(|bytes| needed > AUTOMATIC_PART * bytes);
+        is_tight || (cpus > 0 && settings.is_forced)
+    })
 }
 
 /// A checkpoint that has begun along one `axis` must go on along it.
@@ -106,6 +127,10 @@ fn check_memory(
     cluster: &Cluster,
     is_resumed: bool,
 ) -> Result<(), Error> {
+    if job.store.is_some() && layout.shape.outputs <= OUTPUTS_MAX {
+        // What does not fit has gone to disk.
+        return Ok(());
+    }
     let (outputs, input_bytes) = (layout.shape.outputs, job.input.memory_bytes());
     let slots = if options.checkpoint.is_some() { 3 } else { 2 };
     for on_host in cluster.devices.chunk_by(|a, b| a.host == b.host) {

@@ -16,7 +16,7 @@ use crate::history::{Moments, Profile, Subject};
 use crate::session::Rank;
 use crate::view::console::Console;
 use crate::view::events::EventLog;
-use crate::{Error, Job, Round, RunOptions};
+use crate::{Error, Job, Round, RunOptions, Store};
 
 /// Each device is timed for this long.
 const BUSY_S: f64 = 1.5;
@@ -28,15 +28,16 @@ const PATIENCE_S: f64 = 60.0;
 /// Computes the first round of `job` for a moment. `options` must name no file to write.
 pub(crate) fn run(
     Rank { comm, hellos, started, .. }: &mut Rank,
-    (job, subject): (&mut Job, Subject),
+    (job, store, subject): (&mut Job, Option<Arc<Store>>, Subject),
     (cluster, layout): (&Cluster, Layout),
     options: &RunOptions,
 ) -> Result<Profile, Halt> {
     let offer = job.input.offer()?;
     let (mut crew, footprints) =
-        super::assign((comm, hellos), job, (cluster, layout, offer), options)?;
+        super::assign((comm, hellos), job, (cluster, layout, offer), store.as_deref(), options)?;
     let first_round = Arc::new(job.first_round.clone());
-    let work = Work { layout, first_round: &first_round, rounds: job.rounds };
+    let work =
+        Work { layout, first_round: &first_round, rounds: job.rounds, store: store.as_ref() };
     let (mut log, mut console) = (EventLog::open(None)?, Console::new(options, 0.0));
     let view = (&mut log, &mut console);
     let mut lead = Lead::new((comm, &mut crew), (cluster, Schedule::Dynamic, work), options, view);
@@ -70,7 +71,10 @@ fn repeat(
         if lead.round.head.is_last {
             lead.dismiss(&Ok(None))?;
         }
-        lead.collect(lead.round.head.is_last)?;
+        match job.store {
+            Some(_) => drop(lead.collect_parts()?),
+            None => drop(lead.collect(lead.round.head.is_last)?),
+        }
         let is_long = lead.first_ready().is_none_or(|at| at.elapsed().as_secs_f64() >= REPEAT_S);
         if is_long || lead.round.head.is_last || lead.round.head.number >= job.rounds {
             return Ok(Some(Instant::now()));

@@ -12,7 +12,7 @@ use super::ending::{Deadline, Stop, into_error};
 use super::lead::Lead;
 use crate::error::{Halt, cannot};
 use crate::view::report;
-use crate::{App, Error, Job, Reduction, RoundResult};
+use crate::{App, Error, Job, Reduction, RoundResult, Store};
 
 /// How the rounds ended, unless they failed.
 pub(super) enum End {
@@ -24,6 +24,7 @@ pub(super) enum End {
 pub(super) fn run<A: App>(
     lead: &mut Lead<'_, '_>,
     (app, job, mut context): (&A, &Job, A::Context),
+    store: Option<&Store>,
     deadline: &Deadline,
 ) -> Result<End, Error> {
     let mut pool = None;
@@ -36,7 +37,10 @@ pub(super) fn run<A: App>(
         if round.head.is_last {
             lead.dismiss(&Ok(None)).map_err(into_error)?;
         }
-        let stored = lead.collect(round.head.is_last).map_err(into_error)?;
+        let (stored, parts) = match store {
+            None => (Some(lead.collect(round.head.is_last).map_err(into_error)?), None),
+            Some(_) => (None, Some(lead.collect_parts().map_err(into_error)?)),
+        };
         let compute_s = lead.started.elapsed().as_secs_f64();
         if pool.is_none() {
             let builder =
@@ -44,18 +48,27 @@ pub(super) fn run<A: App>(
             pool = Some(builder.build().map_err(cannot("start threads"))?);
         }
         let pool = pool.as_ref().expect("it has just been made");
-        let (sum, item_outputs) = stored.values().split_at(layout.shape.outputs);
-        let (sum, next) = attend(lead, pool, || {
+        let values = stored.as_ref().map(|stored| stored.values().split_at(layout.shape.outputs));
+        let (sum, item_outputs) = values.unwrap_or_default();
+        if let Some(store) = store {
+            // The app is about to change what that write reads.
+            lead.await_state().map_err(into_error)?;
+            store.take_change();
+        }
+        let stepped = attend(lead, pool, || {
             let sum = decode(&layout, sum)?;
             let result = RoundResult {
                 number: round.head.number,
                 state: &round.state,
                 sum: &sum,
                 item_outputs,
+                store,
+                parts: parts.as_ref(),
             };
             let next = app.next_round(&mut context, result)?.filter(|_| !round.head.is_last);
             Ok((sum, next))
-        })?;
+        });
+        let (sum, next) = stepped.inspect_err(|error| guard_checkpoint(lead, error, store))?;
         if next.is_some() || round.head.number > 1 {
             log_round(lead, std::mem::replace(&mut round_started, Instant::now()));
         }
@@ -71,6 +84,14 @@ pub(super) fn run<A: App>(
                     .map(|result| End::Done(result, compute_s));
             }
         }
+    }
+}
+
+/// Keeps a state that has diverged, or a store that is half changed, out of the checkpoint.
+fn guard_checkpoint(lead: &mut Lead<'_, '_>, error: &Error, store: Option<&Store>) {
+    if error.blames_state() || store.is_some_and(Store::take_change) {
+        let _ = lead.await_state();
+        lead.checkpoint.iter_mut().for_each(|it| it.pass_over_state(error.blames_state()));
     }
 }
 

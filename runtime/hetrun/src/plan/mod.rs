@@ -103,8 +103,9 @@ pub(crate) fn run<A: App>(
     let Rank { comm, hellos, .. } = rank;
     let survey = |comm: &mut Comm| cluster::start_survey(comm, hellos, options.devices.scope());
     // The context holds memory in a real run, and so it does in the probe.
-    let (mut job, _context) = comm.attend(|| app.prepare(options), survey)??;
-    let (cluster, layout, obstacle) = settle(cluster::collect_hosts(comm, hellos)?, &job, options)?;
+    let (mut job, mut context) = comm.attend(|| app.prepare(options), survey)??;
+    let (cluster, layout, obstacle) =
+        settle(cluster::collect_hosts(comm, hellos)?, &mut job, options)?;
     let subject = Subject::new(A::NAME, &job, &layout, options);
     let mut evidence = comm.attend(|| Evidence::gather(&subject, options), |_| Ok(()))?;
 
@@ -116,7 +117,9 @@ pub(crate) fn run<A: App>(
                     console::notice("no run of this kind is known on these devices; probing");
                 }
                 let probed = Subject { checkpointed: false, ..subject.clone() };
-                let profile = probe::run(rank, (&mut job, probed), (&cluster, layout), &for_probe)?;
+                let store = master::make_store(&mut rank.comm, app, &job, &mut context)?;
+                let profile =
+                    probe::run(rank, (&mut job, store, probed), (&cluster, layout), &for_probe)?;
                 evidence.add_probe(profile)?;
             }
             Some(error) if evidence.runs() == 0 => {
@@ -136,7 +139,7 @@ pub(crate) fn run<A: App>(
 /// job: then these are as near as it gets, and the error says what is lacking.
 fn settle(
     hosts: Vec<Host>,
-    job: &Job,
+    job: &mut Job,
     options: &RunOptions,
 ) -> Result<(Cluster, Layout, Option<Error>), Error> {
     let (mut cluster, mut obstacle) = match Cluster::place(hosts.clone(), &options.devices) {
@@ -146,6 +149,7 @@ fn settle(
     if job.needs_one_kind && options.is_reproducible() {
         cluster.keep_one_kind();
     }
+    job.shape.is_on_disk = master::plan::needs_disk(job, options, &cluster);
     let layout = master::plan::layout(job, options, &cluster, None).or_else(|error| {
         obstacle.get_or_insert(error);
         cluster.hosts.iter_mut().for_each(|host| host.node.memory_bytes = None);

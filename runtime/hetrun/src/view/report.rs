@@ -56,6 +56,8 @@ pub(crate) struct DeviceReport {
     busy_s: f64,
     restarts: u32,
     peak_memory_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    offload: Option<hetrun_device::OffloadStats>,
     state: WorkerState,
     failures: Vec<Failure>,
 }
@@ -81,6 +83,7 @@ impl DeviceReport {
             busy_s,
             restarts: totals.restarts,
             peak_memory_bytes: totals.peak_memory_bytes,
+            offload: totals.offload,
             state: totals.state,
             failures,
         }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, io};
 
-use hetrun_device::{Inventory, Refusal, Topology};
+use hetrun_device::{Inventory, Kernel, Refusal, Topology};
 use rustix::process::Signal;
 
 use super::channel::Channel;
@@ -75,12 +75,14 @@ impl Worker {
         app: &impl App,
         options: &RunOptions,
     ) -> Result<std::convert::Infallible, Refusal> {
-        let (Order::Start(spec), [input, gauges]) = (&self.first_order, &self.files[..]) else {
+        let (Order::Start(spec), [input_file, gauges, store @ ..]) =
+            (&self.first_order, &self.files[..])
+        else {
             return Err(failed("its first order was not a start"));
         };
         // SAFETY: the rank wrote the input before it started this process, and never again. A user's
         // file is not to be changed while a job reads it.
-        let input = unsafe { memmap2::Mmap::map(input) }.map_err(failed)?;
+        let input = unsafe { memmap2::Mmap::map(input_file) }.map_err(failed)?;
         let gauges = GAUGES.get_or_init({
             let mapped = SharedGauges::map(gauges).map_err(failed)?;
             || mapped
@@ -94,7 +96,11 @@ impl Worker {
         };
         let mut kernel = app.kernel(&input).map_err(refuse)?;
         // Neither is dropped: a GPU driver could hang, and the rank must hear the cause first.
-        let device = Box::leak(serve::open(spec, options, topology)?);
+        let device = Box::leak(match kernel.model() {
+            Some(_) => serve::open_for_model(spec, options, topology, (input_file, store.first()))?,
+            None if store.is_empty() => serve::open(spec, options, topology)?,
+            None => return Err(Refusal::Unfit("the app has a store, but no model".into())),
+        });
         let outcome = serve::serve(&self.channel, &mut kernel, device, &gauges.progress);
         std::mem::forget(kernel);
         outcome

@@ -70,7 +70,7 @@ const PARENT_VARIABLE: &str = "HETRUN_WORKER_OF";
 pub(crate) enum Order {
     /// List the GPUs, and exit.
     Probe(Scope),
-    /// Open the device. The input and the gauges come with this, as files. The first round follows,
+    /// Open the device. The input, the gauges and any store come with this. The first round follows,
     /// and one answer serves for both.
     Start(Box<DeviceSpec>),
     /// Begin a round, whose state and sums come with this. Only the first is answered.

@@ -7,7 +7,10 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hetrun_core::Layout;
-use hetrun_device::{CpuDevice, Device, DeviceSpec, Kernel, Progress, Refusal, Topology, open_gpu};
+use hetrun_device::{
+    CpuDevice, Device, DeviceSpec, Kernel, LayerDevice, OffloadSettings, Progress, Refusal,
+    Topology, open_gpu,
+};
 
 use super::channel::Channel;
 use super::sums::Sums;
@@ -27,9 +30,31 @@ pub(crate) fn open(
     options: &RunOptions,
     topology: Topology,
 ) -> Result<Box<dyn Device>, Refusal> {
-    if let Some(gpu) = &spec.gpu {
-        return open_gpu(gpu);
+    match &spec.gpu {
+        Some(gpu) => open_gpu(gpu),
+        None => Ok(Box::new(start_threads(spec, options, topology)?)),
     }
+}
+
+/// The same for a model, whose weights lie in the job's `store` if it has one, and else in its `input`.
+pub(crate) fn open_for_model(
+    spec: &DeviceSpec,
+    options: &RunOptions,
+    topology: Topology,
+    (input, store): (&File, Option<&File>),
+) -> Result<Box<dyn Device>, Refusal> {
+    let weights = (store.unwrap_or(input).try_clone().map_err(failed)?, store.is_some());
+    let wish_bytes = spec.memory_budget_bytes.map(|bytes| bytes as usize);
+    let settings = OffloadSettings { wish_bytes, ..options.offload.settings() };
+    let host = start_threads(spec, options, topology)?;
+    Ok(Box::new(LayerDevice::open(host, spec.gpu.as_ref(), weights, settings)?))
+}
+
+fn start_threads(
+    spec: &DeviceSpec,
+    options: &RunOptions,
+    topology: Topology,
+) -> Result<CpuDevice, String> {
     let topology = Mutex::new(topology);
     let pin = |thread: usize| {
         if spec.pinned
@@ -42,7 +67,7 @@ pub(crate) fn open(
     let limit = rustix::process::getrlimit(rustix::process::Resource::Stack).current;
     let stack_bytes =
         limit.map_or(STACK_BYTES_UNLIMITED, |bytes| (bytes as usize).clamp(2 << 20, 1 << 30));
-    Ok(Box::new(CpuDevice::new(options.cpu_schedule(), (spec.threads, stack_bytes), pin)?))
+    CpuDevice::new(options.cpu_schedule(), (spec.threads, stack_bytes), pin)
 }
 
 /// Carries out the orders that follow the start, until one fails or the rank has gone.

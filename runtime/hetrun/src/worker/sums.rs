@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::{io, slice};
 
 use hetrun_core::{Layout, Partition};
-use hetrun_device::{Device, Partial};
+use hetrun_device::{Device, OnDisk, Partial};
 
 use crate::local_output::{Slots, item_output_bytes, slot_bytes};
 use crate::shared::AlignedMap;
@@ -14,6 +14,7 @@ use crate::shared::AlignedMap;
 pub(super) struct Sums {
     map: AlignedMap,
     inode: u64,
+    file: File,
     layout: Layout,
     /// The slot that may be written.
     target: Option<usize>,
@@ -25,7 +26,7 @@ impl Sums {
     pub(super) fn new(file: &File, layout: Layout) -> io::Result<Self> {
         let (mut map, inode) = (AlignedMap::new(file)?, file.metadata()?.ino());
         map.set_writable(item_output_bytes(&layout), true)?;
-        Ok(Self { map, inode, layout, target: None, backed: Vec::new() })
+        Ok(Self { map, inode, file: file.try_clone()?, layout, target: None, backed: Vec::new() })
     }
 
     /// Whether these are the sums in `file`, which keeps one layout for life.
@@ -49,7 +50,10 @@ impl Sums {
             }
             self.map.set_writable(whole(slots.target), true)?;
         }
-        if self.layout.partition == Partition::Output || !self.backed.contains(&slots.target) {
+        let is_on_disk = self.layout.shape.is_on_disk;
+        let is_new =
+            self.layout.partition == Partition::Output || !self.backed.contains(&slots.target);
+        if is_new && !is_on_disk {
             let bytes = slot_bytes(&self.layout, slots.target, outputs);
             self.map.prefer_huge_pages(bytes, device);
             self.backed.retain(|slot| *slot != slots.target);
@@ -58,6 +62,12 @@ impl Sums {
         assert_ne!(slots.base, Some(slots.target));
         let start = |slot| self.map.address(whole(slot).start).cast::<f64>();
         let own = item_output_bytes(&self.layout);
+        let byte = |slot| whole(slot).start as u64;
+        let on_disk = OnDisk {
+            file: &self.file,
+            target_byte: byte(slots.target),
+            base_byte: slots.base.map(byte),
+        };
         // SAFETY: the slots and the item outputs are aligned, apart and this long, and any bytes are
         // valid sums. The agent writes to none, and reads no part of them before its commit.
         unsafe {
@@ -67,7 +77,8 @@ impl Sums {
                 own.len() / size_of::<f64>(),
             );
             Ok(Partial::new(slice::from_raw_parts_mut(start(slots.target), count), base)
-                .with_item_outputs(item_outputs))
+                .with_item_outputs(item_outputs)
+                .on_disk(is_on_disk.then_some(on_disk)))
         }
     }
 }

@@ -1,9 +1,11 @@
 //! CUDA through the driver API, which is loaded at run time.
 
+mod cublas;
 mod discovery;
 mod nvrtc;
+mod streams;
 
-use std::ffi::c_void;
+use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
@@ -12,6 +14,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 pub(super) use self::discovery::{NO_DRIVER, has_card, list};
 use self::discovery::{attribute, capability, driver_version};
 pub(super) use self::nvrtc::Nvrtc;
+pub(super) use self::streams::CudaStreams;
 use super::backend::{Argument, Backend, Buffer, ENTRY, LANES};
 use super::launch::{Grid, Limits};
 use crate::Refusal;
@@ -85,6 +88,84 @@ impl Cuda {
         Ok(own)
     }
 
+    /// Compiles and loads `source`, unless it is loaded.
+    fn module(&mut self, source: &str) -> Result<sys::CUmodule, Refusal> {
+        const MODULES_MAX: usize = 32;
+        let module = match self.modules.iter().position(|(known, _)| known == source) {
+            Some(place) => self.modules.remove(place).1,
+            None => {
+                let cubin = self.nvrtc.compile(source).map_err(Refusal::Unfit)?;
+                // The driver reads the image as ELF structures, so it must be aligned.
+                let image: Vec<u64> = bytemuck::pod_collect_to_vec(&cubin);
+                // SAFETY: the image is a whole cubin, which the driver copies.
+                let load = |module| unsafe { sys::cuModuleLoadData(module, image.as_ptr().cast()) };
+                fetch("loading the kernel", null_mut(), load)?
+            }
+        };
+        self.modules.push((source.into(), module));
+        if self.modules.len() > MODULES_MAX {
+            // SAFETY: no launch is queued, and this module is not the current one.
+            unsafe { sys::cuModuleUnload(self.modules.remove(0).1) };
+        }
+        Ok(module)
+    }
+
+    fn function(
+        &self,
+        module: sys::CUmodule,
+        name: &str,
+    ) -> Result<(sys::CUfunction, Limits), String> {
+        let doing = format!("finding {name}");
+        let name = CString::new(name).map_err(|_| "a kernel's name holds a NUL byte")?;
+        // SAFETY: the module is loaded, and the name ends with a NUL.
+        let find = |function| unsafe { sys::cuModuleGetFunction(function, module, name.as_ptr()) };
+        let function = fetch(&doing, null_mut(), find)?;
+        let threads = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
+        // SAFETY: the driver writes one number.
+        let ask = |value| unsafe { sys::cuFuncGetAttribute(value, threads, function) };
+        let count = |name| attribute(self.device, name).map(|value| value as usize);
+        Ok((
+            function,
+            Limits {
+                group_threads_max: fetch("querying the kernel", 0, ask)? as usize,
+                groups_max: count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
+                filling_threads: FILLING_WAVES
+                    * count(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+                    * count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
+            },
+        ))
+    }
+
+    fn launch_function(
+        &self,
+        function: sys::CUfunction,
+        grid: Grid,
+        mut values: Vec<u64>,
+    ) -> Result<(), String> {
+        // A kernel that declares too many arguments then gets an error, and no wild pointer.
+        let pointers = values.iter_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        let mut pointers: Vec<_> = pointers.chain([null_mut()]).collect();
+        let (groups, threads) = (grid.groups as u32, grid.group_threads as u32);
+        // SAFETY: the driver copies the arguments before it returns. Each has 8 bytes, which no
+        // documented parameter exceeds. The kernel can reach device memory only.
+        check("launching the kernel", unsafe {
+            let arguments = pointers.as_mut_ptr();
+            sys::cuLaunchKernel(
+                function,
+                groups,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                self.compute,
+                arguments,
+                null_mut(),
+            )
+        })
+    }
+
     /// The address of `bytes` in the buffer and in the lane's host memory, which both must have.
     fn ends(&self, lane: usize, buffer: Buffer, offset: usize, bytes: usize) -> (u64, *mut c_void) {
         let ((address, length), (host, host_length)) =
@@ -126,37 +207,10 @@ impl Backend for Cuda {
     }
 
     fn load(&mut self, source: &str) -> Result<Limits, Refusal> {
-        const MODULES_MAX: usize = 32;
-        let module = match self.modules.iter().position(|(known, _)| known == source) {
-            Some(place) => self.modules.remove(place).1,
-            None => {
-                let cubin = self.nvrtc.compile(source).map_err(Refusal::Unfit)?;
-                // The driver reads the image as ELF structures, so it must be aligned.
-                let image: Vec<u64> = bytemuck::pod_collect_to_vec(&cubin);
-                // SAFETY: the image is a whole cubin, which the driver copies.
-                let load = |module| unsafe { sys::cuModuleLoadData(module, image.as_ptr().cast()) };
-                fetch("loading the kernel", null_mut(), load)?
-            }
-        };
-        self.modules.push((source.into(), module));
-        if self.modules.len() > MODULES_MAX {
-            // SAFETY: no launch is queued, and this module is not the current one.
-            unsafe { sys::cuModuleUnload(self.modules.remove(0).1) };
-        }
-        // SAFETY: the module is loaded, and the name ends with a NUL.
-        let find = |function| unsafe { sys::cuModuleGetFunction(function, module, ENTRY.as_ptr()) };
-        self.function = fetch("finding add_items", null_mut(), find).map_err(Refusal::Unfit)?;
-        let threads = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK;
-        // SAFETY: the driver writes one number.
-        let ask = |value| unsafe { sys::cuFuncGetAttribute(value, threads, self.function) };
-        let count = |name| attribute(self.device, name).map(|value| value as usize);
-        Ok(Limits {
-            group_threads_max: fetch("querying the kernel", 0, ask)? as usize,
-            groups_max: count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
-            filling_threads: FILLING_WAVES
-                * count(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
-                * count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,
-        })
+        let module = self.module(source)?;
+        let (function, limits) = self.function(module, ENTRY).map_err(Refusal::Unfit)?;
+        self.function = function;
+        Ok(limits)
     }
 
     fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), String> {
@@ -234,29 +288,7 @@ impl Backend for Cuda {
             Argument::Memory(buffer) => self.buffers[buffer.index()].0,
             Argument::Count(count) => count as u64,
         };
-        let mut values: Vec<u64> = arguments.iter().map(value).collect();
-        // A kernel that declares too many arguments then gets an error, and no wild pointer.
-        let pointers = values.iter_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        let mut pointers: Vec<_> = pointers.chain([null_mut()]).collect();
-        let (groups, threads) = (grid.groups as u32, grid.group_threads as u32);
-        // SAFETY: the driver copies the arguments before it returns. Each is 8 bytes long, as in
-        // the documented signature of `add_items`. The kernel can reach device memory only.
-        check("launching the kernel", unsafe {
-            let arguments = pointers.as_mut_ptr();
-            sys::cuLaunchKernel(
-                self.function,
-                groups,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                self.compute,
-                arguments,
-                null_mut(),
-            )
-        })
+        self.launch_function(self.function, grid, arguments.iter().map(value).collect())
     }
 
     fn mark(&mut self, lane: usize) -> Result<(), String> {

@@ -30,6 +30,16 @@ const OPTIONS: [&CStr; 6] = [
 
 type Program = *mut c_void;
 
+/// Loads the toolkit's libraries of these `names` in turn, from the loader's path and the usual folders.
+pub(super) fn libraries(names: [&str; 3]) -> impl Iterator<Item = &'static Library> {
+    let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os);
+    let toolkits = toolkits.map(PathBuf::from).chain(["/usr/local/cuda".into()]);
+    let folders = [PathBuf::new()].into_iter().chain(toolkits.map(|t| t.join("lib64")));
+    let paths = folders.flat_map(move |folder| names.map(|name| folder.join(name)));
+    // SAFETY: the libraries' initialisers are safe to run.
+    paths.filter_map(|path| Some(&*Box::leak(Box::new(unsafe { Library::new(&path) }.ok()?))))
+}
+
 /// A compiler that suits one GPU and its driver.
 pub(in crate::gpu) struct Nvrtc {
     /// Never unloaded: it leaves exit handlers and thread-local destructors behind.
@@ -40,20 +50,12 @@ pub(in crate::gpu) struct Nvrtc {
 
 impl Nvrtc {
     pub(in crate::gpu) fn find(driver_version: i32, capability: i32) -> Result<Self, String> {
-        let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os);
-        let toolkits = toolkits.map(PathBuf::from).chain(["/usr/local/cuda".into()]);
-        let folders: Vec<PathBuf> =
-            [PathBuf::new()].into_iter().chain(toolkits.map(|t| t.join("lib64"))).collect();
-        let names = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
         let mut first_objection = None;
-        for path in folders.iter().flat_map(|folder| names.map(|name| folder.join(name))) {
-            // SAFETY: the library's initialisers are safe to run.
-            if let Ok(library) = unsafe { Library::new(&path) } {
-                match Self::vet(Box::leak(Box::new(library)), driver_version, capability) {
-                    Ok(nvrtc) => return Ok(nvrtc),
-                    Err(objection) => first_objection.get_or_insert(objection),
-                };
-            }
+        for library in libraries(["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]) {
+            match Self::vet(library, driver_version, capability) {
+                Ok(nvrtc) => return Ok(nvrtc),
+                Err(objection) => first_objection.get_or_insert(objection),
+            };
         }
         Err(first_objection.unwrap_or(MISSING.into()))
     }

@@ -1,5 +1,7 @@
 //! OpenCL through the system's ICD loader, loaded at run time.
 
+mod streams;
+
 use std::ptr;
 use std::time::{Duration, Instant};
 
@@ -14,8 +16,11 @@ use opencl3::memory::{
 };
 use opencl3::platform::get_platforms;
 use opencl3::program::Program;
-use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_mem, cl_mem_flags};
+use opencl3::types::{
+    CL_BLOCKING, CL_NON_BLOCKING, cl_command_queue_properties, cl_mem, cl_mem_flags,
+};
 
+pub(super) use self::streams::OpenClStreams;
 use super::backend::{Argument, Backend, Buffer, ENTRY, LANES};
 use super::inventory::{Api, Gpu};
 use super::launch::{Grid, Limits};
@@ -94,10 +99,18 @@ unsafe impl Send for OpenCl {}
 
 impl OpenCl {
     pub(super) fn open(ordinal: usize) -> Result<Self, String> {
+        Self::with_queues(ordinal, 0)
+    }
+
+    fn with_queues(
+        ordinal: usize,
+        properties: cl_command_queue_properties,
+    ) -> Result<Self, String> {
         let device = *all_devices()?.get(ordinal).ok_or("the OpenCL device has gone")?;
         let context = Context::from_device(&device).map_err(failed("creating a context"))?;
-        let queue =
-            || CommandQueue::create_default(&context, 0).map_err(failed("creating a queue"));
+        let queue = || {
+            CommandQueue::create_default(&context, properties).map_err(failed("creating a queue"))
+        };
         let (copy, compute) = (queue()?, queue()?);
         let (lanes, buffers, kernels) = Default::default();
         Ok(Self { lanes, buffers, kernels, copy, compute, context, device })
@@ -134,14 +147,78 @@ impl OpenCl {
         buffer.map(|buffer| Memory(buffer, bytes)).map_err(failed("allocating memory"))
     }
 
+    /// A buffer in pinned memory, and the address at which it is mapped.
+    fn pin(&self, bytes: usize) -> Result<(Memory, cl_mem), String> {
+        let memory = self.allocate(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, bytes.max(1))?;
+        let (mut address, access) = (ptr::null_mut(), CL_MAP_READ | CL_MAP_WRITE);
+        // SAFETY: the range is the whole buffer, and the call returns once it is mapped.
+        let mapped = unsafe {
+            self.copy.enqueue_map_buffer(
+                &memory.0,
+                CL_BLOCKING,
+                access,
+                0,
+                memory.1,
+                &mut address,
+                &[],
+            )
+        };
+        mapped.map(|_| (memory, address)).map_err(failed("pinning host memory"))
+    }
+
+    fn unpin(&self, (memory, address): (Memory, cl_mem)) {
+        // SAFETY: the mapping is forgotten here, and no queued work uses it.
+        let unmapping = unsafe { self.copy.enqueue_unmap_mem_object(memory.0.get(), address, &[]) };
+        let _ = unmapping.and_then(|event| event.wait());
+    }
+
     fn free_host_memory(&mut self, lane: usize) {
-        if let Some((memory, address)) = self.lanes[lane].host.take() {
-            // SAFETY: the mapping has just been forgotten, and no queued work uses it.
-            let unmapping =
-                unsafe { self.copy.enqueue_unmap_mem_object(memory.0.get(), address, &[]) };
-            let _ = unmapping.and_then(|event| event.wait());
+        self.lanes[lane].host.take().into_iter().for_each(|host| self.unpin(host));
+    }
+
+    fn limits(&self, kernel: &Kernel) -> Result<Limits, String> {
+        let limits = || {
+            let is_cpu = self.device.dev_type()? & CL_DEVICE_TYPE_CPU != 0;
+            Ok(Limits {
+                group_threads_max: kernel.get_work_group_size(self.device.id())?,
+                groups_max: i32::MAX as usize,
+                filling_threads: self.device.max_compute_units()? as usize
+                    * UNIT_THREADS[usize::from(is_cpu)],
+            })
+        };
+        limits().map_err(failed("querying the kernel"))
+    }
+
+    /// # Safety
+    ///
+    /// All of the kernel's arguments must be set.
+    unsafe fn enqueue(&self, kernel: &Kernel, grid: Grid) -> Result<Event, ClError> {
+        let threads = grid.groups * grid.group_threads;
+        // SAFETY: each size points to one number, for the one dimension.
+        unsafe {
+            self.compute.enqueue_nd_range_kernel(
+                kernel.get(),
+                1,
+                ptr::null(),
+                &threads,
+                &grid.group_threads,
+                &[],
+            )
         }
     }
+}
+
+/// Some drivers spin in their own wait, so this one looks and sleeps.
+fn await_event(event: &Event) -> Result<(), String> {
+    let started = Instant::now();
+    let finish = || {
+        while event.command_execution_status()?.0 > CL_COMPLETE {
+            std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(1)));
+        }
+        // This returns at once, with any error. Only a wait makes the copies visible to the host.
+        event.wait()
+    };
+    finish().map_err(failed("running the kernel"))
 }
 
 fn reserved(buffers: &mut [Option<Memory>], buffer: Buffer) -> &mut memory::Buffer<u8> {
@@ -171,20 +248,11 @@ impl Backend for OpenCl {
             Some(place) => self.kernels.remove(place).1,
             None => {
                 let program = self.build(source).map_err(Refusal::Unfit)?;
-                let kernel = Kernel::create(&program, &ENTRY.to_string_lossy());
+                let kernel = Kernel::create(&program, ENTRY);
                 kernel.map_err(failed("finding add_items")).map_err(Refusal::Unfit)?
             }
         };
-        let limits = || {
-            let is_cpu = self.device.dev_type()? & CL_DEVICE_TYPE_CPU != 0;
-            Ok(Limits {
-                group_threads_max: kernel.get_work_group_size(self.device.id())?,
-                groups_max: i32::MAX as usize,
-                filling_threads: self.device.max_compute_units()? as usize
-                    * UNIT_THREADS[usize::from(is_cpu)],
-            })
-        };
-        let limits = limits().map_err(failed("querying the kernel"))?;
+        let limits = self.limits(&kernel)?;
         self.kernels.push((source.into(), kernel));
         self.kernels.drain(..self.kernels.len().saturating_sub(KERNELS_MAX));
         Ok(limits)
@@ -201,22 +269,7 @@ impl Backend for OpenCl {
     fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], String> {
         if self.lanes[lane].host.as_ref().is_none_or(|held| held.0.1 < bytes) {
             self.free_host_memory(lane);
-            let memory = self.allocate(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, bytes.max(1))?;
-            let (mut address, access) = (ptr::null_mut(), CL_MAP_READ | CL_MAP_WRITE);
-            // SAFETY: the range is the whole buffer, and the call returns once it is mapped.
-            unsafe {
-                self.copy.enqueue_map_buffer(
-                    &memory.0,
-                    CL_BLOCKING,
-                    access,
-                    0,
-                    memory.1,
-                    &mut address,
-                    &[],
-                )
-            }
-            .map_err(failed("pinning host memory"))?;
-            self.lanes[lane].host = Some((memory, address));
+            self.lanes[lane].host = Some(self.pin(bytes)?);
         }
         Ok(self.lanes[lane].bytes(bytes))
     }
@@ -270,29 +323,20 @@ impl Backend for OpenCl {
 
     fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), String> {
         let (_, kernel) = self.kernels.last().expect("a kernel has been loaded");
-        let threads = grid.groups * grid.group_threads;
-        let mut enqueue = || {
+        let mut set_arguments = || {
             // SAFETY: OpenCL checks the arguments' sizes against the kernel's, and copies them.
-            unsafe {
-                for (index, argument) in (0..kernel.num_args()?).zip(arguments) {
-                    match *argument {
-                        Argument::Memory(buffer) => {
-                            kernel.set_arg(index, &reserved(&mut self.buffers, buffer).get())
-                        }
-                        Argument::Count(count) => kernel.set_arg(index, &(count as i64)),
-                    }?;
+            (0..kernel.num_args()?).zip(arguments).try_for_each(|(index, argument)| unsafe {
+                match *argument {
+                    Argument::Memory(buffer) => {
+                        kernel.set_arg(index, &reserved(&mut self.buffers, buffer).get())
+                    }
+                    Argument::Count(count) => kernel.set_arg(index, &(count as i64)),
                 }
-                self.compute.enqueue_nd_range_kernel(
-                    kernel.get(),
-                    1,
-                    ptr::null(),
-                    &threads,
-                    &grid.group_threads,
-                    &[],
-                )
-            }
+            })
         };
-        enqueue().map(drop).map_err(failed("launching the kernel"))
+        // SAFETY: the arguments have just been set.
+        let launched = set_arguments().and_then(|()| unsafe { self.enqueue(kernel, grid) });
+        launched.map(drop).map_err(failed("launching the kernel"))
     }
 
     fn mark(&mut self, lane: usize) -> Result<(), String> {
@@ -302,18 +346,8 @@ impl Backend for OpenCl {
         self.compute.flush().map_err(failed("running the kernel"))
     }
 
-    /// Some drivers spin in their own wait, so this one looks and sleeps.
     fn wait(&mut self, lane: usize) -> Result<(), String> {
-        let (mark, started) =
-            (self.lanes[lane].mark.take().expect("the lane has a mark"), Instant::now());
-        let finish = || {
-            while mark.command_execution_status()?.0 > CL_COMPLETE {
-                std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(1)));
-            }
-            // This returns at once, with any error. Only a wait makes the copies visible to the host.
-            mark.wait()
-        };
-        finish().map_err(failed("running the kernel"))
+        await_event(&self.lanes[lane].mark.take().expect("the lane has a mark"))
     }
 }
 

@@ -1,0 +1,202 @@
+//! Joins the policy to an engine: lays out a blueprint's buffers, and makes the copies.
+
+use hetrun_core::Layout;
+use hetrun_core::offload::{Direction, Fetch, Needs, Place, Plan, Room, Window, depth_for};
+
+use super::engine::{Engine, Timing};
+use super::{Blueprint, OffloadStats, Saved, SlowTier, Tensor};
+use crate::Refusal;
+
+const VALUE_BYTES: usize = size_of::<f32>();
+
+/// The run options for offload.
+#[derive(Clone, Copy, Debug)]
+pub struct OffloadSettings {
+    /// `--enable-tensor-offload`.
+    pub is_forced: bool,
+    /// `--tensor-offload-pin-memory`.
+    pub pins_memory: bool,
+    /// `--tensor-offload-num-prefetch-layers`: none for `auto`.
+    pub depth: Option<usize>,
+    /// `--device-memory`.
+    pub budget_bytes: Option<usize>,
+    /// A size to keep under if that can be done.
+    pub wish_bytes: Option<usize>,
+}
+
+/// A blueprint's buffers: its tensors, then its saved activations, its layers, and the slots. Those
+/// that are not on the device are empty.
+pub(super) struct Manager {
+    pub(super) engine: Box<dyn Engine>,
+    pub(super) weights: SlowTier,
+    weights_change: bool,
+    settings: OffloadSettings,
+    device_bytes: usize,
+    pub(super) blueprint: Blueprint,
+    layer_bytes: Vec<usize>,
+    window: Option<Window>,
+    /// What `auto` has asked for so far, which only grows.
+    wanted_depth: usize,
+    /// Of the current pass.
+    pub(super) stats: OffloadStats,
+    /// The layers that it has entered, and those that it has fetched.
+    visits: [usize; 2],
+}
+
+impl Manager {
+    pub(super) fn new(
+        mut engine: Box<dyn Engine>,
+        (weights, weights_change): (SlowTier, bool),
+        settings: OffloadSettings,
+    ) -> Result<Self, String> {
+        Ok(Self {
+            device_bytes: engine.free_bytes()?,
+            engine,
+            weights,
+            weights_change,
+            settings,
+            blueprint: Blueprint::new(0),
+            layer_bytes: Vec::new(),
+            window: None,
+            wanted_depth: settings.depth.unwrap_or(1),
+            stats: OffloadStats::default(),
+            visits: [0; 2],
+        })
+    }
+
+    pub(super) fn begin(&mut self, blueprint: &Blueprint, layout: &Layout) -> Result<(), Refusal> {
+        self.engine.enter()?;
+        if self.window.is_some() && self.blueprint == *blueprint {
+            if self.weights_change {
+                self.engine.forget_weights();
+                self.window().forget();
+            }
+            return Ok(());
+        }
+        self.engine.load(&blueprint.gpu_source, layout)?;
+        self.blueprint = blueprint.clone();
+        let bytes = |layer| blueprint.layer_values(layer) * VALUE_BYTES;
+        self.layer_bytes = (0..blueprint.layers.len()).map(bytes).collect();
+        // `auto` does without prefetch before it gives up.
+        let depths = self.settings.depth.map_or(0..=self.wanted_depth, |depth| depth..=depth);
+        let plans = depths.map(|depth| self.plan(depth));
+        let plan =
+            plans.reduce(|shallower, deeper| deeper.or(shallower)).expect("there is a depth");
+        let plan = plan.map_err(|least| Refusal::Unfit(self.explain_lack(least)))?;
+        self.follow(plan).map_err(Refusal::Unfit)
+    }
+
+    fn needs(&self) -> Needs<'_> {
+        let bytes = |values: &[usize]| values.iter().sum::<usize>() * VALUE_BYTES;
+        let Blueprint { tensors, saved, .. } = &self.blueprint;
+        Needs {
+            layer_bytes: &self.layer_bytes,
+            working_bytes: bytes(tensors),
+            saved_bytes: bytes(saved),
+        }
+    }
+
+    fn plan(&self, depth: usize) -> Result<Plan, usize> {
+        let (needs, OffloadSettings { is_forced, budget_bytes, wish_bytes, .. }) =
+            (self.needs(), self.settings);
+        let wish_bytes = wish_bytes.filter(|_| !is_forced || budget_bytes.is_some());
+        let wish_bytes = wish_bytes.map(|bytes| bytes.max(needs.bytes(&needs.least(depth))));
+        let budget_bytes = budget_bytes.into_iter().chain(wish_bytes).min();
+        needs.plan(Room { is_forced, budget_bytes, device_bytes: self.device_bytes }, depth)
+    }
+
+    fn explain_lack(&self, least_bytes: usize) -> String {
+        let mib = |bytes: usize| bytes as f64 / f64::from(1 << 20);
+        let lack = match self.settings.budget_bytes.filter(|bytes| *bytes < least_bytes) {
+            Some(bytes) => format!("--device-memory is {:.1}MiB", mib(bytes)),
+            None => format!("the device has {:.0}MiB free", mib(self.device_bytes).floor()),
+        };
+        format!(
+            "{lack}, but the minimum for this model is {}MiB, of which {:.1}MiB are to compute in; \
+             a smaller batch or less prefetch needs less",
+            mib(least_bytes).ceil(),
+            mib(self.needs().working_bytes)
+        )
+    }
+
+    fn follow(&mut self, plan: Plan) -> Result<(), String> {
+        let Blueprint { tensors, saved, .. } = &self.blueprint;
+        let only_if = |is_here: bool, values: usize| if is_here { values } else { 0 };
+        let mut buffers = tensors.clone();
+        buffers.extend(saved.iter().map(|values| only_if(plan.keeps_saved, *values)));
+        let layers = self.layer_bytes.iter().zip(&plan.is_resident);
+        buffers.extend(layers.map(|(bytes, stays)| only_if(*stays, bytes / VALUE_BYTES)));
+        buffers.extend(vec![plan.slot_bytes / VALUE_BYTES; plan.slots]);
+        self.window = None;
+        self.engine.allocate(&buffers, only_if(!plan.keeps_saved, saved.iter().sum()))?;
+        self.window = Some(Window::new(&self.needs(), plan));
+        Ok(())
+    }
+
+    pub(super) fn window(&mut self) -> &mut Window {
+        self.window.as_mut().expect("a round has begun")
+    }
+
+    fn buffer(&self, place: Place) -> usize {
+        let Blueprint { tensors, saved, layers, .. } = &self.blueprint;
+        tensors.len()
+            + saved.len()
+            + match place {
+                Place::Own(layer) => layer,
+                Place::Slot(slot) => layers.len() + slot,
+            }
+    }
+
+    /// The tensor for saved activations, or else their start in the slow tier.
+    pub(super) fn find(&mut self, Saved(index): Saved, values: usize) -> Result<Tensor, usize> {
+        let keeps_saved = self.window().plan().keeps_saved;
+        let Blueprint { tensors, saved, .. } = &self.blueprint;
+        let whole = Tensor { buffer: tensors.len() + index, start: 0, values: saved[index] };
+        Some(whole.part(0, values)).filter(|_| keeps_saved).ok_or(saved[..index].iter().sum())
+    }
+
+    pub(super) fn fetch(&mut self, Fetch { layer, place }: Fetch) -> Result<(), String> {
+        self.stats.prefetch_bytes += self.layer_bytes[layer] as u64;
+        self.stats.prefetch_ops += 1;
+        self.visits[1] += 1;
+        let (buffer, comes_again) = (self.buffer(place), matches!(place, Place::Slot(_)));
+        self.engine.fetch((layer, &self.blueprint.layers[layer]), buffer, comes_again)
+    }
+
+    /// Returns the layer's weights, which computing that is queued from now on may use.
+    pub(super) fn enter(&mut self, layer: usize, direction: Direction) -> Result<Tensor, String> {
+        let (place, fetches) = self.window().enter(layer, direction);
+        fetches.into_iter().try_for_each(|fetch| self.fetch(fetch))?;
+        let buffer = self.buffer(place);
+        self.visits[0] += 1;
+        self.engine.acquire(buffer)?;
+        Ok(Tensor { buffer, start: 0, values: self.layer_bytes[layer] / VALUE_BYTES })
+    }
+
+    /// Deepens the prefetch if the last pass showed the need, and the budget allows it.
+    pub(super) fn begin_pass(&mut self) -> Result<(), String> {
+        self.engine.enter()?;
+        (self.stats, self.visits) = Default::default();
+        let depth = self.window().plan().depth;
+        let deeper = (depth + 1..=self.wanted_depth).rev().find_map(|depth| self.plan(depth).ok());
+        deeper.map_or(Ok(()), |plan| self.follow(plan))
+    }
+
+    /// The figures of a pass that took `duration_s`, if offload is on.
+    pub(super) fn end_pass(&mut self, timing: Timing, duration_s: f64) -> Option<OffloadStats> {
+        let (plan, Timing { copy_s, stall_s }) = (self.window().plan().clone(), timing);
+        let [entered, fetched] = self.visits.map(|count| count.max(1) as f64);
+        if self.settings.depth.is_none() && plan.slots > 0 {
+            let depth = depth_for(copy_s / fetched, (duration_s - stall_s) / entered);
+            self.wanted_depth = self.wanted_depth.max(depth);
+        }
+        plan.is_on.then(|| OffloadStats {
+            peak_resident_bytes: self.needs().resident_bytes(&plan) as u64,
+            peak_device_bytes: self.needs().bytes(&plan) as u64,
+            prefetch_layers: plan.depth as u64,
+            stall_s,
+            copy_s,
+            ..self.stats
+        })
+    }
+}

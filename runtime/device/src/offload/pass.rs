@@ -1,0 +1,292 @@
+//! What a model computes with.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use hetrun_core::offload::Direction;
+
+use super::engine::{Destination, Product};
+use super::manager::Manager;
+use super::{Argument, Matrix, Saved, Sums, Tensor, Weights};
+use crate::{Launch, Progress};
+
+/// For showing progress, a layer's backward step counts as this many forward steps.
+const BACKWARD_COST: u64 = 3;
+
+/// One trip of some items through a model's layers.
+///
+/// On a GPU the calls only queue their work, which takes effect in their order. After an error, return
+/// it from [`Model::pass`](crate::Model::pass). A layer that the blueprint lacks is a panic.
+pub struct Pass<'a> {
+    manager: &'a mut Manager,
+    sums: Sums<'a>,
+    progress: &'a Progress,
+    started: Instant,
+    /// The pairs that this pass stands for, and those that have been shown as done.
+    pairs: [u64; 2],
+    /// The expected work, and what has been done of it.
+    work: [u64; 2],
+    is_in_layer: bool,
+    /// From the end of a guard, which cannot return it.
+    failure: Result<(), String>,
+}
+
+impl<'a> Pass<'a> {
+    pub(super) fn begin(
+        manager: &'a mut Manager,
+        sums: Sums<'a>,
+        progress: &'a Progress,
+        pairs: u64,
+    ) -> Result<Self, String> {
+        manager.begin_pass()?;
+        let blueprint = &manager.blueprint;
+        let forward: usize = (0..blueprint.layers.len()).map(|l| blueprint.layer_values(l)).sum();
+        let cost = if blueprint.saved.is_empty() { 1 } else { 1 + BACKWARD_COST };
+        Ok(Self {
+            work: [(forward as u64 * cost).max(1), 0],
+            manager,
+            sums,
+            progress,
+            started: Instant::now(),
+            pairs: [pairs, 0],
+            is_in_layer: false,
+            failure: Ok(()),
+        })
+    }
+
+    pub(super) fn end(mut self) -> Result<(), String> {
+        let timing = self.manager.engine.finish(&mut self.sums)?;
+        let stats = self.manager.end_pass(timing, self.started.elapsed().as_secs_f64());
+        stats.inspect(|stats| self.progress.offload.add(stats));
+        self.advance(self.work[0]);
+        self.failure
+    }
+
+    fn advance(&mut self, work: u64) {
+        self.work[1] = (self.work[1] + work).min(self.work[0]);
+        let [total, done] = self.work.map(u128::from);
+        let pairs = (u128::from(self.pairs[0]) * done / total) as u64;
+        let shown = std::mem::replace(&mut self.pairs[1], pairs);
+        self.progress.pairs_done.fetch_add(pairs - shown, Relaxed);
+    }
+
+    /// Holds `layer` on the device until the guard is dropped, and prefetches those after it.
+    pub fn forward(&mut self, layer: usize) -> Result<LayerGuard<'_, 'a>, String> {
+        self.enter(layer, Direction::Forward, 1)
+    }
+
+    /// Holds `layer` on the device until the guard is dropped, and prefetches those before it.
+    pub fn backward(&mut self, layer: usize) -> Result<LayerGuard<'_, 'a>, String> {
+        self.enter(layer, Direction::Backward, BACKWARD_COST)
+    }
+
+    fn enter(
+        &mut self,
+        layer: usize,
+        direction: Direction,
+        cost: u64,
+    ) -> Result<LayerGuard<'_, 'a>, String> {
+        self.failure.clone()?;
+        if self.progress.is_cancelled.load(Relaxed) {
+            return Err("the chunk has been recalled".into());
+        } else if self.is_in_layer {
+            return Err("the model holds two layers at once".into());
+        }
+        let weights = self.manager.enter(layer, direction)?;
+        self.is_in_layer = true;
+        Ok(LayerGuard { pass: self, weights, work: weights.values as u64 * cost })
+    }
+
+    /// Begins to copy `layer` to the device, where the guards would not foresee the need.
+    pub fn prefetch(&mut self, layer: usize) -> Result<(), String> {
+        self.manager.window().prefetch(layer).map_or(Ok(()), |fetch| self.manager.fetch(fetch))
+    }
+
+    /// Gives up the place of `layer` before that of any other, unless it is resident or held. Nothing
+    /// is copied back, since weights do not change on a device.
+    pub fn offload(&mut self, layer: usize) {
+        self.manager.window().offload(layer);
+    }
+
+    /// Reads `pieces` of weights straight from the slow tier into `values`, one after another. This
+    /// suits a few rows of a large table.
+    pub fn read_weights(&mut self, pieces: &[Weights], values: &mut [f32]) -> Result<(), String> {
+        self.manager.weights.announce(pieces);
+        self.manager.weights.read(pieces, values)
+    }
+
+    /// Keeps the values of `from` for the backward pass.
+    pub fn save(&mut self, to: Saved, from: Tensor) -> Result<(), String> {
+        match self.manager.find(to, from.values) {
+            Ok(kept) => self.copy(kept, from),
+            Err(start) => self.send(from, Destination::Saved(start)),
+        }
+    }
+
+    /// Brings back what [`Self::save`] has kept in this pass.
+    pub fn restore(&mut self, to: Tensor, from: Saved) -> Result<(), String> {
+        match self.manager.find(from, to.values) {
+            Ok(kept) => self.copy(to, kept),
+            Err(start) => self.manager.engine.restore(to, start, &mut self.sums),
+        }
+    }
+
+    /// Whether each block's terms must be added on their own.
+    pub fn is_reproducible(&self) -> bool {
+        self.sums.is_reproducible()
+    }
+
+    /// Adds `terms`, such as a layer's gradient, to consecutive outputs from `output` on.
+    pub fn add_tensor(&mut self, output: usize, terms: Tensor) -> Result<(), String> {
+        self.send(terms, Destination::Sums(output))
+    }
+
+    /// As [`Self::add_tensor`], for terms on the host.
+    pub fn add<T: Copy + Into<f64> + Sync>(
+        &mut self,
+        output: usize,
+        terms: &[T],
+    ) -> Result<(), String> {
+        self.sums.add(output, terms)
+    }
+
+    fn send(&mut self, from: Tensor, to: Destination) -> Result<(), String> {
+        self.manager.stats.offload_bytes += (from.values * size_of::<f32>()) as u64;
+        self.manager.stats.offload_ops += 1;
+        self.manager.engine.send(from, to, &mut self.sums)
+    }
+
+    /// Copies `values` from the host.
+    pub fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), String> {
+        require(to.values == values.len(), "a write has another length than its tensor")?;
+        self.manager.engine.write(to, values)
+    }
+
+    /// Waits for the values of `from`.
+    pub fn read(&mut self, from: Tensor) -> Result<Vec<f32>, String> {
+        let mut values = vec![0.0; from.values];
+        self.manager.engine.read(from, &mut values, &mut self.sums).map(|()| values)
+    }
+
+    /// Sets all values to zero.
+    pub fn zero(&mut self, tensor: Tensor) -> Result<(), String> {
+        self.manager.engine.set(tensor, None)
+    }
+
+    /// Copies between tensors of one length, which do not overlap.
+    pub fn copy(&mut self, to: Tensor, from: Tensor) -> Result<(), String> {
+        require(to.values == from.values && !to.overlaps(from), "a copy's ends do not suit")?;
+        self.manager.engine.set(to, Some(from))
+    }
+
+    /// Sets the rows of `result` to `left × right`. The bits do not depend on the number of threads.
+    pub fn multiply(&mut self, result: Tensor, left: Matrix, right: Matrix) -> Result<(), String> {
+        self.product(Product { result, left, right, adds: false })
+    }
+
+    /// As [`Self::multiply`], but adds to `result`.
+    pub fn multiply_add(
+        &mut self,
+        result: Tensor,
+        left: Matrix,
+        right: Matrix,
+    ) -> Result<(), String> {
+        self.product(Product { result, left, right, adds: true })
+    }
+
+    fn product(&mut self, product: Product) -> Result<(), String> {
+        let Product { result, left, right, .. } = product;
+        let is_apart = !result.overlaps(left.tensor) && !result.overlaps(right.tensor);
+        let fits = left.columns == right.rows
+            && left.rows.checked_mul(right.columns) == Some(result.values);
+        require(is_apart && fits, "a product's matrices do not suit")?;
+        self.manager.engine.multiply(product)
+    }
+
+    /// Whether the model's own operations go through [`Self::launch`], and not [`Self::on_cpu`].
+    pub fn is_gpu(&self) -> bool {
+        self.manager.engine.is_gpu()
+    }
+
+    /// Runs the kernel `name` of the blueprint's GPU source. Its launch has no copies.
+    pub fn launch(
+        &mut self,
+        name: &str,
+        launch: Launch,
+        arguments: &[Argument],
+    ) -> Result<(), String> {
+        self.manager.engine.launch(name, launch, arguments)
+    }
+
+    /// Calls `work` with the values of tensors on a CPU device, inside its rayon pool. A tensor that
+    /// is written may overlap no other.
+    pub fn on_cpu<const W: usize, const R: usize>(
+        &mut self,
+        written: [Tensor; W],
+        read: [Tensor; R],
+        work: impl FnOnce([&mut [f32]; W], [&[f32]; R]),
+    ) -> Result<(), String> {
+        let all: Vec<Tensor> = written.into_iter().chain(read).collect();
+        let overlaps =
+            |index: usize| all[index + 1..].iter().any(|other| other.overlaps(all[index]));
+        require(!(0..W).any(overlaps), "a tensor that is written overlaps another")?;
+        let addresses = all.iter().map(|tensor| self.manager.engine.address(*tensor));
+        let addresses = addresses.collect::<Result<Vec<_>, _>>()?;
+        // SAFETY: each address has its tensor's values, which nothing else uses until `work` returns.
+        // Those that are written have just been found apart from all others.
+        unsafe {
+            work(
+                std::array::from_fn(|i| {
+                    std::slice::from_raw_parts_mut(addresses[i], all[i].values)
+                }),
+                std::array::from_fn(|i| {
+                    std::slice::from_raw_parts(addresses[W + i], all[W + i].values)
+                }),
+            );
+        }
+        Ok(())
+    }
+}
+
+fn require(holds: bool, complaint: &str) -> Result<(), String> {
+    holds.then_some(()).ok_or_else(|| complaint.into())
+}
+
+/// A [`Pass`] that holds one layer on the device.
+pub struct LayerGuard<'g, 'a> {
+    pass: &'g mut Pass<'a>,
+    weights: Tensor,
+    work: u64,
+}
+
+impl LayerGuard<'_, '_> {
+    /// The layer's weights, to be read while this guard lives.
+    pub fn weights(&self) -> Tensor {
+        self.weights
+    }
+}
+
+impl<'a> Deref for LayerGuard<'_, 'a> {
+    type Target = Pass<'a>;
+
+    fn deref(&self) -> &Pass<'a> {
+        self.pass
+    }
+}
+
+impl DerefMut for LayerGuard<'_, '_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.pass
+    }
+}
+
+impl Drop for LayerGuard<'_, '_> {
+    fn drop(&mut self) {
+        let pass = &mut *self.pass;
+        pass.manager.window().leave();
+        pass.is_in_layer = false;
+        pass.failure = pass.failure.clone().and(pass.manager.engine.release(self.weights.buffer));
+        pass.advance(self.work);
+    }
+}
