@@ -4,6 +4,7 @@ mod arguments;
 mod coulomb;
 mod encode;
 mod ep;
+mod gpt2;
 mod kernel;
 mod kirchhoff;
 mod kmeans;
@@ -14,6 +15,7 @@ mod text;
 
 pub use coulomb::Coulomb;
 pub use ep::Ep;
+pub use gpt2::Gpt2;
 pub use kernel::UserKernel;
 pub use kirchhoff::Kirchhoff;
 pub use kmeans::Kmeans;

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use hetrun::{Error, ExecOptions, LaunchOptions, PlanOptions, RunOptions, Session};
-use hetrun_kernels::{Coulomb, Ep, Kirchhoff, Kmeans, UserKernel};
+use hetrun_kernels::{Coulomb, Ep, Gpt2, Kirchhoff, Kmeans, UserKernel};
 
 /// Makes every CPU core and GPU of a cluster work on one job
 #[derive(Parser)]
@@ -32,6 +32,8 @@ enum Command {
 
     Kirchhoff(Kirchhoff),
     Kmeans(Kmeans),
+
+    Gpt2(Gpt2),
 
     /// Shows each rank's devices and cores, and the best -np
     Devices {
@@ -86,6 +88,7 @@ fn dispatch(Arguments { command, options }: Arguments, session: Session) -> Exit
     match command {
         Command::Coulomb(app) => session.run(&app, &options),
         Command::Ep(app) => session.run(&app, &options),
+        Command::Gpt2(app) => app.run(session, &options),
         Command::Kernel(app) => session.run(&app, &options),
         Command::Kirchhoff(app) => session.run(&app, &options),
         Command::Kmeans(app) => session.run(&app, &options),

@@ -1,0 +1,108 @@
+//! AdamW with PyTorch's defaults, on the master.
+
+use std::cell::RefCell;
+
+use hetrun::{Error, RoundResult, Store};
+use rayon::prelude::*;
+
+use super::cpu::{sum_of, wide};
+
+const BETAS: [f64; 2] = [0.9, 0.999];
+const EPSILON: f32 = 1e-8;
+/// The values that a thread takes at a time. Sums are taken in these pieces on any number of threads.
+const PIECE_VALUES: usize = 1 << 15;
+
+/// Calls `work` with the gradient of so many parameters, from `first` on.
+fn with_gradient<T>(
+    result: &RoundResult<'_>,
+    (first, count): (usize, usize),
+    work: impl FnOnce(&[f64]) -> T,
+) -> Result<T, Error> {
+    thread_local!(static GRADIENT: RefCell<Vec<f64>> = const { RefCell::new(Vec::new()) });
+    GRADIENT.with_borrow_mut(|gradient| {
+        gradient.resize(count, 0.0);
+        result.read_sum(first, gradient).map(|()| work(gradient))
+    })
+}
+
+/// The length of the gradient.
+pub fn norm(result: &RoundResult<'_>, parameters: usize) -> Result<f64, Error> {
+    let squares = (0..parameters).into_par_iter().step_by(PIECE_VALUES).map(|first| {
+        with_gradient(result, (first, PIECE_VALUES.min(parameters - first)), |piece| {
+            sum_of([piece], |[slope]| slope * slope)
+        })
+    });
+    Ok(squares.collect::<Result<Vec<_>, _>>()?.iter().sum::<f64>().sqrt())
+}
+
+pub struct Step {
+    clipping: f32,
+    shrinking: f32,
+    /// The rate, corrected for the first moment's start from zero.
+    rate: f32,
+    /// The same correction for the root of the second.
+    spread: f32,
+}
+
+impl Step {
+    /// For the step of this `number`, from 1.
+    pub fn new(number: u32, rate: f64, weight_decay: f64, (norm, norm_max): (f64, f64)) -> Self {
+        let [first, second] = BETAS.map(|beta| 1.0 - beta.powf(number.into()));
+        Self {
+            clipping: if norm_max > 0.0 { (norm_max / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 },
+            shrinking: (1.0 - rate * weight_decay) as f32,
+            rate: (rate / first) as f32,
+            spread: second.sqrt().recip() as f32,
+        }
+    }
+
+    fn apply(&self, gradient: &[f64], [weights, means, squares]: [&mut [f32]; 3]) {
+        let Self { clipping, shrinking, rate, spread } = *self;
+        let [mean_gain, square_gain] = BETAS.map(|beta| (1.0 - beta) as f32);
+        wide(
+            #[inline(always)]
+            move || {
+                for (((weight, mean), square), slope) in
+                    weights.iter_mut().zip(means).zip(squares).zip(gradient)
+                {
+                    let slope = *slope as f32 * clipping;
+                    *mean += mean_gain * (slope - *mean);
+                    *square = BETAS[1] as f32 * *square + square_gain * slope * slope;
+                    *weight =
+                        *weight * shrinking - rate * (*mean / (square.sqrt() * spread + EPSILON));
+                }
+            },
+        );
+    }
+
+    /// Changes the store.
+    pub fn take(&self, result: &RoundResult<'_>, parameters: usize) -> Result<(), Error> {
+        store_of(result).update([0, parameters, 2 * parameters], parameters, |first, state| {
+            with_gradient(result, (first, state[0].len()), |gradient| self.apply(gradient, state))
+        })
+    }
+
+    /// Gives the `weights` that the step would lead to, from `first` on.
+    pub fn foresee(
+        &self,
+        result: &RoundResult<'_>,
+        parameters: usize,
+        first: usize,
+        weights: &mut [f32],
+    ) -> Result<(), Error> {
+        weights.par_chunks_mut(PIECE_VALUES).enumerate().try_for_each(|(index, weights)| {
+            let (first, count) = (first + index * PIECE_VALUES, weights.len());
+            let (mut means, mut squares) = (vec![0.0; count], vec![0.0; count]);
+            let mut state = [weights, &mut means, &mut squares];
+            for (part, values) in state.iter_mut().enumerate() {
+                store_of(result).read(part * parameters + first, values)?;
+            }
+            with_gradient(result, (first, count), |gradient| self.apply(gradient, state))?;
+            Ok(())
+        })
+    }
+}
+
+fn store_of<'a>(result: &RoundResult<'a>) -> &'a Store {
+    result.store.expect("training has a store")
+}

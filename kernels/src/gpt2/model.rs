@@ -1,0 +1,345 @@
+//! GPT-2 as layers: the blocks, the final norm, and then the embedding in tiles of the vocabulary.
+//!
+//! A window of `n` tokens has `n - 1` *rows*, each of which predicts the next token. Every micro-batch
+//! of a pass goes through a layer before the next layer is taken up.
+
+use std::ops::Range;
+
+use hetrun::{Blueprint, Error, Model, Pass, Saved, Tensor, Weights};
+use serde::{Deserialize, Serialize};
+
+use super::Common;
+use super::block::Scratch;
+use super::config::{BLOCK_TENSORS, Sizes, TABLES};
+use super::ops::{Ops, SCAN_VALUES};
+use crate::simd::Isa;
+
+/// The target of a row that only fills up a short window.
+const NO_TARGET: f32 = -1.0;
+
+/// What training has given so far.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct History {
+    pub losses: Vec<f64>,
+    pub grad_norms: Vec<f64>,
+}
+
+/// A round's state. Checkpoints hold it, so its encoding must not change.
+#[derive(Serialize, Deserialize)]
+pub struct Batch {
+    pub sizes: Sizes,
+    /// In the order of [`Sizes::tensors`].
+    pub tensors: Vec<Weights>,
+    pub context: usize,
+    /// Consecutive windows, of which the last may be short.
+    pub tokens: Vec<u32>,
+    /// Only in training.
+    pub history: Option<History>,
+}
+
+impl Batch {
+    pub fn encode(&self) -> Vec<u8> {
+        bincode::serde::encode_to_vec(self, bincode::config::standard())
+            .expect("bincode has these types")
+    }
+
+    pub fn decode(state: &[u8]) -> Result<Self, String> {
+        let decoded = bincode::serde::decode_from_slice(state, bincode::config::standard());
+        decoded
+            .map(|(batch, _)| batch)
+            .map_err(|cause| format!("the round's state is damaged: {cause}"))
+    }
+}
+
+pub struct Transformer<'a> {
+    common: &'a Common,
+    blueprint: Blueprint,
+    round: Option<Network>,
+}
+
+impl<'a> Transformer<'a> {
+    pub(super) fn new(common: &'a Common) -> Result<Self, Error> {
+        Isa::choose().map_err(Error::input)?;
+        Ok(Self { common, blueprint: Blueprint::new(1), round: None })
+    }
+}
+
+impl Model for Transformer<'_> {
+    fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
+        let batch = Batch::decode(state)?;
+        let windows = batch.tokens.len().div_ceil(batch.context);
+        let (micro_batch, pass) = (self.common.micro_batch(windows), self.common.pass(windows));
+        self.blueprint = Blueprint::new(pass);
+        self.round = Some(Network::new(batch, [micro_batch, pass], &mut self.blueprint));
+        Ok(())
+    }
+
+    fn blueprint(&self) -> &Blueprint {
+        &self.blueprint
+    }
+
+    fn pass(&self, items: Range<usize>, pass: &mut Pass<'_>) -> Result<(), String> {
+        let network = self.round.as_ref().ok_or("no round has begun")?;
+        network.forward(&items, pass)?;
+        match &network.training {
+            Some(training) => network.backward(training, &items, pass),
+            None if items.end * network.batch.context < network.batch.tokens.len() => {
+                pass.prefetch(0)
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// The tensors of a round.
+struct Network {
+    batch: Batch,
+    ops: Ops,
+    micro_batch: usize,
+    /// The tokens of each tile of the embedding.
+    tiles: Vec<Range<usize>>,
+    /// For each row of the pass: its activations, its target, and its running softmax.
+    stream: Tensor,
+    targets: Tensor,
+    scans: Tensor,
+    scratch: Scratch,
+    training: Option<Training>,
+}
+
+struct Training {
+    /// The input of each block, and of the final norm.
+    inputs: Vec<Saved>,
+    /// The derivatives by `stream`.
+    slopes: Tensor,
+    /// Those by one layer's weights.
+    gradient: Tensor,
+    /// Turns the sum of the losses into their mean over the batch.
+    scale: f64,
+}
+
+/// The rows of a micro-batch, within its pass.
+#[derive(Clone, Copy)]
+struct Rows {
+    start: usize,
+    count: usize,
+}
+
+impl Rows {
+    /// Their part of a tensor with so many `columns`.
+    fn of(self, tensor: Tensor, columns: usize) -> Tensor {
+        tensor.part(self.start * columns, self.count * columns)
+    }
+}
+
+impl Network {
+    fn new(batch: Batch, [micro_batch, pass]: [usize; 2], blueprint: &mut Blueprint) -> Self {
+        let (sizes, ops) =
+            (batch.sizes, Ops { sizes: batch.sizes, window_rows: batch.context - 1 });
+        let (width, micro_rows) = (sizes.width, micro_batch * ops.window_rows);
+        let pass_rows = pass * ops.window_rows;
+        batch.tensors[TABLES..].chunks(BLOCK_TENSORS).for_each(|layer| _ = blueprint.layer(layer));
+        // A tile is nearly as large as a block, and is taken in strips as wide as the hidden layer.
+        let tile_tokens = sizes.block_values() / width / sizes.hidden * sizes.hidden;
+        let tiles: Vec<_> = cut(0..sizes.vocabulary, tile_tokens).collect();
+        for tile in &tiles {
+            blueprint.layer(&[batch.tensors[0].part(tile.start * width, tile.len() * width)]);
+        }
+        blueprint.gpu_source(ops.gpu_source());
+        let training = batch.history.as_ref().map(|_| Training {
+            inputs: (0..=sizes.blocks).map(|_| blueprint.saved(pass_rows * width)).collect(),
+            slopes: blueprint.tensor(pass_rows * width),
+            gradient: blueprint.tensor(sizes.block_values()),
+            scale: 1.0 / (batch.tokens.len() / batch.context * ops.window_rows) as f64,
+        });
+        let [stream, targets, scans] =
+            [width, 1, SCAN_VALUES].map(|columns| blueprint.tensor(pass_rows * columns));
+        let scratch = Scratch::new(&sizes, micro_rows, training.is_some(), blueprint);
+        Self { batch, ops, micro_batch, tiles, stream, targets, scans, scratch, training }
+    }
+
+    /// The micro-batches of a pass of `items`.
+    fn micro_batches(&self, items: &Range<usize>) -> Vec<Rows> {
+        let all =
+            cut(0..items.len() * self.ops.window_rows, self.micro_batch * self.ops.window_rows);
+        all.map(|rows| Rows { start: rows.start, count: rows.len() }).collect()
+    }
+
+    /// A row's own token and the one that it predicts, unless it only fills up.
+    fn tokens_of(&self, items: &Range<usize>, row: usize) -> Option<[usize; 2]> {
+        let (window, position) =
+            (items.start + row / self.ops.window_rows, row % self.ops.window_rows);
+        let pair =
+            self.batch.tokens.get(window * self.batch.context + position..)?.first_chunk()?;
+        Some(pair.map(|token| token as usize))
+    }
+
+    fn embed(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Result<(), String> {
+        let (width, tables) = (self.batch.sizes.width, &self.batch.tensors);
+        let mut positions = vec![0.0; self.ops.window_rows * width];
+        pass.read_weights(&[tables[1].part(0, positions.len())], &mut positions)?;
+        for rows in self.micro_batches(items) {
+            let tokens: Vec<_> =
+                (rows.start..).take(rows.count).map(|row| self.tokens_of(items, row)).collect();
+            let row = |pair: &Option<[usize; 2]>| {
+                tables[0].part(pair.map_or(0, |[own, _]| own) * width, width)
+            };
+            let mut values = vec![0.0; rows.count * width];
+            pass.read_weights(&tokens.iter().map(row).collect::<Vec<_>>(), &mut values)?;
+            for window in values.chunks_mut(positions.len()) {
+                window.iter_mut().zip(&positions).for_each(|(value, position)| *value += position);
+            }
+            pass.write(rows.of(self.stream, width), &values)?;
+            let targets = tokens.iter().map(|pair| pair.map_or(NO_TARGET, |[_, next]| next as f32));
+            pass.write(rows.of(self.targets, 1), &targets.collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
+    /// Leaves the final norm's output in `stream`, and adds the loss.
+    fn forward(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Result<(), String> {
+        let Sizes { width, blocks, .. } = self.batch.sizes;
+        let (micro_batches, all) = (self.micro_batches(items), self.all_rows(items));
+        self.embed(items, pass)?;
+        for layer in 0..=blocks {
+            let mut pass = pass.forward(layer)?;
+            let weights = pass.weights();
+            self.training
+                .iter()
+                .try_for_each(|it| pass.save(it.inputs[layer], all.of(self.stream, width)))?;
+            for rows in &micro_batches {
+                let (stream, scratch) =
+                    (rows.of(self.stream, width), self.scratch.cut_to(rows.count));
+                if layer < blocks {
+                    scratch.forward(&self.ops, &mut pass, weights, stream)?;
+                } else {
+                    self.ops.norm(&mut pass, scratch.normed, stream, weights)?;
+                    pass.copy(stream, scratch.normed)?;
+                }
+            }
+        }
+        for (index, tile) in self.tiles.iter().enumerate() {
+            let mut pass = pass.forward(blocks + 1 + index)?;
+            let weights = pass.weights();
+            for (rows, strip) in
+                micro_batches.iter().flat_map(|rows| self.strips(tile).map(move |it| (*rows, it)))
+            {
+                let logits =
+                    self.logits(&mut pass, rows, self.part_of_tile(weights, tile, &strip))?;
+                let (scans, targets) = (rows.of(self.scans, SCAN_VALUES), rows.of(self.targets, 1));
+                self.ops.scan(&mut pass, scans, logits, targets, strip.start)?;
+            }
+        }
+        let scans = pass.read(all.of(self.scans, SCAN_VALUES))?;
+        let loss_of = |row: usize| {
+            let [most, sum, target] =
+                [0, 1, 2].map(|part| f64::from(scans[row * SCAN_VALUES + part]));
+            self.tokens_of(items, row).map_or(0.0, |_| most + sum.ln() - target)
+        };
+        let (output, scale) =
+            self.training.as_ref().map_or((0, 1.0), |it| (self.batch.sizes.parameters(), it.scale));
+        micro_batches.iter().try_for_each(|rows| {
+            pass.add(output, &[scale * (rows.start..).take(rows.count).map(loss_of).sum::<f64>()])
+        })
+    }
+
+    fn all_rows(&self, items: &Range<usize>) -> Rows {
+        Rows { start: 0, count: items.len() * self.ops.window_rows }
+    }
+
+    fn strips(&self, tile: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        cut(tile.clone(), self.batch.sizes.hidden)
+    }
+
+    fn part_of_tile(&self, tensor: Tensor, tile: &Range<usize>, strip: &Range<usize>) -> Tensor {
+        Rows { start: strip.start - tile.start, count: strip.len() }
+            .of(tensor, self.batch.sizes.width)
+    }
+
+    /// Those of the tokens whose embeddings are in `table`.
+    fn logits(&self, pass: &mut Pass<'_>, rows: Rows, table: Tensor) -> Result<Tensor, String> {
+        let width = self.batch.sizes.width;
+        let logits = self.scratch.hidden.part(0, rows.count * (table.values() / width));
+        let (stream, table) = (rows.of(self.stream, width).matrix(width), table.matrix(width));
+        pass.multiply(logits, stream, table.transposed()).map(|()| logits)
+    }
+
+    fn backward(
+        &self,
+        training: &Training,
+        items: &Range<usize>,
+        pass: &mut Pass<'_>,
+    ) -> Result<(), String> {
+        let (sizes, all) = (self.batch.sizes, self.all_rows(items));
+        let (micro_batches, width) = (self.micro_batches(items), sizes.width);
+        // Sums in `f32` would make the bits depend on which micro-batches share a pass.
+        let together = if pass.is_reproducible() { 1 } else { micro_batches.len() };
+        pass.zero(all.of(training.slopes, width))?;
+        for layer in (0..=sizes.blocks + self.tiles.len()).rev() {
+            let mut pass = pass.backward(layer)?;
+            let tile = layer.checked_sub(sizes.blocks + 1).map(|index| &self.tiles[index]);
+            let weights = pass.weights();
+            let gradient = training.gradient.part(0, weights.values());
+            if tile.is_none() {
+                pass.restore(all.of(self.stream, width), training.inputs[layer])?;
+            }
+            for group in micro_batches.chunks(together) {
+                pass.zero(gradient)?;
+                for rows in group {
+                    let flow = [self.stream, training.slopes].map(|tensor| rows.of(tensor, width));
+                    let (scratch, layer_tensors) =
+                        (self.scratch.cut_to(rows.count), [weights, gradient]);
+                    match tile {
+                        Some(tile) => {
+                            self.tile_backward(&mut pass, training, *rows, tile, layer_tensors)
+                        }
+                        None if layer == sizes.blocks => {
+                            scratch.norm_backward(&self.ops, &mut pass, layer_tensors, flow)
+                        }
+                        None => scratch.backward(&self.ops, &mut pass, layer_tensors, flow),
+                    }?;
+                }
+                pass.add_tensor(
+                    tile.map_or_else(|| sizes.block_start(layer), |tile| tile.start * width),
+                    gradient,
+                )?;
+            }
+        }
+        for rows in micro_batches {
+            let slopes = pass.read(rows.of(training.slopes, width))?;
+            for window in slopes.chunks(self.ops.window_rows * width) {
+                pass.add(sizes.vocabulary * width, window)?;
+            }
+            for (row, slopes) in (rows.start..).zip(slopes.chunks(width)) {
+                self.tokens_of(items, row)
+                    .map_or(Ok(()), |[own, _]| pass.add(own * width, slopes))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The logits are computed again: all of them would take 65 times the memory of the stream.
+    fn tile_backward(
+        &self,
+        pass: &mut Pass<'_>,
+        training: &Training,
+        rows: Rows,
+        tile: &Range<usize>,
+        layer: [Tensor; 2],
+    ) -> Result<(), String> {
+        let width = self.batch.sizes.width;
+        let [stream, slopes] = [self.stream, training.slopes].map(|tensor| rows.of(tensor, width));
+        let given = [rows.of(self.scans, SCAN_VALUES), rows.of(self.targets, 1)];
+        self.strips(tile).try_for_each(|strip| {
+            let [table, gradient] = layer.map(|tensor| self.part_of_tile(tensor, tile, &strip));
+            let logits = self.logits(pass, rows, table)?;
+            self.ops.softmax_backward(pass, logits, given, strip.start, training.scale as f32)?;
+            let logits = logits.matrix(strip.len());
+            pass.multiply_add(slopes, logits, table.matrix(width))?;
+            pass.multiply_add(gradient, logits.transposed(), stream.matrix(width))
+        })
+    }
+}
+
+fn cut(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
+}
