@@ -130,6 +130,17 @@ need_nvrtc() {
     fi
 }
 
+# The reference for gpt2: a transformers that runs on Debian's PyTorch, which is a small download.
+need_transformers() {
+    export HETRUN_TEST_TRANSFORMERS=${HETRUN_TEST_TRANSFORMERS:-$TOOLS/transformers}
+    local version
+    if [ ! -d "$HETRUN_TEST_TRANSFORMERS" ] && /usr/bin/python3 -c 'import torch' 2>/dev/null; then
+        version=$(/usr/bin/python3 -c 'import platform; print(platform.python_version())')
+        need_python_packages --target "$HETRUN_TEST_TRANSFORMERS" --python-version "$version" \
+            --only-binary :all: --no-warn-conflicts transformers==4.36.2 'numpy<1.25' || true
+    fi
+}
+
 need_build_tools() {
     mkdir -p "$TOOLS/lib"
     has cc || apt_install gcc libc6-dev || die "no C compiler was found"

@@ -16,6 +16,7 @@ for tool in g++ gfortran cmake make pkg-config git groff; do has $tool || apt_in
 /usr/bin/python3 -c 'import torch' 2>/dev/null || apt_install python3-torch || true
 need_python_packages -r tests/requirements.txt
 need_nvrtc
+need_transformers
 
 build "$ROOT/target" "${MPICC:-mpicc}" --workspace
 builds="mpirun target/release"

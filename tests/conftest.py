@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+from gpt2 import Tiny
 from harness import BUILDS, Runner, require
 from network import Network
 from reference import random_atoms, write_pqr
@@ -89,6 +90,18 @@ def stand_in_with(tmp_path_factory):
 def stand_in(stand_in_with):
     """The environment in which `cuda:0` is the stand-in for the CUDA driver, which is no GPU."""
     return stand_in_with(13)
+
+
+@pytest.fixture
+def with_cublas(stand_in, tmp_path):
+    """The same, where it also stands in for cuBLAS."""
+    (tmp_path / "libcublas.so.13").symlink_to(BUILDS[0].folder / "libcuda_stand_in.so")
+    return {**stand_in, "LD_LIBRARY_PATH": f"{tmp_path}:{stand_in['LD_LIBRARY_PATH']}"}
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture

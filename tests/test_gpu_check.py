@@ -40,6 +40,6 @@ def test_the_pack_runs_with_no_rust_no_mpi_and_no_network(run_once):
     enter += 'STAND_IN_GPUS=2 "$(command -v chroot)" root sh /pack'
     text = run_once.spawn(["unshare", "-mn", "sh", "-ec", enter]).finish(timeout=600).stdout
     assert text.endswith("all passed on the stand-in, which is not a GPU\n"), text
-    for done in ["cuda:1", "kirchhoff", "kmeans", "one restart", "the plain CUDA kernel"]:
+    for done in ["cuda:1", "kirchhoff", "kmeans", "one restart", "the plain CUDA kernel", "hidden"]:
         assert done in text
     assert not list((root / "tmp").iterdir())

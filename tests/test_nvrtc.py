@@ -1,11 +1,13 @@
 """NVIDIA's own compiler accepts every kernel for each architecture, and spills no registers."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 from harness import ROOT
 from reference import random_atoms, write_pqr
+from safetensors.numpy import save_file
 from seismic import cross_spread, stacked_line
 
 
@@ -32,6 +34,36 @@ def kmeans(folder, width, k):
     return ["kmeans", "in.npy", "-k", str(k), "-o", "out.npy", "--iterations=0"]
 
 
+def gpt2(folder):
+    """One layer with heads as wide as the published models', since those set the registers."""
+    sizes = {
+        "n_embd": 64,
+        "n_head": 1,
+        "n_layer": 1,
+        "n_inner": 1,
+        "n_positions": 2,
+        "vocab_size": 1,
+    }
+    (folder / "config.json").write_text(json.dumps(sizes))
+    shapes = {"wte.weight": (1, 64), "wpe.weight": (2, 64)}
+    maps = {
+        "attn.c_attn": (64, 192),
+        "attn.c_proj": (64, 64),
+        "mlp.c_fc": (64, 1),
+        "mlp.c_proj": (1, 64),
+    }
+    maps = {f"h.0.{name}": shape for name, shape in (maps | {"ln_1": (64,), "ln_2": (64,)}).items()}
+    for name, shape in (maps | {"ln_f": (64,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    save_file(
+        {name: np.zeros(shape, "f4") for name, shape in shapes.items()},
+        folder / "model.safetensors",
+    )
+    for name, text in {"vocab.json": '{"a": 0}', "merges.txt": "", "text": "aa"}.items():
+        (folder / name).write_text(text)
+    return ["gpt2", "score", "--model=.", "--text=text", "--context=2"]
+
+
 # Each makes the arguments of a tiny job.
 APPS = {
     "coulomb": coulomb,
@@ -41,6 +73,7 @@ APPS = {
     "coulomb-reproducible": lambda folder: [*coulomb(folder), "--reproducible"],
     # No class is tiny, so the CPU takes most of it.
     "ep": lambda _: ["ep", "--class=S", "--schedule=static", "--weights=999,1"],
+    "gpt2": gpt2,
     "kirchhoff": lambda folder: kirchhoff(folder, stacked_line(3)),
     "kirchhoff-reproducible": lambda folder: [
         *kirchhoff(folder, cross_spread(3)),

@@ -4,7 +4,7 @@
 #![allow(non_snake_case)]
 
 use std::ffi::{CStr, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::context::{Event, Record, Work, find, new_handle};
@@ -17,13 +17,13 @@ use crate::streams::DEFAULT;
 
 static DRIVER: OnceLock<Outcome<Mutex<Driver>>> = OnceLock::new();
 
-type Out<'a, T> = Option<&'a mut T>;
+pub type Out<'a, T> = Option<&'a mut T>;
 
-fn put<T>(out: Out<T>, value: T) -> Outcome {
+pub fn put<T>(out: Out<T>, value: T) -> Outcome {
     out.map(|out| *out = value).ok_or(Status::InvalidValue)
 }
 
-fn check(is_valid: bool) -> Outcome {
+pub fn check(is_valid: bool) -> Outcome {
     if is_valid { Ok(()) } else { Err(Status::InvalidValue) }
 }
 
@@ -32,7 +32,7 @@ fn with_driver(body: impl FnOnce(&mut Driver) -> Outcome) -> Outcome {
     body(&mut *driver.lock().map_err(|_| Status::Unknown)?)
 }
 
-fn in_context(body: impl FnOnce(&mut Call) -> Outcome) -> Outcome {
+pub fn in_context(body: impl FnOnce(&mut Call) -> Outcome) -> Outcome {
     with_driver(|driver| body(&mut driver.current()?))
 }
 
@@ -41,11 +41,14 @@ macro_rules! export {
     ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
-            let outcome = catch_unwind(AssertUnwindSafe(move || -> Outcome { $body }));
+            let body = std::panic::AssertUnwindSafe(move || -> Outcome { $body });
+            let outcome = std::panic::catch_unwind(body);
             outcome.unwrap_or(Err(Status::Unknown)).map_or_else(|status| status as i32, |()| 0)
         }
     )*};
 }
+
+pub(crate) use export;
 
 // The driver and its devices.
 export! {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use crate::cublas::Product;
 use crate::memory::{self, Memory};
 use crate::ptx::{self, Kernel, Launch};
 use crate::settings::Settings;
@@ -24,6 +25,7 @@ pub enum Work {
     Download { device: u64, host: usize, bytes: usize },
     Fill { device: u64, value: u8, bytes: usize },
     Launch(Arc<Kernel>, Launch),
+    Product(Product),
     Stamp(Arc<OnceLock<Instant>>),
     InjectedFault,
 }
@@ -168,6 +170,7 @@ fn run(work: Work, memory: &mut Memory, pinned: &Pinned) -> Outcome {
         }
         Work::Fill { device, value, bytes } => memory.range(device, bytes)?.fill(value),
         Work::Launch(kernel, launch) => kernel.run(&launch, memory)?,
+        Work::Product(product) => product.run(memory)?,
         Work::Stamp(time) => _ = time.set(Instant::now()),
         Work::InjectedFault => return Err(Status::IllegalAddress),
     }

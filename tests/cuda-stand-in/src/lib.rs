@@ -4,6 +4,7 @@
 mod api;
 mod context;
 mod cubin;
+mod cublas;
 mod driver;
 mod log;
 mod memory;

@@ -6,7 +6,7 @@ use hetrun_device::Api;
 use serde_json::Value;
 
 use crate::machine::Machine;
-use crate::{Outcome, inputs};
+use crate::{Outcome, inputs, offload};
 
 const DEBYE: &str =
     "kernel debye.c --input few.csv --targets few.csv --outputs 9 --param Q_STEP=0.01 -o out.csv";
@@ -184,7 +184,10 @@ pub fn sanitize(machine: &mut Machine) {
         "ep --class S --devices cpu,cuda:0 --weights 50,1",
         DEBYE,
         PAIRS,
+        "gpt2 train --model model --text short.txt --context 8 --global-batch-size 1 --steps 1 -o trained --enable-tensor-offload",
     ];
+    machine
+        .check("a model for the sanitizer", |it| offload::write_model(it).map(|()| String::new()));
     for (tool, job) in
         ["memcheck", "racecheck"].into_iter().flat_map(|tool| jobs.map(|job| (tool, job)))
     {

@@ -1,7 +1,7 @@
 //! Proves and times hetrun on this machine's GPUs. `scripts/gpu-check.sh` packs it with all it needs.
 //!
 //! ```text
-//! hetrun-gpu-check [PART]...             conformance, apps, kill, speed, sanitizer; or all of them
+//! hetrun-gpu-check [PART]...             conformance, apps, kill, speed, offload, sanitizer; or all
 //! hetrun-gpu-check conform DEVICE [CASE] the conformance suite on cpu, cuda:N or opencl:N
 //! ```
 
@@ -9,6 +9,7 @@ mod apps;
 mod conformance;
 mod inputs;
 mod machine;
+mod offload;
 mod peer;
 mod speed;
 
@@ -20,11 +21,12 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 type Part = fn(&mut Machine);
 
-const PARTS: [(&str, Part); 5] = [
+const PARTS: [(&str, Part); 6] = [
     ("conformance", apps::conformance),
     ("apps", apps::compare),
     ("kill", apps::kill_a_worker),
     ("speed", speed::run),
+    ("offload", offload::run),
     ("sanitizer", apps::sanitize),
 ];
 

@@ -46,14 +46,13 @@ impl CudaStreams {
     pub(in crate::gpu) fn open(ordinal: usize) -> Result<Self, Refusal> {
         let cuda = Cuda::open(ordinal)?;
         let (buffers, pinned, kernels) = Default::default();
-        Ok(Self {
-            cublas: Cublas::find(cuda.compute),
-            buffers,
-            pinned,
-            module: null_mut(),
-            kernels,
-            cuda,
-        })
+        let cublas = Cublas::find(cuda.compute);
+        if cublas.is_none() {
+            eprintln!(
+                "warning: cuBLAS was not found, so products are slower; load the CUDA module"
+            );
+        }
+        Ok(Self { cublas, buffers, pinned, module: null_mut(), kernels, cuda })
     }
 
     fn stream(&self, stream: Stream) -> sys::CUstream {

@@ -1,0 +1,47 @@
+"""What the tests of `hetrun gpt2` share."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from harness import ROOT, require
+
+OFFLOAD = "--enable-tensor-offload"
+# The recipe of gpt2_reference.py.
+RECIPE = ["--steps=6", "--global-batch-size=5", "--lr=0.01", "--lr-warmup-iters=2"]
+RECIPE += ["--lr-decay-style=cosine", "--weight-decay=0.1", "--clip-grad=1.5"]
+
+
+def pytorch(*arguments):
+    packages = os.environ.get("HETRUN_TEST_TRANSFORMERS", "")
+    require(Path(packages, "transformers").is_dir(), "transformers")
+    command = ["/usr/bin/python3", ROOT / "tests" / "gpt2_reference.py", *arguments]
+    return subprocess.check_output(command, env={**os.environ, "PYTHONPATH": packages}, text=True)
+
+
+class Tiny:
+    """Tiny models that transformers wrote, and the arguments of jobs on them."""
+
+    def __init__(self, folder):
+        pytorch("make", folder)
+        self.folder, self.model, self.text = folder, folder / "f32", folder / "text.txt"
+        self.expected = json.loads((folder / "expected.json").read_text())
+
+    def job(self, task, *options, model=None, text=None, context=12):
+        files = ["--model", model or self.model, "--text", text or self.text]
+        return ["gpt2", task, *files, f"--context={context}", "--report=report.json", *options]
+
+    def score(self, *options, **files):
+        return self.job("score", *options, **files)
+
+    def train(self, *options, **files):
+        return self.job("train", "-o", "trained", *options, **files)
+
+
+def result(run):
+    return run.json("report.json")["result"]
+
+
+def trained_bytes(run):
+    return (run.folder / "trained" / "model.safetensors").read_bytes()

@@ -1,0 +1,125 @@
+"""Budgets, the order of copies, and training through faults."""
+
+import re
+import shutil
+import signal
+
+import pytest
+from gpt2 import OFFLOAD, result, trained_bytes
+from harness import wait_for
+
+EVENTS = ["--events", "events.jsonl"]
+SAVING = ["--checkpoint", "saved", "--checkpoint-interval", "0.01", *EVENTS]
+LONG = ["--steps=40", "--global-batch-size=24", "--micro-batch-size=2", "--reproducible"]
+
+
+def offload(run):
+    return run.json("report.json")["devices"][0].get("offload")
+
+
+def test_a_budget_keeps_the_layers_that_fit(run_once, tiny):
+    job = tiny.score("--devices=cpu", "--micro-batch-size=1")
+    run_once(*job)
+    assert offload(run_once) is None
+    run_once(*job, OFFLOAD)
+    least, layer_bytes = offload(run_once), 4 * (12 * 18**2 + 13 * 18)
+    assert least["peak_resident_bytes"] == 2 * layer_bytes + 4 * 2 * 18
+    run_once(*job, f"--device-memory={least['peak_device_bytes'] + layer_bytes}b")
+    assert offload(run_once)["peak_resident_bytes"] == least["peak_resident_bytes"] + layer_bytes
+
+
+def test_a_budget_below_the_minimum_names_one_that_works(run_once, tiny):
+    message = run_once(*tiny.train("--steps=1", "--device-memory=10kb"), code=2).error()
+    assert not (run_once.folder / "trained").exists()
+    least = re.search(r"the minimum for this model is (\w+)", message)[1]
+    run_once(*tiny.train("--steps=1", f"--device-memory={least}"))
+
+
+def test_offload_switches_itself_on_for_a_small_gpu(run_once, tiny, with_cublas):
+    job = tiny.score("--devices=cuda:0", "--micro-batch-size=2")
+    run_once(*job, "--device-memory=1gb", OFFLOAD, env=with_cublas)
+    whole = offload(run_once)["peak_device_bytes"]
+    run_once(*job, env={**with_cublas, "STAND_IN_MEMORY": str(whole)})
+    assert offload(run_once)["peak_device_bytes"] <= 0.8 * whole
+    assert result(run_once)["loss"] == pytest.approx(tiny.expected["f32"]["loss"], rel=1e-5)
+
+
+def test_layers_come_on_their_own_stream_and_each_order_is_needed(run_once, tiny, with_cublas):
+    steps = ["--steps=1", "--global-batch-size=1", "--devices=cuda:0", "--max-restarts=0"]
+    job, env = tiny.train(*steps, OFFLOAD, context=3), {**with_cublas, "STAND_IN_LOG": "log"}
+    assert "cuBLAS" not in run_once(*job, env=env).stderr
+    expected = result(run_once)
+    calls = [line.split()[2:] for line in (run_once.folder / "log").read_text().splitlines()]
+    copying = {call[1] for call in calls if f"bytes={4 * (12 * 18**2 + 13 * 18)}" in call[2:]}
+    computing = {call[1] for call in calls if call[0] in ["cuLaunchKernel", "cublasSgemm"]}
+    assert len(computing) == len(copying - computing) == 1
+    assert not any(call[0] == "spin" for call in calls)
+    orders = {
+        call[-1].removeprefix("site="): call[1] for call in calls if call[0] == "cuStreamWaitEvent"
+    }
+    needed = set()
+    for site, stream in orders.items():
+        job_without = run_once.start(*job, env={**with_cublas, "STAND_IN_SKIP_WAIT": site})
+        if job_without.process.wait(60) != 0 or result(run_once) != expected:
+            needed.add(stream)
+    assert needed == copying | computing
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return {}
+
+
+@pytest.fixture
+def is_as_undisturbed(run_once, tiny, undisturbed):
+    if not undisturbed:
+        run_once(*tiny.train(*LONG, "--devices=cpu"))
+        undisturbed.update(result=result(run_once), model=trained_bytes(run_once))
+        shutil.rmtree(run_once.folder / "trained")
+    return lambda run: undisturbed == {"result": result(run), "model": trained_bytes(run)}
+
+
+@pytest.mark.parametrize("options", [[], [OFFLOAD]], ids=["resident", "offload"])
+def test_workers_killed_in_mid_step_change_no_bit(run_once, tiny, is_as_undisturbed, options):
+    devices = ["--devices=cpu:1,cpu:1", "--max-restarts=99"]
+    job = run_once.start(*tiny.train(*LONG, *devices, *EVENTS, *options), ranks=3)
+    for step in range(2, 30, 4):
+        wait_for(lambda n=step: job.has_ended() or len(run_once.events("round_finished")) >= n)
+        job.signal(run_once.events("worker_started")[-1]["pid"], signal.SIGKILL)
+    job.finish()
+    assert is_as_undisturbed(run_once) and run_once.json("report.json")["metrics"]["restarts"]
+
+
+def test_training_continues_on_other_ranks_after_a_stop_and_a_kill(
+    run_once, tiny, is_as_undisturbed
+):
+    run, training = run_once, tiny.train(*LONG, *SAVING)
+    job = run.start(*training, OFFLOAD, "--devices=cpu:1,cpu:1", ranks=3)
+    wait_for(lambda: run.events("round_finished"))
+    (run.folder / "saved" / "stop").touch()
+    job.finish(75)
+    stopped_in = len(run.events("round_finished")) + 1
+    job = run.start(*training, "--devices=cpu:1")
+    wait_for(lambda: len(run.events("round_finished")) > stopped_in + 3)
+    job.end()
+    run(*training, OFFLOAD, "--devices=cpu", ranks=2)
+    rounds = [event["round"] for event in run.events("generation_started")]
+    assert rounds[:2] == [1, stopped_in] and rounds[2] >= stopped_in and is_as_undisturbed(run)
+
+
+def test_two_hosts_train_as_one(run, network, tiny):
+    job = tiny.train("--steps=3", "--micro-batch-size=2", "--reproducible", "--devices=cpu:1")
+    run(*job)
+    expected = trained_bytes(run)
+    for options in [[], [OFFLOAD]]:
+        network.start([1, 2], *job, *options, "--weights=1,1").finish()
+        assert trained_bytes(run) == expected
+
+
+def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(run_once, tiny):
+    job = tiny.train("--steps=50", "--lr=1e3", "--weight-decay=1e3", *SAVING, "--devices=cpu")
+    message = run_once(*job, code=1).error()
+    step = int(re.search(r"NaN or infinite in step (\d+); try a lower --lr", message)[1])
+    assert step > 2 and not (run_once.folder / "trained").exists()
+    assert run_once(*job, code=1).error() == message
+    assert 1 < run_once.events("generation_started")[-1]["round"] < step
