@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::parser::ValueSource;
-use clap::{Args, CommandFactory, Parser, Subcommand};
-use hetrun::{Error, ExecOptions, LaunchOptions, PlanOptions, RunOptions, Session};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use hetrun::{Error, ExecOptions, LaunchOptions, PbsOptions, PlanOptions, RunOptions, Session};
 use hetrun_kernels::{Coulomb, Ep, Gpt2, Kirchhoff, Kmeans, UserKernel};
 
 /// Makes every CPU core and GPU of a cluster work on one job
@@ -64,6 +64,16 @@ enum Command {
         job: Vec<OsString>,
     },
 
+    /// Prints or submits a batch job that continues itself until it is done
+    Pbs {
+        #[command(flatten)]
+        pbs: PbsOptions,
+
+        /// The app and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "APP")]
+        job: Vec<OsString>,
+    },
+
     /// Lists past runs
     History {
         /// Print JSON
@@ -96,6 +106,7 @@ fn dispatch(Arguments { command, options }: Arguments, session: Session) -> Exit
         Command::Exec(exec) => session.exec(&exec, &options),
         Command::Launch { launch, job } => launch_job(session, &launch, job),
         Command::Plan { wishes, job } => plan_job(session, wishes, job, &options),
+        Command::Pbs { pbs, job } => submit_job(session, &pbs, job),
         Command::History { json } => session.list_history(&options, json),
         Command::Completions { shell } => {
             session.print(&manual::completions(shell, Arguments::command()), &options)
@@ -123,30 +134,46 @@ fn plan_job(
     }
 }
 
-/// Checks the job's arguments before anything is started.
 fn launch_job(session: Session, launch: &LaunchOptions, job: Vec<OsString>) -> ExitCode {
     let job = [own_run_options(), job].concat();
-    let parsed = Arguments::parse_from([OsString::from("hetrun")].iter().chain(&job));
-    if let Command::Devices { .. }
-    | Command::Launch { .. }
-    | Command::Plan { .. }
-    | Command::History { .. }
-    | Command::Completions { .. }
-    | Command::Man = parsed.command
-    {
-        let kind = clap::error::ErrorKind::InvalidSubcommand;
-        Arguments::command().error(kind, "launch takes an app or exec").exit();
-    }
-    if launch.has_deadline() && matches!(parsed.command, Command::Exec(_)) {
+    let (app, options) = check_job("launch", &job);
+    if launch.has_deadline() && app == "exec" {
         let kind = clap::error::ErrorKind::ArgumentConflict;
         Arguments::command()
             .error(kind, "--deadline needs an app: exec cannot tell how much is done")
             .exit();
     }
-    session.launch(launch, &job, &parsed.options)
+    session.launch(launch, (&app, &job), &options)
 }
 
-/// The run options that were given to `launch` or `plan` itself, which are meant for its job.
+fn submit_job(session: Session, pbs: &PbsOptions, job: Vec<OsString>) -> ExitCode {
+    // This walltime is asked of the batch system, and the job learns there how much of it is left.
+    let mut own = own_run_options();
+    own.retain(|word| !word.as_encoded_bytes().starts_with(b"--walltime="));
+    let job = [own, job].concat();
+    let (app, options) = check_job("pbs", &job);
+    session.pbs(pbs, (&app, &job), &options)
+}
+
+/// Checks the arguments of the job of `command` before anything is started. Returns its app's name.
+fn check_job(command: &str, job: &[OsString]) -> (String, RunOptions) {
+    let given = Arguments::command().get_matches_from([OsString::from("hetrun")].iter().chain(job));
+    let parsed = Arguments::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
+    if let Command::Devices { .. }
+    | Command::Launch { .. }
+    | Command::Plan { .. }
+    | Command::Pbs { .. }
+    | Command::History { .. }
+    | Command::Completions { .. }
+    | Command::Man = parsed.command
+    {
+        let kind = clap::error::ErrorKind::InvalidSubcommand;
+        Arguments::command().error(kind, format!("{command} takes an app or exec")).exit();
+    }
+    (given.subcommand_name().unwrap_or_default().into(), parsed.options)
+}
+
+/// The run options that were given to `launch`, `plan` or `pbs` itself, which are meant for its job.
 fn own_run_options() -> Vec<OsString> {
     let (given, mut words) = (Arguments::command().get_matches(), Vec::new());
     for option in RunOptions::augment_args(clap::Command::default()).get_arguments() {

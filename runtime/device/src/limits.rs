@@ -7,6 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::memory;
 
+/// The source of a [`ThreadLimit`] that Slurm has set.
+pub const SLURM: &str = "the Slurm allocation";
+/// The source of one that OpenPBS, PBS Pro or Torque has set.
+pub const PBS: &str = "the PBS allocation";
+
 /// A cap on the threads that compute on a node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ThreadLimit {
@@ -98,8 +103,8 @@ fn allocated_threads(
         [number("NCPUS"), number("PBS_NUM_PPN"), lines].into_iter().flatten().max()
     };
     let sources = [
-        (number("SLURM_CPUS_ON_NODE"), "the Slurm allocation"),
-        (pbs(), "the PBS allocation"),
+        (number("SLURM_CPUS_ON_NODE"), SLURM),
+        (pbs(), PBS),
         (var("LSB_MCPU_HOSTS").and_then(count_in), "the LSF allocation"),
         (file("PE_HOSTFILE").and_then(count_in), "the Grid Engine allocation"),
     ];

@@ -28,6 +28,19 @@ pub enum Entry {
 }
 
 impl Request {
+    /// The fewest GPUs with which a node can meet it. An OpenCL device may be the CPU.
+    pub fn gpus_needed(&self) -> usize {
+        let needs = |entry: &Entry| match entry {
+            Entry::Gpu(Api::Cuda, index) => index.saturating_add(1),
+            _ => 0,
+        };
+        match self {
+            Self::Auto => 0,
+            Self::Gpu => 1,
+            Self::List(entries) => entries.iter().map(needs).max().unwrap_or(0),
+        }
+    }
+
     /// Which GPU drivers must be asked, if any.
     pub fn scope(&self) -> Option<Scope> {
         let Self::List(entries) = self else {

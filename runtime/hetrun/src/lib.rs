@@ -9,6 +9,7 @@
 //!   `docs/apps.md`.
 
 mod app;
+mod batch;
 mod checkpoint;
 mod clock;
 mod comm;
@@ -39,6 +40,8 @@ mod view;
 mod worker;
 
 pub use app::{App, Job};
+#[doc(hidden)]
+pub use batch::PbsOptions;
 pub use error::Error;
 #[doc(hidden)]
 pub use exec::ExecOptions;

@@ -12,8 +12,8 @@ use crate::error::{Halt, describe_panic};
 use crate::view::console;
 use crate::worker::child::Worker;
 use crate::{
-    App, Error, ExecOptions, LaunchOptions, PlanOptions, RunOptions, exec, history, launch, master,
-    plan, rank, signals,
+    App, Error, ExecOptions, LaunchOptions, PbsOptions, PlanOptions, RunOptions, batch, exec,
+    history, launch, master, plan, rank, signals,
 };
 
 /// Runs a program as one rank of a job. Call it first in `main`, before any thread is started.
@@ -135,17 +135,34 @@ impl Session {
         self.play_as_rank(options, false, |rank| exec::run(rank, exec, options))
     }
 
-    /// `hetrun launch`, of a `command` that gave `options`. Not part of the public interface.
+    /// `hetrun launch`, of an `app` whose `command` gave `options`. Not part of the public interface.
     #[doc(hidden)]
     pub fn launch(
         self,
         launch: &LaunchOptions,
-        command: &[OsString],
+        (app, command): (&str, &[OsString]),
         options: &RunOptions,
     ) -> ExitCode {
         self.play_as_rank(options, true, |rank| match rank.comm.size() {
-            1 => launch::run(launch, command, options),
+            1 => launch::run(launch, (app, command), options),
             _ => Err(Error::input("hetrun launch starts mpirun itself; run it alone").into()),
+        })
+    }
+
+    /// `hetrun pbs`, likewise. Not part of the public interface.
+    #[doc(hidden)]
+    pub fn pbs(
+        self,
+        pbs: &PbsOptions,
+        (app, command): (&str, &[OsString]),
+        options: &RunOptions,
+    ) -> ExitCode {
+        // Nothing runs yet, so a signal is no request to save.
+        let mut own = options.clone();
+        own.checkpoint = None;
+        self.play_as_rank(&own, true, |rank| match rank.comm.size() {
+            1 => Ok(batch::run(pbs, app, command, options)?),
+            _ => Err(Error::input("the script of hetrun pbs starts mpirun; run it alone").into()),
         })
     }
 

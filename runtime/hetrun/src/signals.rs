@@ -11,6 +11,8 @@ const NAMES: [(i32, &str); 3] =
 /// One more than the place in `NAMES` of the latest signal.
 static LATEST: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
+static HAS_COME: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
 /// Catches the signals from now on. Call it after `MPI_Init`, which displaces handlers.
 /// A second Ctrl-C still ends the process at once.
 pub(crate) fn catch() {
@@ -20,7 +22,13 @@ pub(crate) fn catch() {
     let _ = flag::register(libc::SIGINT, is_interrupted);
     for (place, (signal, _)) in NAMES.iter().enumerate() {
         let _ = flag::register_usize(*signal, Arc::clone(&LATEST), place + 1);
+        let _ = flag::register(*signal, Arc::clone(&HAS_COME));
     }
+}
+
+/// Whether any has come, taken or not.
+pub(crate) fn has_come() -> bool {
+    HAS_COME.load(Ordering::Relaxed)
 }
 
 /// The name of a signal that has come since the last call.

@@ -182,7 +182,7 @@ fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == "launch") {
         return hetrun::main(|Launch { launch, job, .. }, session| {
             let app = Triangle::parse_from([OsString::new()].iter().chain(&job));
-            session.launch(&launch, &job, &app.options)
+            session.launch(&launch, (Triangle::NAME, &job), &app.options)
         });
     }
     hetrun::main(|app: Triangle, session| session.run(&app, &app.options))

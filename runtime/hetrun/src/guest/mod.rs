@@ -73,8 +73,8 @@ pub struct Runtime {
     paces: HashMap<u64, Pace>,
 
     opened: Instant,
-    /// When no further sum should begin.
-    deadline: Deadline,
+    /// When no further sum should begin. Only the master has one, so that only it asks the batch system.
+    deadline: Option<Deadline>,
     warnings: Vec<String>,
     /// Why it cannot be used any more.
     defect: Option<Error>,
@@ -146,7 +146,7 @@ impl Runtime {
         let log = EventLog::open(options.events.as_deref().filter(|_| comm.is_master()));
         Ok(Self {
             log: comm.agree(log)?,
-            deadline: Deadline::new(&options, opened, 0.0),
+            deadline: comm.is_master().then(|| Deadline::new(&options, opened, 0.0)),
             warnings: devices.all.warnings.clone(),
             comm,
             options,
@@ -206,7 +206,8 @@ impl Runtime {
     ) -> Result<Totals<T>, Error> {
         let (settings, place) = (&sum.settings, sum.input.place);
         let offer = agree::Offer::of::<I, T>(&sum.input, settings, self.options.is_reproducible());
-        let is_late = self.options.checkpoint.is_some() && self.deadline.is_near();
+        let is_late = self.options.checkpoint.is_some()
+            && self.deadline.as_ref().is_some_and(Deadline::is_near);
         let terms = agree::on_sum(&mut self.comm, offer, is_late)?;
         let number = count_call(settings.step);
         let gets_outputs = self.comm.is_master() || !settings.is_for_root;

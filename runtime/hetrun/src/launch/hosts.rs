@@ -1,20 +1,75 @@
-//! The host file, in the forms of Open MPI, MPICH and PBS.
+//! A launch's hosts: from a host file, in the forms of Open MPI, MPICH and PBS, or from Slurm.
 
+use std::collections::HashMap;
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use super::LaunchOptions;
+use crate::batch::allocation;
 
 const FILE_BYTES_MAX: u64 = 16 << 20;
+const HOSTS_MAX: usize = 1 << 16;
+/// The most domains in which one name may stand.
+const NAMESAKES_MAX: usize = 256;
 const SLOTS_MAX: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Host {
-    pub(super) name: String,
+pub(crate) struct Host {
+    pub(crate) name: String,
     /// The ranks to start there.
-    pub(super) slots: usize,
+    pub(crate) slots: usize,
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<Host>, String> {
+enum Origin {
+    File(PathBuf),
+    Slurm(Vec<String>),
+}
+
+/// Where the hosts are listed.
+pub(super) struct Listing {
+    origin: Origin,
+    ranks_per_node: Option<usize>,
+}
+
+impl Listing {
+    /// The user's host file, or else the batch job's nodes, unless `-n` leaves it all to `mpirun`.
+    pub(super) fn find(own: &LaunchOptions) -> Option<Self> {
+        let file = own.hostfile.clone().or_else(allocation::node_file).map(Origin::File);
+        // Slurm's tasks are often just its way to count cores, and one rank can use a whole node.
+        let usual = file.is_none().then_some(1);
+        let origin = file.or_else(|| allocation::slurm_nodes().map(Origin::Slurm))?;
+        let ranks_per_node = own.ranks_per_node.map(usize::from).or(usual);
+        own.ranks.is_none().then_some(Self { origin, ranks_per_node })
+    }
+
+    pub(super) fn read(&self) -> Result<Vec<Host>, String> {
+        let mut hosts = match &self.origin {
+            Origin::File(path) => read(path)?,
+            Origin::Slurm(names) => {
+                parse(&names.join("\n")).map_err(|(_, cause)| format!("{self}: {cause}"))?
+            }
+        };
+        if let Some(ranks) = self.ranks_per_node {
+            for (place, host) in hosts.iter_mut().enumerate() {
+                host.slots = ranks + usize::from(place == 0);
+            }
+        }
+        Ok(hosts)
+    }
+}
+
+impl fmt::Display for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.origin {
+            Origin::File(path) => path.display().fmt(f),
+            Origin::Slurm(_) => f.write_str("SLURM_JOB_NODELIST"),
+        }
+    }
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<Host>, String> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let read =
         File::open(path).and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
@@ -25,9 +80,23 @@ pub(super) fn read(path: &Path) -> Result<Vec<Host>, String> {
         .map_err(|(line, cause)| format!("{name}, line {line}: {cause}"))
 }
 
-/// A line is `host`, `host:N` or `host slots=N`. Lines for one host add up.
+/// Whether one name is the other, with or without more of its domain.
+fn is_same(a: &str, b: &str) -> bool {
+    a.split('.').zip(b.split('.')).all(|(a, b)| a.eq_ignore_ascii_case(b))
+}
+
+/// What all names of one host share. An address has no short form.
+fn stem(name: &str) -> String {
+    let is_address = name.rsplit('.').next().is_some_and(|last| last.parse::<u8>().is_ok());
+    let first = name.split('.').next().filter(|_| !is_address);
+    first.unwrap_or(name).to_ascii_lowercase()
+}
+
+/// A line is `host`, `host:N` or `host slots=N`. Lines for one host add up, under its first name.
 fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
     let mut hosts: Vec<Host> = Vec::new();
+    // For each stem, its hosts' places and their longest names.
+    let mut known: HashMap<String, Vec<(usize, &str)>> = HashMap::new();
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
         let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
@@ -51,10 +120,20 @@ fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
                 }
             }
         }
-        let index = hosts.iter().rposition(|host| host.name == name).unwrap_or_else(|| {
-            hosts.push(Host { name: name.into(), slots: 0 });
-            hosts.len() - 1
-        });
+        let namesakes = known.entry(stem(name)).or_default();
+        let is_full = hosts.len() == HOSTS_MAX || namesakes.len() == NAMESAKES_MAX;
+        let index = match namesakes.iter_mut().find(|(_, longest)| is_same(longest, name)) {
+            Some((index, longest)) => {
+                *longest = std::cmp::max_by_key(*longest, name, |name| name.len());
+                *index
+            }
+            None if is_full => return Err((number, "there are too many hosts".into())),
+            None => {
+                namesakes.push((hosts.len(), name));
+                hosts.push(Host { name: name.into(), slots: 0 });
+                hosts.len() - 1
+            }
+        };
         let slots = count.parse().ok().filter(|n| (1..=SLOTS_MAX - hosts[index].slots).contains(n));
         hosts[index].slots +=
             slots.ok_or((number, format!("a host must have from 1 to {SLOTS_MAX} slots")))?;
@@ -73,6 +152,17 @@ mod tests {
                 .unwrap();
         let found: Vec<_> = hosts.iter().map(|host| (&*host.name, host.slots)).collect();
         assert_eq!(found, [("n1", 2), ("n2", 3), ("10.0.0.7", 2)]);
+    }
+
+    #[test]
+    fn short_and_full_names_are_one_host() {
+        let hosts =
+            parse("n1\nn10\nN1.site\nn1.site.org\nn1.other\nn1\n10.0.0.1\n10.0.0.2").unwrap();
+        let found: Vec<_> = hosts.iter().map(|host| (&*host.name, host.slots)).collect();
+        assert_eq!(
+            found,
+            [("n1", 4), ("n10", 1), ("n1.other", 1), ("10.0.0.1", 1), ("10.0.0.2", 1)]
+        );
     }
 
     #[test]

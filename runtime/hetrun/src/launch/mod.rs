@@ -5,7 +5,7 @@
 //! last save of the other.
 
 mod attempt;
-mod hosts;
+pub(crate) mod hosts;
 mod job;
 mod mpirun;
 mod pool;
@@ -20,10 +20,12 @@ use rustix::process::Signal;
 use serde_json::json;
 
 pub(crate) use self::attempt::Attempt;
+use self::hosts::Listing;
 use self::job::{Fate, Job, LINGER_S, Timeouts};
 use self::mpirun::{Allocation, Mpirun};
 use self::pool::Pool;
 use self::roster::Roster;
+use crate::batch::{Chain, ChainOptions};
 use crate::checkpoint::{self, STOPPED, Status, lease};
 use crate::clock::Clock;
 use crate::error::{Halt, cannot};
@@ -39,7 +41,7 @@ const HOST_FILE_INTERVAL_S: f64 = 0.2;
 /// Starts mpirun, and starts it again after a loss or a change to the host file
 #[derive(Debug, clap::Args)]
 pub struct LaunchOptions {
-    /// The number of ranks, wherever mpirun puts them [default: those in PBS_NODEFILE, or 2]
+    /// The number of ranks, wherever mpirun puts them [default: on the batch job's nodes, or 2]
     #[arg(short = 'n', long = "np", value_name = "N", conflicts_with = "hostfile")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     ranks: Option<u32>,
@@ -47,6 +49,11 @@ pub struct LaunchOptions {
     /// The hosts, one a line as HOST, HOST:N or HOST slots=N; it is watched for changes
     #[arg(long, value_name = "F")]
     hostfile: Option<PathBuf>,
+
+    /// So many ranks on each host, and the master besides, whatever the host or node file says
+    #[arg(long, value_name = "N", conflicts_with = "ranks")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..4096))]
+    ranks_per_node: Option<u16>,
 
     /// Run only on this many healthy hosts or more
     #[arg(long, default_value = "1", value_name = "N", conflicts_with = "ranks")]
@@ -73,6 +80,9 @@ pub struct LaunchOptions {
     /// One more word for mpirun; may be repeated
     #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
     mpirun_arg: Vec<OsString>,
+
+    #[command(flatten)]
+    chain: ChainOptions,
 }
 
 impl LaunchOptions {
@@ -106,7 +116,7 @@ struct Launch<'a> {
 /// Runs `command`, which gave `options`, until it is done, stopped or out of restarts.
 pub(crate) fn run(
     own: &LaunchOptions,
-    command: &[OsString],
+    (app, command): (&str, &[OsString]),
     options: &RunOptions,
 ) -> Result<(), Halt> {
     let program = env::current_exe().map_err(cannot("find this program"))?;
@@ -119,10 +129,10 @@ pub(crate) fn run(
         .unwrap_or(format!("hetrun-checkpoint-{:08x}", hash as u32).into());
     let root = std::path::absolute(root)
         .map_err(|cause| Error::input(format!("--checkpoint: {cause}")))?;
-    let node_file = env::var_os("PBS_NODEFILE").filter(|_| own.ranks.is_none()).map(PathBuf::from);
+    let chain = Chain::open(&own.chain, app, &root)?;
     let probe_timeout = Duration::from_secs_f64(options.heartbeat_timeout.max(5.0));
-    let roster = |path| Roster::new(path, [program.clone(), root.clone()], probe_timeout);
-    let roster = own.hostfile.clone().or(node_file).map(roster).transpose()?;
+    let roster = |listing| Roster::new(listing, [program.clone(), root.clone()], probe_timeout);
+    let roster = Listing::find(own).map(roster).transpose()?;
     if roster.is_none() && own.min_nodes > 1 {
         return Err(Error::input("--min-nodes needs --hostfile").into());
     }
@@ -142,6 +152,7 @@ pub(crate) fn run(
     if options.checkpoint.is_none() {
         words.extend(["--checkpoint".into(), root.clone().into()]);
     }
+    words.extend(chain.iter().flat_map(|chain| chain.limits(options)));
     words.extend_from_slice(command);
     if options.checkpoint.is_none() {
         signals::catch();
@@ -167,7 +178,9 @@ pub(crate) fn run(
         leaving,
     };
     let outcome = launch.see_through();
-    launch.close(outcome)
+    let outcome = launch.close(outcome);
+    chain.iter().for_each(|chain| chain.follow(&outcome));
+    outcome
 }
 
 impl Launch<'_> {
@@ -217,7 +230,10 @@ impl Launch<'_> {
     /// Where a job can run now, unless there are too few hosts.
     fn allocation(&mut self) -> Result<Allocation, usize> {
         let Some(roster) = &mut self.roster else {
-            return Ok(Allocation::Ranks(self.own.ranks.unwrap_or(2) as usize));
+            return Ok(Allocation::Ranks(
+                self.own.ranks.unwrap_or(1 + u32::from(self.own.ranks_per_node.unwrap_or(1)))
+                    as usize,
+            ));
         };
         let hosts = roster.healthy(&self.mpirun, &mut self.log);
         if hosts.len() >= self.own.min_nodes as usize {

@@ -60,11 +60,13 @@ impl<'a> Mpirun<'a> {
     fn command(&self, allocation: &Allocation) -> Command {
         let mut command = Command::new(&self.options.mpirun);
         // The master needs no core of its own. And after a rank's death, nothing is worth the
-        // two seconds for which Open MPI would wait.
+        // two seconds for which Open MPI would wait. But `qdel` signals `mpirun` too, and the ranks
+        // need them to save.
+        let wait_s = if crate::view::report::batch_job_id().is_some() { "1" } else { "0" };
         let settings = [
             ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
             ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
-            ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
+            ("OMPI_MCA_odls_base_sigkill_timeout", wait_s),
         ];
         command.envs(
             settings
@@ -99,7 +101,7 @@ impl<'a> Mpirun<'a> {
     }
 
     pub(super) fn start(&self, allocation: &Allocation, words: &[OsString]) -> io::Result<Running> {
-        self.command(allocation).args(words).spawn().map(Running)
+        self.command(allocation).args(shield(words)).spawn().map(Running)
     }
 
     /// Runs a trivial job on each host. Returns each one's own name, or why it is of no use.
@@ -150,6 +152,23 @@ impl<'a> Mpirun<'a> {
         }
         answers
     }
+}
+
+/// The same command, with no word that `mpirun` takes for its own. It would run all that follows a
+/// lone colon as a second program, and Open MPI obeys `--mca` and the like wherever they stand.
+fn shield(words: &[OsString]) -> Vec<OsString> {
+    let is_taken = |word: &OsString| {
+        let name = word.to_str().and_then(|word| word.strip_prefix('-')).unwrap_or_default();
+        let name = name.trim_start_matches('-');
+        word == ":" || name.ends_with("mca") || ["am", "tune", "app", "configfile"].contains(&name)
+    };
+    if !words.iter().any(is_taken) {
+        return words.to_vec();
+    }
+    // Each word gets a mark in front, which the shell takes off again.
+    let unmark = r#"for word do shift; set -- "$@" "${word#+}"; done; exec "$@""#;
+    let marked = words.iter().map(|word| OsString::from_iter(["+".as_ref(), word.as_os_str()]));
+    ["sh", "-c", unmark, "sh"].into_iter().map(OsString::from).chain(marked).collect()
 }
 
 /// An `mpirun`. Dropping it ends it, with its whole process group.

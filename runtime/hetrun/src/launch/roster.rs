@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::hosts::{self, Host};
+use super::hosts::{Host, Listing};
 use super::mpirun::Mpirun;
 use crate::checkpoint::Status;
 use crate::view::console;
@@ -14,7 +14,7 @@ use crate::view::events::EventLog;
 use crate::{Error, survey};
 
 pub(super) struct Roster {
-    path: PathBuf,
+    listing: Listing,
     listed: Vec<Host>,
     /// The latest reading. It counts once the next agrees, since an editor may be halfway through.
     reading: Result<Vec<Host>, String>,
@@ -29,14 +29,18 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub(super) fn new(path: PathBuf, seen: [PathBuf; 2], timeout: Duration) -> Result<Self, Error> {
-        let listed = hosts::read(&path).map_err(Error::input)?;
+    pub(super) fn new(
+        listing: Listing,
+        seen: [PathBuf; 2],
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let listed = listing.read().map_err(Error::input)?;
         if listed.is_empty() {
-            return Err(Error::input(format!("{} names no host", path.display())));
+            return Err(Error::input(format!("{listing} names no host")));
         }
         let (own_names, bad) = Default::default();
         Ok(Self {
-            path,
+            listing,
             reading: Ok(listed.clone()),
             listed,
             has_warned: false,
@@ -49,7 +53,7 @@ impl Roster {
 
     /// Reads the file again, probes the hosts that are new, and returns the healthy ones.
     pub(super) fn healthy(&mut self, mpirun: &Mpirun<'_>, log: &mut EventLog) -> Vec<Host> {
-        let reading = hosts::read(&self.path);
+        let reading = self.listing.read();
         let is_settled = std::mem::replace(&mut self.reading, reading.clone()) == reading;
         match reading {
             Ok(listed) if is_settled => (self.listed, self.has_warned) = (listed, false),

@@ -5,10 +5,12 @@ use std::collections::{HashMap, HashSet};
 use hetrun_core::DeviceId;
 use hetrun_device::{DeviceSpec, Node, Request, Scope, VISIBLE_DEVICES, place};
 
+use crate::batch::allocation::{GpuFile, Grants};
 use crate::comm::Comm;
 use crate::comm::packet::{Down, Hello, Search, Up};
 use crate::error::Halt;
 use crate::survey::Survey;
+use crate::view::report::batch_job_id;
 use crate::{Error, rank};
 
 /// One node, and the ranks on it.
@@ -51,11 +53,13 @@ fn has_forwarded_list(hellos: &[Hello], hello: &Hello) -> bool {
 
 /// How each rank is to look for GPUs. Ranks of one host see the same, unless each was given its own.
 pub(crate) fn searches(hellos: &[Hello], scope: Option<Scope>) -> Vec<Option<Search>> {
-    let mut views = HashSet::new();
+    let (mut views, gpu_file) = (HashSet::new(), GpuFile::read());
     let search = |hello: &Hello| {
-        let granted =
-            hello.launchers_visible_devices.clone().filter(|_| has_forwarded_list(hellos, hello));
-        let visible_devices = granted.or(hello.visible_devices.clone());
+        let (own, in_file) = (hello.visible_devices.clone(), gpu_file.list(&hello.host));
+        let visible_devices = match has_forwarded_list(hellos, hello) {
+            true => hello.launchers_visible_devices.clone().or(in_file).or(own),
+            false => own.or(in_file),
+        };
         let is_first = views.insert((hello.host.clone(), visible_devices.clone()));
         Some(Search { scope: scope.filter(|_| is_first)?, visible_devices })
     };
@@ -78,23 +82,30 @@ pub(crate) fn start_survey(
 pub(crate) fn collect_hosts(comm: &mut Comm, hellos: &[Hello]) -> Result<Vec<Host>, Halt> {
     let surveys =
         comm.gather(|up| if let Up::Survey(survey) = up { Some(survey) } else { None })?;
-    Ok(join_surveys(hellos, surveys))
+    let mut hosts = join_surveys(hellos, surveys);
+    if batch_job_id().is_some() {
+        let grants = comm.attend(Grants::find, |_| Ok(()))?;
+        hosts.iter_mut().for_each(|host| grants.confine(&mut host.node));
+    }
+    Ok(hosts)
 }
 
 /// Joins the surveys of each host's ranks.
 pub(crate) fn join_surveys(hellos: &[Hello], surveys: Vec<Survey>) -> Vec<Host> {
     let mut hosts: Vec<Host> = Vec::new();
-    let mut indices = HashMap::new();
+    let (mut indices, gpu_file) = (HashMap::new(), GpuFile::read());
     for (rank, (hello, survey)) in hellos.iter().zip(surveys).enumerate() {
         let Survey { cpu_name, cpus, thread_limit, memory_bytes, mut inventory } = survey;
         let mut doubt = None;
-        if has_forwarded_list(hellos, hello) && hello.launchers_visible_devices.is_none() {
+        let is_told =
+            hello.launchers_visible_devices.is_some() || gpu_file.list(&hello.host).is_some();
+        if has_forwarded_list(hellos, hello) && !is_told {
             let origin = format!(
                 "mpirun copied {VISIBLE_DEVICES} from {}, and nothing says which GPUs {} was granted; \
                  start mpirun through the batch system and not ssh, or set it for each rank",
                 hellos[0].host, hello.host
             );
-            let is_in_batch_job = crate::view::report::batch_job_id().is_some();
+            let is_in_batch_job = batch_job_id().is_some();
             doubt = (is_in_batch_job && inventory.gpus.iter().any(|gpu| !gpu.is_cpu))
                 .then(|| origin.clone());
             inventory.explain_shortfall(&origin);

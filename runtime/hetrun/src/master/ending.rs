@@ -10,7 +10,7 @@ use crate::comm::packet::Hello;
 use crate::crew::SIGNAL_PATIENCE_S;
 use crate::error::Halt;
 use crate::view::console;
-use crate::view::events::{EventLog, unix_time_s};
+use crate::view::events::EventLog;
 use crate::view::metrics::Metrics;
 use crate::{Error, RunOptions};
 
@@ -98,6 +98,13 @@ pub(crate) fn into_error(halt: Halt) -> Error {
     }
 }
 
+/// What the batch job has left, if that is this job's walltime. The first call may wait for a server.
+pub(crate) fn batch_left_s(options: &RunOptions) -> Option<f64> {
+    let is_default = options.checkpoint.is_some() && options.walltime.is_none();
+    // A job that has outlived its end was suspended, or has been given more time.
+    is_default.then(crate::batch::allocation::left_s)?.filter(|left_s| *left_s > 0.0)
+}
+
 /// Knows when the walltime is near.
 pub(crate) struct Deadline {
     started: Instant,
@@ -108,12 +115,10 @@ pub(crate) struct Deadline {
 impl Deadline {
     /// For a process that `started` then, and needs `stopping_s` to save or to end its programs.
     pub(crate) fn new(options: &RunOptions, started: Instant, stopping_s: f64) -> Self {
-        let batch_end =
-            std::env::var("SLURM_JOB_END_TIME").ok().and_then(|end| end.parse::<f64>().ok());
-        let batch_s = batch_end.map(|end| end - unix_time_s() + started.elapsed().as_secs_f64());
+        let batch_s = batch_left_s(options).map(|left_s| left_s + started.elapsed().as_secs_f64());
         let used_s = options.attempt.as_ref().map_or(0.0, |attempt| attempt.elapsed_s);
         let walltime_s = options.walltime.map(|walltime_s| walltime_s - used_s);
-        let end_s = walltime_s.or(batch_s.filter(|left_s| *left_s > 0.0)).unwrap_or(f64::MAX);
+        let end_s = walltime_s.or(batch_s).unwrap_or(f64::MAX);
         // The launcher takes up to two seconds to start and to return.
         let margin_s = PATIENCE_S + 2.0 + stopping_s + (end_s / 100.0).min(60.0);
         Self { started, end_s, stop_after_s: end_s - margin_s.min(end_s / 2.0) }

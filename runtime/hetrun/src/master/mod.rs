@@ -229,7 +229,12 @@ pub(crate) fn claim(
     let Some(root) = &options.checkpoint else {
         return Ok(None);
     };
-    comm.attend(|| Checkpoint::claim(root, job, work, options), |_| Ok(()))?.map(Some)
+    let claim = || {
+        // The batch system is asked here, where a slow answer holds up no heartbeat.
+        ending::batch_left_s(options);
+        Checkpoint::claim(root, job, work, options)
+    };
+    comm.attend(claim, |_| Ok(()))?.map(Some)
 }
 
 pub(crate) fn open_log(options: &RunOptions, hellos: &[Hello]) -> Result<EventLog, Error> {

@@ -10,7 +10,6 @@ use hetrun_core::{Layout, Partition};
 use hetrun_device::Request;
 
 use self::evidence::Evidence;
-#[allow(unused_imports)]
 pub(crate) use self::proposal::{Proposal, Wishes, propose};
 use crate::comm::Comm;
 use crate::error::Halt;

@@ -51,7 +51,6 @@ impl Proposal {
 /// The error [`Error::is_input`] if the job's arguments or input are bad.
 ///
 /// This runs `hetrun plan`, whose workers must be started with its own arguments.
-#[allow(dead_code)]
 pub(crate) fn propose(command: &[OsString], wishes: Wishes) -> Result<Proposal, Error> {
     #[derive(Deserialize)]
     struct Answer {

@@ -1,0 +1,225 @@
+//! Reads and changes the directives at the top of a job script, and leaves all else as it is.
+
+use super::qstat;
+use super::quote::{directive_words, for_directive};
+use crate::options;
+
+const PREFIX: &str = "#PBS";
+/// The count travels in the script, so that submitting the first one again starts a new chain.
+const COUNT_MARK: &str = "# hetrun: this is resubmission ";
+
+/// A size for PBS, rounded up to whole megabytes.
+pub(super) fn size(bytes: u64) -> String {
+    match bytes.div_ceil(1 << 20) {
+        megabytes if megabytes % 1024 == 0 => format!("{}gb", megabytes / 1024),
+        megabytes => format!("{megabytes}mb"),
+    }
+}
+
+/// A time for PBS, rounded up to whole seconds.
+pub(super) fn time(seconds: f64) -> String {
+    let s = seconds.ceil() as u64;
+    format!("{:02}:{:02}:{:02}", s / 3600, s / 60 % 60, s % 60)
+}
+
+#[derive(Clone)]
+pub(super) struct Script {
+    lines: Vec<Vec<u8>>,
+}
+
+impl Script {
+    pub(super) fn new(bytes: &[u8]) -> Self {
+        Self { lines: bytes.split(|byte| *byte == b'\n').map(Vec::from).collect() }
+    }
+
+    pub(super) fn bytes(&self) -> Vec<u8> {
+        self.lines.join(&b'\n')
+    }
+
+    /// The comments before the first command, where `qsub` looks, each with its place.
+    fn head(&self) -> impl Iterator<Item = (usize, &str)> {
+        let lines = self.lines.iter().map(|line| line.trim_ascii());
+        let head = lines.take_while(|line| line.is_empty() || line.starts_with(b"#"));
+        head.enumerate().filter_map(|(place, line)| Some((place, str::from_utf8(line).ok()?)))
+    }
+
+    fn directives(&self) -> impl Iterator<Item = (usize, Vec<String>)> {
+        self.head()
+            .filter_map(|(at, line)| Some((at, directive_words(line.strip_prefix(PREFIX)?)?)))
+    }
+
+    /// Whether it was written for `sbatch`, and not for `qsub`.
+    pub(super) fn is_for_sbatch(&self) -> bool {
+        let first =
+            self.head().find(|(_, line)| line.starts_with(PREFIX) || line.starts_with("#SBATCH"));
+        first.is_some_and(|(_, line)| !line.starts_with(PREFIX))
+    }
+
+    /// Whether it has an option such as `-A`.
+    pub(super) fn has(&self, option: &str) -> bool {
+        self.directives().flat_map(|(_, words)| words).any(|word| word.starts_with(option))
+    }
+
+    /// The value that `-l` gives a resource.
+    pub(super) fn resource(&self, name: &str) -> Option<String> {
+        let find = |(_, mut words): (usize, Vec<String>)| {
+            let value = |item: &str| Some(item.strip_prefix(name)?.strip_prefix('=')?.to_owned());
+            resource_lists(&mut words).find_map(|list| list.split(',').find_map(value))
+        };
+        self.directives().find_map(find)
+    }
+
+    pub(super) fn walltime_s(&self) -> Option<f64> {
+        qstat::seconds(&self.resource("walltime")?)
+    }
+
+    /// The memory that it asks for on the node with the least. A `mem` outside `select` is shared by
+    /// so many nodes.
+    pub(super) fn memory_bytes(&self, sharers: u64) -> Option<u64> {
+        let of_chunk = |chunk: &str| {
+            options::size(chunk.split(':').find_map(|part| part.strip_prefix("mem="))?).ok()
+        };
+        let by_chunk =
+            self.resource("select").and_then(|all| all.split('+').map(of_chunk).min()?);
+        by_chunk.or_else(|| Some(options::size(&self.resource("mem")?).ok()? / sharers))
+    }
+
+    /// Asks for at least `bytes` on each node.
+    pub(super) fn raise_memory(&mut self, bytes: u64, sharers: u64) {
+        let raise = |chunk: &str| {
+            let (old, others): (Vec<&str>, _) =
+                chunk.split(':').partition(|p| p.starts_with("mem="));
+            let old = old.first().and_then(|part| options::size(&part["mem=".len()..]).ok());
+            format!("{}:mem={}", others.join(":"), size(bytes.max(old.unwrap_or(0))))
+        };
+        let change = |item: &str| match item.split_once('=') {
+            Some(("select", all)) => {
+                Some(format!("select={}", all.split('+').map(raise).collect::<Vec<_>>().join("+")))
+            }
+            Some(("mem" | "pmem", _)) => None,
+            _ => Some(item.to_owned()),
+        };
+        let has_chunks = self.resource("select").is_some();
+        for (place, old) in self.directives().collect::<Vec<_>>() {
+            let mut words = old.clone();
+            for list in resource_lists(&mut words) {
+                *list = list.split(',').filter_map(change).collect::<Vec<_>>().join(",");
+            }
+            if words != old {
+                // A list that has lost its only resource goes, and its `-l` with it.
+                while let Some(at) = words.windows(2).position(|pair| pair == ["-l", ""]) {
+                    words.drain(at..at + 2);
+                }
+                self.lines[place] = if words.is_empty() { "#".into() } else { line(&words) };
+            }
+        }
+        let is_slurms = |line: &str| {
+            let rest = line.strip_prefix("#SBATCH").unwrap_or_default().trim();
+            rest.starts_with("--mem") && !rest.starts_with("--mem-bind") && !rest.contains(" -")
+        };
+        let overruled: Vec<_> =
+            self.head().filter(|(_, line)| is_slurms(line)).map(|at| at.0).collect();
+        overruled.into_iter().for_each(|place| self.lines[place] = "#".into());
+        if !has_chunks {
+            self.add(&["-l".into(), format!("mem={}", size(bytes.saturating_mul(sharers)))]);
+        }
+    }
+
+    /// Adds a directive after the others.
+    pub(super) fn add(&mut self, words: &[String]) {
+        self.insert(line(words));
+    }
+
+    fn insert(&mut self, line: Vec<u8>) {
+        let leads = |line: &str| [PREFIX, "#SBATCH", "#!"].iter().any(|own| line.starts_with(own));
+        let last = self.head().filter(|(_, line)| leads(line)).last();
+        self.lines.insert(last.map_or(0, |(place, _)| place + 1), line);
+    }
+
+    fn count_line(&self) -> Option<(usize, u32)> {
+        self.head().find_map(|(at, line)| Some((at, line.strip_prefix(COUNT_MARK)?.parse().ok()?)))
+    }
+
+    /// How many jobs of its chain have come before this script's.
+    pub(super) fn resubmissions(&self) -> u32 {
+        self.count_line().map_or(0, |(_, count)| count)
+    }
+
+    pub(super) fn count_resubmission(&mut self) {
+        let line = format!("{COUNT_MARK}{}", self.resubmissions().saturating_add(1)).into_bytes();
+        match self.count_line() {
+            Some((place, _)) => self.lines[place] = line,
+            None => self.insert(line),
+        }
+    }
+}
+
+fn line(words: &[String]) -> Vec<u8> {
+    let words: Vec<String> = words.iter().map(|word| for_directive(word)).collect();
+    format!("{PREFIX} {}", words.join(" ")).into_bytes()
+}
+
+/// The value of each `-l`. One that was joined to its option is first made a word of its own.
+fn resource_lists(words: &mut Vec<String>) -> impl Iterator<Item = &mut String> {
+    while let Some(at) = words.iter().position(|word| word.starts_with("-l") && word.len() > 2) {
+        let list = words[at].split_off(2);
+        words.insert(at + 1, list.trim_start_matches('-').into());
+    }
+    let mut follows_option = false;
+    words.iter_mut().filter(move |word| std::mem::replace(&mut follows_option, *word == "-l"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    fn raised(text: &str, sharers: u64) -> String {
+        let mut script = Script::new(text.as_bytes());
+        script.raise_memory(3 * GIB, sharers);
+        assert_eq!(script.memory_bytes(sharers), Some(3 * GIB));
+        String::from_utf8(script.bytes()).unwrap()
+    }
+
+    #[test]
+    fn each_chunk_gets_more_memory_unless_it_has_enough() {
+        assert_eq!(
+            raised(
+                "#!/bin/sh\n#PBS -lselect=1:mem=8gb:ncpus=4+3:ncpus=2,walltime=9 -j oe\nrun\n",
+                4
+            ),
+            "#!/bin/sh\n#PBS -l select=1:ncpus=4:mem=8gb+3:ncpus=2:mem=3gb,walltime=9 -j oe\nrun\n"
+        );
+    }
+
+    #[test]
+    fn without_chunks_the_memory_is_for_all_nodes() {
+        assert_eq!(
+            raised(
+                "#!/bin/sh\n#PBS -l nodes=2:ppn=4,pmem=1gb\n#PBS -l mem=2gb\nrun\n#PBS -l mem=1",
+                2
+            ),
+            "#!/bin/sh\n#PBS -l nodes=2:ppn=4\n#PBS -l mem=6gb\n#\nrun\n#PBS -l mem=1"
+        );
+        assert_eq!(
+            raised("#!/bin/sh\n#SBATCH -N 2\n#SBATCH --mem-per-cpu=1G\nrun\n", 1),
+            "#!/bin/sh\n#SBATCH -N 2\n#PBS -l mem=3gb\n#\nrun\n"
+        );
+    }
+
+    #[test]
+    fn only_the_head_is_read() {
+        let mut script = Script::new(
+            b"#!/bin/sh\r\n# caf\xe9\n\n#PBS -l walltime=1:00:05 # -A no\r\n##PBS -q old\nrun\n#PBS -q late\n",
+        );
+        assert_eq!(
+            (script.walltime_s(), script.has("-A"), script.has("-q")),
+            (Some(3605.0), false, false)
+        );
+        assert_eq!((script.resubmissions(), script.memory_bytes(1)), (0, None));
+        script.count_resubmission();
+        script.count_resubmission();
+        assert_eq!(Script::new(&script.bytes()).resubmissions(), 2);
+    }
+}

@@ -1,0 +1,112 @@
+//! Tells which batch system is here, and hands it a script.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use super::client;
+use super::header::Script;
+use crate::view::console;
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Dialect {
+    /// OpenPBS and PBS Professional
+    #[value(name = "openpbs", alias = "pbspro")]
+    #[serde(alias = "pbspro")]
+    OpenPbs,
+    Torque,
+    /// The PBS directives that Slurm reads
+    Slurm,
+}
+
+impl Dialect {
+    /// That of the commands on the `PATH`, and OpenPBS's if they do not tell.
+    pub(super) fn detect() -> Self {
+        let is_slurm = match client::find("qsub") {
+            // Slurm's `qsub` is a Perl script, which has no option that names it.
+            Some(qsub) => super::read_small(&qsub).is_ok_and(|text| {
+                text.starts_with(b"#!") && text.windows(9).any(|w| w == b"use Slurm")
+            }),
+            None => client::find("sbatch").is_some(),
+        };
+        if is_slurm {
+            return Self::Slurm;
+        }
+        // OpenPBS says `pbs_version = 23.06.06`, and Torque `Version: 6.1.2`.
+        let banner = client::ask("qstat", &["--version"]).unwrap_or_default().to_lowercase();
+        if banner.contains("version:") { Self::Torque } else { Self::OpenPbs }
+    }
+}
+
+/// Whether a variable describes the current job, so that the next must not inherit it.
+fn is_of_this_job(name: &str) -> bool {
+    let settings = [
+        "SLURM_CONF",
+        "PBS_CONF",
+        "PBS_SERVER",
+        "PBS_DEFAULT",
+        "PBS_EXEC",
+        "PBS_HOME",
+        "PBS_DPREFIX",
+    ];
+    let is_setting = settings.iter().any(|setting| name.starts_with(setting));
+    let others = [
+        "NCPUS",
+        "OMP_NUM_THREADS",
+        "TMPDIR",
+        "CUDA_VISIBLE_DEVICES",
+        "ROCR_VISIBLE_DEVICES",
+        "GPU_DEVICE_ORDINAL",
+    ];
+    (name.starts_with("SLURM") || name.starts_with("PBS_") || others.contains(&name)) && !is_setting
+}
+
+fn submitter(script: &Script) -> Option<PathBuf> {
+    let names = if script.is_for_sbatch() { ["sbatch", "qsub"] } else { ["qsub", "sbatch"] };
+    names.into_iter().find_map(client::find)
+}
+
+/// Submits `script` from `folder`, and returns the job's ID or what was said against it. The job's
+/// logs may be called after `name`.
+pub(super) fn submit(script: &Script, name: &str, folder: &Path) -> Result<String, String> {
+    let program = submitter(script).ok_or("there is no qsub on the PATH")?;
+    // Slurm's `qsub` passes the script's path through a shell, so no user's text may be in it.
+    let is_plain = |c: &char| c.is_ascii_alphanumeric() || "._-".contains(*c);
+    let name: String = name.chars().filter(is_plain).take(200).collect();
+    let name = if name.starts_with(char::is_alphanumeric) { &name } else { "hetrun" };
+    let unwritable = |cause| format!("cannot write the script in {}: {cause}", folder.display());
+    let apart =
+        tempfile::Builder::new().prefix(".hetrun-").tempdir_in(folder).map_err(unwritable)?;
+    fs::write(apart.path().join(name), script.bytes()).map_err(unwritable)?;
+
+    let mut command = Command::new(&program);
+    command.arg(Path::new(apart.path().file_name().unwrap_or_default()).join(name));
+    command.current_dir(folder).env("PWD", folder);
+    if crate::view::report::batch_job_id().is_some() {
+        for (name, _) in
+            env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_of_this_job))
+        {
+            command.env_remove(name);
+        }
+    }
+    let shown = program.file_name().unwrap_or_default().display();
+    let answer = client::run(&mut command, TIMEOUT).map_err(|cause| format!("{shown}: {cause}"))?;
+    if !answer.status.success() {
+        let said = answer.stdout + &answer.stderr;
+        return Err(format!("{shown} failed ({}):\n{}", answer.status, said.trim_end()));
+    }
+    answer.stderr.lines().for_each(|line| console::notice(&format!("{shown} says: {line}")));
+    // `sbatch` puts some words before it.
+    let words = answer.stdout.lines().last().unwrap_or_default().split_whitespace();
+    let mut ids = words.filter(|word| word.starts_with(|c: char| c.is_ascii_digit()));
+    Ok(ids.next().unwrap_or(answer.stdout.trim()).into())
+}
+
+/// Takes a job back, and tells whether that worked.
+pub(super) fn withdraw(id: &str) -> bool {
+    client::ask(if super::allocation::is_slurm() { "scancel" } else { "qdel" }, &[id]).is_some()
+}
