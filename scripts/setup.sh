@@ -141,6 +141,15 @@ need_transformers() {
     fi
 }
 
+# Slurm with its PBS front end, for scripts/scheduler.sh.
+need_scheduler() {
+    PATH=$PATH:/usr/sbin
+    # On a machine with PBS itself, this qsub could hide the real one.
+    if has qmgr; then return 1; fi
+    { has slurmctld && has slurmd && has munged && has qsub && has ip; } ||
+        apt_install slurmctld slurmd slurm-client slurm-wlm-torque munge iproute2
+}
+
 need_build_tools() {
     mkdir -p "$TOOLS/lib"
     has cc || apt_install gcc libc6-dev || die "no C compiler was found"

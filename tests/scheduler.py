@@ -1,0 +1,113 @@
+"""Batch systems for the tests: a real Slurm with its PBS front end, and a stand-in for PBS."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from harness import ROOT, require, wait_for
+
+
+class Scheduler:
+    """What scripts/scheduler.sh starts. Commands run on its login node."""
+
+    def __init__(self):
+        require(os.geteuid() == 0 and Path("/usr/sbin/slurmctld").exists(), "Slurm, as root,")
+        self.process = subprocess.Popen(
+            [ROOT / "scripts/scheduler.sh", "sh", "-c", "env; echo ready; read -r _"],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
+        )  # fmt: skip
+        self.env = {}
+        while (line := self.process.stdout.readline()) != "ready\n":
+            assert line, "the scheduler did not start"
+            if line.startswith(("SLURM_", "OMPI_")):
+                self.env.update([line.rstrip("\n").split("=", 1)])
+        pid = self.process.pid
+        self.first_pid = Path(f"/proc/{pid}/task/{pid}/children").read_text().strip()
+
+    def close(self):
+        self.process.communicate("\n", timeout=60)
+
+
+class Login:
+    """A user on the login node, in the folder of `run` and with its hetrun and mpirun."""
+
+    def __init__(self, scheduler, run):
+        self.folder, self.bin = run.folder, run.folder.parent / "bin"
+        self.enter = ["nsenter", "--target", scheduler.first_pid, "-n", "-u", "-i", "-m", "-p"]
+        self.bin.mkdir()
+        (self.bin / "hetrun").symlink_to(run.program())
+        write_mpirun(self.bin, run.mpi)
+        self.env = {**os.environ, **scheduler.env, "PATH": f"{self.bin}:{os.environ['PATH']}"}
+        self.env["XDG_CONFIG_HOME"] = str(run.folder.parent)
+
+    def __call__(self, *command, code=0):
+        done = subprocess.run(
+            [*self.enter, "env", "-C", self.folder, *map(str, command)],
+            env=self.env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120,
+        )  # fmt: skip
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def submit(self, *arguments):
+        """The ID of the job that `hetrun pbs` submits."""
+        return int(self("hetrun", "pbs", "--submit", *arguments).stdout)
+
+    def drain(self):
+        """Waits for all jobs, and returns their logs in order."""
+        states = "--states=pending,running,completing,configuring"
+        wait_for(lambda: not self("sh", "-c", f"sleep 0.2; squeue -h {states}").stdout, 120)
+        logs = {}
+        for path in sorted(self.folder.glob("*.[eo][0-9]*")):
+            job = int(path.suffix[2:])
+            logs[job] = logs.get(job, "") + path.read_text()
+        return dict(sorted(logs.items()))
+
+    def job(self, number):
+        """What the server knows of a job."""
+        return self("scontrol", "show", "job", number).stdout
+
+
+def write_program(path, text):
+    path.write_text(f"#!/bin/bash\n{text}\n")
+    path.chmod(0o755)
+
+
+def write_mpirun(folder, mpi):
+    """Called by its whole path, Open MPI's puts its own folder first on the ranks' PATH."""
+    name = "mpirun" if mpi.name == "openmpi" else mpi.mpirun
+    write_program(folder / "mpirun", f'exec -a {name} {mpi.mpirun} "$@"')
+
+
+class StandIn:
+    """The variables of a PBS job on this host, a qstat that prints a text, and a qsub that only
+    keeps what it is given. It is no PBS."""
+
+    def __init__(self, run):
+        self.run, self.bin = run, run.folder.parent / "bin"
+        self.bin.mkdir()
+        self.node_file, self.submitted = self.bin / "nodes", self.bin / "submitted"
+        write_mpirun(self.bin, run.mpi)
+        write_program(self.bin / "qstat", 'cat "$0.txt"')
+        write_program(self.bin / "qsub", f'cp "$1" {self.submitted}; pwd >"$0.folder"; echo 8.pbs1')
+        self.outside = {
+            "PATH": f"{self.bin}:{os.environ['PATH']}",
+            "XDG_CONFIG_HOME": str(run.folder.parent),
+        }
+        self.inside = {
+            **self.outside,
+            "PBS_ENVIRONMENT": "PBS_BATCH",
+            "PBS_JOBID": "7.pbs1",
+            "PBS_NODEFILE": str(self.node_file),
+            "PBS_O_WORKDIR": str(run.folder),
+        }
+
+    def answer(self, text):
+        (self.bin / "qstat.txt").write_text(text)
+
+    def start(self, script, ranks=2, env=None):
+        """Runs a script as PBS does: a copy of it, in another folder, after a new node file."""
+        copy = self.bin / "7.pbs1.SC"
+        copy.write_text(script)
+        self.node_file.write_text(f"{os.uname().nodename}\n" * ranks)
+        self.submitted.unlink(missing_ok=True)
+        return self.run.spawn(["env", "-C", "/", "bash", copy], {**self.inside, **(env or {})})
