@@ -7,6 +7,7 @@ from pathlib import Path
 
 import balance
 import ep
+import gpt2
 import kirchhoff
 import kmeans
 import library
@@ -30,6 +31,9 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "kirchhoff": kirchhoff.run,
     "kmeans": kmeans.run,
     "kmeans-balance": kmeans.run_balance,
+    "gpt2-score": gpt2.run_score,
+    "gpt2-train": gpt2.run_train,
+    "gpt2-cold": gpt2.run_cold,
     "plan": plan.run,
     "plan-gpt2": plan.run_gpt2,
     "warm-start": warm_start.run,

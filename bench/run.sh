@@ -5,6 +5,8 @@ set -euo pipefail
 source "$(dirname "$0")/../scripts/setup.sh"
 
 need_build_tools
-need_python_packages numpy scikit-learn
+need_python_packages numpy scikit-learn huggingface_hub tokenizers
+# These are a download of several gigabytes.
+if [[ $# = 0 || $* = *gpt2-score* || $* = *gpt2-train* ]]; then need_python_packages torch transformers accelerate; fi
 build "$ROOT/target" "${MPICC:-mpicc}" --workspace
 python "$ROOT/bench/main.py" "$@"

@@ -6,10 +6,10 @@ import signal
 
 import pytest
 from gpt2 import OFFLOAD, result, trained_bytes
-from harness import wait_for
+from harness import require, wait_for
 
 EVENTS = ["--events", "events.jsonl"]
-SAVING = ["--checkpoint", "saved", "--checkpoint-interval", "0.01", *EVENTS]
+SAVING = ["--checkpoint", "saved", "--checkpoint-interval", "0.001", *EVENTS]
 LONG = ["--steps=40", "--global-batch-size=24", "--micro-batch-size=2", "--reproducible"]
 
 
@@ -117,9 +117,17 @@ def test_two_hosts_train_as_one(run, network, tiny):
 
 
 def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(run_once, tiny):
-    job = tiny.train("--steps=50", "--lr=1e3", "--weight-decay=1e3", *SAVING, "--devices=cpu")
+    # Each step makes the weights three times as large.
+    job = tiny.train("--steps=99", "--lr=1", "--weight-decay=4", "--global-batch-size=64", *SAVING)
     message = run_once(*job, code=1).error()
     step = int(re.search(r"NaN or infinite in step (\d+); try a lower --lr", message)[1])
     assert step > 2 and not (run_once.folder / "trained").exists()
     assert run_once(*job, code=1).error() == message
     assert 1 < run_once.events("generation_started")[-1]["round"] < step
+
+
+def test_the_example_checks_its_own_sum(run_once, opencl):
+    require(run_once.program("examples/layers").exists(), "the example that cargo test builds")
+    devices = [f"--devices=cpu:1,{opencl}", "--weights=1,1"]
+    job = run_once(OFFLOAD, *devices, "--report=report.json", program="examples/layers")
+    assert "4096000" in job.stdout and offload(run_once)["peak_resident_bytes"] == 2 * 4 * 64**2

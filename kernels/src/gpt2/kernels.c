@@ -151,6 +151,8 @@ KERNEL void add_gain_gradient(TENSOR(sums), TENSOR(given), TENSOR(input), TENSOR
 #define KEY(tensor, row) (QUERY(tensor, row) + WIDTH)
 #define VALUE(tensor, row) (QUERY(tensor, row) + 2 * WIDTH)
 #define OUTPUT(tensor, row) (tensor + (row) * WIDTH + head * HEAD)
+// The same row, which the compiler cannot tell. It would keep a fourth vector, and run out of registers.
+#define AGAIN(row) ((row) + (rows >> 62))
 #define NOTES(row) (notes + 2 * ((row) * HEADS + head))
 
 FUNCTION float dot_with(const float *kept, GLOBAL const float *other) {
@@ -183,7 +185,7 @@ KERNEL void query_slopes(TENSOR(qkv), TENSOR(slopes), TENSOR(given), TENSOR(note
     for (i64 row = first; row <= own; row++) {
         const float of_weight = dot_with(slope, VALUE(qkv, row)) - level;
         const float of_score = expf(dot_with(query, KEY(qkv, row)) - log_sum) * of_weight;
-        OVER_HEAD(i) sums[i] = fmaf(of_score, KEY(qkv, row)[i], sums[i]);
+        OVER_HEAD(i) sums[i] = fmaf(of_score, KEY(qkv, AGAIN(row))[i], sums[i]);
     }
     OVER_HEAD(i) QUERY(slopes, own)[i] = SCALE * sums[i];
     NOTES(own)[1] = level;
@@ -197,7 +199,7 @@ KERNEL void key_slopes(TENSOR(qkv), TENSOR(slopes), TENSOR(given), TENSOR(notes)
     for (i64 row = first + rows - 1; row >= own; row--) {
         const float of_weight = dot_with(value, OUTPUT(given, row)) - NOTES(row)[1];
         const float of_score = expf(dot_with(key, QUERY(qkv, row)) - NOTES(row)[0]) * of_weight;
-        OVER_HEAD(i) sums[i] = fmaf(of_score, QUERY(qkv, row)[i], sums[i]);
+        OVER_HEAD(i) sums[i] = fmaf(of_score, QUERY(qkv, AGAIN(row))[i], sums[i]);
     }
     OVER_HEAD(i) KEY(slopes, own)[i] = SCALE * sums[i];
 }

@@ -33,10 +33,13 @@ use crate::{CpuDevice, Device, Gpu, Kernel, Partial, Progress, Refusal, Tile};
 
 /// A kernel that goes through the layers of a model, which need not fit the device.
 ///
-/// `docs/offload.md` has an example. Give it to hetrun through [`layered`].
+/// `examples/layers.rs` is a whole one. Give it to hetrun through [`layered`].
 pub trait Model: Sync {
     /// Takes in a round's state, as [`Kernel::start_round`] does.
-    fn start_round(&mut self, state: &[u8]) -> Result<(), String>;
+    fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
+        let _ = state;
+        Ok(())
+    }
 
     /// The layers and tensors of this round. The device keeps its buffers while these stay the same.
     fn blueprint(&self) -> &Blueprint;
