@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from gpt2 import OFFLOAD, result, trained_bytes
-from harness import require, wait_for
+from harness import ROOT, require, wait_for
 
 EVENTS = ["--events", "events.jsonl"]
 SAVING = ["--checkpoint", "saved", "--checkpoint-interval", "0.001", *EVENTS]
@@ -131,3 +131,15 @@ def test_the_example_checks_its_own_sum(run_once, opencl):
     devices = [f"--devices=cpu:1,{opencl}", "--weights=1,1"]
     job = run_once(OFFLOAD, *devices, "--report=report.json", program="examples/layers")
     assert "4096000" in job.stdout and offload(run_once)["peak_resident_bytes"] == 2 * 4 * 64**2
+
+
+def test_the_stored_checkpoint_of_a_training_job_continues(run_once):
+    fixture = ROOT / "tests" / "fixtures" / "checkpoint-store-v1"
+    shutil.copytree(fixture, run_once.folder, dirs_exist_ok=True)
+    job = ["gpt2", "train", "--model=model", "--text=model/text.txt", "--context=4", "--steps=200"]
+    job += ["--lr=0.001", "-o", "trained", "--report=report.json", "--devices=cpu"]
+    run_once(*job)
+    expected = result(run_once)["losses"]
+    run_once(*job, *SAVING)
+    assert run_once.events("generation_started")[0]["round"] == 52
+    assert result(run_once)["losses"] == pytest.approx(expected, rel=1e-3)
