@@ -47,7 +47,8 @@ def napping_job(folder, seconds):
     """The arguments of a job that takes one thread so long, and its sums by NumPy."""
     rows = np.random.default_rng(7).uniform(-1, 1, (500_000, 3))
     rows[:, 2] = 0
-    rows[::1000, 2] = seconds * 1e6 / 500
+    # Each block has naps. One without would seem so fast that a chunk outgrew the walltime.
+    rows[::250, 2] = seconds * 1e6 / 2000
     np.save(folder / "rows.npy", rows)
     (folder / "nap.c").write_text(NAPPING)
     job = ["kernel", "nap.c", "--input", "rows.npy", "--outputs", "3", "--bound", "5e5"]
