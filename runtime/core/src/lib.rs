@@ -22,6 +22,7 @@ mod meter;
 pub mod offload;
 pub mod recovery;
 mod schedule;
+pub mod timeline;
 
 use std::ops::Range;
 
