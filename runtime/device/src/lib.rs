@@ -8,6 +8,7 @@
 mod cache;
 mod cpu;
 mod gpu;
+pub mod journal;
 mod kernel;
 pub mod limits;
 pub mod memory;

@@ -7,6 +7,7 @@ mod launch;
 mod layers;
 mod opencl;
 mod pipeline;
+mod stopwatch;
 
 use hetrun_core::{Join, Layout, Number, Reduction};
 
@@ -22,8 +23,8 @@ use crate::{Device, Refusal};
 /// Creates a context on `gpu`.
 pub fn open_gpu(gpu: &Gpu) -> Result<Box<dyn Device>, Refusal> {
     let backend: Box<dyn Backend> = match gpu.api {
-        Api::Cuda => Box::new(cuda::Cuda::open(gpu.ordinal)?),
-        Api::OpenCl => Box::new(opencl::OpenCl::open(gpu.ordinal)?),
+        Api::Cuda => stopwatch::timed(cuda::Cuda::open(gpu.ordinal)?),
+        Api::OpenCl => stopwatch::timed(opencl::OpenCl::open(gpu.ordinal)?),
     };
     Ok(Box::new(Pipeline::new(backend, gpu.buffer_bytes as usize)))
 }

@@ -9,12 +9,13 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Instant;
 
 use hetrun_core::Layout;
+use hetrun_core::timeline::Activity;
 use memmap2::{Advice, MmapMut, MmapRaw};
 use rayon::prelude::*;
 
 use super::engine::{Destination, Engine, Product, Timing};
 use super::{Argument, Matrix, SlowTier, Sums, Tensor, Weights, scratch_file};
-use crate::{Launch, Refusal};
+use crate::{Launch, Refusal, journal};
 
 /// The rows and columns of the result that a thread takes at a time. They are the same for any number
 /// of threads, and so are the bits.
@@ -24,6 +25,7 @@ const PIECE_VALUES: usize = 1 << 16;
 const COPIER_GONE: &str = "the thread that copies layers has ended";
 
 struct Order {
+    layer: usize,
     buffer: usize,
     memory: MmapRaw,
     pieces: Vec<Weights>,
@@ -49,7 +51,12 @@ fn copy_layers(
         // SAFETY: the mapping is aligned and this long, and this thread owns it.
         let values =
             unsafe { std::slice::from_raw_parts_mut(order.memory.as_mut_ptr().cast(), count) };
-        let outcome = weights.read(&order.pieces, values);
+        let (bytes, layer) = (
+            order.pieces.iter().map(|piece| piece.values()).sum::<usize>() * size_of::<f32>(),
+            journal::layer(order.layer),
+        );
+        let read = || weights.read(&order.pieces, values);
+        let outcome = journal::time(Activity::LayerFetch, bytes as f64, layer, read);
         let _ = done.send((order, outcome.map(|()| started.elapsed().as_secs_f64())));
     }
 }
@@ -66,7 +73,8 @@ impl CpuEngine {
     fn await_buffer(&mut self, buffer: usize) -> Result<(), String> {
         while self.buffers[buffer].is_none() {
             let started = Instant::now();
-            let (order, outcome) = self.arrivals.recv().map_err(|_| COPIER_GONE)?;
+            let arrival = journal::time(Activity::LayerWait, 0.0, [0; 2], || self.arrivals.recv());
+            let (order, outcome) = arrival.map_err(|_| COPIER_GONE)?;
             self.buffers[order.buffer] = Some(order.memory);
             self.timing.stall_s += started.elapsed().as_secs_f64();
             self.timing.copy_s += outcome?;
@@ -82,14 +90,15 @@ impl CpuEngine {
     /// Moves a tensor's bytes to or from the saved activations.
     fn exchange(
         &mut self,
-        tensor: Tensor,
+        (activity, tensor): (Activity, Tensor),
         start: usize,
         transfer: impl FnOnce(&File, &mut [u8], u64) -> std::io::Result<()>,
     ) -> Result<(), String> {
         let file = self.saved.take().ok_or("the model saves nothing")?;
         let at = (start * size_of::<f32>()) as u64;
-        let outcome =
-            self.values(tensor).map(|own| transfer(&file, bytemuck::cast_slice_mut(own), at));
+        let outcome = self.values(tensor).map(bytemuck::cast_slice_mut).map(|own: &mut [u8]| {
+            journal::time(activity, own.len() as f64, [0; 2], || transfer(&file, own, at))
+        });
         self.saved = Some(file);
         outcome?.map_err(|cause| format!("cannot offload activations to disk: {cause}"))
     }
@@ -128,7 +137,7 @@ impl Engine for CpuEngine {
         self.await_buffer(buffer)?;
         let memory = self.buffers[buffer].take().expect("it has just been awaited");
         self.orders
-            .send(Order { buffer, memory, pieces: layer.1.into() })
+            .send(Order { layer: layer.0, buffer, memory, pieces: layer.1.into() })
             .map_err(|_| COPIER_GONE.into())
     }
 
@@ -152,13 +161,15 @@ impl Engine for CpuEngine {
         match to {
             Destination::Sums(output) => sums.add(output, self.values(from)?),
             Destination::Saved(start) => {
-                self.exchange(from, start, |file, bytes, at| file.write_all_at(bytes, at))
+                self.exchange((Activity::Download, from), start, |file, bytes, at| {
+                    file.write_all_at(bytes, at)
+                })
             }
         }
     }
 
     fn restore(&mut self, to: Tensor, start: usize, _: &mut Sums<'_>) -> Result<(), String> {
-        self.exchange(to, start, File::read_exact_at)
+        self.exchange((Activity::Upload, to), start, File::read_exact_at)
     }
 
     fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), String> {

@@ -11,6 +11,7 @@ use super::{Cuda, check, fetch};
 use crate::gpu::backend::Backend;
 use crate::gpu::launch::{Grid, Limits};
 use crate::gpu::layers::streams::{Stream, Streams};
+use crate::gpu::stopwatch::Stamps;
 use crate::offload::engine::Product;
 use crate::{Argument, Refusal, Tensor};
 
@@ -53,13 +54,6 @@ impl CudaStreams {
             );
         }
         Ok(Self { cublas, buffers, pinned, module: null_mut(), kernels, cuda })
-    }
-
-    fn stream(&self, stream: Stream) -> sys::CUstream {
-        match stream {
-            Stream::Copy => self.cuda.copy,
-            Stream::Compute => self.cuda.compute,
-        }
     }
 
     fn address(&self, tensor: Tensor) -> sys::CUdeviceptr {
@@ -128,7 +122,7 @@ impl Streams for CudaStreams {
     }
 
     fn upload(&mut self, stream: Stream, to: Tensor, from: usize) -> Result<(), String> {
-        let ((device, host, bytes), stream) = (self.ends(to, from), self.stream(stream));
+        let ((device, host, bytes), stream) = (self.ends(to, from), self.cuda.stream(stream));
         // SAFETY: both ends hold `bytes`, and stay until the stream has been waited for.
         check("uploading", unsafe { sys::cuMemcpyHtoDAsync_v2(device, host, bytes, stream) })
     }
@@ -167,29 +161,54 @@ impl Streams for CudaStreams {
     }
 
     fn record(&mut self, stream: Stream) -> Result<Event, String> {
+        self.cuda.stamp(stream)
+    }
+
+    fn order(&mut self, stream: Stream, event: &Event) -> Result<(), String> {
+        // SAFETY: both handles belong to the context.
+        check("running the model", unsafe {
+            sys::cuStreamWaitEvent(self.cuda.stream(stream), event.0, 0)
+        })
+    }
+
+    fn wait(&mut self, event: &Event) -> Result<(), String> {
+        self.cuda.await_stamp(event)
+    }
+
+    fn elapsed_s(&mut self, span: [&Event; 2]) -> f64 {
+        self.cuda.between_s(span)
+    }
+}
+
+impl Cuda {
+    fn stream(&self, stream: Stream) -> sys::CUstream {
+        match stream {
+            Stream::Copy => self.copy,
+            Stream::Compute => self.compute,
+        }
+    }
+}
+
+impl Stamps for Cuda {
+    type Stamp = Event;
+
+    fn stamp(&mut self, stream: Stream) -> Result<Event, String> {
         // A wait for any other kind of event spins a core.
         let flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
         // SAFETY: the driver writes one handle.
         let create = |event| unsafe { sys::cuEventCreate(event, flags) };
         let event = Event(fetch("creating an event", null_mut(), create)?);
         // SAFETY: both handles belong to the context.
-        check("running the model", unsafe { sys::cuEventRecord(event.0, self.stream(stream)) })?;
+        check("running a kernel", unsafe { sys::cuEventRecord(event.0, self.stream(stream)) })?;
         Ok(event)
     }
 
-    fn order(&mut self, stream: Stream, event: &Event) -> Result<(), String> {
-        // SAFETY: both handles belong to the context.
-        check("running the model", unsafe {
-            sys::cuStreamWaitEvent(self.stream(stream), event.0, 0)
-        })
-    }
-
-    fn wait(&mut self, event: &Event) -> Result<(), String> {
+    fn await_stamp(&mut self, event: &Event) -> Result<(), String> {
         // SAFETY: the event belongs to the context.
-        check("running the model", unsafe { sys::cuEventSynchronize(event.0) })
+        check("running a kernel", unsafe { sys::cuEventSynchronize(event.0) })
     }
 
-    fn elapsed_s(&mut self, [start, end]: &[Event; 2]) -> f64 {
+    fn between_s(&mut self, [start, end]: [&Event; 2]) -> f64 {
         type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
         let mut time_ms = 0.0;
         // SAFETY: this is the documented signature, and the driver writes one number. It is looked up

@@ -13,9 +13,11 @@ pub(super) mod streams;
 
 use std::collections::{HashMap, VecDeque};
 
+use hetrun_core::timeline::Activity;
 use hetrun_core::{Layout, cut};
 
 use self::streams::{Stream, Streams};
+use super::stopwatch::{Lap, Stopwatch};
 use crate::offload::engine::{Destination, Engine, Product, Timing};
 use crate::offload::{SlowTier, Sums};
 use crate::{Argument, Launch, Refusal, Tensor, Weights};
@@ -39,6 +41,7 @@ type Transfer<S> = (Staging<S>, Option<(Destination, usize)>);
 
 pub(super) struct GpuEngine<S: Streams> {
     memory: Memory<S>,
+    stopwatch: Stopwatch<S>,
     streams: S,
     weights: SlowTier,
     pins_layers: bool,
@@ -84,7 +87,8 @@ impl<S: Streams> Memory<S> {
 
 impl<S: Streams> GpuEngine<S> {
     pub(super) fn new(streams: S, weights: SlowTier, pins_layers: bool) -> Self {
-        Self { memory: Memory::new(Vec::new(), 0), streams, weights, pins_layers }
+        let (memory, stopwatch) = (Memory::new(Vec::new(), 0), Stopwatch::new());
+        Self { memory, stopwatch, streams, weights, pins_layers }
     }
 
     fn check(&self, tensor: Tensor) -> Result<Tensor, String> {
@@ -142,7 +146,9 @@ impl<S: Streams> GpuEngine<S> {
             None => (self.pin(self.piece_values())?, None),
         };
         self.land(&mut transfer, sums)?;
-        self.streams.download(transfer.0.pinned, piece)?;
+        let lap = Lap::new(Activity::Download, Stream::Compute, piece.values * size_of::<f32>());
+        self.stopwatch
+            .time(&mut self.streams, lap, |gpu| gpu.download(transfer.0.pinned, piece))?;
         Ok(Staging { free: Some(self.streams.record(Stream::Compute)?), ..transfer.0 })
     }
 
@@ -156,7 +162,8 @@ impl<S: Streams> GpuEngine<S> {
 
 impl<S: Streams> Engine for GpuEngine<S> {
     fn enter(&mut self) -> Result<(), String> {
-        self.streams.enter()
+        self.streams.enter()?;
+        self.stopwatch.set(&mut self.streams)
     }
 
     fn free_bytes(&mut self) -> Result<usize, String> {
@@ -213,7 +220,10 @@ impl<S: Streams> Engine for GpuEngine<S> {
             self.streams.order(Stream::Copy, &released)?;
         }
         let began = self.streams.record(Stream::Copy)?;
-        self.streams.upload(Stream::Copy, Tensor { buffer, start: 0, values }, staging.pinned)?;
+        let lap = Lap::new(Activity::LayerFetch, Stream::Copy, values * size_of::<f32>());
+        self.stopwatch.time(&mut self.streams, lap.of_layer(layer), |gpu| {
+            gpu.upload(Stream::Copy, Tensor { buffer, start: 0, values }, staging.pinned)
+        })?;
         self.memory.copies.push([began, self.streams.record(Stream::Copy)?]);
         self.memory.arrived.insert(buffer, self.streams.record(Stream::Copy)?);
         staging.free = Some(self.streams.record(Stream::Copy)?);
@@ -227,7 +237,9 @@ impl<S: Streams> Engine for GpuEngine<S> {
     fn acquire(&mut self, buffer: usize) -> Result<(), String> {
         if let Some(arrived) = self.memory.arrived.remove(&buffer) {
             let idle = self.streams.record(Stream::Compute)?;
-            self.streams.order(Stream::Compute, &arrived)?;
+            let lap = Lap::new(Activity::LayerWait, Stream::Compute, 0);
+            self.stopwatch
+                .time(&mut self.streams, lap, |gpu| gpu.order(Stream::Compute, &arrived))?;
             self.memory.stalls.push([idle, self.streams.record(Stream::Compute)?]);
         }
         Ok(())
@@ -245,11 +257,10 @@ impl<S: Streams> Engine for GpuEngine<S> {
             let mut staging = oldest.map_or_else(|| self.pin(self.piece_values()), Ok)?;
             self.await_free(&mut staging)?;
             self.streams.host(staging.pinned)[..part.len()].copy_from_slice(&values[part.clone()]);
-            self.streams.upload(
-                Stream::Compute,
-                to.part(part.start, part.len()),
-                staging.pinned,
-            )?;
+            let lap = Lap::new(Activity::Upload, Stream::Compute, part.len() * size_of::<f32>());
+            self.stopwatch.time(&mut self.streams, lap, |gpu| {
+                gpu.upload(Stream::Compute, to.part(part.start, part.len()), staging.pinned)
+            })?;
             staging.free = Some(self.streams.record(Stream::Compute)?);
             self.memory.uploads.push_back(staging);
         }
@@ -335,9 +346,10 @@ impl<S: Streams> Engine for GpuEngine<S> {
     fn finish(&mut self, sums: &mut Sums<'_>) -> Result<Timing, String> {
         self.land_where(|_| true, sums)?;
         self.drain()?;
+        self.stopwatch.read(&mut self.streams, None)?;
         let Self { memory, streams, .. } = self;
         let [copy_s, stall_s] = [&mut memory.copies, &mut memory.stalls]
-            .map(|spans| spans.drain(..).map(|span| streams.elapsed_s(&span)).sum());
+            .map(|spans| spans.drain(..).map(|span| streams.elapsed_s(span.each_ref())).sum());
         Ok(Timing { copy_s, stall_s })
     }
 }

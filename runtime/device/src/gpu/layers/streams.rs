@@ -46,5 +46,5 @@ pub(in crate::gpu) trait Streams: Send {
     /// Sleeps until `event` is reached.
     fn wait(&mut self, event: &Self::Event) -> Result<(), String>;
     /// The time between two events that have been reached, or zero if the driver does not tell.
-    fn elapsed_s(&mut self, span: &[Self::Event; 2]) -> f64;
+    fn elapsed_s(&mut self, span: [&Self::Event; 2]) -> f64;
 }

@@ -5,7 +5,7 @@ mod streams;
 use std::ptr;
 use std::time::{Duration, Instant};
 
-use opencl3::command_queue::CommandQueue;
+use opencl3::command_queue::{CL_QUEUE_PROFILING_ENABLE, CommandQueue};
 use opencl3::context::Context;
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, Device};
 use opencl3::error_codes::ClError;
@@ -25,7 +25,7 @@ use super::backend::{Argument, Backend, Buffer, ENTRY, LANES};
 use super::inventory::{Api, Gpu};
 use super::launch::{Grid, Limits};
 use super::shows_compiler_log;
-use crate::{Refusal, cached};
+use crate::{Refusal, cached, journal};
 
 /// The threads that keep one compute unit busy, which OpenCL does not tell: on a GPU, and on a CPU.
 const UNIT_THREADS: [usize; 2] = [4096, 512];
@@ -99,7 +99,7 @@ unsafe impl Send for OpenCl {}
 
 impl OpenCl {
     pub(super) fn open(ordinal: usize) -> Result<Self, String> {
-        Self::with_queues(ordinal, 0)
+        Self::with_queues(ordinal, journal::now_s().map_or(0, |_| CL_QUEUE_PROFILING_ENABLE))
     }
 
     fn with_queues(

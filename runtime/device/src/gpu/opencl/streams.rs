@@ -12,6 +12,7 @@ use opencl3::types::{CL_NON_BLOCKING, cl_mem};
 use super::{Memory, OpenCl, await_event, failed};
 use crate::gpu::launch::{Grid, Limits};
 use crate::gpu::layers::streams::{Stream, Streams};
+use crate::gpu::stopwatch::Stamps;
 use crate::offload::engine::Product;
 use crate::{Argument, Refusal, Tensor};
 
@@ -141,11 +142,7 @@ impl Streams for OpenClStreams {
     }
 
     fn record(&mut self, stream: Stream) -> Result<Event, String> {
-        let queue = queue(&self.opencl, stream);
-        // SAFETY: the list of events is empty.
-        let event = unsafe { queue.enqueue_marker_with_wait_list(&[]) };
-        // Another queue may wait only for what has been flushed.
-        event.and_then(|event| queue.flush().map(|()| event)).map_err(failed("running the model"))
+        self.opencl.stamp(stream)
     }
 
     fn order(&mut self, stream: Stream, event: &Event) -> Result<(), String> {
@@ -156,11 +153,31 @@ impl Streams for OpenClStreams {
     }
 
     fn wait(&mut self, event: &Event) -> Result<(), String> {
+        self.opencl.await_stamp(event)
+    }
+
+    fn elapsed_s(&mut self, span: [&Event; 2]) -> f64 {
+        self.opencl.between_s(span)
+    }
+}
+
+impl Stamps for OpenCl {
+    type Stamp = Event;
+
+    fn stamp(&mut self, stream: Stream) -> Result<Event, String> {
+        let queue = queue(self, stream);
+        // SAFETY: the list of events is empty.
+        let event = unsafe { queue.enqueue_marker_with_wait_list(&[]) };
+        // Another queue may wait only for what has been flushed.
+        event.and_then(|event| queue.flush().map(|()| event)).map_err(failed("running a kernel"))
+    }
+
+    fn await_stamp(&mut self, event: &Event) -> Result<(), String> {
         await_event(event)
     }
 
-    fn elapsed_s(&mut self, span: &[Event; 2]) -> f64 {
-        match span.each_ref().map(Event::profiling_command_end) {
+    fn between_s(&mut self, span: [&Event; 2]) -> f64 {
+        match span.map(Event::profiling_command_end) {
             [Ok(start_ns @ 1..), Ok(end_ns)] => end_ns.saturating_sub(start_ns) as f64 / 1e9,
             _ => 0.0,
         }
