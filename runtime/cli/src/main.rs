@@ -7,7 +7,9 @@ use std::process::ExitCode;
 
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use hetrun::{Error, ExecOptions, LaunchOptions, PbsOptions, PlanOptions, RunOptions, Session};
+use hetrun::{
+    Error, ExecOptions, LaunchOptions, PageOptions, PbsOptions, PlanOptions, RunOptions, Session,
+};
 use hetrun_kernels::{Coulomb, Ep, Gpt2, Kirchhoff, Kmeans, UserKernel};
 
 /// Makes every CPU core and GPU of a cluster work on one job
@@ -81,6 +83,8 @@ enum Command {
         json: bool,
     },
 
+    Report(PageOptions),
+
     /// Prints a shell's completions for hetrun
     Completions {
         shell: clap_complete::Shell,
@@ -108,6 +112,7 @@ fn dispatch(Arguments { command, options }: Arguments, session: Session) -> Exit
         Command::Plan { wishes, job } => plan_job(session, wishes, job, &options),
         Command::Pbs { pbs, job } => submit_job(session, &pbs, job),
         Command::History { json } => session.list_history(&options, json),
+        Command::Report(page) => session.draw(&page, &options),
         Command::Completions { shell } => {
             session.print(&manual::completions(shell, Arguments::command()), &options)
         }
@@ -164,6 +169,7 @@ fn check_job(command: &str, job: &[OsString]) -> (String, RunOptions) {
     | Command::Plan { .. }
     | Command::Pbs { .. }
     | Command::History { .. }
+    | Command::Report(_)
     | Command::Completions { .. }
     | Command::Man = parsed.command
     {

@@ -36,6 +36,7 @@ mod shared;
 mod signals;
 mod store;
 mod survey;
+mod trace;
 mod view;
 mod worker;
 
@@ -62,3 +63,5 @@ pub use plan::PlanOptions;
 pub use round::{Round, RoundResult};
 pub use session::{Session, main};
 pub use store::Store;
+#[doc(hidden)]
+pub use view::page::PageOptions;

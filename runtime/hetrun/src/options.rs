@@ -105,6 +105,10 @@ pub struct RunOptions {
     #[arg(long, global = true, value_name = "F.jsonl")]
     pub(crate) events: Option<PathBuf>,
 
+    /// Write a timeline of the run, which Perfetto opens
+    #[arg(long, global = true, value_name = "F.json")]
+    pub(crate) trace: Option<PathBuf>,
+
     /// How to show progress; auto is a bar on a terminal and lines elsewhere
     #[arg(long, global = true, default_value = "auto")]
     pub(crate) progress: ProgressStyle,

@@ -7,6 +7,7 @@ use crate::error::Halt;
 use crate::input::{Input, share_bytes};
 use crate::round::Head;
 use crate::store::Mirror;
+use crate::trace::{Recorder, clocks};
 use crate::{RunOptions, Store, reduce, survey};
 
 /// Does as the master says, from the survey to the job's end.
@@ -23,7 +24,15 @@ pub(crate) fn obey(comm: &mut Comm, crew: &mut Crew<'_>) -> Result<(), Halt> {
         match crew.step(comm) {
             None => crew.sleep(comm),
             Some(Down::Round(head)) => begin_round(comm, crew, head, None)?,
-            Some(Down::Reduce) => reduce::contribute(comm, crew)?,
+            Some(Down::Reduce) => {
+                crew.trace(Recorder::begin_reduce);
+                reduce::contribute(comm, crew)?;
+                crew.trace(Recorder::end_reduce);
+            }
+            Some(Down::AskTime) => {
+                crew.trace(|recorder| recorder.send(comm));
+                clocks::ask(comm)?;
+            }
             Some(Down::Leave) => return Ok(()),
             Some(other) => unreachable!("{other:?} came while the devices were computing"),
         }

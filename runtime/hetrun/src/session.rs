@@ -9,7 +9,7 @@ use clap::Parser;
 use crate::comm::packet::{Down, Hello, Up};
 use crate::comm::{self, Comm};
 use crate::error::{Halt, describe_panic};
-use crate::view::console;
+use crate::view::{console, page};
 use crate::worker::child::Worker;
 use crate::{
     App, Error, ExecOptions, LaunchOptions, PbsOptions, PlanOptions, RunOptions, batch, exec,
@@ -101,6 +101,15 @@ impl Session {
     pub fn list_history(self, options: &RunOptions, as_json: bool) -> ExitCode {
         self.play_as_rank(options, true, |rank| match rank.comm.is_master() {
             true => Ok(history::list(options, as_json)?),
+            false => Ok(()),
+        })
+    }
+
+    /// `hetrun report`. Not part of the public interface.
+    #[doc(hidden)]
+    pub fn draw(self, page: &page::PageOptions, options: &RunOptions) -> ExitCode {
+        self.play_as_rank(options, true, |rank| match rank.comm.is_master() {
+            true => Ok(page::write(page, options)?),
             false => Ok(()),
         })
     }

@@ -27,7 +27,7 @@ use serde::de::DeserializeOwned;
 use self::folder::{Disk, Found, generation_folder};
 pub(crate) use self::identity::{Axis, Identity};
 use self::lease::{Lease, Notice};
-pub(crate) use self::saver::{Destination, Saver};
+pub(crate) use self::saver::{Destination, Saved, Saver};
 use self::state_file::Keeper;
 pub(crate) use self::status::{State, Status, StopKind};
 use self::sum_file::Header;

@@ -1,5 +1,6 @@
 //! What ranks send to each other. All traffic is between the master and one other rank.
 
+use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{DeviceId, Fault, Layout, ToAgent, ToMaster, WorkerState};
 use hetrun_device::{DeviceSpec, OffloadStats, Scope, VISIBLE_DEVICES};
 use serde::de::DeserializeOwned;
@@ -13,6 +14,7 @@ use crate::local_output::Address;
 use crate::round::Head;
 use crate::store::StoreOffer;
 use crate::survey::Survey;
+use crate::trace::clocks::Offset;
 use crate::{Error, exec};
 
 /// A longer packet is damaged, and must not make its reader run out of memory.
@@ -39,6 +41,10 @@ pub(crate) enum Up {
     Exec(exec::Report),
     /// A line for the event log.
     Event(String),
+    /// What a device has done, by this rank's clock.
+    Trace(DeviceId, Vec<(Activity, Span)>),
+    /// Asks for the master's time, or tells what has come of asking.
+    Time(Option<Offset>),
     /// The memory that the rank held just before it ended its workers.
     Footprint(Footprint),
     /// The rank's workers are gone, and after a stop its last save is over.
@@ -72,6 +78,10 @@ pub(crate) enum Down {
     Dismiss,
     /// The reduce follows.
     Reduce,
+    /// Send the rest of the trace, and compare the clocks.
+    AskTime,
+    /// The master's, in seconds.
+    Time(f64),
     /// The library call is over, for the rank's crew.
     Leave,
     /// Exit with this status. The master's last packet.

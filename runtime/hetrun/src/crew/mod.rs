@@ -20,6 +20,7 @@ use crate::local_output::LocalOutput;
 use crate::round::Head;
 use crate::shared::SharedGauges;
 use crate::store::Mirror;
+use crate::trace::Recorder;
 use crate::view::events::Emitter;
 use crate::worker::{Handle, wait_for_any};
 use crate::{Error, RunOptions, signals};
@@ -98,6 +99,7 @@ impl<'a> Crew<'a> {
         let took = std::mem::replace(&mut self.round_started, Instant::now()).elapsed();
         self.last_round = self.context.round.as_ref().map(|_| took);
         self.context.layout = head.layout(&self.context.layout);
+        self.trace(|recorder| recorder.begin_round(head.number));
         self.context.round = Some((head, state));
         self.active = Instant::now();
         self.stations.iter_mut().try_for_each(|station| station.begin_round(&self.context))
@@ -114,6 +116,11 @@ impl<'a> Crew<'a> {
 
     pub(crate) fn local_outputs(&self) -> impl Iterator<Item = &LocalOutput> {
         self.stations.iter().map(|station| &station.output)
+    }
+
+    /// Tells each device's recorder something, if a timeline is wanted.
+    pub(crate) fn trace(&mut self, note: impl FnMut(&mut Recorder)) {
+        self.stations.iter_mut().flat_map(|station| &mut station.recorder).for_each(note);
     }
 
     /// Whether the workers are gone, and the totals have been sent.
@@ -136,7 +143,7 @@ impl<'a> Crew<'a> {
         }
         while let Some(packet) = comm.take_down() {
             match packet {
-                Down::Round(_) | Down::Reduce | Down::Leave => {
+                Down::Round(_) | Down::Reduce | Down::AskTime | Down::Leave => {
                     self.active = Instant::now();
                     return Some(packet);
                 }
@@ -172,6 +179,7 @@ impl<'a> Crew<'a> {
         for station in &mut self.stations {
             is_saving |= station.tend_checkpoint(now_s, is_last, &self.context, comm);
         }
+        self.trace(|recorder| recorder.send_if_due(comm));
         if is_last && !is_saving {
             self.dismiss(WorkerState::Stopped, comm);
         }
@@ -243,6 +251,7 @@ impl<'a> Crew<'a> {
     fn dismiss(&mut self, state: WorkerState, comm: &mut Comm) {
         self.end_workers(state, comm);
         (self.phase, self.active) = (Phase::Over, Instant::now());
+        self.trace(|recorder| recorder.send(comm));
         comm.send_up(Up::Totals(self.stations.iter_mut().map(Station::close).collect()));
     }
 }

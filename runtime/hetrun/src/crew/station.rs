@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hetrun_core::brain::memory::Remedy;
+use hetrun_core::timeline::Activity;
 use hetrun_core::{Action, Agent, DeviceId, Fault, Layout, Partition, Supervision, WorkerState};
 use hetrun_device::DeviceSpec;
 use serde_json::json;
@@ -18,6 +19,7 @@ use crate::error::cannot;
 use crate::local_output::LocalOutput;
 use crate::round::Head;
 use crate::shared::SharedGauges;
+use crate::trace::{self, Recorder};
 use crate::view::events::{Emitter, Health, unix_time_s};
 use crate::worker::death::{self, Death};
 use crate::worker::logs::Logs;
@@ -62,6 +64,7 @@ pub(super) struct Station {
     /// Since when the worker's time is lost if it fails.
     at_risk_since_s: Option<f64>,
     totals: Totals,
+    pub(super) recorder: Option<Recorder>,
 }
 
 impl Station {
@@ -107,7 +110,12 @@ impl Station {
             suspended_at_pairs: None,
             at_risk_since_s: None,
             totals: Totals::default(),
+            recorder: Recorder::new(id, context.options),
         })
+    }
+
+    fn trace(&mut self, note: impl FnOnce(&mut Recorder)) {
+        self.recorder.as_mut().map(note);
     }
 
     pub(super) fn begin_round(&mut self, context: &Context<'_>) -> Result<(), Error> {
@@ -124,7 +132,8 @@ impl Station {
         };
         let pid = worker.pid();
         match worker.poll() {
-            Ok(Some(_)) => {
+            Ok(Some(reply)) => {
+                self.trace(|recorder| recorder.end(reply));
                 // This comes first, since the agent gives the next order at once.
                 self.guard_memory(now_s, pid, Moment::Idle(self.agent.next_units()), comm);
                 self.agent.handle_worker_idle(now_s, self.incarnation);
@@ -177,6 +186,7 @@ impl Station {
         comm: &mut Comm,
     ) {
         let pid = self.worker.take().map(|worker| worker.pid());
+        self.trace(Recorder::fail);
         let fault =
             if self.gauges.was_signalled.swap(false, Relaxed) { Fault::Outside } else { fault };
         if fault != Fault::Unfit {
@@ -217,7 +227,9 @@ impl Station {
                     self.watch
                         .iter_mut()
                         .for_each(|w| w.guard.handle_order(units.end - units.start));
-                    let pairs = context.layout.span(units.clone()).pairs();
+                    let span = context.layout.span(units.clone());
+                    let (pairs, range) = (span.pairs(), trace::range_of(&span, &context.layout));
+                    self.trace(|recorder| recorder.begin(Activity::Chunk, pairs, range));
                     if self.order_pairs.replace(pairs).is_none() {
                         self.totals.lost_s += now_s - self.at_risk_since_s.unwrap_or(now_s);
                         context.events.emit(comm, "worker_computing", json!({"device": self.id}));
@@ -235,8 +247,12 @@ impl Station {
                         if is_first { Some(now_s) } else { self.at_risk_since_s };
                     self.order(&Order::Compute { units, slots });
                 }
-                Action::HandOver => self.order(&Order::HandOver),
+                Action::HandOver => {
+                    self.trace(|recorder| recorder.begin(Activity::HandOver, 0, [0; 2]));
+                    self.order(&Order::HandOver);
+                }
                 Action::Commit(units) => {
+                    self.trace(Recorder::commit);
                     self.output.commit(units);
                     if let (Some(_), Some(address)) =
                         (context.workers.store(), self.output.address())
@@ -246,6 +262,7 @@ impl Station {
                     self.at_risk_since_s = None;
                 }
                 Action::Cancel => {
+                    self.trace(Recorder::recall);
                     self.gauges.progress.is_cancelled.store(true, Relaxed);
                     context.events.emit(comm, "chunk_recalled", json!({"device": self.id}));
                 }
@@ -303,6 +320,7 @@ impl Station {
         context: &Context<'_>,
         comm: &mut Comm,
     ) {
+        self.trace(Recorder::start_worker);
         // A worker that has not failed is still there. It must be gone before the next one starts.
         drop(self.take_worker());
         self.watch.iter_mut().for_each(|watch| watch.guard.handle_start(now_s));
@@ -360,18 +378,21 @@ impl Station {
             return false;
         };
         if let Some(outcome) = saver.poll(&mut self.output) {
+            self.recorder.iter_mut().for_each(|recorder| recorder.end_save(outcome.as_ref().ok()));
             if let Ok(saved) = &outcome {
                 let fields = json!({"device": self.id, "round": head.number, "share": saved.share, "bytes": saved.bytes, "duration_s": saved.duration_s});
                 context.events.emit(comm, "checkpoint_saved", fields);
             }
             comm.send_up(Up::Saved(self.id, head.number, outcome.map(|saved| saved.share)));
         }
-        saver.save_if_due(
+        let is_saving = saver.save_if_due(
             now_s,
             context.options.checkpoint_interval,
             is_last,
             (head, &mut self.output),
-        )
+        );
+        self.trace(|recorder| recorder.watch_save(is_saving));
+        is_saving
     }
 
     /// Kills the worker, and returns it. Dropping it waits for its end.
@@ -382,6 +403,7 @@ impl Station {
         comm: &mut Comm,
     ) -> Option<Box<dyn Handle>> {
         let worker = self.take_worker()?;
+        self.trace(Recorder::lose_work);
         // A thread cannot be killed, but it can be asked to hurry.
         self.gauges.progress.is_cancelled.store(true, Relaxed);
         worker.kill();

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hetrun_core::timeline::Activity;
 use hetrun_core::{DeviceId, Master, Readiness, Schedule, UnitSet};
 use serde_json::json;
 
@@ -18,6 +19,7 @@ use crate::crew::Crew;
 use crate::error::Halt;
 use crate::footprint::Footprints;
 use crate::local_output::Address;
+use crate::trace::{Recorder, Timeline};
 use crate::view::console::Console;
 use crate::view::events::EventLog;
 use crate::{Round, RunOptions, rank, reduce};
@@ -65,6 +67,7 @@ pub(crate) struct Lead<'a, 'b> {
     /// When the first worker was up.
     first_up: Option<Instant>,
     pub(super) footprints: Footprints,
+    pub(super) timeline: Option<Timeline>,
     signal: Option<String>,
     done: f64,
 }
@@ -97,6 +100,7 @@ impl<'a, 'b> Lead<'a, 'b> {
             started: Instant::now(),
             first_up: None,
             footprints: Footprints::default(),
+            timeline: None,
             signal: None,
             done: 0.0,
         }
@@ -213,6 +217,16 @@ impl<'a, 'b> Lead<'a, 'b> {
         }
     }
 
+    /// Notes for the timeline that the master goes on to `activity`.
+    pub(super) fn enter(&mut self, activity: Activity) {
+        self.timeline.iter_mut().for_each(|it| it.enter(activity, self.round.head.number));
+        match activity {
+            Activity::Reduce => self.crew.trace(Recorder::begin_reduce),
+            Activity::Step => self.crew.trace(Recorder::end_reduce),
+            _ => {}
+        }
+    }
+
     /// Lost work is made up for before the user sees any more progress.
     pub(super) fn show_progress(&mut self, done: f64) {
         if self.done < 1.0 {
@@ -307,7 +321,10 @@ impl<'a, 'b> Lead<'a, 'b> {
         let Some(checkpoint) = &mut self.checkpoint else {
             return false;
         };
-        match checkpoint.tend_state(interval_s) {
+        let outcome = checkpoint.tend_state(interval_s);
+        let (has_ended, is_saving) = (outcome.is_some(), checkpoint.is_saving_state());
+        self.timeline.iter_mut().for_each(|timeline| timeline.watch_save(has_ended, is_saving));
+        match outcome {
             Some(Ok(round)) => self.log.record("checkpoint_saved", json!({"round": round})),
             Some(Err(cause)) => {
                 self.failures.warn(
@@ -318,7 +335,7 @@ impl<'a, 'b> Lead<'a, 'b> {
             }
             None => {}
         }
-        checkpoint.is_saving_state()
+        is_saving
     }
 
     /// Lets this rank's own devices work, sleeps, and takes in what the ranks have sent.
@@ -341,6 +358,9 @@ impl<'a, 'b> Lead<'a, 'b> {
                 Up::Memory(device, alarm) => self.heed_alarm(device, alarm, self.left_s()),
                 Up::Committed(device, address) => self.records[device].committed = Some(address),
                 Up::Signalled(name) => self.signal = Some(name),
+                Up::Trace(device, spans) => {
+                    self.timeline.iter_mut().for_each(|it| it.add(device, &spans))
+                }
                 Up::Event(line) => self.log.append(&line),
                 Up::Footprint(footprint) => self.footprints.note(rank, footprint),
                 Up::Totals(totals) => {

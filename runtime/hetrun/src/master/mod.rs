@@ -31,6 +31,7 @@ use crate::footprint::Footprints;
 use crate::history::{Folder, History, Moments, Profile, Subject};
 use crate::input::{Input, Offer};
 use crate::session::Rank;
+use crate::trace::{Timeline, perfetto};
 use crate::view::console::{self, Console};
 use crate::view::events::EventLog;
 use crate::view::metrics::Metrics;
@@ -56,7 +57,7 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
     options.check()?;
     let survey = |comm: &mut Comm| cluster::start_survey(comm, hellos, options.devices.scope());
     let (mut job, mut context) = comm.attend(|| app.prepare(options), survey)??;
-    let report_file = check_paths(options, &job.files)?;
+    let [report_file, trace_file] = check_paths(options, &job.files)?;
     let mut cluster = Cluster::place(cluster::collect_hosts(comm, hellos)?, &options.devices)?;
     if job.needs_one_kind && options.is_reproducible() {
         job = job.parameter("the kind of device", cluster.keep_one_kind());
@@ -103,6 +104,7 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
     let mut lead =
         Lead::new((comm, &mut crew), (&cluster, schedule, work), options, (&mut log, &mut console));
     lead.footprints = footprints;
+    lead.timeline = Timeline::begin(lead.comm, (options, cluster.devices.len()), *started)?;
     lead.announce_round()?;
     history.iter_mut().for_each(|history| history.warm_up(&subject, &mut lead));
     if options.takes_over() {
@@ -136,6 +138,8 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
         Profile::measure(subject, &lead, Moments { started: *started, reduced }, &outcome);
     profile.peak_memory_bytes = Some(report.peak_memory_bytes);
     report.wall_s = started.elapsed().as_secs_f64();
+    let timeline = lead.timeline.take().map(|it| it.finish(lead.comm, lead.crew, &cluster));
+    report.timeline = timeline.as_ref().map(|timeline| timeline.for_report(cluster.devices.len()));
     if outcome == Ok(None) {
         lead.console.note(&report.table());
         outcome = console::print(&report.result_lines()).map(|()| None);
@@ -144,6 +148,7 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
         let written = report::write(&report, &file);
         outcome = outcome.and_then(|stop| written.map(|()| stop));
     }
+    let trace = trace_file.zip(timeline).filter(|_| outcome != Ok(Some(Stop::HandOver)));
     let checkpoint = lead.checkpoint;
     drop(console);
     let (wall_s, metrics) = (report.wall_s, &report.metrics);
@@ -153,7 +158,12 @@ pub(crate) fn run<A: App>(rank: &mut Rank, app: &A, options: &RunOptions) -> Res
     if let Some(Err(warning)) = history.map(|history| history.record(profile)) {
         console::warning(&warning);
     }
-    exit
+    // This is last, since it may take a second, and after a signal `mpirun` leaves little more.
+    let traced = trace.map_or(Ok(()), |(file, all)| perfetto::write(&all, &report, &file));
+    if let (Err(_), Err(error)) = (&exit, &traced) {
+        console::warning(&error.to_string());
+    }
+    exit.and(traced.map_err(Halt::from))
 }
 
 /// Gives each rank its devices and the input, which `job` then no longer holds.
@@ -198,11 +208,12 @@ pub(crate) fn saving_s(layout: &Layout, cluster: &Cluster) -> f64 {
     layout.node_sum_bytes(cluster.devices.len(), 0, 1) as f64 / SAVE_BYTES_PER_S
 }
 
-/// Refuses a report or an event log that cannot be written, or that would harm another file.
+/// Refuses a report, a trace or an event log that cannot be written, or that would harm another
+/// file. Returns the first two.
 pub(crate) fn check_paths(
     options: &RunOptions,
     others: &[PathBuf],
-) -> Result<Option<OutputFile>, Error> {
+) -> Result<[Option<OutputFile>; 2], Error> {
     let mut others = others.to_vec();
     let mut check = |flag: &str, path: &PathBuf| {
         let file = OutputFile::new(path)?;
@@ -216,7 +227,8 @@ pub(crate) fn check_paths(
         Ok(file)
     };
     options.events.as_ref().map(|path| check("--events", path)).transpose()?;
-    options.report.as_ref().map(|path| check("--report", path)).transpose()
+    let report = options.report.as_ref().map(|path| check("--report", path)).transpose()?;
+    Ok([report, options.trace.as_ref().map(|path| check("--trace", path)).transpose()?])
 }
 
 /// Takes the checkpoint folder, if the job has one.
@@ -263,7 +275,7 @@ fn fill_report(
         )
     });
     report.set_devices(devices.collect(), rounds, compute_s);
-    report.state = state_of(outcome);
+    (report.state, report.cause) = (state_of(outcome), ending::status_of(outcome).cause);
     report.resumed_share = lead.resumed_rounds / f64::from(rounds);
     let restarts: Vec<u32> = lead.records.iter().map(|record| record.totals.restarts).collect();
     let lost_s = lead.records.iter().map(|record| record.totals.lost_s).sum();

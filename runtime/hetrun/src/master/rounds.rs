@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::time::Instant;
 
 use hetrun_core::Layout;
+use hetrun_core::timeline::Activity;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -30,9 +31,11 @@ pub(super) fn run<A: App>(
     let mut pool = None;
     let mut round_started = Instant::now();
     loop {
+        lead.enter(Activity::Round);
         if let Some(stop) = lead.run_round(deadline)? {
             return Ok(End::Stopped(stop));
         }
+        lead.enter(Activity::Reduce);
         let (round, layout) = (lead.round.clone(), lead.crew.layout());
         if round.head.is_last {
             lead.dismiss(&Ok(None)).map_err(into_error)?;
@@ -42,6 +45,7 @@ pub(super) fn run<A: App>(
             Some(_) => (None, Some(lead.collect_parts().map_err(into_error)?)),
         };
         let compute_s = lead.started.elapsed().as_secs_f64();
+        lead.enter(Activity::Step);
         if pool.is_none() {
             let builder =
                 rayon::ThreadPoolBuilder::new().num_threads(lead.cluster.hosts[0].threads());
@@ -78,6 +82,7 @@ pub(super) fn run<A: App>(
                 lead.begin_next(next).map_err(into_error)?;
             }
             None => {
+                lead.enter(Activity::Finish);
                 lead.show_progress(1.0);
                 lead.dismiss(&Ok(None)).map_err(into_error)?;
                 return attend(lead, pool, || app.finish(context, &sum))

@@ -13,7 +13,7 @@ use crate::comm::Comm;
 use crate::comm::packet::Up;
 use crate::{Error, RunOptions, survey};
 
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 const PROGRESS_INTERVAL_S: f64 = 0.2;
 
 pub(crate) fn unix_time_s() -> f64 {

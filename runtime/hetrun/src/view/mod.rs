@@ -5,4 +5,5 @@ pub(crate) mod devices;
 pub(crate) mod events;
 pub(crate) mod format;
 pub(crate) mod metrics;
+pub(crate) mod page;
 pub(crate) mod report;

@@ -11,10 +11,11 @@ use super::metrics::Metrics;
 use crate::checkpoint::{Identity, State};
 use crate::comm::packet::{Failure, Hello, Totals};
 use crate::master::cluster::Cluster;
+use crate::trace::stored::StoredTimeline;
 use crate::{Error, OutputFile};
 
 /// Raise this when a field changes its meaning or goes. New fields need no new version.
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 
 /// `docs/monitoring.md` explains each field.
 #[derive(Debug, Default, Serialize)]
@@ -22,6 +23,7 @@ pub(crate) struct Report {
     version: u32,
     app: &'static str,
     pub(crate) state: State,
+    pub(crate) cause: Option<String>,
     items: usize,
     outputs: usize,
     rounds: u32,
@@ -30,25 +32,25 @@ pub(crate) struct Report {
     compute_s: f64,
     efficiency: f64,
     pub(crate) peak_memory_bytes: u64,
-    devices: Vec<DeviceReport>,
+    pub(crate) devices: Vec<DeviceReport>,
     pub(crate) result: Value,
     pub(crate) metrics: Metrics,
     schedule: &'static str,
-    partition: &'static str,
+    pub(crate) partition: &'static str,
     reproducible: bool,
     command: Vec<String>,
     hetrun_version: String,
     input_fingerprint: String,
     batch_job_id: Option<String>,
+    pub(crate) timeline: Option<StoredTimeline>,
 }
 
 #[derive(Debug, Serialize)]
 pub(crate) struct DeviceReport {
-    rank: usize,
-    host: String,
+    pub(crate) rank: usize,
+    pub(crate) host: String,
     kind: &'static str,
-    #[serde(skip)]
-    label: String,
+    pub(crate) label: String,
     name: String,
     threads: usize,
     share: f64,
@@ -59,7 +61,7 @@ pub(crate) struct DeviceReport {
     #[serde(skip_serializing_if = "Option::is_none")]
     offload: Option<hetrun_device::OffloadStats>,
     state: WorkerState,
-    failures: Vec<Failure>,
+    pub(crate) failures: Vec<Failure>,
 }
 
 impl DeviceReport {
@@ -189,5 +191,14 @@ pub(crate) fn efficiency(parts: impl Iterator<Item = (f64, f64)>, duration_s: f6
 }
 
 pub(crate) fn write(report: &impl Serialize, file: &OutputFile) -> Result<(), Error> {
-    file.write(|file| file.write_all((serde_json::to_string_pretty(report)? + "\n").as_bytes()))
+    file.write(|file| {
+        let mut fields = serde_json::to_value(report)?;
+        // Laid out like the rest, it would take a line for each of thousands of numbers.
+        let timeline = fields.as_object_mut().and_then(|fields| fields.shift_remove("timeline"));
+        let mut text = serde_json::to_string_pretty(&fields)?;
+        if let (Some(timeline), Some(open)) = (timeline, text.strip_suffix("\n}")) {
+            text = format!("{open},\n  \"timeline\": {timeline}\n}}");
+        }
+        file.write_all((text + "\n").as_bytes())
+    })
 }

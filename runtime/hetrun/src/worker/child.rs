@@ -88,6 +88,7 @@ impl Worker {
             || mapped
         });
         note_foreign_signals();
+        crate::trace::open_journal(options);
         let mut topology = Topology::load()?;
         topology.bind_thread(&spec.cpus);
         let refuse = |error: Error| match error.is_input() {

@@ -22,6 +22,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use hetrun_core::Layout;
+use hetrun_core::timeline::{Activity, Span};
 use hetrun_device::{DeviceSpec, Inventory, Refusal, Scope};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
@@ -90,6 +91,8 @@ pub(crate) enum Order {
 pub(crate) enum Reply {
     Inventory(Inventory),
     Done,
+    /// The same under `--trace`, with the chunks and copies of the order.
+    Traced(Vec<(Activity, Span)>),
     /// The program runs, with this process ID.
     Running(u32),
     /// It could not be started, for this reason.

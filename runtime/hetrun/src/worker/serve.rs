@@ -7,15 +7,16 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hetrun_core::Layout;
+use hetrun_core::timeline::Activity;
 use hetrun_device::{
     CpuDevice, Device, DeviceSpec, Kernel, LayerDevice, OffloadSettings, Progress, Refusal,
-    Topology, open_gpu,
+    Topology, journal, open_gpu,
 };
 
 use super::channel::Channel;
 use super::sums::Sums;
 use super::{Order, Reply};
-use crate::RunOptions;
+use crate::{RunOptions, trace};
 
 /// The stack of a thread where `ulimit -s` sets no limit.
 const STACK_BYTES_UNLIMITED: usize = 64 << 20;
@@ -118,7 +119,9 @@ fn serve_round(
             for chunk in
                 layout.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
             {
-                device.add(kernel, &chunk, &mut partial, progress)?;
+                let (pairs, range) = (chunk.pairs() as f64, trace::range_of(&chunk, layout));
+                let add = || device.add(kernel, &chunk, &mut partial, progress);
+                journal::time(Activity::Chunk, pairs, range, add)?;
             }
             message = reply(channel).map_err(failed)?;
             if let Order::Compute { slots: Some(_), .. } = message.0 {
@@ -136,6 +139,7 @@ fn serve_round(
 
 /// Reports the last order done, and waits for the next.
 fn reply(channel: &Channel) -> io::Result<Message> {
-    channel.send(&Reply::Done, &[])?;
+    let spans = journal::take();
+    channel.send(&if spans.is_empty() { Reply::Done } else { Reply::Traced(spans) }, &[])?;
     channel.receive()
 }

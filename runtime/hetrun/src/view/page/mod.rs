@@ -1,0 +1,48 @@
+//! `hetrun report`: one run as a page of HTML that needs no other file and no script.
+
+mod costs;
+mod from_events;
+mod html;
+mod lanes;
+mod read;
+mod run;
+mod sections;
+mod verdict;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use super::console;
+use crate::{Error, OutputFile, RunOptions};
+
+/// Draws a run as a page of HTML: its timeline, devices and faults, and what limited it
+#[derive(Clone, Debug, clap::Args)]
+pub struct PageOptions {
+    /// What --report, --trace or --events wrote, or a run in the history folder
+    file: PathBuf,
+
+    /// The page to write [default: FILE, ending in .html]
+    #[arg(short, long, value_name = "F.html")]
+    output: Option<PathBuf>,
+}
+
+/// Here `--events` names a log to read, for a report that has no timeline of its own.
+pub(crate) fn write(page: &PageOptions, options: &RunOptions) -> Result<(), Error> {
+    let mut run = read::run(&page.file)?;
+    if let Some(path) = &options.events {
+        read::add_log(&mut run, path)?;
+    }
+    let path = page.output.clone().unwrap_or_else(|| page.file.with_extension("html"));
+    let file = OutputFile::new(&path)?;
+    if options.events.iter().chain([&page.file]).any(|input| file.collides_with(input)) {
+        let path = path.display();
+        return Err(Error::input(format!("the page would replace {path}; name another with -o")));
+    }
+    let verdict = verdict::judge(&run);
+    file.write(|file| file.write_all(sections::page(&run, &verdict).as_bytes()))?;
+    if !options.quiet {
+        let summary = format!("{} {}", verdict.finding, verdict.advice);
+        console::notice(&format!("{}\nwrote {}", html::printable(&summary), path.display()));
+    }
+    Ok(())
+}
