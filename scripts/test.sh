@@ -12,6 +12,7 @@ need_build_tools
 compgen -G '/etc/OpenCL/vendors/*.icd' >/dev/null || apt_install pocl-opencl-icd || true
 has apbs || apt_install apbs || true
 [ "$(id -u)" != 0 ] || need_scheduler || true
+has chromium-headless-shell || has chromium || apt_install chromium-headless-shell || true
 has ip || apt_install iproute2 || true
 for tool in g++ gfortran cmake make pkg-config git groff; do has $tool || apt_install ${tool/groff/groff-base} || true; done
 /usr/bin/python3 -c 'import torch' 2>/dev/null || apt_install python3-torch || true
