@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import balance
+import brain
 import ep
 import gpt2
 import kirchhoff
@@ -38,6 +39,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "plan-gpt2": plan.run_gpt2,
     "warm-start": warm_start.run,
     "history": warm_start.run_history,
+    "brain": brain.run,
+    "scaling": brain.run_scaling,
 }
 
 

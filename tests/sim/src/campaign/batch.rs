@@ -87,7 +87,8 @@ fn guess(job: &Job, compute_s: f64) -> Request {
 }
 
 /// Also returns the time of the probe, if the history has not timed all kinds of the job's devices.
-fn plan(job: &Job, history: &mut Vec<Sample>) -> (Request, f64) {
+/// As in `hetrun plan`, the probe is not kept.
+fn plan(job: &Job, history: &[Sample]) -> (Request, f64) {
     let predict = |history: &[Sample]| {
         let latest = &history[history.len().saturating_sub(HISTORY_RUNS)..];
         Model::fit(latest).predict(&job.size, &job.allocation)
@@ -95,8 +96,8 @@ fn plan(job: &Job, history: &mut Vec<Sample>) -> (Request, f64) {
     let mut probe_s = 0.0;
     let prediction = predict(history).unwrap_or_else(|| {
         probe_s = job.start_s(1) + PROBE_S;
-        history.push(record(job, 1, 0.0..PROBE_S, false));
-        predict(history).expect("the probe has timed the job's devices")
+        let probe = record(job, 1, 0.0..PROBE_S, false);
+        predict(&[history, &[probe]].concat()).expect("the probe has timed the job's devices")
     });
     let offer = Offer::new(job.allocation, prediction, GPU_COST_CORES);
     (Request { walltime_s: offer.walltime_s(), memory_bytes: offer.memory_bytes() }, probe_s)
@@ -185,7 +186,7 @@ fn ask_guard(job: &Job, limit_bytes: f64) -> f64 {
     let mut guard = Guard::new(job.allocation.devices(), false);
     let reading = Reading { limit_bytes, used_bytes: limit_bytes / 2.0, ..Reading::default() };
     let kill = |_| match guard.after_kill(&reading)? {
-        Remedy::AskForMore(shortage) => shortage.needed_bytes(job.work_s),
+        Remedy::AskForMore(shortage) => shortage.needed_bytes(f64::INFINITY),
         _ => None,
     };
     (0..2).find_map(kill).expect("two kills have been charged for") as f64

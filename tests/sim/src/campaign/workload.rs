@@ -1,4 +1,5 @@
-//! The jobs and their nodes as they truly are. The brain sees none of this but a job's size.
+//! The jobs and their nodes as they truly are. Of a job that has not run, the brain sees only its
+//! app, its size and its counts of nodes and devices.
 
 use std::f64::consts::TAU;
 
