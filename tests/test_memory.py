@@ -5,7 +5,9 @@ import uuid
 from pathlib import Path
 
 import pytest
+from gpt2 import result
 from harness import require, wait_for
+from test_gpt2 import published
 
 MIB = 1 << 20
 WATCHED = ["--events", "events.jsonl", "--report", "report.json"]
@@ -137,6 +139,18 @@ def test_a_job_that_needs_more_saves_and_says_how_much(cgroup, run_once, growth,
     run_once.triangle(*options, *growth, prefix=cgroup.enter)
     assert (run_once.json("report.json")["resumed_share"] > 0) == (kills == 0)
     assert "needs_memory_bytes" not in run_once.json("saved/status.json")
+
+
+def test_a_model_that_fits_once_but_not_twice_is_offloaded(cgroup, run_once):
+    """Its weights are 328 MB, and each worker sees the whole group free when it starts."""
+    arguments, expected = published("distilbert/distilgpt2")
+    loss = expected["score"]["distilgpt2"]["loss"]
+    cgroup.set_limit(600 * MIB)
+    devices = ["--devices=cpu:1,cpu:1", "--weights=1,1", "--micro-batch-size=1"]
+    run_once("gpt2", "score", *arguments, *devices, prefix=cgroup.enter)
+    assert cgroup.kills() == 0
+    assert all(device["offload"] for device in run_once.json("report.json")["devices"])
+    assert result(run_once)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_a_stated_limit_is_checked_before_the_work_starts(run_once):

@@ -77,6 +77,8 @@ pub(crate) struct Gauges {
     pub(crate) progress: Progress,
     /// Whether the signal that the worker is dying of was sent by another process.
     pub(crate) was_signalled: AtomicBool,
+    /// Whether its kernel is a model, which could offload.
+    pub(crate) has_layers: AtomicBool,
 }
 
 /// A mapping of [`Gauges`].

@@ -136,7 +136,8 @@ struct Scratch {
 pub struct Guard {
     /// The job's workers on this node, which all draw on the same room.
     workers: f64,
-    can_offload: bool,
+    /// None until a worker has shown that it has layers. There is one try.
+    can_offload: Option<bool>,
     life: Life,
     /// What workers keep of each unit, and how often one has grown after its first order.
     kept_bytes_per_unit: f64,
@@ -153,8 +154,20 @@ pub struct Guard {
 
 impl Guard {
     /// For one of so many `workers` on a node.
-    pub fn new(workers: usize, can_offload: bool) -> Self {
-        Self { workers: workers.max(1) as f64, can_offload, ..Self::default() }
+    pub fn new(workers: usize) -> Self {
+        Self { workers: workers.max(1) as f64, ..Self::default() }
+    }
+
+    /// The worker computes a model whose layers it could offload.
+    pub fn handle_layers(&mut self) {
+        self.can_offload.get_or_insert(true);
+    }
+
+    /// One worker's part of the room that the rest of the node leaves.
+    pub fn share_bytes(&self, reading: &Reading) -> u64 {
+        let without =
+            Reading { used_bytes: reading.used_bytes - reading.workers_bytes, ..*reading };
+        (without.room_bytes() / self.workers) as u64
     }
 
     /// A new worker is starting.
@@ -248,7 +261,7 @@ impl Guard {
 
     /// The kernel has killed the worker for memory. While its orders can shrink, the master sees to that.
     pub fn after_kill(&mut self, reading: &Reading) -> Option<Remedy> {
-        if self.order_units > 1 && !self.can_offload {
+        if self.order_units > 1 && self.can_offload != Some(true) {
             return None;
         }
         self.strikes += 1;
@@ -306,12 +319,10 @@ impl Guard {
         self.offload(reading).or(is_hopeless.then(|| ask_for_more(reading, None)))
     }
 
-    /// Half of the worker's part of the room goes to its layers. There is one such try.
+    /// Half of the worker's share goes to its layers.
     fn offload(&mut self, reading: &Reading) -> Option<Remedy> {
-        let without =
-            Reading { used_bytes: reading.used_bytes - reading.workers_bytes, ..*reading };
-        let budget = without.room_bytes() / (2.0 * self.workers);
-        std::mem::take(&mut self.can_offload).then_some(Remedy::Offload(budget as u64))
+        let is_untried = std::mem::take(self.can_offload.as_mut()?);
+        is_untried.then(|| Remedy::Offload(self.share_bytes(reading) / 2))
     }
 }
 
@@ -357,7 +368,7 @@ mod tests {
         steady: u64,
         memory: impl Fn(u64, u64) -> (f64, f64),
     ) -> (f64, Vec<Remedy>, u64) {
-        let (mut guard, mut remedies) = (Guard::new(1, false), Vec::new());
+        let (mut guard, mut remedies) = (Guard::new(1), Vec::new());
         let (mut peak, mut own_peak, mut done, mut grant, mut units) = (0.0, 0.0, 0, 1, 0);
         for order in 0..2000 {
             let now_s = f64::from(order);
@@ -415,7 +426,7 @@ mod tests {
     #[test]
     fn an_order_that_cannot_end_is_given_up_in_time() {
         let watch = |bytes_in_all: f64| {
-            let mut guard = Guard::new(1, false);
+            let mut guard = Guard::new(1);
             guard.handle_order(1000);
             let look = |step: u32| {
                 let part = f64::from(step) / 40.0;
@@ -432,17 +443,20 @@ mod tests {
     #[test]
     fn a_worker_that_never_fits_is_offloaded_before_more_is_asked_for() {
         let empty = reading(0.1 * LIMIT, 0.0, 0.0);
-        let mut guard = Guard::new(2, true);
+        let mut guard = Guard::new(2);
+        assert_eq!(guard.share_bytes(&reading(0.1 * LIMIT, 0.3 * LIMIT, 0.0)), 400_000_000);
+        guard.handle_layers();
         assert_eq!(guard.after_kill(&empty), Some(Remedy::Offload(200_000_000)));
+        guard.handle_layers();
         let Some(Remedy::AskForMore(shortage)) = guard.after_kill(&empty) else { panic!() };
         assert_eq!(shortage.needed_bytes(1.0), Some(2_000_000_000));
-        assert_eq!(Guard::new(2, false).after_kill(&empty), None);
+        assert_eq!(Guard::new(2).after_kill(&empty), None);
     }
 
     #[test]
     fn only_a_lasting_rise_of_the_rest_of_the_node_asks_for_more() {
         let first_alarm = |others: &dyn Fn(f64) -> f64| {
-            let mut guard = Guard::new(1, false);
+            let mut guard = Guard::new(1);
             (0..2000).map(|look| f64::from(look) / 10.0).find_map(|now_s| {
                 Some((now_s, guard.outlook(now_s, &reading(others(now_s), 0.0, 0.0), 3.0)?))
             })

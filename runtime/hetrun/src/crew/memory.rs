@@ -52,39 +52,29 @@ pub(super) struct Watch {
 
 impl Watch {
     /// None if the user wants none.
-    pub(super) fn new(
-        limit: MemoryLimit,
-        neighbours: &Neighbours,
-        can_offload: bool,
-    ) -> Option<Self> {
-        let job_limit_bytes = match limit {
-            MemoryLimit::Off => return None,
-            MemoryLimit::Bytes(bytes) => Some(bytes),
-            MemoryLimit::Auto => slurm_limit_bytes(|name| env::var(name).ok()),
-        };
-        Some(Self {
-            guard: Guard::new(neighbours.devices, can_offload),
+    pub(super) fn new(limit: MemoryLimit, neighbours: &Neighbours) -> Option<Self> {
+        (!matches!(limit, MemoryLimit::Off)).then(|| Self {
+            guard: Guard::new(neighbours.devices),
             limits: Limits::find(Path::new("/")),
-            job_limit_bytes,
+            job_limit_bytes: limit.stated_bytes(),
             neighbours: neighbours.clone(),
             rested: (0, 0),
         })
     }
 
+    /// What a worker may take, as things are on the node.
+    pub(super) fn share_bytes(&self) -> Option<u64> {
+        Some(self.guard.share_bytes(&self.read_node()?.1))
+    }
+
     /// Looks at the worker with this `pid`, if it is time.
     pub(super) fn look(&mut self, now_s: f64, pid: u32, moment: Moment) -> Vec<Alarm> {
         let is_due = self.guard.is_due(now_s) || matches!(moment, Moment::Killed);
-        let Some((usage, workers_bytes)) = is_due.then(|| self.read_node()).flatten() else {
+        let Some((usage, node)) = is_due.then(|| self.read_node()).flatten() else {
             return Vec::new();
         };
         let own = Resident::of(pid);
-        let mut reading = Reading {
-            limit_bytes: usage.limit_bytes as f64,
-            used_bytes: usage.used_bytes as f64,
-            workers_bytes: workers_bytes as f64,
-            worker_bytes: own.private as f64,
-            freed_bytes: 0.0,
-        };
+        let mut reading = Reading { worker_bytes: own.private as f64, ..node };
         let remedy = match moment {
             Moment::Idle(next_units) => {
                 let (earlier_pid, peak) = std::mem::replace(&mut self.rested, (pid, own.peak));
@@ -101,8 +91,8 @@ impl Watch {
         remedy.into_iter().chain(outlook).map(alarm).collect()
     }
 
-    /// The tightest limit, and what all the job's workers on the node hold.
-    fn read_node(&self) -> Option<(Usage, u64)> {
+    /// The tightest limit, and a reading against it that is of no one worker.
+    fn read_node(&self) -> Option<(Usage, Reading)> {
         let held = |pid: u32| {
             let Resident { private, shared, .. } = Resident::of(pid);
             private + shared
@@ -112,13 +102,27 @@ impl Watch {
             children.unwrap_or_default().split_whitespace().flat_map(str::parse).map(held).sum()
         };
         let ranks = &self.neighbours.ranks;
-        let workers_bytes = ranks.iter().map(workers_of).sum();
+        let workers_bytes: u64 = ranks.iter().map(workers_of).sum();
         let job = self.job_limit_bytes.map(|limit_bytes| {
             let used_bytes = workers_bytes + ranks.iter().copied().map(held).sum::<u64>();
             Usage { limit_bytes, used_bytes, is_machine: false }
         });
         let tightest = self.limits.tightest().into_iter().chain(job);
-        Some((tightest.min_by_key(Usage::headroom_bytes)?, workers_bytes))
+        let usage = tightest.min_by_key(Usage::headroom_bytes)?;
+        let [limit_bytes, used_bytes, workers_bytes] =
+            [usage.limit_bytes, usage.used_bytes, workers_bytes].map(|bytes| bytes as f64);
+        Some((usage, Reading { limit_bytes, used_bytes, workers_bytes, ..Reading::default() }))
+    }
+}
+
+impl MemoryLimit {
+    /// What the user or Slurm allows the job on this node, whether or not a cgroup enforces it.
+    pub(crate) fn stated_bytes(self) -> Option<u64> {
+        match self {
+            Self::Off => None,
+            Self::Bytes(bytes) => Some(bytes),
+            Self::Auto => slurm_limit_bytes(|name| env::var(name).ok()),
+        }
     }
 }
 

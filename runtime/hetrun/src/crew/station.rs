@@ -70,7 +70,7 @@ pub(super) struct Station {
 impl Station {
     pub(super) fn new(
         id: DeviceId,
-        spec: DeviceSpec,
+        mut spec: DeviceSpec,
         context: &Context<'_>,
     ) -> Result<Self, Error> {
         let no_memory = cannot("create shared memory");
@@ -88,10 +88,14 @@ impl Station {
         };
         let watch = match &context.workers {
             Workers::Processes { neighbours, .. } => {
-                Watch::new(context.options.memory_limit, neighbours, false)
+                Watch::new(context.options.memory_limit, neighbours)
             }
             Workers::Threads(_) => None,
         };
+        // A worker sees what is free, but neither the others that are starting nor a stated limit.
+        // A GPU's layers are not in the node's memory.
+        let on_cpu = watch.as_ref().filter(|_| spec.gpu.is_none());
+        spec.memory_budget_bytes = on_cpu.and_then(Watch::share_bytes);
         Ok(Self {
             id,
             agent: Agent::new(0.0, hand_over_s, supervision),
@@ -165,9 +169,15 @@ impl Station {
         let Some(watch) = &mut self.watch else {
             return;
         };
+        if self.spec.gpu.is_none() && self.gauges.has_layers.load(Relaxed) {
+            watch.guard.handle_layers();
+        }
         let alarms = watch.look(now_s, pid, moment);
         self.agent.limit_orders(watch.guard.most_units());
         for alarm in alarms {
+            if let Remedy::Offload(bytes) = alarm.remedy {
+                self.spec.memory_budget_bytes = Some(bytes);
+            }
             match (alarm.remedy, moment) {
                 (Remedy::Shrink(_), _) | (_, Moment::Killed) => {}
                 (Remedy::AskForMore(shortage), _) if !shortage.is_of_workers() => {}

@@ -5,7 +5,7 @@ use hetrun_core::{Layout, Partition, Schedule, Shape};
 
 use super::cluster::Cluster;
 use crate::checkpoint::Axis;
-use crate::options::{MemoryLimit, ScheduleName};
+use crate::options::ScheduleName;
 use crate::view::format;
 use crate::{Error, Job, RunOptions};
 
@@ -51,12 +51,18 @@ pub(crate) fn needs_disk(job: &Job, options: &RunOptions, cluster: &Cluster) -> 
         let needed = store.bytes() as f64
             + on_host.len() as f64 * (2.0 * sum_bytes + store.shared_bytes() as f64)
             + if cluster.hosts.len() > 1 { sum_bytes } else { 0.0 };
-        let free = cluster.hosts[on_host[0].host].node.memory_bytes.map(|bytes| bytes as f64);
+        let free = within_limit(cluster.hosts[on_host[0].host].node.memory_bytes, options);
+        let free = free.map(|bytes| bytes as f64);
         let budget =
             settings.budget_bytes.filter(|_| cpus > 0).map(|bytes| bytes as f64 * cpus as f64);
         let is_tight = free.into_iter().chain(budget).any(|bytes| needed > AUTOMATIC_PART * bytes);
         is_tight || (cpus > 0 && settings.is_forced)
     })
+}
+
+/// The less of a node's `free` memory and the job's stated limit.
+fn within_limit(free: Option<u64>, options: &RunOptions) -> Option<u64> {
+    free.into_iter().chain(options.memory_limit.stated_bytes()).min()
 }
 
 /// A checkpoint that has begun along one `axis` must go on along it.
@@ -155,10 +161,8 @@ fn check_memory(
         }
         needed += input_bytes as u128 * host.device_ranks().len().min(on_host.len()) as u128;
         // The job that this one replaces still holds memory, which it will have freed by then.
-        let mut free = host.node.memory_bytes.filter(|_| !options.takes_over()).unwrap_or(u64::MAX);
-        if let MemoryLimit::Bytes(limit) = options.memory_limit {
-            free = free.min(limit);
-        }
+        let free = host.node.memory_bytes.filter(|_| !options.takes_over());
+        let free = within_limit(free, options).unwrap_or(u64::MAX);
         if needed > free.into() || outputs > OUTPUTS_MAX {
             return Err(Error::input(format!(
                 "{} needs {} of memory on {}, which has {} free",

@@ -96,6 +96,7 @@ impl Worker {
             false => failed(error),
         };
         let mut kernel = app.kernel(&input).map_err(refuse)?;
+        gauges.has_layers.store(kernel.model().is_some(), Relaxed);
         // Neither is dropped: a GPU driver could hang, and the rank must hear the cause first.
         let device = Box::leak(match kernel.model() {
             Some(_) => serve::open_for_model(spec, options, topology, (input_file, store.first()))?,

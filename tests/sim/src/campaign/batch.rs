@@ -183,7 +183,7 @@ fn resubmit(job: &Job, mut request: Request, history: &mut Vec<Sample>) -> Fate 
 
 /// Has the kernel kill starting workers until their guard says what to ask for.
 fn ask_guard(job: &Job, limit_bytes: f64) -> f64 {
-    let mut guard = Guard::new(job.allocation.devices(), false);
+    let mut guard = Guard::new(job.allocation.devices());
     let reading = Reading { limit_bytes, used_bytes: limit_bytes / 2.0, ..Reading::default() };
     let kill = |_| match guard.after_kill(&reading)? {
         Remedy::AskForMore(shortage) => shortage.needed_bytes(f64::INFINITY),
