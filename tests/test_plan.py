@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from gpt2 import OFFLOAD
 from harness import BUILDS
 from reference import random_atoms, write_pqr
 
@@ -193,3 +194,19 @@ def test_the_probe_of_a_long_job_is_short_and_only_its_own_kernel_counts(run_onc
 def test_bad_usage(run_once, words, cause):
     assert cause in run_once("plan", *words, code=2).error()
     assert not list(run_once.folder.iterdir())
+
+
+def test_gpt2_is_planned_from_runs_of_its_own_task_context_and_offload(run_once, tiny):
+    def basis(job):
+        found, stderr = plan(run_once, "--", *job, *ONE)
+        assert "converges" not in stderr
+        return found["runs"], found["probed"], found["rounds"]
+
+    assert basis(tiny.train("--steps=3")) == (0, True, 3) and basis(tiny.score()) == (0, True, 1)
+    assert not list(run_once.folder.iterdir())
+    run_once(*tiny.score(*ONE, "--history=past"))
+    assert basis(tiny.score()) == (1, False, 1)
+    for other in [tiny.score(context=24), tiny.score(OFFLOAD), tiny.train("--steps=1")]:
+        assert basis(other) == (0, True, 1)
+    run_once(*tiny.train("--steps=2", *ONE, "--history=past"))
+    assert basis(tiny.train("--steps=7")) == (1, False, 7)

@@ -108,6 +108,9 @@ impl Common {
         let job = job.file(&self.text);
         let job = folder.files().fold(job, |job, path| job.file(&path));
         let job = job.parameter("the model", folder.sizes).parameter("--context", self.context);
+        let job = job.variant(folder.sizes).variant(format!("--context {}", self.context));
+        let stated = self.micro_batch_size.map(|size| format!("--micro-batch-size {size}"));
+        let job = stated.into_iter().fold(job, Job::variant);
         // Only then do the bits depend on it.
         if options.is_reproducible() {
             job.parameter("--micro-batch-size", micro_batch)

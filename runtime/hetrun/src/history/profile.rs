@@ -32,6 +32,9 @@ pub(crate) struct Subject {
     pub(crate) rounds_max: u32,
     pub(crate) copied_bytes: u64,
     pub(crate) mapped_bytes: u64,
+    /// Of the weights and the optimiser's state, in a job that trains a model.
+    #[serde(default)]
+    pub(crate) store_bytes: u64,
     #[serde(with = "PartitionName")]
     pub(crate) partition: Partition,
     pub(crate) reproducible: bool,
@@ -55,9 +58,14 @@ impl Subject {
             Input::Bytes(_) => 0,
         };
         let shortened = |(name, value): (&String, &String)| (name.clone(), shorten(value));
+        // Offload changes the rate, and the memory many times over.
+        let offload = options.offload.settings();
+        let mut variant = job.variant.clone();
+        variant.extend(offload.is_forced.then(|| "--enable-tensor-offload".into()));
+        variant.extend(offload.budget_bytes.map(|bytes| format!("--device-memory {bytes}")));
         Self {
             app: app.into(),
-            variant: job.variant.clone(),
+            variant,
             parameters: job.parameters.iter().map(shortened).collect(),
             formats: extensions.map(|name| name.to_string_lossy().to_lowercase()).collect(),
             items: layout.shape.items as u64,
@@ -65,10 +73,16 @@ impl Subject {
             rounds_max: job.rounds,
             copied_bytes: job.input.memory_bytes() as u64,
             mapped_bytes,
+            store_bytes: job.store.map_or(0, |size| size.bytes() as u64),
             partition: layout.partition,
             reproducible: layout.reproducible,
             checkpointed: options.checkpoint.is_some(),
         }
+    }
+
+    /// Whether a checkpoint would hold its sums, which takes a copy of them. A store is saved instead.
+    pub(crate) fn saves_sums(&self) -> bool {
+        self.store_bytes == 0
     }
 
     /// With so many `rounds`.
@@ -78,7 +92,7 @@ impl Subject {
             copied_bytes: self.copied_bytes as f64,
             mapped_bytes: self.mapped_bytes as f64,
             partition: self.partition,
-            is_saved: self.checkpointed,
+            is_saved: self.checkpointed && self.saves_sums(),
             ..Size::new(self.items as f64, self.outputs as f64)
         }
     }

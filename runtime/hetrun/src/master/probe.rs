@@ -20,6 +20,8 @@ use crate::{Error, Job, Round, RunOptions, Store};
 
 /// Each device is timed for this long.
 const BUSY_S: f64 = 1.5;
+/// In training, the first pass is far slower than the rest, and only later ones touch all the sums.
+const TRAINING_BUSY_S: f64 = 15.0;
 /// Short rounds are repeated for this long.
 const REPEAT_S: f64 = 0.5;
 /// A device that has shown nothing by then is passed over.
@@ -49,7 +51,9 @@ pub(crate) fn run(
     let moments = Moments { started: *started, reduced: reduced? };
     dismissed?;
     let mut profile = Profile::measure(subject, &lead, moments, &Ok(Some(super::Stop::Pause)));
-    profile.peak_memory_bytes = Some(lead.footprints.peak_bytes(hellos));
+    // The optimiser has taken no step.
+    let untouched_bytes = store.as_deref().map_or(0, Store::untouched_bytes);
+    profile.peak_memory_bytes = Some(lead.footprints.peak_bytes(hellos) + untouched_bytes);
     Ok(profile)
 }
 
@@ -59,8 +63,12 @@ fn repeat(
     job: &Job,
     deadline: &Deadline,
 ) -> Result<Option<Instant>, Halt> {
+    let busy_s = if job.store.is_some() { TRAINING_BUSY_S } else { BUSY_S };
+    // Part of a model's pass shows neither its rate nor its memory, since its layers differ.
+    let pass = job.shape.pass_items as f64 / job.shape.items as f64;
+    let rounds = if job.shape.pass_items > 1 { 0.999 * pass } else { 0.0 };
     let is_enough = |lead: &Lead<'_, '_>| {
-        let is_timed = |id| lead.busy_s(id) >= BUSY_S && lead.computed_rounds(id) > 0.0;
+        let is_timed = |id| lead.busy_s(id) >= busy_s && lead.computed_rounds(id) > rounds;
         (0..lead.records.len()).all(|id| is_timed(id) || lead.is_retired(id))
             || lead.started.elapsed().as_secs_f64() > PATIENCE_S
     };

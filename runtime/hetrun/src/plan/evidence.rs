@@ -156,7 +156,10 @@ impl Evidence {
     /// What the user should know about the evidence.
     pub(super) fn notes(&self) -> Vec<String> {
         let (mut notes, most) = (Vec::new(), self.subject.rounds_max);
-        if most > 1 && self.past_rounds().is_empty() {
+        if self.subject.store_bytes > 0 {
+            let is_untimed = self.similar.is_empty();
+            notes.extend(is_untimed.then(|| "a probe does not time the optimiser's steps".into()));
+        } else if most > 1 && self.past_rounds().is_empty() {
             notes.push(format!(
                 "the time is for all {most} rounds; a job that converges ends sooner"
             ));

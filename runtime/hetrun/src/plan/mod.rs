@@ -184,7 +184,7 @@ fn make(
             && (on.nodes * on.devices() > 1 || on.gpus > 0)
             && 3.0 * 8.0 * size.outputs < free_bytes;
         let partition = if takes_copies { Partition::Both } else { size.partition };
-        Size { is_saved: true, partition, ..size }
+        Size { is_saved: subject.saves_sums(), partition, ..size }
     };
     let kinds = menu::node_kinds(evidence.all_runs(), (&node, &devices), &options.devices);
     let all = menu::offers(&kinds, evidence, in_batch, wishes, &options.devices);

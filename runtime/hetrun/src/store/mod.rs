@@ -7,7 +7,7 @@ mod mirror;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
@@ -110,6 +110,13 @@ impl Store {
             };
             own.iter().zip(places).try_for_each(write).map_err(cannot("write the job's store"))
         })
+    }
+
+    /// The memory that it has yet to take, since values that are still zero take none.
+    pub(crate) fn untouched_bytes(&self) -> u64 {
+        let is_in_memory = self.map.lock().unwrap_or_else(PoisonError::into_inner).is_some();
+        let facts = self.file.metadata().ok().filter(|_| is_in_memory);
+        facts.map_or(0, |facts| facts.len().saturating_sub(512 * facts.blocks()))
     }
 
     /// Whether it has been changed since the last call.
