@@ -1,16 +1,15 @@
 """How well `hetrun plan` predicts untried sizes after five runs."""
 
 import json
-import os
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 from common import HETRUN, ROOT, WORK, Bench, report, timed
+from huggingface_hub import snapshot_download
 from overhead import peak_bytes
 
 HISTORY = WORK / "history"
@@ -91,15 +90,16 @@ def run(bench: Bench) -> None:
 
 
 def run_gpt2(bench: Bench) -> None:
-    model = os.environ.get("HETRUN_BENCH_MODEL")
     source = ROOT.parent / "shared/data/lm/text.txt"
-    if not model or not source.exists():
-        bench.show("gpt2 score", f"skipped: it needs {source}, and a model in HETRUN_BENCH_MODEL")
+    if not source.exists():
+        bench.show("gpt2 score", f"skipped: it needs {source}")
         return
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    model = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
 
     def score(words: int) -> list[str]:
         (WORK / "text.txt").write_text(" ".join((source.read_text().split() * 100)[:words]))
-        return ["gpt2", "score", "--model", str(Path(model).resolve()), "--text", "text.txt"]
+        return ["gpt2", "score", "--model", model, "--text", "text.txt"]
 
     tried = [(400,), (1000,), (600,), (1200,), (800,)]
     trial(bench, "gpt2 score", score, tried, [(1800,), (2400,), (3600,), (4800,)])
