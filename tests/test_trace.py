@@ -154,6 +154,18 @@ def test_a_job_that_stops_or_fails_leaves_its_trace(run):
     assert len(trace.find("failure")) == sum(len(it["failures"]) for it in report["devices"]) > 0
 
 
+def test_a_silent_rank_does_not_cost_the_trace(run_once):
+    run = run_once
+    options = [*TWO, *FILES, "--events", "events.jsonl", "--heartbeat-timeout", "2"]
+    job = run.start_triangle("--item-ms", "20", *options, ranks=3)
+    run.await_progress(0.05, job)
+    job.signal(run.events("rank_started")[2]["pid"], signal.SIGSTOP)
+    job.finish(None)
+    trace = Trace(run.folder / "trace.json")
+    assert "nothing was heard from rank 2" in trace.about["report"]["cause"]
+    assert trace.find("chunk", 0)
+
+
 def test_hosts_with_other_clocks_are_aligned(run, network):
     has_time = subprocess.run(["unshare", "--time", "--monotonic", "1", "true"]).returncode == 0
     require(has_time, "a kernel with time namespaces")
@@ -244,7 +256,7 @@ def test_the_copies_of_a_gpu_lie_in_the_orders_that_made_them(run_once, device):
     assert len({it.start for it in trace.find("upload")}) == len(trace.find("upload")) > 1
 
 
-@pytest.mark.parametrize("device", ["cpu", "opencl"], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "stand_in"], indirect=True)
 def test_the_copies_of_layers_are_those_that_the_report_counts(run_once, tiny, device):
     job = tiny.train("--steps=2", "--global-batch-size=2", "--enable-tensor-offload", device[0])
     run_once(*job, "--trace", "trace.json", env=device[1])
