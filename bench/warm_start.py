@@ -44,7 +44,7 @@ def run(bench: Bench) -> None:
     first_round_s([], "--schedule", "learned", *KEEP)
     options = {"warm": ["--schedule", "learned", *KEEP], "cold": ["--schedule", "learned"]}
     # The best split is searched for, since a stopped process loses a little more than its time.
-    splits = {f"1 to {SPEED * near:.3f}": SPEED * near for near in [0.7, 0.8, 0.9, 1.0]}
+    splits = {f"1 to {SPEED * near:.3f}": SPEED * near for near in [0.9, 1.0, 1.1]}
     options |= {name: ["--weights", f"1,{weight}"] for name, weight in splits.items()}
     shares: dict[str, list[float]] = {name: [] for name in options}
     trials = {name: partial(first_round_s, shares[name], *own) for name, own in options.items()}
