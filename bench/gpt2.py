@@ -16,8 +16,8 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 OFFLOAD = "--enable-tensor-offload"
-# The peers' fastest numbers of windows at once, of 2, 4, 8 and 32.
-AT_ONCE = {"score": 8, "accelerate": 8, "train": 8}
+# The peers' fastest number of windows at once, of 2, 4, 8 and 16.
+AT_ONCE = 4
 REPEATS_MAX = 3
 
 
@@ -93,7 +93,7 @@ def ours(task: str, path: str, *options: str, is_cold: bool = False) -> Run:
 
 def theirs(task: str, path: str) -> Run:
     script = str(ROOT / "bench" / "peers" / "gpt2_torch.py")
-    watched = watch([sys.executable, script, task, str(model()), path, str(AT_ONCE[task])])
+    watched = watch([sys.executable, script, task, str(model()), path, str(AT_ONCE)])
     result = json.loads((WORK / "log.txt").read_text().splitlines()[-1])
     return Run(result["loss"], result["seconds"], *watched)
 
