@@ -72,7 +72,15 @@ def test_a_cpu_and_opencl_train_a_model_that_transformers_loads(run, tiny, openc
     assert loss == pytest.approx(tiny.expected["trained"]["loss"], rel=1e-4)
 
 
-@on("cpu", "opencl", "with_cublas")
+def test_reproducible_bits_do_not_depend_on_cublas(run_once, tiny, with_cublas):
+    (run_once.folder / "short").write_text("abc ab")
+    job = tiny.score("--reproducible", "--devices=cuda:0", text="short")
+    run_once(*job, env={**with_cublas, "STAND_IN_LOG": "log"})
+    log = (run_once.folder / "log").read_text()
+    assert "hetrun_multiply" in log and "cublas" not in log
+
+
+@on("cpu", "opencl")
 def test_offload_changes_no_bit(run_once, tiny, device):
     job = tiny.train("--steps=2", "--global-batch-size=3", "--micro-batch-size=2", "--reproducible")
     run_once(*job, *device[0], env=device[1])

@@ -75,6 +75,15 @@ def test_bad_options(run_once, tiny, model):
     assert "the model that is being trained" in run_once(*job, code=2).error()
 
 
+def test_the_output_folder_is_the_models_alone(run_once, tiny, model):
+    assert "uses already" in run_once(*tiny.train("--steps=1", "--events=trained"), code=2).error()
+    assert "lower --lr" in run_once(*tiny.train("--steps=1", "--lr=1e38"), code=1).error()
+    assert not (run_once.folder / "trained" / "model.safetensors").exists()
+    (model / "tokenizer.json").rename(run_once.folder / "trained" / "tokenizer.json")
+    run_once(*tiny.train("--steps=1", model=model))
+    assert not (run_once.folder / "trained" / "tokenizer.json").exists()
+
+
 def test_nan_in_the_weights(run_once, tiny, model):
     replace_tensor("ln_f.bias", lambda it: {"ln_f.bias": it * np.nan})(model)
     for job in [tiny.score(model=model), tiny.train("--steps=2", model=model)]:

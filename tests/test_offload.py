@@ -46,6 +46,8 @@ def test_offload_switches_itself_on_for_a_small_gpu(run_once, tiny, with_cublas)
 
 def test_layers_come_on_their_own_stream_and_each_order_is_needed(run_once, tiny, with_cublas):
     steps = ["--steps=1", "--global-batch-size=1", "--devices=cuda:0", "--max-restarts=0"]
+    # The stand-in copies as late as it can, so only a lone slot shows a copy that comes too soon.
+    steps += ["--tensor-offload-num-prefetch-layers=0"]
     job, env = tiny.train(*steps, OFFLOAD, context=3), {**with_cublas, "STAND_IN_LOG": "log"}
     assert "cuBLAS" not in run_once(*job, env=env).stderr
     expected = result(run_once)
@@ -54,6 +56,9 @@ def test_layers_come_on_their_own_stream_and_each_order_is_needed(run_once, tiny
     computing = {call[1] for call in calls if call[0] in ["cuLaunchKernel", "cublasSgemm"]}
     assert len(computing) == len(copying - computing) == 1
     assert not any(call[0] == "spin" for call in calls)
+    # A host that ran far ahead would show no progress while it waited. A block has four products.
+    between_waits = " ".join(call[0] for call in calls).split("cuEventSynchronize")
+    assert between_waits[0].count("cublasSgemm") == 2 * 4
     orders = {
         call[-1].removeprefix("site="): call[1] for call in calls if call[0] == "cuStreamWaitEvent"
     }
@@ -118,12 +123,14 @@ def test_two_hosts_train_as_one(run, network, tiny):
 
 def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(run_once, tiny):
     # Each step makes the weights three times as large.
-    job = tiny.train("--steps=99", "--lr=1", "--weight-decay=4", "--global-batch-size=64", *SAVING)
+    job = tiny.train("--steps=60", "--lr=1", "--weight-decay=4", "--global-batch-size=64", *SAVING)
     message = run_once(*job, code=1).error()
     step = int(re.search(r"NaN or infinite in step (\d+); try a lower --lr", message)[1])
     assert step > 2 and not (run_once.folder / "trained").exists()
-    assert run_once(*job, code=1).error() == message
+    calmer = ["--lr=0" if word == "--lr=1" else word for word in job]
+    assert "had --lr 1 and" in run_once(*calmer).stderr
     assert 1 < run_once.events("generation_started")[-1]["round"] < step
+    assert len(result(run_once)["losses"]) == 60
 
 
 def test_the_example_checks_its_own_sum(run_once, opencl):
@@ -141,5 +148,5 @@ def test_the_stored_checkpoint_of_a_training_job_continues(run_once):
     run_once(*job)
     expected = result(run_once)["losses"]
     run_once(*job, *SAVING)
-    assert run_once.events("generation_started")[0]["round"] == 52
+    assert run_once.events("generation_started")[0]["round"] == 121
     assert result(run_once)["losses"] == pytest.approx(expected, rel=1e-3)

@@ -93,12 +93,14 @@ impl Step {
         weights.par_chunks_mut(PIECE_VALUES).enumerate().try_for_each(|(index, weights)| {
             let (first, count) = (first + index * PIECE_VALUES, weights.len());
             let (mut means, mut squares) = (vec![0.0; count], vec![0.0; count]);
-            let mut state = [weights, &mut means, &mut squares];
+            let mut state = [&mut *weights, &mut means, &mut squares];
             for (part, values) in state.iter_mut().enumerate() {
                 store_of(result).read(part * parameters + first, values)?;
             }
             with_gradient(result, (first, count), |gradient| self.apply(gradient, state))?;
-            Ok(())
+            let is_finite = weights.iter().all(|weight| weight.is_finite());
+            let cause = "the last step makes the weights NaN or infinite; try a lower --lr";
+            is_finite.then_some(()).ok_or_else(|| Error::failure(cause))
         })
     }
 }

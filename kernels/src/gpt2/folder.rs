@@ -155,9 +155,9 @@ impl Destination {
         Ok(Self { path, others, sizes: source.sizes })
     }
 
-    /// The files that it may write.
+    /// The folder, and the files that it may write.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        names().map(|name| self.path.join(name))
+        names().map(|name| self.path.join(name)).chain([self.path.clone()])
     }
 
     /// `weights` gives the parameters from one on.
@@ -178,6 +178,14 @@ impl Destination {
                 file.write_all(bytemuck::cast_slice(&segment))
             })
         })?;
+        // An earlier model's tokenizer would be taken for this one's.
+        for name in COMPANIONS.iter().filter(|name| self.others.iter().all(|own| own.0 != **name)) {
+            let path = self.path.join(name);
+            if path.symlink_metadata().is_ok() {
+                fs::remove_file(&path)
+                    .map_err(|cause| failed(cannot_write(&path, &cause.to_string())))?;
+            }
+        }
         self.others
             .iter()
             .try_for_each(|(name, bytes)| file(name)?.write(|file| file.write_all(bytes)))

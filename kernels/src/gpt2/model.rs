@@ -22,6 +22,8 @@ const NO_TARGET: f32 = -1.0;
 pub struct History {
     pub losses: Vec<f64>,
     pub grad_norms: Vec<f64>,
+    /// The latest step's `--lr` and `--clip-grad`, which may change when a job continues.
+    pub settings: Option<[f64; 2]>,
 }
 
 /// A round's state. Checkpoints hold it, so its encoding must not change.

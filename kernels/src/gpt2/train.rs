@@ -147,11 +147,9 @@ impl App for Train {
             .fingerprint(bytemuck::cast_slice(&context.tokens))
             .parameter("the weights' checksum", folder.checksum()?)
             .parameter("--steps", self.steps)
-            .parameter("--lr", self.lr)
             .parameter("--lr-decay-style", format!("{:?}", self.lr_decay_style).to_lowercase())
             .parameter("--lr-warmup-iters", self.lr_warmup_iters)
             .parameter("--weight-decay", self.weight_decay)
-            .parameter("--clip-grad", self.clip_grad)
             .note(format!("{}; {} windows of text", folder.sizes, context.tokens.len() / window));
         let job = context.destination.files().fold(job, |job, path| job.file(&path));
         Ok((self.common.describe(job, folder, windows, options), context))
@@ -191,6 +189,14 @@ impl App for Train {
         }
         context.history =
             Batch::decode(result.state).map_err(Error::failure)?.history.unwrap_or_default();
+        let settings = [self.lr, self.clip_grad];
+        if let Some([lr, clip]) =
+            context.history.settings.replace(settings).filter(|it| *it != settings)
+        {
+            eprintln!(
+                "warning: the checkpoint's steps before step {number} had --lr {lr} and --clip-grad {clip}"
+            );
+        }
         context.history.losses.push(loss);
         context.history.grad_norms.push(norm);
         let step = Step::new(number, self.rate(number), self.weight_decay, (norm, self.clip_grad));

@@ -145,9 +145,14 @@ impl Keeper {
         let store = self.store.clone();
         let spent = self.files[..self.files.len().saturating_sub(1)].to_vec();
         self.write = Some(std::thread::spawn(move || {
+            let remove_spent = || spent.iter().for_each(|path| drop(std::fs::remove_file(path)));
+            // A store is so large that the disk may have no room for a third.
+            if store.is_some() {
+                remove_spent();
+            }
             write(&path, job, &round, store.as_deref())
                 .map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
-            spent.iter().for_each(|path| drop(std::fs::remove_file(path)));
+            remove_spent();
             Ok((number, path))
         }));
     }

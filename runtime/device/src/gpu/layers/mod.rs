@@ -5,7 +5,7 @@
 //! compute            | layer 0       | layer 1         | layer 2 ...
 //! ```
 //!
-//! The host runs ahead, and events keep the order. Computing waits until its layer has arrived. A
+//! The host runs up to two layers ahead, and events keep the order. Computing waits until its layer has arrived. A
 //! copy waits until the layer before it in that buffer has been released. The host waits for the last
 //! transfer of a piece of pinned memory before it touches that again.
 
@@ -45,6 +45,8 @@ pub(super) struct GpuEngine<S: Streams> {
     streams: S,
     weights: SlowTier,
     pins_layers: bool,
+    /// A vendor's library rounds differently from one version to the next.
+    is_reproducible: bool,
 }
 
 /// All that goes with the buffers.
@@ -53,6 +55,8 @@ struct Memory<S: Streams> {
     /// By buffer, where they have not been waited for yet.
     arrived: HashMap<usize, S::Event>,
     released: HashMap<usize, S::Event>,
+    /// The ends of the layers that may still be computing, oldest first.
+    queued: VecDeque<S::Event>,
     /// The pinned copy of each layer that comes again, and whether that is up to date.
     layers: HashMap<usize, (Staging<S>, bool)>,
     /// For the other layers, in turn.
@@ -67,13 +71,14 @@ struct Memory<S: Streams> {
 
 impl<S: Streams> Memory<S> {
     fn new(buffer_values: Vec<usize>, saved_values: usize) -> Self {
-        let (arrived, released, layers, stages, uploads, downloads, copies, stalls) =
+        let (arrived, released, queued, layers, stages, uploads, downloads, copies, stalls) =
             Default::default();
         let saved = vec![0.0; saved_values];
         Self {
             buffer_values,
             arrived,
             released,
+            queued,
             layers,
             stages,
             uploads,
@@ -88,7 +93,7 @@ impl<S: Streams> Memory<S> {
 impl<S: Streams> GpuEngine<S> {
     pub(super) fn new(streams: S, weights: SlowTier, pins_layers: bool) -> Self {
         let (memory, stopwatch) = (Memory::new(Vec::new(), 0), Stopwatch::new());
-        Self { memory, stopwatch, streams, weights, pins_layers }
+        Self { memory, stopwatch, streams, weights, pins_layers, is_reproducible: false }
     }
 
     fn check(&self, tensor: Tensor) -> Result<Tensor, String> {
@@ -171,6 +176,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
     }
 
     fn load(&mut self, source: &str, layout: &Layout) -> Result<(), Refusal> {
+        self.is_reproducible = layout.reproducible;
         let own = include_str!("kernels.c");
         self.streams.load(&super::full_source(&format!("{own}\n#line 1\n{source}"), layout))
     }
@@ -235,6 +241,11 @@ impl<S: Streams> Engine for GpuEngine<S> {
     }
 
     fn acquire(&mut self, buffer: usize) -> Result<(), String> {
+        // One queued layer keeps the device busy. With more, progress would stand still while the
+        // host waited for them all, and the worker would be taken for hung.
+        while self.memory.queued.len() > 1 {
+            self.memory.queued.pop_front().map_or(Ok(()), |end| self.streams.wait(&end))?;
+        }
         if let Some(arrived) = self.memory.arrived.remove(&buffer) {
             let idle = self.streams.record(Stream::Compute)?;
             let lap = Lap::new(Activity::LayerWait, Stream::Compute, 0);
@@ -247,6 +258,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
 
     fn release(&mut self, buffer: usize) -> Result<(), String> {
         self.memory.released.insert(buffer, self.streams.record(Stream::Compute)?);
+        self.memory.queued.push_back(self.streams.record(Stream::Compute)?);
         Ok(())
     }
 
@@ -313,7 +325,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         [result, left.tensor, right.tensor]
             .into_iter()
             .try_for_each(|it| self.check(it).map(drop))?;
-        if self.streams.multiply(product)? {
+        if !self.is_reproducible && self.streams.multiply(product)? {
             return Ok(());
         }
         let sizes = [left.rows, right.columns, left.columns, adds.into()];
