@@ -22,6 +22,7 @@ mod meter;
 pub mod offload;
 pub mod recovery;
 mod schedule;
+mod stretch;
 pub mod timeline;
 
 use std::ops::Range;

@@ -16,6 +16,8 @@ pub struct ToAgent {
     pub round: u32,
     /// What it wants.
     pub directive: Directive,
+    /// The agent reports so many times less often, and asks so many times earlier.
+    pub stretch: f64,
 }
 
 /// What the master wants of an agent.

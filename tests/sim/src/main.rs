@@ -1,22 +1,50 @@
-//! `hetrun-sim uniform|log-uniform`: the figures of a simulated campaign, for `bench/brain.py`.
+//! Prints simulated figures for `bench/brain.py` and `bench/scale.py`, one `name: value` a line.
 
 use hetrun_core::brain::scaling::Reason;
 use hetrun_sim::campaign::{
     Fate, Job, Spread, Strategy, follow_deadline, quantile, submit_all, workload,
 };
+use hetrun_sim::{Device, Scenario};
 
+const USAGE: &str = "\
+usage: hetrun-sim uniform|log-uniform
+       hetrun-sim large MESSAGE_S DEVICES LENGTH_S [FAILURE_INTERVAL_S]
+       hetrun-sim equal MESSAGE_S DEVICES ITEMS ITEM_S";
 const JOBS: usize = 1000;
 const SEED: u64 = 0;
 
 fn main() {
-    let spread = match std::env::args().nth(1).as_deref() {
-        Some("uniform") => Spread::Uniform,
-        Some("log-uniform") => Spread::LogUniform,
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    let numbers: Option<Vec<f64>> = words.iter().skip(1).map(|word| word.parse().ok()).collect();
+    match (words.first().map(String::as_str), numbers.as_deref()) {
+        (Some("uniform"), _) => show_campaign(Spread::Uniform),
+        (Some("log-uniform"), _) => show_campaign(Spread::LogUniform),
+        (Some("large"), Some(&[message_s, devices, length_s, ref failure_interval_s @ ..])) => {
+            let failure_interval_s = failure_interval_s.first().copied();
+            show_job(
+                message_s,
+                Scenario::large(SEED, devices as usize, length_s, failure_interval_s),
+            );
+        }
+        (Some("equal"), Some(&[message_s, devices, items, item_s])) => {
+            let devices = vec![Device::steady(1.0 / item_s); devices as usize];
+            show_job(message_s, Scenario::new(items as u64, devices));
+        }
         _ => {
-            eprintln!("usage: hetrun-sim uniform|log-uniform");
+            eprintln!("{USAGE}");
             std::process::exit(2);
         }
-    };
+    }
+}
+
+fn show_job(message_s: f64, scenario: Scenario) {
+    let round = &Scenario { message_s, ..scenario }.run()[0];
+    println!("time_s: {}\nefficiency: {}", round.time_s, round.efficiency);
+    println!("messages: {}\nrecalls: {}", round.messages, round.recalls);
+    println!("failures: {}", round.failures.iter().sum::<u64>());
+}
+
+fn show_campaign(spread: Spread) {
     let jobs = workload(SEED, JOBS, spread);
     for strategy in [Strategy::Static, Strategy::Dynamic, Strategy::Rescue, Strategy::Brain] {
         show_batch(&jobs, strategy);

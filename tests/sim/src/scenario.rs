@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use hetrun_core::{Schedule, Supervision, Work};
+use hetrun_core::{Fault, Schedule, Supervision, Work};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::Faults;
 use crate::simulation::{Round, Simulation};
+use crate::{Faults, Mishap};
 
 /// A simulated device.
 #[derive(Clone, Debug)]
@@ -88,6 +88,8 @@ pub struct Scenario {
     pub history: Vec<Option<(f64, u64)>>,
     /// Each message takes a random time up to this.
     pub delay_max_s: f64,
+    /// The master's time for each message that it takes or sends. Others wait meanwhile.
+    pub message_s: f64,
     /// How workers are watched.
     pub supervision: Supervision,
     /// The time between checkpoints, if there are any.
@@ -109,6 +111,7 @@ impl Scenario {
             devices,
             history: Vec::new(),
             delay_max_s: 0.005,
+            message_s: 0.0,
             supervision: Supervision {
                 stall_timeout_s: Some(f64::INFINITY),
                 ..Supervision::default()
@@ -150,6 +153,41 @@ impl Scenario {
             checkpoint_s: Some(length_s * log_uniform(rng, 0.01..0.5)),
             faults: Faults::random(rng, units, length_s),
             ..Self::random_cluster(rng, units, count, length_s)
+        }
+    }
+
+    /// A job of about `length_s` on so many devices, whose rates spread 100:1 and drift by up to a
+    /// quarter. The faster half are like GPUs. If there is a `failure_interval_s`, a worker dies so
+    /// often.
+    pub fn large(seed: u64, count: usize, length_s: f64, failure_interval_s: Option<f64>) -> Self {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let devices = (0..count).map(|_| {
+            let rate = log_uniform(rng, 1e3..1e5);
+            let is_gpu = rate > 1e4;
+            Device {
+                rate,
+                drift: vec![(rng.random_range(0.0..length_s), rate * log_uniform(rng, 0.8..1.25))],
+                start_s: rng.random_range(0.01..if is_gpu { 2.0 } else { 0.1 }),
+                chunk_s: 2e-4,
+                hand_over_s: if is_gpu { 0.03 } else { 1e-4 },
+                shows_progress: !is_gpu,
+            }
+        });
+        let devices: Vec<Device> = devices.collect();
+        let units = devices.iter().map(|device| device.units_in(0.0..length_s)).sum::<f64>() as u64;
+        // They go on for as long as any job that is worth measuring.
+        let failures = failure_interval_s.map_or(0, |every_s| (2.0 * length_s / every_s) as usize);
+        let mishaps = (1..=failures).map(|number| {
+            let (device, fault) =
+                (rng.random_range(0..count), [Fault::Own, Fault::Outside][number % 2]);
+            (2.0 * length_s * number as f64 / failures as f64, Mishap::WorkerDies(device, fault))
+        });
+        Self {
+            seed,
+            delay_max_s: 0.008,
+            supervision: Supervision::default(),
+            faults: Faults { mishaps: mishaps.collect(), ..Faults::default() },
+            ..Self::new(units, devices)
         }
     }
 

@@ -16,6 +16,8 @@ use crate::{Mishap, Scenario};
 
 /// A round that takes more events than this for each device does not end.
 const EVENTS_PER_DEVICE_MAX: usize = 2_000_000;
+/// The master and each rank exchange heartbeats so often. Here every device has a rank.
+const BEAT_INTERVAL_S: f64 = 2.0;
 
 /// What happened in one round.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +34,8 @@ pub struct Round {
     pub partials: Vec<u64>,
     /// The workers that each device lost.
     pub failures: Vec<u64>,
+    /// The messages that the master took or sent, and the heartbeats if they cost anything.
+    pub messages: u64,
     /// The orders that were recalled.
     pub recalls: u64,
     /// The units that restarts took from the disk.
@@ -47,7 +51,10 @@ pub struct Round {
 }
 
 enum Event {
-    ReachesMaster(ToMaster),
+    ReachesMaster(Box<ToMaster>),
+    /// The master has got round to a message.
+    IsRead(Box<ToMaster>),
+    Beats,
     ReachesAgent(ToAgent),
     /// The worker's order ends.
     OrderEnds,
@@ -57,7 +64,7 @@ enum Event {
     /// A background write is durable. It replaces an earlier file, which is deleted next.
     Saved {
         generation: u64,
-        file: File,
+        file: Box<File>,
         replaces: Option<u64>,
     },
     Deleted {
@@ -81,7 +88,7 @@ struct Rank {
     saved: Option<u64>,
     next_save_s: f64,
     /// The events of its agent's timer and of its worker's order.
-    timers: Vec<EventKey>,
+    timers: [Option<EventKey>; 2],
     /// When the latest message in each direction arrives: MPI keeps messages in order.
     upward_s: f64,
     downward_s: f64,
@@ -94,6 +101,8 @@ pub(crate) struct Simulation<'a> {
     events: BTreeMap<EventKey, (DeviceId, Event)>,
     events_made: u64,
     master: Master,
+    /// When the master will be through the messages that it has.
+    master_free_s: f64,
     ranks: Vec<Rank>,
     disk: Disk,
     generation: u64,
@@ -113,6 +122,7 @@ impl<'a> Simulation<'a> {
             events: BTreeMap::new(),
             events_made: 0,
             master: Master::new(Schedule::Dynamic, 1, scenario.work()),
+            master_free_s: 0.0,
             ranks: Vec::new(),
             disk: Disk::default(),
             generation: 0,
@@ -123,6 +133,9 @@ impl<'a> Simulation<'a> {
         };
         for (time_s, mishap) in &scenario.faults.mishaps {
             simulation.post(*time_s, 0, Event::Strikes(*mishap));
+        }
+        if scenario.message_s > 0.0 {
+            simulation.post(BEAT_INTERVAL_S, 0, Event::Beats);
         }
         simulation
     }
@@ -162,12 +175,16 @@ impl<'a> Simulation<'a> {
     fn check_sum(&self) {
         assert!(self.inherited.iter().all(|file| file.round == self.round));
         let sums = self.inherited.iter().map(|file| &*file.sum);
-        let mut summed = UnitSet::new();
-        for units in sums.chain(self.ranks.iter().map(|r| &r.output)).flat_map(|sum| &sum.terms) {
-            assert!(!summed.overlaps(units), "units {units:?} are in the sum twice");
-            summed.insert(units.clone());
+        let sums = sums.chain(self.ranks.iter().map(|rank| &rank.output));
+        let mut terms: Vec<_> = sums.flat_map(|sum| sum.terms.iter().cloned()).collect();
+        terms.sort_unstable_by_key(|units| units.start);
+        let mut end = 0;
+        for units in terms {
+            assert!(units.start >= end, "units {units:?} are in the sum twice");
+            assert_eq!(units.start, end, "units are missing");
+            end = units.end;
         }
-        assert_eq!(summed.gaps(&(0..self.scenario.units)).next(), None, "units are missing");
+        assert_eq!(end, self.scenario.units, "units are missing");
     }
 
     fn heed_verdict(&mut self) {
@@ -217,7 +234,7 @@ impl<'a> Simulation<'a> {
             output: Sum::default(),
             saved: None,
             next_save_s: self.now_s,
-            timers: Vec::new(),
+            timers: [None; 2],
             upward_s: 0.0,
             downward_s: 0.0,
         };
@@ -227,7 +244,7 @@ impl<'a> Simulation<'a> {
 
     fn crash(&mut self, failed_restarts: u32, has_late_writers: bool, count: usize) {
         self.events.retain(|_, (_, event)| match event {
-            Event::Strikes(_) => true,
+            Event::Strikes(_) | Event::Beats => true,
             Event::Saved { .. } | Event::Deleted { .. } => has_late_writers,
             _ => false,
         });
@@ -267,9 +284,18 @@ impl<'a> Simulation<'a> {
         after_s.max(self.now_s + self.rng.random_range(0.0..=self.scenario.delay_max_s))
     }
 
+    /// Gives the master so many more messages, and returns how long it will be busy.
+    fn occupy_master(&mut self, messages: usize) -> f64 {
+        self.record.messages += messages as u64;
+        self.master_free_s =
+            self.master_free_s.max(self.now_s) + messages as f64 * self.scenario.message_s;
+        self.master_free_s - self.now_s
+    }
+
     fn send_to_agents(&mut self) {
         while let Some((device, message)) = self.master.poll_message() {
-            self.ranks[device].downward_s = self.arrival_s(self.ranks[device].downward_s);
+            let arrival_s = self.occupy_master(1) + self.arrival_s(0.0);
+            self.ranks[device].downward_s = self.ranks[device].downward_s.max(arrival_s);
             self.post(self.ranks[device].downward_s, device, Event::ReachesAgent(message));
         }
     }
@@ -278,11 +304,22 @@ impl<'a> Simulation<'a> {
         let now_s = self.now_s;
         match event {
             Event::ReachesMaster(message) => {
-                return self.master.handle_message(now_s, device, message);
+                let wait_s = self.occupy_master(1);
+                if wait_s == 0.0 {
+                    return self.handle(device, Event::IsRead(message));
+                }
+                self.post(self.master_free_s, device, Event::IsRead(message));
+                return;
+            }
+            Event::IsRead(message) => return self.master.handle_message(now_s, device, *message),
+            Event::Beats => {
+                self.occupy_master(2 * self.ranks.len());
+                self.post(now_s + BEAT_INTERVAL_S, 0, Event::Beats);
+                return;
             }
             Event::Strikes(mishap) => return self.strike(mishap),
             Event::Saved { generation, file, replaces } => {
-                return self.land(generation, file, replaces);
+                return self.land(generation, *file, replaces);
             }
             Event::Deleted { generation, name } => return self.disk.delete(generation, name),
             Event::ReachesAgent(message) => self.ranks[device].agent.handle_message(now_s, message),
@@ -356,7 +393,11 @@ impl<'a> Simulation<'a> {
             match action {
                 Action::Send(message) => {
                     self.ranks[device].upward_s = self.arrival_s(self.ranks[device].upward_s);
-                    self.post(self.ranks[device].upward_s, device, Event::ReachesMaster(message));
+                    self.post(
+                        self.ranks[device].upward_s,
+                        device,
+                        Event::ReachesMaster(message.into()),
+                    );
                 }
                 Action::Start(incarnation) => {
                     rank.worker = Worker::start(now_s, incarnation, model)
@@ -391,16 +432,21 @@ impl<'a> Simulation<'a> {
                 Action::Enter(_) => {}
             }
         }
-        for key in std::mem::take(&mut self.ranks[device].timers) {
-            self.events.remove(&key);
-        }
         let Rank { agent, worker, .. } = &self.ranks[device];
         let timers = [
             worker.ends.map(|end| (end.0, Event::OrderEnds)),
             agent.wake_at_s().map(|at_s| (at_s, Event::Wake)),
         ];
-        let keys = timers.into_iter().flatten().map(|(at_s, event)| self.post(at_s, device, event));
-        self.ranks[device].timers = keys.collect();
+        for (index, timer) in timers.into_iter().enumerate() {
+            let old = self.ranks[device].timers[index];
+            let wanted = timer.as_ref().map(|timer| timer.0).filter(|at_s| *at_s > now_s);
+            // Most events leave one of the two as it is.
+            if old.is_none_or(|key| wanted.map(f64::to_bits) != Some(key.0)) {
+                old.map(|key| self.events.remove(&key));
+                self.ranks[device].timers[index] =
+                    timer.map(|(at_s, event)| self.post(at_s, device, event));
+            }
+        }
     }
 
     /// Takes a snapshot and starts to write it, unless the last is too recent or still in flight.
@@ -419,7 +465,7 @@ impl<'a> Simulation<'a> {
         self.post(
             self.now_s + write_s,
             device,
-            Event::Saved { generation: self.generation, file, replaces },
+            Event::Saved { generation: self.generation, file: file.into(), replaces },
         );
     }
 

@@ -86,6 +86,8 @@ pub struct Agent {
     state: WorkerState,
     supervisor: Supervisor,
     supply: Supply,
+    /// The master's latest [`ToAgent::stretch`].
+    stretch: f64,
     is_stopping: bool,
     /// Whether the worker is to be replaced once it has handed over.
     is_renewing: bool,
@@ -120,6 +122,7 @@ impl Agent {
             state: WorkerState::Init,
             supervisor: Supervisor::new(supervision),
             supply: Supply::Asked,
+            stretch: 1.0,
             is_stopping: false,
             is_renewing: false,
             most_units: None,
@@ -141,7 +144,8 @@ impl Agent {
     }
 
     /// Takes in a message from the master.
-    pub fn handle_message(&mut self, now_s: f64, ToAgent { round, directive }: ToAgent) {
+    pub fn handle_message(&mut self, now_s: f64, ToAgent { round, directive, stretch }: ToAgent) {
+        self.stretch = stretch;
         if round < self.news.round || self.is_stopping {
             return;
         }
@@ -367,7 +371,7 @@ impl Agent {
             return Some(0.0);
         }
         let rate = self.meter.rate().filter(|_| self.worker != Worker::Starting)?;
-        Some(self.sampled_s + backlog / rate - LEAD_S)
+        Some(self.sampled_s + backlog / rate - self.stretch * LEAD_S)
     }
 
     fn status(&self, now_s: f64) -> Status {
@@ -402,7 +406,8 @@ impl Agent {
         let ToMaster { round, readiness, ref committed, ref released, .. } = self.news;
         let has_news =
             !committed.is_empty() || !released.is_empty() || readiness != self.reported_readiness;
-        let is_due = !self.owns_nothing() && now_s >= self.reported_s + STATUS_INTERVAL_S;
+        let is_due =
+            !self.owns_nothing() && now_s >= self.reported_s + self.stretch * STATUS_INTERVAL_S;
         if request || has_news || is_due {
             if request {
                 self.supply = Supply::Asked;

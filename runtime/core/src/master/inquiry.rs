@@ -5,6 +5,9 @@
 //! twice and on every device there is. A guilty case is halved, and the halves are *trials*, which
 //! cost no restarts. A guilty single unit ends the job, once it has failed twice on devices that
 //! have done other work, or twice on each device that is left.
+//!
+//! Most first failures are chance, and the next device may be a hundred times slower. So such a case
+//! is cut into pieces that suit the devices which try them.
 
 use std::ops::Range;
 
@@ -95,6 +98,24 @@ impl Inquiry {
     /// The units that must not go into an ordinary grant.
     pub(super) fn held(&self) -> UnitSet {
         self.cases.iter().map(|case| case.grant.units.clone()).collect()
+    }
+
+    /// Cuts the case of `grant` after `most` units, if it is far longer and has failed only once,
+    /// on another device. Returns what `device` is to try.
+    pub(super) fn cut(&mut self, mut grant: Grant, device: DeviceId, most: u64) -> Grant {
+        // A piece inherits the failure, which must not count against a single unit.
+        let (most, count) = (most.max(2), grant.units.end - grant.units.start);
+        if let Some(case) = self.cases.iter_mut().find(|case| case.grant.units == grant.units)
+            && matches!(case.failed_on[..], [other] if other != device)
+            && !case.grant.is_trial
+            && count / 2 >= most
+        {
+            grant.units.end = grant.units.start + most;
+            case.grant.units.start = grant.units.end;
+            let failed_on = case.failed_on.clone();
+            self.cases.push(Case { grant: grant.clone(), failed_on });
+        }
+        grant
     }
 
     /// A case for `device` to try, among those that are `pending`.

@@ -11,6 +11,7 @@ use rangemap::RangeMap;
 use self::inquiry::Inquiry;
 use crate::ledger::Ledger;
 use crate::schedule::Scheduler;
+use crate::stretch::stretch;
 use crate::{
     DeviceId, Directive, Fault, Grant, Readiness, Schedule, Status, ToAgent, ToMaster, UnitSet,
     Work, count_units,
@@ -20,6 +21,8 @@ use crate::{
 const MEMORY_SHRINK: u64 = 4;
 /// The cause may have passed, so the cap doubles after this many commits, times four for each kill.
 const MEMORY_CALM_COMMITS: u64 = 8;
+/// A device takes about this much of a chunk that has failed on another.
+const CASE_PIECE_S: f64 = 0.05;
 /// A recall is weighed against this many of the idle devices at most.
 const IDLE_SAMPLE: usize = 64;
 
@@ -67,6 +70,8 @@ pub struct Master {
     seats: Vec<Seat>,
     /// Devices whose latest answer was a drain, and which therefore will not ask again.
     drained: BTreeSet<DeviceId>,
+    /// Those of them that are ready and own nothing.
+    idle: BTreeSet<DeviceId>,
     inquiry: Inquiry,
     recalls: RangeMap<u64, u8>,
     verdict: Option<Verdict>,
@@ -85,6 +90,7 @@ impl Master {
             scheduler: Scheduler::new(schedule, devices, work),
             seats: vec![Seat::default(); devices],
             drained: BTreeSet::new(),
+            idle: BTreeSet::new(),
             inquiry: Inquiry::default(),
             recalls: RangeMap::new(),
             verdict: None,
@@ -113,8 +119,10 @@ impl Master {
     /// Takes in a message from the agent of `device`.
     pub fn handle_message(&mut self, now_s: f64, device: DeviceId, message: ToMaster) {
         let ToMaster { round, readiness, status, committed, released, setback, request } = message;
+        let before = std::mem::replace(&mut self.seats[device].readiness, readiness);
+        // A worker that comes up changes nothing for the others, and all come up at once.
         let has_changed =
-            std::mem::replace(&mut self.seats[device].readiness, readiness) != readiness;
+            before != readiness && (before, readiness) != (Readiness::Starting, Readiness::Ready);
         let is_current = round == self.round && round > 0;
         if is_current {
             self.settle(device, &committed, &released);
@@ -124,6 +132,7 @@ impl Master {
                 self.investigate(device, units, fault);
             }
         }
+        self.note_idleness(device);
         if has_changed && !readiness.takes_grants() {
             self.scheduler.withdraw(device);
             self.check_devices(device);
@@ -190,7 +199,18 @@ impl Master {
     }
 
     fn send(&mut self, device: DeviceId, directive: Directive) {
-        self.outbox.push_back((device, ToAgent { round: self.round, directive }));
+        let stretch = stretch(self.seats.len());
+        self.outbox.push_back((device, ToAgent { round: self.round, directive, stretch }));
+    }
+
+    /// Call it whenever the device's readiness, its units or its being drained has changed.
+    fn note_idleness(&mut self, device: DeviceId) {
+        let Seat { owned, readiness, .. } = self.seats[device];
+        if owned == 0 && readiness == Readiness::Ready && self.drained.contains(&device) {
+            self.idle.insert(device);
+        } else {
+            self.idle.remove(&device);
+        }
     }
 
     fn settle(&mut self, device: DeviceId, committed: &UnitSet, released: &UnitSet) {
@@ -269,12 +289,15 @@ impl Master {
             }
         }
         self.drained.insert(device);
+        self.note_idleness(device);
         self.send(device, Directive::Drain);
     }
 
     fn try_grant(&mut self, now_s: f64, device: DeviceId) -> bool {
         let case = self.inquiry.next_for(device, self.ledger.pending(), &self.seats);
-        let grant = case.or_else(|| {
+        let piece_s = CASE_PIECE_S * stretch(self.seats.len());
+        let piece = self.scheduler.rate(device).map_or(u64::MAX, |rate| (rate * piece_s) as u64);
+        let grant = case.map(|case| self.inquiry.cut(case, device, piece)).or_else(|| {
             let held = self.inquiry.held();
             let free = self.ledger.pending_outside(&held);
             let wanted = self.scheduler.next_units(now_s, device, free);
@@ -296,19 +319,18 @@ impl Master {
         let recalls = self.recalls.overlapping(&grant.units).map(|(_, times)| *times);
         seat.recalls = recalls.fold(seat.recalls, u8::max);
         self.drained.remove(&device);
+        self.note_idleness(device);
         self.send(device, Directive::Grant(grant));
         true
     }
 
     fn should_recall(&self, device: DeviceId, status: Status) -> bool {
         let seat = &self.seats[device];
-        let is_idle = |id: &&DeviceId| {
-            self.seats[**id].owned == 0 && self.seats[**id].readiness == Readiness::Ready
-        };
-        let idle = self.drained.iter().filter(is_idle).take(IDLE_SAMPLE);
+        let idle = self.idle.iter().take(IDLE_SAMPLE);
         seat.owned > 0 && seat.readiness.takes_grants() && {
             let rates: Vec<_> = idle.map(|id| self.scheduler.rate(*id)).collect();
-            recall::is_worthwhile(seat, status, &rates, self.scheduler.is_split())
+            let (is_split, stretch) = (self.scheduler.is_split(), stretch(self.seats.len()));
+            recall::is_worthwhile(seat, status, &rates, is_split, stretch)
         }
     }
 }

@@ -21,6 +21,7 @@ pub(super) fn is_worthwhile(
     status: Status,
     idle_rates: &[Option<f64>],
     is_split: bool,
+    stretch: f64,
 ) -> bool {
     let rates = || idle_rates.iter().filter_map(|rate| rate.or(status.rate));
     let redo_s = match rates().reduce(f64::max) {
@@ -31,6 +32,7 @@ pub(super) fn is_worthwhile(
     let patience = PATIENCE_GROWTH.powi(seat.recalls.into());
     let frozen_s = if seat.readiness == Readiness::Starting { 10.0 * FROZEN_S } else { FROZEN_S };
     // A worker that is late by some time is expected to need as long again.
-    let is_slower = status.left_s + status.overdue_s > patience * (GAIN * redo_s + MARGIN_S);
+    let is_slower =
+        status.left_s + status.overdue_s > patience * (GAIN * redo_s + stretch * MARGIN_S);
     !idle_rates.is_empty() && is_slower && (!is_split || status.overdue_s > frozen_s)
 }

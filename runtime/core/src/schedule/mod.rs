@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use self::forecast::{Forecast, Pace};
+use crate::stretch::stretch;
 use crate::{DeviceId, Status, Work};
 
 /// The length of a chunk in mid-job. It bounds the work that a wrong rate can misplace.
@@ -75,6 +76,8 @@ pub struct Scheduler {
     accounts: Vec<Account>,
     forecast: Forecast,
     is_warm: bool,
+    /// Whether anything was granted in the round before.
+    follows_work: bool,
     /// After a warm start, the chunk of each device whose rate is still the assumed one.
     warm_units: BTreeMap<DeviceId, u64>,
 }
@@ -94,6 +97,7 @@ impl Scheduler {
             accounts: vec![Account::default(); devices],
             forecast: Forecast::new(&vec![None; devices], 0.0),
             is_warm: false,
+            follows_work: false,
             warm_units: BTreeMap::new(),
         }
     }
@@ -120,6 +124,7 @@ impl Scheduler {
             }
         };
         self.started_s = now_s;
+        self.follows_work = self.accounts.iter().any(|account| account.granted > 0);
         for account in &mut self.accounts {
             *account = Account { granted_before: account.granted, ..Account::default() };
         }
@@ -258,8 +263,11 @@ impl Scheduler {
     /// Rates drift from round to round. So a split by an earlier round's, or job's, is granted in
     /// shrinking chunks, and the device that runs out first helps the others with what they have left.
     fn is_split_provisional(&self) -> bool {
-        self.schedule == Schedule::Learned
-            && (self.is_warm || self.accounts.iter().any(|a| a.granted_before > 0))
+        self.schedule == Schedule::Learned && (self.is_warm || self.follows_work)
+    }
+
+    fn stretched(&self, time_s: f64) -> f64 {
+        time_s * stretch(self.accounts.len())
     }
 
     /// The size of the chunk that times a device.
@@ -274,7 +282,8 @@ impl Scheduler {
     }
 
     fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
-        let steady = ((rate * STEADY_CHUNK_S) as u64).max(STEADY_GRAINS * self.grain_units);
+        let steady =
+            ((rate * self.stretched(STEADY_CHUNK_S)) as u64).max(STEADY_GRAINS * self.grain_units);
         let Account { granted, granted_before, .. } = self.accounts[device];
         let experience = granted.max(granted_before).max(self.first_units());
         let warm = self.warm_units.get(&device).copied();
@@ -289,12 +298,13 @@ impl Scheduler {
         }
         let finish_s = self.forecast.finish_s(pending, now_s, rate);
         let share = rate * (finish_s - self.forecast.paces()[device].free_at_s);
-        let tail_s = (TAIL_PART * (finish_s - self.started_s)).clamp(TAIL_MIN_S, TAIL_MAX_S);
+        let tail_s = (TAIL_PART * (finish_s - self.started_s))
+            .clamp(self.stretched(TAIL_MIN_S), self.stretched(TAIL_MAX_S));
         let tail = (rate * tail_s).max(self.first_units().min(self.grain_units) as f64);
         let pass = self.pass_units as f64;
         let units = if share <= tail.max(pass) { share.round() } else { share / 2.0 };
         // A device that is overdue makes the forecast too early, and every other share negative.
-        (units.max(rate * CHUNK_MIN_S) as u64).max(1)
+        (units.max(rate * self.stretched(CHUNK_MIN_S)) as u64).max(1)
     }
 
     /// Quotas with which the active devices finish together.
