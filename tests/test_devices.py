@@ -68,3 +68,11 @@ def test_auto_passes_over_opencl_on_the_cpu_and_says_why(run_once, opencl):
     text = run_once("devices", env={"CUDA_VISIBLE_DEVICES": ""}).stdout
     assert "is not used: it runs on the CPU" in text
     assert "  cuda: " in text and "mpirun -np 2" in text
+
+
+def test_chunks_of_one_item_keep_all_threads_busy(run_once):
+    options = ["--items", "80", "--item-ms", "50", "--chunk", "1", "--call-items-max", "1"]
+    run_once.triangle(*options, "--devices", "cpu:8", "--report", "report.json")
+    [device] = run_once.json("report.json")["devices"]
+    # The items sleep, and one after another they could not take less than this.
+    assert device["chunks"] == 80 and device["busy_s"] < 80 * 0.05

@@ -125,7 +125,8 @@ impl Layout {
         if self.reproducible { self.shape.block_items } else { 1 }
     }
 
-    fn fixed_chunk_items(&self) -> Option<usize> {
+    /// The items in a chunk, where the user chose them, in whole units.
+    pub fn fixed_chunk_items(&self) -> Option<usize> {
         let items = self.chunk_items?.clamp(1, self.shape.items.max(1));
         Some(items.next_multiple_of(self.item_alignment()))
     }

@@ -35,7 +35,7 @@ pub use placement::{DeviceSpec, Node, Placement, place};
 pub use progress::Progress;
 pub use request::{Entry, Request};
 pub use tile::Tile;
-pub use topology::{Cpu, Topology, cpu_name, skip_io_devices};
+pub use topology::{Cpu, Topology, bind_thread, cpu_name, skip_io_devices};
 
 /// Why a device cannot begin its work.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,6 +68,11 @@ pub trait Device: Send {
         partial: &mut Partial<'_>,
         progress: &Progress,
     ) -> Result<(), String>;
+
+    /// Whether [`Self::add`] takes several chunks as one, and keeps to their fixed size itself.
+    fn cuts_chunks(&self) -> bool {
+        false
+    }
 
     /// Adds to `partial` whatever the device has kept to itself.
     fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String>;

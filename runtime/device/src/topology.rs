@@ -1,4 +1,4 @@
-//! The node's cores, caches and NUMA nodes, and binding to them, through hwloc.
+//! The node's cores, caches and NUMA nodes through hwloc, and binding to them.
 
 use std::fs;
 
@@ -20,9 +20,6 @@ pub struct Cpu {
 
 /// The part of this machine that its cpuset leaves to the process.
 pub struct Topology(hwloc2::Topology);
-
-// SAFETY: an hwloc topology belongs to no thread, and this one has a single owner.
-unsafe impl Send for Topology {}
 
 /// Keeps hwloc, here and inside MPI, from looking for GPUs. Its plug-ins for them load whole
 /// drivers, which takes time and displaces signal handlers.
@@ -67,15 +64,19 @@ impl Topology {
         cpus.sort();
         cpus
     }
+}
 
-    /// Binds the calling thread, and so the threads and processes that it starts later.
-    ///
-    /// A refusal is passed over: a job that cannot bind is slower, not wrong.
-    pub fn bind_thread(&mut self, cpus: &[u32]) {
-        let mut set = CpuSet::new();
-        cpus.iter().for_each(|cpu| set.set(*cpu));
-        let _ = self.0.set_cpubind(set, CpuBindFlags::CPUBIND_THREAD);
-    }
+/// Binds the calling thread, and so the threads and processes that it starts later. It does without
+/// hwloc, since reading the topology would be most of a worker's start.
+///
+/// A refusal is passed over: a job that cannot bind is slower, not wrong.
+pub fn bind_thread(cpus: &[u32]) {
+    const BITS: u32 = libc::c_ulong::BITS;
+    let words = cpus.iter().max().map_or(0, |last| last / BITS + 1);
+    let mut mask: Vec<libc::c_ulong> = vec![0; words as usize];
+    cpus.iter().for_each(|cpu| mask[(cpu / BITS) as usize] |= 1 << (cpu % BITS));
+    // SAFETY: the kernel reads no more than the mask's length, whatever that of a `cpu_set_t`.
+    unsafe { libc::sched_setaffinity(0, size_of_val(&mask[..]), mask.as_ptr().cast()) };
 }
 
 /// The processor's model, for reports.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use hetrun_device::limits::{self, ThreadLimit};
-use hetrun_device::{Api, Cpu, Inventory, Topology};
+use hetrun_device::{Api, Cpu, Inventory, Topology, bind_thread};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -56,9 +56,8 @@ pub(crate) fn job_cpus(topology: &Topology) -> Vec<Cpu> {
 
 /// Looks at the node, and at its GPUs if there is a `search`. Widens this rank's binding to the job's CPUs.
 pub(crate) fn take(comm: &mut Comm, search: Option<Search>) -> Result<Survey, Halt> {
-    let mut topology = Topology::load().map_err(Error::failure)?;
-    let cpus = job_cpus(&topology);
-    topology.bind_thread(&cpus.iter().map(|cpu| cpu.index).collect::<Vec<_>>());
+    let cpus = job_cpus(&Topology::load().map_err(Error::failure)?);
+    bind_thread(&cpus.iter().map(|cpu| cpu.index).collect::<Vec<_>>());
     let inventory = search.map_or(Ok(Inventory::default()), |search| probe(comm, search))?;
     Ok(Survey::new(cpus, inventory)?)
 }

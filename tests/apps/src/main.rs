@@ -67,6 +67,9 @@ struct Triangle {
     /// Sleep ten times as long while this file exists; {} stands for the host's name
     #[arg(long)]
     slow_token: Option<String>,
+    /// Panic in a call that has more items than this
+    #[arg(long)]
+    call_items_max: Option<usize>,
     #[command(flatten)]
     options: RunOptions,
 }
@@ -140,6 +143,7 @@ impl App for Triangle {
 
 impl Kernel for &Triangle {
     fn add(&self, items: Range<usize>, tile: &mut Tile<'_>) {
+        assert!(self.call_items_max.is_none_or(|most| items.len() <= most), "too many items");
         let outputs = tile.outputs();
         let share = (items.len() * outputs.len()) as f64 / self.outputs as f64;
         std::thread::sleep(Duration::from_secs_f64(share * self.slowness() * self.item_ms / 1e3));

@@ -3,10 +3,11 @@
 mod pieces;
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
-use hetrun_core::{Chunk, Layout, Partition};
+use hetrun_core::{Chunk, Layout, Partition, cut};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 pub use self::pieces::CpuSchedule;
@@ -17,6 +18,8 @@ use crate::{Device, Kernel, Partial, Progress, Refusal, Tile};
 
 /// How long one call of the kernel should take.
 const SLICE_S: f64 = 0.03;
+/// Items differ in cost and cores in speed, so no piece is more than one in this many of a thread's part.
+const ITEM_PIECES_PER_THREAD: usize = 8;
 /// Joining this many sums takes less time than waking the pool.
 const SMALL_JOIN_SUMS: usize = 1 << 15;
 
@@ -122,14 +125,27 @@ impl CpuDevice {
         mut tile: Tile<'_>,
         progress: &Progress,
     ) -> Result<(), String> {
-        let (slicer, mut chunk) = (&self.round().1, Chunk { items, outputs: tile.outputs() });
-        while let Some(slice) = slicer.take(&mut chunk, (1, usize::MAX), progress) {
-            let started = Instant::now();
-            kernel.add(slice.items.clone(), &mut tile);
-            tile.check()?;
-            slicer.finish(&slice, started, progress);
+        let (slicer, most) = (&self.round().1, self.call_items().unwrap_or(items.len().max(1)));
+        for items in cut(items, most).take_while(|_| !progress.is_cancelled.load(Relaxed)) {
+            let mut chunk = Chunk { items, outputs: tile.outputs() };
+            while let Some(slice) = slicer.take(&mut chunk, (1, usize::MAX), progress) {
+                let started = Instant::now();
+                kernel.add(slice.items.clone(), &mut tile);
+                tile.check()?;
+                slicer.finish(&slice, started, progress);
+            }
         }
         Ok(())
+    }
+
+    /// The most items in a call of the kernel, if the user fixed the chunks. Threads that divide
+    /// the items have about one chunk in hand between them, or one block each.
+    fn call_items(&self) -> Option<usize> {
+        let layout = &self.round().0;
+        let items = layout.fixed_chunk_items()?;
+        let threads =
+            if layout.partition == Partition::Input { self.pool.current_num_threads() } else { 1 };
+        Some(items.div_ceil(threads).next_multiple_of(layout.shape.block_items).min(items))
     }
 
     fn add_to_private_outputs(
@@ -141,10 +157,10 @@ impl CpuDevice {
     ) -> Result<(), String> {
         let layout = &self.round().0;
         let (block, per_item) = (layout.shape.block_items, layout.shape.item_outputs);
-        let tile_outputs = layout.cache_tile_outputs();
+        let (tile_outputs, blocks) = (layout.cache_tile_outputs(), items.len().div_ceil(block));
         let mut item_outputs = &mut item_outputs[items.start * per_item..];
         self.share_out(
-            (items.len().div_ceil(block), usize::MAX),
+            (blocks, blocks.div_ceil(ITEM_PIECES_PER_THREAD * self.pool.current_num_threads())),
             |blocks| {
                 let end = (items.start + blocks * block).min(items.end);
                 let piece = std::mem::replace(&mut items.start, end)..end;
@@ -192,6 +208,12 @@ impl Device for CpuDevice {
         self.for_each_tile(partial.section(chunk.outputs.clone()), |first, sums| {
             self.add_to_tile(kernel, items.clone(), Tile::of_job(layout, first, sums), progress)
         })
+    }
+
+    /// Waking the pool takes longer than a small chunk, and would leave most threads without work.
+    /// Under the output partition all tiles share each chunk, so that its items are read once.
+    fn cuts_chunks(&self) -> bool {
+        self.round().0.partition != Partition::Output
     }
 
     fn discard(&mut self) {

@@ -45,9 +45,7 @@ impl Own {
         let mut held = self.device.lock().unwrap_or_else(PoisonError::into_inner);
         let attempt = || match &mut *held {
             Some(device) => work(&mut **device),
-            closed => {
-                work(&mut **closed.insert(serve::open(&self.spec, options, Topology::load()?)?))
-            }
+            closed => work(&mut **closed.insert(serve::open(&self.spec, options)?)),
         };
         let outcome = panic::catch_unwind(AssertUnwindSafe(attempt));
         outcome.unwrap_or_else(|payload| {

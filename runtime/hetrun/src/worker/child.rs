@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, io};
 
-use hetrun_device::{Inventory, Kernel, Refusal, Topology};
+use hetrun_device::{Inventory, Kernel, Refusal, bind_thread};
 use rustix::process::Signal;
 
 use super::channel::Channel;
@@ -89,8 +89,7 @@ impl Worker {
         });
         note_foreign_signals();
         crate::trace::open_journal(options);
-        let mut topology = Topology::load()?;
-        topology.bind_thread(&spec.cpus);
+        bind_thread(&spec.cpus);
         let refuse = |error: Error| match error.is_input() {
             true => Refusal::Unfit(error.to_string()),
             false => failed(error),
@@ -99,8 +98,8 @@ impl Worker {
         gauges.has_layers.store(kernel.model().is_some(), Relaxed);
         // Neither is dropped: a GPU driver could hang, and the rank must hear the cause first.
         let device = Box::leak(match kernel.model() {
-            Some(_) => serve::open_for_model(spec, options, topology, (input_file, store.first()))?,
-            None if store.is_empty() => serve::open(spec, options, topology)?,
+            Some(_) => serve::open_for_model(spec, options, (input_file, store.first()))?,
+            None if store.is_empty() => serve::open(spec, options)?,
             None => return Err(Refusal::Unfit("the app has a store, but no model".into())),
         });
         let outcome = serve::serve(&self.channel, &mut kernel, device, &gauges.progress);

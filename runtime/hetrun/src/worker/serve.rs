@@ -3,14 +3,13 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hetrun_core::Layout;
 use hetrun_core::timeline::Activity;
 use hetrun_device::{
     CpuDevice, Device, DeviceSpec, Kernel, LayerDevice, OffloadSettings, Progress, Refusal,
-    Topology, journal, open_gpu,
+    bind_thread, journal, open_gpu,
 };
 
 use super::channel::Channel;
@@ -26,14 +25,10 @@ pub(crate) fn failed(cause: impl ToString) -> Refusal {
 }
 
 /// Opens a device whose threads run where `spec` says. The calling thread must be bound there too.
-pub(crate) fn open(
-    spec: &DeviceSpec,
-    options: &RunOptions,
-    topology: Topology,
-) -> Result<Box<dyn Device>, Refusal> {
+pub(crate) fn open(spec: &DeviceSpec, options: &RunOptions) -> Result<Box<dyn Device>, Refusal> {
     match &spec.gpu {
         Some(gpu) => open_gpu(gpu),
-        None => Ok(Box::new(start_threads(spec, options, topology)?)),
+        None => Ok(Box::new(start_threads(spec, options)?)),
     }
 }
 
@@ -41,27 +36,19 @@ pub(crate) fn open(
 pub(crate) fn open_for_model(
     spec: &DeviceSpec,
     options: &RunOptions,
-    topology: Topology,
     (input, store): (&File, Option<&File>),
 ) -> Result<Box<dyn Device>, Refusal> {
     let weights = (store.unwrap_or(input).try_clone().map_err(failed)?, store.is_some());
     let wish_bytes = spec.memory_budget_bytes.map(|bytes| bytes as usize);
     let settings = OffloadSettings { wish_bytes, ..options.offload.settings() };
-    let host = start_threads(spec, options, topology)?;
+    let host = start_threads(spec, options)?;
     Ok(Box::new(LayerDevice::open(host, spec.gpu.as_ref(), weights, settings)?))
 }
 
-fn start_threads(
-    spec: &DeviceSpec,
-    options: &RunOptions,
-    topology: Topology,
-) -> Result<CpuDevice, String> {
-    let topology = Mutex::new(topology);
+fn start_threads(spec: &DeviceSpec, options: &RunOptions) -> Result<CpuDevice, String> {
     let pin = |thread: usize| {
-        if spec.pinned
-            && let Ok(mut topology) = topology.lock()
-        {
-            topology.bind_thread(&spec.cpus[thread..=thread]);
+        if spec.pinned {
+            bind_thread(&spec.cpus[thread..=thread]);
         }
     };
     // A kernel that works on the main thread should work on these.
@@ -111,13 +98,15 @@ fn serve_round(
     (sums, layout): (&mut Sums, &Layout),
     progress: &Progress,
 ) -> Result<Message, Refusal> {
+    let cutting =
+        Layout { chunk_items: layout.chunk_items.filter(|_| !device.cuts_chunks()), ..*layout };
     // Each pass is one partial.
     while let Order::Compute { units, slots: Some(slots) } = &message.0 {
         let mut partial =
             sums.partial(*slots, layout.span(units.clone()).outputs, device).map_err(failed)?;
         while let Order::Compute { units, .. } = &message.0 {
             for chunk in
-                layout.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
+                cutting.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
             {
                 let (pairs, range) = (chunk.pairs() as f64, trace::range_of(&chunk, layout));
                 let add = || device.add(kernel, &chunk, &mut partial, progress);
