@@ -7,23 +7,53 @@ const MEMORY_S: f64 = 0.5;
 /// A shorter sample says little by itself.
 const SAMPLE_MIN_S: f64 = 0.05;
 
-/// Units per second, with old samples fading away.
+/// A device has slowed if its rate with this short a memory is below this part of the usual one.
+const SHORT_MEMORY_S: f64 = 0.06;
+const SLOWED_PART: f64 = 0.6;
+
+/// Work and time, with old samples fading away.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Meter {
+struct Fading {
     units: f64,
     time_s: f64,
+}
+
+impl Fading {
+    fn record(&mut self, units: f64, time_s: f64, memory_s: f64) {
+        let kept = (-time_s / memory_s).exp();
+        self.units = self.units * kept + units;
+        self.time_s = self.time_s * kept + time_s;
+    }
+
+    fn rate(&self) -> Option<f64> {
+        // A clock can read the same before and after a tiny chunk.
+        (self.units > 0.0).then(|| self.units / self.time_s.max(1e-9))
+    }
+}
+
+/// A device's units per second.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Meter {
+    usual: Fading,
+    recent: Fading,
     latest_rate: f64,
 }
 
 impl Meter {
     /// Records that `units` were computed in `time_s`.
     pub fn record(&mut self, units: f64, time_s: f64) {
-        let kept = (-time_s / MEMORY_S).exp();
-        self.units = self.units * kept + units;
-        self.time_s = self.time_s * kept + time_s;
+        self.usual.record(units, time_s, MEMORY_S);
+        self.recent.record(units, time_s, SHORT_MEMORY_S);
         if time_s >= SAMPLE_MIN_S {
             self.latest_rate = units / time_s;
         }
+    }
+
+    /// The rate to size the next grant by. The usual one takes a second to follow a device that
+    /// has slowed, and a grant that is too large costs far more than one that is too small.
+    pub fn planning_rate(&self) -> Option<f64> {
+        let usual = self.rate()?;
+        self.recent.rate().filter(|recent| *recent < SLOWED_PART * usual).or(Some(usual))
     }
 
     /// The rate, or that of the latest sample if it was lower. This notices at once when a
@@ -35,8 +65,7 @@ impl Meter {
 
     /// The rate, once there is a sample.
     pub fn rate(&self) -> Option<f64> {
-        // A clock can read the same before and after a tiny chunk.
-        (self.units > 0.0).then(|| self.units / self.time_s.max(1e-9))
+        self.usual.rate()
     }
 }
 

@@ -118,3 +118,15 @@ fn grants_arrive_before_the_worker_runs_dry() {
     let round = &Scenario { delay_max_s: 0.012, ..Scenario::new(200_000, steady(&[1e4])) }.run()[0];
     assert!(round.efficiency > 0.996, "{round:?}");
 }
+
+#[test]
+fn a_short_job_absorbs_a_device_that_drops_to_a_quarter_in_mid_run() {
+    for step in 0..80 {
+        let at_s = 0.02 * f64::from(step);
+        let mut devices = steady(&[1e3, 1e3]);
+        devices[1].drift = vec![(at_s, 250.0)];
+        let round = &Scenario::new(4000, devices).run()[0];
+        let ideal_s = at_s + (4.0 - 2.0 * at_s) / 1.25;
+        assert!(round.time_s < 1.03 * ideal_s, "at {at_s} s: {round:?}");
+    }
+}

@@ -13,6 +13,8 @@ use crate::{Directive, Fault, Grant, Readiness, Status, ToAgent, ToMaster, UnitS
 /// The agent asks for more when the worker has this much left: several times the master's
 /// longest sleep, yet late enough that the grant is sized from a fresh rate.
 const LEAD_S: f64 = 0.025;
+/// A worker shows its progress in slices, and so may be this much further than it seems.
+const UNSEEN_S: f64 = 0.04;
 /// A busy device reports no more often than this, however often its worker is looked at.
 const STATUS_INTERVAL_S: f64 = 0.09;
 /// A partial is handed over once it holds this many times the cost of doing so.
@@ -277,8 +279,12 @@ impl Agent {
 
     /// Whether all that the agent was granted has been committed or given up.
     pub fn owns_nothing(&self) -> bool {
-        let is_computing = matches!(self.worker, Worker::Computing { .. });
-        self.queue.is_empty() && self.partial.is_empty() && !is_computing
+        self.queue.is_empty() && self.partial.is_empty() && !self.is_computing()
+    }
+
+    /// Whether the worker is at work on some units.
+    pub fn is_computing(&self) -> bool {
+        matches!(self.worker, Worker::Computing { .. })
     }
 
     /// The next thing to do.
@@ -371,7 +377,9 @@ impl Agent {
             return Some(0.0);
         }
         let rate = self.meter.rate().filter(|_| self.worker != Worker::Starting)?;
-        Some(self.sampled_s + backlog / rate - self.stretch * LEAD_S)
+        let is_midway = matches!(self.worker, Worker::Computing { seen, .. } if seen > 0.0);
+        let unseen_s = if is_midway { UNSEEN_S } else { 0.0 };
+        Some(self.sampled_s + backlog / rate - unseen_s - self.stretch * LEAD_S)
     }
 
     fn status(&self, now_s: f64) -> Status {
@@ -388,7 +396,7 @@ impl Agent {
         let backlog = self.granted as f64 - self.computed;
         let backlog_s = self.meter.cautious_rate().map_or(0.0, |rate| backlog / rate);
         Status {
-            rate,
+            rate: self.meter.planning_rate(),
             computed: self.computed,
             busy_s: self.busy_s,
             left_s: (backlog_s - silent_s.min(expected_s)).max(0.0),

@@ -16,6 +16,8 @@ const STEADY_CHUNK_S: f64 = 0.25;
 const STEADY_GRAINS: u64 = 8;
 /// A grant is at most this many times the device's earlier work: early rates are rough.
 const GROWTH: u64 = 16;
+/// A device may become this many times slower as it begins a chunk, and still end it in time.
+const SLOWDOWN_MAX: f64 = 4.0;
 /// Chunks stop shrinking at this part of the round's length, and within the bounds below.
 const TAIL_PART: f64 = 0.01;
 const TAIL_MIN_S: f64 = 0.005;
@@ -290,7 +292,8 @@ impl Scheduler {
         steady.min(warm.unwrap_or(experience.saturating_mul(GROWTH))).max(self.pass_units)
     }
 
-    /// Half of what the device can do before all finish, or all of it once that is little.
+    /// A part of what the device can do before all finish. The part grows to a half as the end
+    /// nears, and to all once that is little.
     fn fair_units(&self, now_s: f64, device: DeviceId, rate: f64, pending: u64) -> u64 {
         // No device is sent away on the word of a rate that has yet to be measured.
         if self.warm_units.is_empty() && self.forecast.is_too_slow(device, pending) {
@@ -301,8 +304,11 @@ impl Scheduler {
         let tail_s = (TAIL_PART * (finish_s - self.started_s))
             .clamp(self.stretched(TAIL_MIN_S), self.stretched(TAIL_MAX_S));
         let tail = (rate * tail_s).max(self.first_units().min(self.grain_units) as f64);
-        let pass = self.pass_units as f64;
-        let units = if share <= tail.max(pass) { share.round() } else { share / 2.0 };
+        let little = tail.max(self.pass_units as f64);
+        let units = match share <= little {
+            true => share.round(),
+            false => (share / SLOWDOWN_MAX).max((share / 2.0).min(2.0 * little)),
+        };
         // A device that is overdue makes the forecast too early, and every other share negative.
         (units.max(rate * self.stretched(CHUNK_MIN_S)) as u64).max(1)
     }

@@ -139,6 +139,12 @@ impl World {
             // SAFETY: no other thread exists that could read the environment.
             unsafe { std::env::set_var("OMPI_MCA_pml", "ob1") };
         }
+        // Where ranks outnumber cores, each probe that finds nothing would hand the core to a
+        // worker for a whole time slice. hetrun sleeps or yields by itself when it waits.
+        if std::env::var_os("OMPI_MCA_mpi_yield_when_idle").is_none() {
+            // SAFETY: as above.
+            unsafe { std::env::set_var("OMPI_MCA_mpi_yield_when_idle", "0") };
+        }
         let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)
             .ok_or(Error::failure("MPI has been started already"))?;
         IS_RUNNING.store(true, Ordering::Relaxed);

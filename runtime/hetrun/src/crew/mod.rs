@@ -68,6 +68,9 @@ pub(crate) struct Crew<'a> {
     active: Instant,
     round_started: Instant,
     last_round: Option<Duration>,
+    /// On the master, the part of this round that is done, and the length that this promises.
+    done: f64,
+    expected_round: Option<Duration>,
 }
 
 impl<'a> Crew<'a> {
@@ -91,6 +94,8 @@ impl<'a> Crew<'a> {
             active: now,
             round_started: now,
             last_round: None,
+            done: 0.0,
+            expected_round: None,
         })
     }
 
@@ -103,6 +108,14 @@ impl<'a> Crew<'a> {
         self.context.round = Some((head, state));
         self.active = Instant::now();
         self.stations.iter_mut().try_for_each(|station| station.begin_round(&self.context))
+    }
+
+    /// Tells the master's crew that this part of the round is `done`.
+    pub(crate) fn note_progress(&mut self, done: f64) {
+        if std::mem::replace(&mut self.done, done) != done {
+            let length_s = self.round_started.elapsed().as_secs_f64() / done;
+            self.expected_round = Duration::try_from_secs_f64(length_s).ok();
+        }
     }
 
     /// The layout of the current round.
@@ -197,16 +210,26 @@ impl<'a> Crew<'a> {
         } else if comm.is_master() && !self.is_dismissed() {
             // A short round must not wait long for its master, nor a long one pay for its looks.
             let elapsed = self.round_started.elapsed();
-            self.last_round
-                .map_or(elapsed / 16, |last| last.max(elapsed) / 100)
-                .clamp(SLEEP_MIN, SLEEP_MAX)
+            let usual = self.last_round.map_or(elapsed / 16, |last| last.max(elapsed) / 100);
+            // Nor must the last grants and commits wait, since no other work hides that.
+            let from_end = self.expected_round.map(|expected| expected.abs_diff(elapsed));
+            from_end.map_or(usual, |from_end| usual.min(from_end / 16)).clamp(SLEEP_MIN, SLEEP_MAX)
         } else if self.stations.is_empty()
             || self.is_dismissed()
             || self.agents().any(Agent::expects_message)
         {
             let since = self.active.elapsed();
+            let wanted = if self.is_dismissed() || self.agents().all(Agent::owns_nothing) {
+                // The core is free, and the round's end is near.
+                since / 16
+            } else if self.agents().all(Agent::is_computing) {
+                // Each look takes the core from a worker, whose reply ends the sleep anyway.
+                SLEEP_MAX
+            } else {
+                since / 4
+            };
             // A device that has had nothing to do for long is unlikely to get anything.
-            (since / 4).clamp(SLEEP_MIN, SLEEP_MAX).max(since / 50).min(SLEEP_BUSY)
+            wanted.clamp(SLEEP_MIN, SLEEP_MAX).max(since / 50).min(SLEEP_BUSY)
         } else {
             SLEEP_BUSY
         };

@@ -188,6 +188,7 @@ impl<'a, 'b> Lead<'a, 'b> {
         self.master.start_round(self.now_s(), number, &inherited);
         loop {
             self.show_progress(part_of_job(number, self.master.done(), self.rounds));
+            self.crew.note_progress(self.master.done());
             if self.master.is_round_done() {
                 return Ok(None);
             }
