@@ -14,6 +14,7 @@ import kmeans
 import library
 import overhead
 import plan
+import race
 import recovery
 import speed
 import user_kernel
@@ -24,6 +25,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "speed": speed.run,
     "kernel": user_kernel.run,
     "library": library.run,
+    **race.PARTS,
     "ep": ep.run,
     "balance": balance.run,
     "overhead": overhead.run,
@@ -46,13 +48,16 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
+    parser.add_argument("names", nargs="*", metavar="|".join([*BENCHMARKS, "peers"]))
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--molecule", type=Path, default=ROOT.parent / "shared/data/pqr/achbp.pqr")
     arguments = parser.parse_args()
+    if "peers" in arguments.names:
+        arguments.names = [*race.PARTS, *(name for name in arguments.names if name != "peers")]
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    if not arguments.molecule.exists():
+    is_race = arguments.names and set(arguments.names) <= set(race.PARTS)
+    if not is_race and not arguments.molecule.exists():
         parser.error(f"{arguments.molecule} is absent; give APBS's achbp.pqr with --molecule")
     # No run starts warm from another, unless its benchmark names a history.
     os.environ["HETRUN_HISTORY"] = ""
