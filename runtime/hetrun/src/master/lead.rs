@@ -69,6 +69,8 @@ pub(crate) struct Lead<'a, 'b> {
     pub(super) footprints: Footprints,
     pub(super) timeline: Option<Timeline>,
     signal: Option<String>,
+    /// The sum of what the records have `saved`.
+    saved: f64,
     done: f64,
 }
 
@@ -102,6 +104,7 @@ impl<'a, 'b> Lead<'a, 'b> {
             footprints: Footprints::default(),
             timeline: None,
             signal: None,
+            saved: 0.0,
             done: 0.0,
         }
     }
@@ -155,6 +158,7 @@ impl<'a, 'b> Lead<'a, 'b> {
         self.round = Arc::new(round.after(&self.round));
         self.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.begin_round(&self.round));
         self.records.iter_mut().for_each(|record| (record.saved, record.committed) = (0.0, None));
+        self.saved = 0.0;
         self.announce_round()
     }
 
@@ -406,8 +410,8 @@ impl<'a, 'b> Lead<'a, 'b> {
         match outcome {
             Ok(_) if round != self.round.head.number => {}
             Ok(share) => {
-                self.records[device].saved = share;
-                let saved = self.records.iter().map(|record| record.saved).sum();
+                self.saved += share - std::mem::replace(&mut self.records[device].saved, share);
+                let saved = self.saved;
                 self.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.set_newly_saved(saved));
             }
             Err(cause) => {
