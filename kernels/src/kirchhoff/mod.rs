@@ -7,6 +7,8 @@
 mod cpu;
 mod filter;
 mod gpu;
+#[cfg(test)]
+mod hostile;
 mod image;
 mod input;
 mod operator;

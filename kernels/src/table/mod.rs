@@ -2,6 +2,8 @@
 
 mod columns;
 mod csv;
+#[cfg(test)]
+mod hostile;
 mod output;
 #[cfg(test)]
 mod tests;

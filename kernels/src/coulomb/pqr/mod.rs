@@ -1,5 +1,7 @@
 //! Reads PQR files: PDB records with a charge and a radius after the coordinates.
 
+#[cfg(test)]
+mod hostile;
 mod record;
 #[cfg(test)]
 mod tests;

@@ -85,7 +85,9 @@ fn is_one_slip_from(name: &str, whole: &str) -> bool {
 fn pdb_columns(line: &str) -> Option<AtomRecord> {
     let field = |start: usize, end: usize, decimals: usize| {
         let text = line.get(start..end)?.trim_start();
-        (count_decimals(text) == decimals).then(|| text.parse::<f64>().ok())?
+        // Without an exponent, no field is wide enough to pass a limit.
+        let is_fixed = count_decimals(text) == decimals && !text.contains(['e', 'E']);
+        is_fixed.then(|| text.parse::<f64>().ok())?
     };
     let (_, charge) = (field(60, 66, 2)?, field(54, 60, 2)?);
     let position = [field(30, 38, 3)?, field(38, 46, 3)?, field(46, 54, 3)?];

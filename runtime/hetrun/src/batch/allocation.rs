@@ -182,13 +182,12 @@ impl GpuFile {
     }
 
     /// Each line is `HOST-gpuN`.
-    fn parse(text: &str) -> Self {
+    pub(super) fn parse(text: &str) -> Self {
         let mut by_host: HashMap<String, Vec<String>> = HashMap::new();
         for (host, number) in text.split_whitespace().filter_map(|line| line.rsplit_once("-gpu")) {
             let numbers = by_host.entry(key(host)).or_default();
-            if number.parse::<u8>().is_ok() && !numbers.iter().any(|own| own == number) {
-                numbers.push(number.into());
-            }
+            let number = number.parse::<u8>().ok().map(|number| number.to_string());
+            numbers.extend(number.filter(|number| !numbers.contains(number)));
         }
         Self(by_host)
     }

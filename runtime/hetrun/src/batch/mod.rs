@@ -8,6 +8,8 @@ mod chain;
 mod client;
 mod command;
 mod header;
+#[cfg(test)]
+mod hostile;
 mod qstat;
 mod qsub;
 mod quote;

@@ -2,6 +2,9 @@
 
 /// More nodes than any job has. A few characters can stand for many more.
 const NODES_MAX: usize = 1 << 16;
+/// No host's name is longer, in bytes.
+const NAME_MAX: usize = 255;
+const DIGITS_MAX: usize = 20;
 
 /// The names in a list such as `gpu[01-03,7],rack[1-2]n[1-2]`.
 pub(super) fn node_names(list: &str) -> Option<Vec<String>> {
@@ -16,6 +19,10 @@ pub(super) fn node_names(list: &str) -> Option<Vec<String>> {
         while let Some((stem, after)) = rest.split_once('[') {
             let (ranges, after) = after.split_once(']')?;
             let numbers = numbers(ranges, (NODES_MAX - all.len()) / names.len())?;
+            let next_stem_bytes = after.find('[').unwrap_or(after.len());
+            if names[0].len() + stem.len() + next_stem_bytes > NAME_MAX {
+                return None;
+            }
             let longer = |name| numbers.iter().map(move |number| format!("{name}{stem}{number}"));
             (names, rest) = (names.iter().flat_map(longer).collect(), after);
         }
@@ -33,7 +40,7 @@ fn numbers(ranges: &str, most: usize) -> Option<Vec<String>> {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (width, first, last) =
             (first.len(), first.parse::<u64>().ok()?, last.parse::<u64>().ok()?);
-        if last.checked_sub(first)? >= (most - numbers.len()) as u64 {
+        if last.checked_sub(first)? >= (most - numbers.len()) as u64 || width > DIGITS_MAX {
             return None;
         }
         numbers.extend((first..=last).map(|number| format!("{number:0width$}")));

@@ -1,7 +1,7 @@
 //! The names in a checkpoint folder, and the real file system behind the core's recovery.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use hetrun_core::recovery::{self, Folder};
@@ -154,10 +154,8 @@ impl<'a> Disk<'a> {
     }
 
     fn manifest(&self, generation: u64) -> io::Result<Manifest> {
-        let mut text = Vec::new();
         let path = generation_folder(self.root, generation).join(MANIFEST);
-        super::open_regular(&path)?.take(1 << 26).read_to_end(&mut text)?;
-        super::parse_versioned(&text)
+        super::parse_versioned(&super::read_small(&path)?)
     }
 
     fn sum_paths(&self, generation: u64) -> Vec<PathBuf> {

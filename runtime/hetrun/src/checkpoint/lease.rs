@@ -17,7 +17,7 @@ use hetrun_core::brain::scaling::Pace;
 use serde::{Deserialize, Serialize};
 
 use super::folder::generation_folder;
-use super::{VERSION, newest_generation};
+use super::{VERSION, newest_generation, read_small};
 use crate::survey;
 
 const HEARTBEAT: &str = "heartbeat";
@@ -75,13 +75,12 @@ impl Beat {
 /// The newest generation and the bytes of its heartbeat, if it has one.
 pub(crate) fn pulse(root: &Path) -> Option<(u64, Vec<u8>)> {
     let newest = newest_generation(root)?;
-    Some((newest, fs::read(generation_folder(root, newest).join(HEARTBEAT)).ok()?))
+    Some((newest, read_small(&generation_folder(root, newest).join(HEARTBEAT)).ok()?))
 }
 
 /// How a generation's job is doing. None also while the file is being written.
 pub(crate) fn pace(root: &Path, generation: u64) -> Option<Pace> {
-    let file = super::open_regular(&generation_folder(root, generation).join(PACE)).ok()?;
-    serde_json::from_reader(io::BufReader::new(file)).ok()
+    serde_json::from_slice(&read_small(&generation_folder(root, generation).join(PACE)).ok()?).ok()
 }
 
 /// Ends the newest generation's lease. Only for one who knows that its job is over.
@@ -89,7 +88,7 @@ pub(crate) fn revoke(root: &Path) {
     if let Some(newest) = newest_generation(root) {
         let folder = generation_folder(root, newest);
         if fs::rename(folder.join(HEARTBEAT), folder.join(RELEASED)).is_err() {
-            let _ = File::options().append(true).create(true).open(folder.join(RELEASED));
+            let _ = File::create_new(folder.join(RELEASED));
         }
     }
 }
@@ -109,13 +108,13 @@ pub(crate) fn take_stop_request(root: &Path) -> bool {
 /// either asks it to hand over, or fails with its beat.
 pub(super) fn await_end(folder: &Path, takes_over: bool) -> Result<Option<Beat>, Option<Beat>> {
     let parse = |bytes: &[u8]| serde_json::from_slice::<Beat>(bytes).ok();
-    let read = || fs::read(folder.join(HEARTBEAT)).ok();
+    let read = || read_small(&folder.join(HEARTBEAT)).ok();
     let (mut seen, mut since) = (read(), Instant::now());
     if takes_over {
-        let _ = File::create(folder.join(HAND_OVER));
+        let _ = File::create_new(folder.join(HAND_OVER));
     }
     loop {
-        if let Ok(last) = fs::read(folder.join(RELEASED)) {
+        if let Ok(last) = read_small(&folder.join(RELEASED)) {
             return Ok(parse(&last));
         }
         let beat = seen.as_deref().and_then(parse);

@@ -3,6 +3,8 @@
 //! Each rank saves its own devices through a [`Saver`]. The core's `recovery` says why that is safe.
 
 mod folder;
+#[cfg(test)]
+mod hostile;
 mod identity;
 pub(crate) mod lease;
 mod saver;
@@ -11,7 +13,7 @@ mod status;
 mod sum_file;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -39,6 +41,7 @@ use crate::{Error, Round, RunOptions, Store, output_file, survey};
 const VERSION: u32 = 1;
 /// A generation that inherits more files than this replaces them with their sum.
 const INHERITED_FILES_MAX: usize = 4;
+const SMALL_BYTES_MAX: u64 = 1 << 26;
 /// The exit status of a job that has saved and stopped.
 pub(crate) const STOPPED: u8 = 75;
 
@@ -307,7 +310,7 @@ fn claim_generation(root: &Path, takes_over: bool) -> Result<(u64, f64), Halt> {
                         .map_or(String::new(), |b| format!(" (process {} on {})", b.pid, b.host));
                     Error::input(format!("another job{who} is using {}", root.display()))
                 })?;
-            saved = last.map_or(0.0, |beat| beat.saved);
+            saved = last.map_or(0.0, |beat| beat.saved.clamp(0.0, 1.0));
         }
         let ended = Status::read(root).filter(|status| takes_over && !status.handed_over);
         if ended
@@ -371,6 +374,12 @@ fn merge(files: &[Found], sums: &[u8], path: &Path, header: &Header, cut: (&Layo
 fn open_regular(path: &Path) -> io::Result<File> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
+}
+
+/// A file that holds no sums, or as much of it as any such file has.
+fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open_regular(path)?.take(SMALL_BYTES_MAX).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// An error of the kind `Unsupported` means that a later release wrote the JSON.

@@ -9,6 +9,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::{Identity, VERSION};
+use crate::master::plan::OUTPUTS_MAX;
 use crate::round::{Head, fingerprint};
 use crate::{Round, Store, output_file};
 
@@ -70,10 +71,16 @@ pub(super) fn read(
         return Err(io::Error::other("its header is corrupt"));
     }
     let (header, mut state) = (super::parse_versioned::<Header>(&lines[0])?, Vec::new());
-    (&mut file).take(header.round.state_bytes as u64).read_to_end(&mut state)?;
+    let Head { number, item_outputs, state_bytes, .. } = header.round;
+    // The rounds that follow must have numbers too.
+    if !(1..u32::MAX).contains(&number) || item_outputs.saturating_mul(job.items) > OUTPUTS_MAX {
+        return Err(io::Error::other("its header is corrupt"));
+    }
+    (&mut file).take(state_bytes as u64).read_to_end(&mut state)?;
     if header.job != *job || header.store_bytes != store.map(|store| store.size.bytes()) {
         Err(io::Error::other("it belongs to another job"))
-    } else if fingerprint(&state) != header.round.state_fingerprint
+    } else if state.len() != state_bytes
+        || fingerprint(&state) != header.round.state_fingerprint
         || !store.map_or(Ok(true), |store| store.load(&mut file, is_trusted))?
     {
         Err(io::Error::other("it is truncated or corrupt"))

@@ -61,7 +61,7 @@ pub(crate) struct Status {
 impl Status {
     pub(crate) fn read(root: &Path) -> Option<Self> {
         let status: Self =
-            serde_json::from_reader(super::open_regular(&root.join(NAME)).ok()?).ok()?;
+            serde_json::from_slice(&super::read_small(&root.join(NAME)).ok()?).ok()?;
         (status.version > 0 && !status.master_host.is_empty()).then_some(status)
     }
 

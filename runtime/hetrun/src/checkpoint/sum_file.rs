@@ -176,6 +176,8 @@ impl SumFile {
         let [_, length, checksum] = bytemuck::pod_read_unaligned::<[u64; 3]>(&prefix);
         if !prefix.starts_with(MAGIC) || length > HEADER_BYTES_MAX {
             return Err(damaged("its header is corrupt"));
+        } else if length > file.metadata()?.len() {
+            return Err(damaged("it is truncated"));
         }
         let mut text = vec![0; length as usize];
         read_at(&file, &mut text, PREFIX_BYTES)?;

@@ -16,7 +16,7 @@ use std::time::Duration;
 use serde_json::json;
 
 pub(crate) use self::folder::{Folder, Found, kind_of};
-pub(crate) use self::likeness::likeness;
+pub(crate) use self::likeness::{assumptions, likeness};
 pub(crate) use self::list::list;
 pub(crate) use self::measure::Moments;
 pub(crate) use self::profile::{FirstNode, Hardware, Profile, Subject};
@@ -62,7 +62,7 @@ impl History {
         // A folder that cannot be read cannot be written either, and one warning is enough.
         let Some(Ok(found)) = self.past.take().map(Errand::wait) else { return };
         found.warnings.iter().for_each(|warning| lead.console.warn(warning));
-        let known = likeness::assumptions(subject, &Hardware::list(lead.cluster), &found.profiles);
+        let known = assumptions(subject, &Hardware::list(lead.cluster), &found.profiles);
         if known.iter().all(Option::is_none) {
             return;
         }

@@ -223,7 +223,7 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Head {
             version: u32,

@@ -25,8 +25,9 @@ impl Attempt {
     pub(crate) fn restarts_after(&self, earlier: Option<Status>) -> u32 {
         let is_own = |status: &Status| status.is_from_launch(self.launch_id());
         let was_planned = |status: &Status| self.takes_over || status.state == State::Stopped;
-        let carried =
-            earlier.filter(is_own).map(|status| status.restarts + u32::from(!was_planned(&status)));
+        let carried = earlier
+            .filter(is_own)
+            .map(|status| status.restarts.saturating_add(u32::from(!was_planned(&status))));
         carried.unwrap_or(0).max(self.restarts)
     }
 

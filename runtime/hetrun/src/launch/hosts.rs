@@ -93,7 +93,7 @@ fn stem(name: &str) -> String {
 }
 
 /// A line is `host`, `host:N` or `host slots=N`. Lines for one host add up, under its first name.
-fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
+pub(crate) fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
     let mut hosts: Vec<Host> = Vec::new();
     // For each stem, its hosts' places and their longest names.
     let mut known: HashMap<String, Vec<(usize, &str)>> = HashMap::new();

@@ -1,6 +1,8 @@
 //! `hetrun plan`: predicts a job's time and memory, and proposes what to ask a batch system for.
 
 mod evidence;
+#[cfg(test)]
+mod hostile;
 mod menu;
 mod proposal;
 mod show;
