@@ -16,6 +16,7 @@ import overhead
 import plan
 import race
 import recovery
+import scale
 import speed
 import user_kernel
 import warm_start
@@ -43,6 +44,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "history": warm_start.run_history,
     "brain": brain.run,
     "scaling": brain.run_scaling,
+    "scale": scale.run,
 }
 
 

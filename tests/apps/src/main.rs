@@ -1,7 +1,8 @@
 //! An app with a known answer that misbehaves on request, for the whole-program tests.
 //!
 //! Output `j` is the sum of `(i + 1) * (j % 7 + 1)` over the items `i`. All of it is exact in
-//! `f64`, so an item that is lost or counted twice changes the result, which `finish` checks.
+//! `f64`, so an item that is lost or counted twice changes the result, which `finish` checks. In a
+//! job too long for that, `i` starts again from 0 every [`PERIOD`] items.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -13,6 +14,10 @@ use std::time::Duration;
 use clap::{Parser, ValueEnum};
 use hetrun::{App, Error, Job, Kernel, LaunchOptions, RunOptions, Tile};
 use serde_json::{Value, json};
+
+const PERIOD: usize = 1 << 16;
+/// The most items whose sums are exact without it.
+const PLAIN_ITEMS_MAX: usize = 50_000_000;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Fault {
@@ -79,15 +84,20 @@ fn take(bytes: usize) -> Vec<u8> {
     std::hint::black_box(vec![1; bytes])
 }
 
-fn triangle(items: usize) -> f64 {
-    (items * (items + 1) / 2) as f64
-}
-
 fn factor(output: usize) -> f64 {
     (output % 7 + 1) as f64
 }
 
 impl Triangle {
+    /// The sum over the first so many `items`.
+    fn triangle(&self, items: usize) -> f64 {
+        let plain = |items: usize| items * (items + 1) / 2;
+        match self.items {
+            ..=PLAIN_ITEMS_MAX => plain(items) as f64,
+            _ => (items / PERIOD * plain(PERIOD) + plain(items % PERIOD)) as f64,
+        }
+    }
+
     fn slowness(&self) -> f64 {
         let is_there = |token: &String| {
             let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
@@ -117,7 +127,7 @@ impl App for Triangle {
             });
         }
         let job = Job::new(self.items, self.outputs, Vec::new()).block(self.block);
-        Ok((job.bound(7.0 * triangle(self.items)), ()))
+        Ok((job.bound(7.0 * self.triangle(self.items)), ()))
     }
 
     fn kernel<'a>(&'a self, _: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
@@ -130,8 +140,9 @@ impl App for Triangle {
 
     fn finish(&self, (): (), sum: &[f64]) -> Result<Value, Error> {
         assert!(self.fault != Some(Fault::PanicInFinish), "as asked");
-        let is_wrong =
-            |(output, value): &(usize, &f64)| **value != triangle(self.items) * factor(*output);
+        let is_wrong = |(output, value): &(usize, &f64)| {
+            **value != self.triangle(self.items) * factor(*output)
+        };
         match sum.iter().enumerate().find(is_wrong) {
             Some((output, value)) => {
                 Err(Error::failure(format!("output {output} is wrong: {value}")))
@@ -147,7 +158,7 @@ impl Kernel for &Triangle {
         let outputs = tile.outputs();
         let share = (items.len() * outputs.len()) as f64 / self.outputs as f64;
         std::thread::sleep(Duration::from_secs_f64(share * self.slowness() * self.item_ms / 1e3));
-        let sum = triangle(items.end) - triangle(items.start);
+        let sum = self.triangle(items.end) - self.triangle(items.start);
         outputs.clone().for_each(|output| tile.add(output, &[sum * factor(output)]));
         if self.fault == Some(Fault::Gorge) {
             take(items.len() * (100 << 20));
