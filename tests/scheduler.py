@@ -88,7 +88,8 @@ class StandIn:
         self.node_file, self.submitted = self.bin / "nodes", self.bin / "submitted"
         write_mpirun(self.bin, run.mpi)
         write_program(self.bin / "qstat", 'cat "$0.txt"')
-        write_program(self.bin / "qsub", f'cp "$1" {self.submitted}; pwd >"$0.folder"; echo 8.pbs1')
+        keep = f'/bin/cp "$1" {self.submitted}; pwd >"$0.folder"; echo "$PATH" >"$0.path"'
+        write_program(self.bin / "qsub", f"{keep}; echo 8.pbs1")
         self.outside = {
             "PATH": f"{self.bin}:{os.environ['PATH']}",
             "XDG_CONFIG_HOME": str(run.folder.parent),

@@ -77,6 +77,12 @@ def test_the_plan_fills_in_what_is_left_out(pbs, run_once, molecule):
     assert "far outside" in write(pbs, "--ncpus", "2", "--", *job).stderr
 
 
+def test_a_job_that_finds_qsub_by_its_submitters_path_hands_that_on(pbs):
+    env = {**pbs.inside, "PATH": "/nowhere", "PBS_O_PATH": str(pbs.bin)}
+    pbs.run("pbs", "--submit", *FIXED, *JOB, env=env)
+    assert (pbs.bin / "qsub.path").read_text() == f"/nowhere:{pbs.bin}\n"
+
+
 @pytest.mark.parametrize(
     "arguments,cause",
     [

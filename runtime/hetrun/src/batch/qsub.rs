@@ -86,6 +86,12 @@ pub(super) fn submit(script: &Script, name: &str, folder: &Path) -> Result<Strin
     let mut command = Command::new(&program);
     command.arg(Path::new(apart.path().file_name().unwrap_or_default()).join(name));
     command.current_dir(folder).env("PWD", folder);
+    // This becomes the next job's `PBS_O_PATH`, which may be its only way to find `qsub`.
+    let mut path: Vec<_> = env::var_os("PATH").iter().flat_map(env::split_paths).collect();
+    if let Some(own) = program.parent().filter(|own| !path.iter().any(|other| other == own)) {
+        path.push(own.into());
+        command.envs(env::join_paths(path).map(|path| ("PATH", path)));
+    }
     if crate::view::report::batch_job_id().is_some() {
         for (name, _) in
             env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_of_this_job))
