@@ -165,14 +165,16 @@ def chain(pbs, job, resources="walltime=00:00:08", most=10):
 def test_a_stop_for_memory_asks_for_more_and_the_chain_is_bounded(pbs, run_once):
     pbs.answer("    Account_Name = geo\n")
     job = "--items 100000 --item-ms 5 --master-mib-per-s 120"
-    script = chain(pbs, job, "select=1:mpiprocs=2:mem=300mb+2:mem=9gb,walltime=01:00:00", most=1)
+    script = chain(pbs, job, "select=2:mpiprocs=1:mem=150mb,walltime=01:00:00", most=1)
     first = pbs.start(script, env={"PBS_O_QUEUE": "route"}).finish(75)
     assert "resubmitted as 8.pbs1 (1 of 1 at most)" in first.stderr
-    megabytes = -(-run_once.json("saved/status.json")["needs_memory_bytes"] >> 20)
-    assert megabytes >= 450
+    # Both chunks are on this host.
+    assert {event["limit_bytes"] for event in run_once.events("memory_low")} == {300 << 20}
+    megabytes = -(-run_once.json("saved/status.json")["needs_memory_bytes"] >> 21)
+    assert megabytes >= 225
     following = pbs.submitted.read_text()
     assert directives(following) == [
-        f"-l select=1:mpiprocs=2:mem={megabytes}mb+2:mem=9gb,walltime=01:00:00",
+        f"-l select=2:mpiprocs=1:mem={megabytes}mb,walltime=01:00:00",
         '-W group_list="a b"',
         "-A geo",
         "-q route",

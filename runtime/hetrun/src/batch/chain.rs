@@ -175,8 +175,8 @@ impl Chain {
     }
 }
 
-/// How many nodes share a `mem` that is not in a `select`. Slurm gives it to each.
-fn sharers() -> u64 {
+/// How many nodes share the memory that the script asks for. Slurm gives a `mem` to each.
+fn sharers() -> Option<u64> {
     let hosts = allocation::node_file().filter(|_| !allocation::is_slurm());
-    hosts.and_then(|path| hosts::read(&path).ok()).map_or(1, |hosts| hosts.len().max(1) as u64)
+    Some(hosts::read(&hosts?).ok()?.len().max(1) as u64)
 }

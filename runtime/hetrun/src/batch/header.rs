@@ -73,24 +73,34 @@ impl Script {
         qstat::seconds(&self.resource("walltime")?)
     }
 
-    /// The memory that it asks for on the node with the least. A `mem` outside `select` is shared by
-    /// so many nodes.
-    pub(super) fn memory_bytes(&self, sharers: u64) -> Option<u64> {
+    /// Unless it is told to scatter them, PBS packs the chunks of a `select` on its `nodes`.
+    fn chunks_per_node(&self, nodes: Option<u64>) -> u64 {
+        let count = |chunk: &str| chunk.split(':').next().and_then(|n| n.parse::<u32>().ok());
+        let select = self.resource("select").unwrap_or_default();
+        let chunks: u64 = select.split('+').map(|chunk| count(chunk).map_or(1, u64::from)).sum();
+        nodes.map_or(1, |nodes| (chunks / nodes).max(1))
+    }
+
+    /// The memory that it asks for on the node with the least. Without the number of `nodes` that
+    /// share it, each `mem` is that of one node.
+    pub(super) fn memory_bytes(&self, nodes: Option<u64>) -> Option<u64> {
         let of_chunk = |chunk: &str| {
             options::size(chunk.split(':').find_map(|part| part.strip_prefix("mem="))?).ok()
         };
         let by_chunk =
             self.resource("select").and_then(|all| all.split('+').map(of_chunk).min()?);
-        by_chunk.or_else(|| Some(options::size(&self.resource("mem")?).ok()? / sharers))
+        let by_job = || Some(options::size(&self.resource("mem")?).ok()? / nodes.unwrap_or(1));
+        by_chunk.map(|bytes| bytes.saturating_mul(self.chunks_per_node(nodes))).or_else(by_job)
     }
 
     /// Asks for at least `bytes` on each node.
-    pub(super) fn raise_memory(&mut self, bytes: u64, sharers: u64) {
+    pub(super) fn raise_memory(&mut self, bytes: u64, nodes: Option<u64>) {
+        let chunk_bytes = bytes.div_ceil(self.chunks_per_node(nodes));
         let raise = |chunk: &str| {
             let (old, others): (Vec<&str>, _) =
                 chunk.split(':').partition(|p| p.starts_with("mem="));
             let old = old.first().and_then(|part| options::size(&part["mem=".len()..]).ok());
-            format!("{}:mem={}", others.join(":"), size(bytes.max(old.unwrap_or(0))))
+            format!("{}:mem={}", others.join(":"), size(chunk_bytes.max(old.unwrap_or(0))))
         };
         let change = |item: &str| match item.split_once('=') {
             Some(("select", all)) => {
@@ -121,7 +131,8 @@ impl Script {
             self.head().filter(|(_, line)| is_slurms(line)).map(|at| at.0).collect();
         overruled.into_iter().for_each(|place| self.lines[place] = "#".into());
         if !has_chunks {
-            self.add(&["-l".into(), format!("mem={}", size(bytes.saturating_mul(sharers)))]);
+            let total = size(bytes.saturating_mul(nodes.unwrap_or(1)));
+            self.add(&["-l".into(), format!("mem={total}")]);
         }
     }
 
@@ -175,10 +186,10 @@ mod tests {
 
     const GIB: u64 = 1 << 30;
 
-    fn raised(text: &str, sharers: u64) -> String {
+    fn raised(text: &str, nodes: u64) -> String {
         let mut script = Script::new(text.as_bytes());
-        script.raise_memory(3 * GIB, sharers);
-        assert_eq!(script.memory_bytes(sharers), Some(3 * GIB));
+        script.raise_memory(3 * GIB, Some(nodes));
+        assert_eq!(script.memory_bytes(Some(nodes)), Some(3 * GIB));
         String::from_utf8(script.bytes()).unwrap()
     }
 
@@ -191,6 +202,14 @@ mod tests {
             ),
             "#!/bin/sh\n#PBS -l select=1:ncpus=4:mem=8gb+3:ncpus=2:mem=3gb,walltime=9 -j oe\nrun\n"
         );
+    }
+
+    #[test]
+    fn chunks_on_one_node_add_up() {
+        let text = "#PBS -l select=8:ncpus=1:mem=256mb";
+        let asked = |nodes| Script::new(text.as_bytes()).memory_bytes(nodes);
+        assert_eq!([asked(Some(2)), asked(None)], [Some(GIB), Some(GIB / 4)]);
+        assert_eq!(raised(text, 2), "#PBS -l select=8:ncpus=1:mem=768mb");
     }
 
     #[test]
@@ -217,7 +236,7 @@ mod tests {
             (script.walltime_s(), script.has("-A"), script.has("-q")),
             (Some(3605.0), false, false)
         );
-        assert_eq!((script.resubmissions(), script.memory_bytes(1)), (0, None));
+        assert_eq!((script.resubmissions(), script.memory_bytes(None)), (0, None));
         script.count_resubmission();
         script.count_resubmission();
         assert_eq!(Script::new(&script.bytes()).resubmissions(), 2);
