@@ -193,6 +193,17 @@ def test_a_job_that_saves_nothing_ends_the_chain(pbs):
     assert "ask for more walltime" in job.stderr and not pbs.submitted.exists()
 
 
+def test_a_job_that_has_to_repeat_lost_work_goes_on(pbs, run_once):
+    job = "--items 100000 --item-ms 5"
+    first = run_once.start_triangle(*job.split(), "--checkpoint=saved", "--events=events.jsonl")
+    run_once.await_progress(1e-9, first)
+    first.process.terminate()
+    first.finish(75)
+    status = run_once.json("saved/status.json") | {"saved": 0.9}
+    (run_once.folder / "saved/status.json").write_text(json.dumps(status))
+    assert "resubmitted as 8.pbs1" in pbs.start(chain(pbs, job)).finish(75).stderr
+
+
 @pytest.mark.parametrize("how", ["signal", "stop file"])
 def test_a_stop_on_request_ends_the_chain(pbs, run_once, how):
     job = pbs.start(chain(pbs, "--items 100000 --item-ms 5", "walltime=600"))

@@ -146,6 +146,9 @@ impl Chain {
                 status.cause.as_deref().unwrap_or("request")
             ));
         }
+        // New work lowers the part if an app takes more rounds than it has declared, or if files
+        // were lost. Without any, the same part has only been added up in another order.
+        let is_stuck = status.saved == 0.0 || (status.saved - self.before.saved).abs() < 1e-12;
         let (mut next, sharers) = (self.script.clone(), sharers());
         let asked = self.script.memory_bytes(sharers);
         match status.needs_memory_bytes.filter(|bytes| Some(*bytes) > asked) {
@@ -156,7 +159,7 @@ impl Chain {
                 ));
                 next.raise_memory(bytes, sharers);
             }
-            None if self.has_sums && status.saved <= self.before.saved => {
+            None if self.has_sums && is_stuck => {
                 let remedy =
                     if status.needs_memory_bytes.is_some() { "memory" } else { "walltime" };
                 return Err(format!("it has saved no new work; ask for more {remedy}"));
