@@ -41,6 +41,11 @@ def test_open_pbs_gets_the_masters_rank_in_the_first_chunk(pbs):
     ]
 
 
+def test_the_users_own_chunks_are_not_scattered(pbs):
+    found = directives(write(pbs, *FIXED, "--directive=-l select=64:ncpus=1", *JOB).stdout)
+    assert found[3:] == ["-l walltime=01:30:00", "-l select=64:ncpus=1"]
+
+
 def test_torque_is_recognised_and_gets_its_own_words(pbs):
     pbs.answer("Version: 6.1.2\nCommit: 661e092\n")
     script = write(pbs, *FIXED, *JOB, "--devices", "gpu").stdout
@@ -89,6 +94,7 @@ def test_a_job_that_finds_qsub_by_its_submitters_path_hands_that_on(pbs):
         (["--queue", "a\n#PBS -h", *JOB], "expected one line"),
         (["--directive", "-m e\ntouch ran", *JOB], "expected one line"),
         (["--directive", "-N 'open", *JOB], "a quote is left open"),
+        (["--directive", "-l mem=4gb", *FIXED, *JOB], "give --mem"),
         (["--nodes", "0", *JOB], "from 1 to 4096"),
         (["--mem", "4", *JOB], "such as 4gb"),
         (["--ngpus", "0", *JOB, "--devices", "gpu"], "needs 1 GPU"),

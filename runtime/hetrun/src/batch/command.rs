@@ -75,6 +75,7 @@ pub(crate) fn run(
         program: &env::current_exe().map_err(cannot("find this program"))?,
         folder: &working_folder()?,
     };
+    writer.check()?;
     let text = writer.write();
     if !own.submit {
         return console::print(&text);

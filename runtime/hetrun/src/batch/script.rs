@@ -9,6 +9,7 @@ use super::qsub::Dialect;
 use super::quote::{for_bash, for_directive};
 use super::request::{Job, Request};
 use super::site::{Settings, Word};
+use crate::Error;
 
 /// Older servers refuse a longer name.
 const NAME_CHARS_MAX: usize = 15;
@@ -28,6 +29,22 @@ impl Writer<'_> {
         format!("hetrun-{}", self.job.app).chars().take(NAME_CHARS_MAX).collect()
     }
 
+    /// Refuses a directive for which the server would refuse the script.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let theirs = Script::new(self.given().join("\n").as_bytes());
+        let has = |name: &&str| theirs.resource(name).is_some();
+        match ["ncpus", "ngpus", "mem"].into_iter().find(has) {
+            Some(name) if self.dialect == Dialect::OpenPbs && !has(&"nodes") => Err(Error::input(
+                format!("PBS refuses the directive -l {name} beside a select; give --{name}"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn given(&self) -> Vec<String> {
+        self.settings.directives.iter().map(|own| own.0.clone()).collect()
+    }
+
     pub(super) fn write(&self) -> String {
         let mut lines = vec!["#!/bin/bash".to_owned()];
         lines.extend(self.directives());
@@ -44,7 +61,7 @@ impl Writer<'_> {
 
     /// Servers differ on which of two values counts, so none is written that the user has given.
     fn directives(&self) -> Vec<String> {
-        let given: Vec<String> = self.settings.directives.iter().map(|own| own.0.clone()).collect();
+        let given = self.given();
         let theirs = Script::new(given.join("\n").as_bytes());
         let Settings { queue, account, .. } = self.settings;
         let word = |value: &Option<Word>| value.as_ref().map(|Word(text)| for_directive(text));
@@ -65,7 +82,8 @@ impl Writer<'_> {
         let is_given = |name| match name {
             // The two ways to ask for nodes do not mix.
             "select" | "nodes" => has("select") || has("nodes"),
-            "place" => has("place") || has("nodes"),
+            // The user's chunks may be single cores, which are not to be scattered.
+            "place" => has("place") || has("select") || has("nodes"),
             _ => has(name),
         };
         let resources = self.resources().into_iter().filter(|(name, _)| !is_given(name));
