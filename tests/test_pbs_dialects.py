@@ -82,6 +82,13 @@ def test_the_plan_fills_in_what_is_left_out(pbs, run_once, molecule):
     assert "far outside" in write(pbs, "--ncpus", "2", "--", *job).stderr
 
 
+def test_the_job_adds_to_the_history_that_planned_it(pbs, run_once, molecule):
+    env = {**pbs.outside, "HETRUN_HISTORY": "my past"}
+    script = run_once("pbs", *FIXED, "--", "coulomb", molecule, "--spacing=5", env=env).stdout
+    pbs.start(script).finish()
+    assert len(list((run_once.folder / "my past").iterdir())) == 1
+
+
 def test_a_job_that_finds_qsub_by_its_submitters_path_hands_that_on(pbs):
     env = {**pbs.inside, "PATH": "/nowhere", "PBS_O_PATH": str(pbs.bin)}
     pbs.run("pbs", "--submit", *FIXED, *JOB, env=env)

@@ -54,6 +54,9 @@ impl Writer<'_> {
         }
         let load = |Word(module): &Word| format!("module load {} || exit", for_bash(module));
         lines.extend(self.settings.modules.iter().map(load));
+        // PBS gives a job none of its submitter's variables, so it would feed another history.
+        let export = |folder| format!("export HETRUN_HISTORY={}", for_bash(folder));
+        lines.extend(std::env::var_os("HETRUN_HISTORY").map(export));
         lines.push(format!("cd {} || exit", for_bash(self.folder)));
         lines.extend([self.launch(), String::new()]);
         lines.join("\n")
