@@ -149,6 +149,9 @@ pub struct Guard {
     strikes: u32,
     /// `(time_s, bytes)` of all but the workers, at its latest rises.
     rest: VecDeque<(f64, f64)>,
+    /// The least that it has had, and what it is known to need beyond that.
+    least_rest_bytes: Option<f64>,
+    expected_bytes: f64,
     next_look_s: f64,
 }
 
@@ -156,6 +159,11 @@ impl Guard {
     /// For one of so many `workers` on a node.
     pub fn new(workers: usize) -> Self {
         Self { workers: workers.max(1) as f64, ..Self::default() }
+    }
+
+    /// The rest of the node may take so many `bytes` once, which is no trend.
+    pub fn expecting(self, bytes: f64) -> Self {
+        Self { expected_bytes: bytes, ..self }
     }
 
     /// The worker computes a model whose layers it could offload.
@@ -275,7 +283,10 @@ impl Guard {
             now_s + (reading.spare_bytes() / FILL_BYTES_PER_S).clamp(0.0, LOOK_INTERVAL_MAX_S);
         let (bytes, step) =
             (reading.used_bytes - reading.workers_bytes, RISE_PART * reading.limit_bytes);
+        let least = self.least_rest_bytes.map_or(bytes, |least| least.min(bytes));
+        self.least_rest_bytes = Some(least);
         match self.rest.back() {
+            _ if bytes < least + self.expected_bytes + step => self.rest.clear(),
             Some(last) if bytes < last.1 - step => self.rest.clear(),
             Some(last) if bytes < last.1 + step || now_s < last.0 + RISE_INTERVAL_S => return None,
             _ => {}
@@ -451,6 +462,19 @@ mod tests {
         let Some(Remedy::AskForMore(shortage)) = guard.after_kill(&empty) else { panic!() };
         assert_eq!(shortage.needed_bytes(1.0), Some(2_000_000_000));
         assert_eq!(Guard::new(2).after_kill(&empty), None);
+    }
+
+    #[test]
+    fn the_sums_of_a_checkpoint_are_no_trend() {
+        // They take two seconds to read, and twelve to save.
+        let is_alarmed = |expected_bytes| {
+            let mut guard = Guard::new(1).expecting(expected_bytes);
+            (0..50).map(|look| f64::from(look) / 10.0).any(|now_s| {
+                let look = reading(1e8 * now_s.min(2.0), 0.5 * LIMIT, 0.0);
+                guard.outlook(now_s, &look, 12.0).is_some()
+            })
+        };
+        assert_eq!([0.0, 0.5e8, 2e8].map(is_alarmed), [true, true, false]);
     }
 
     #[test]

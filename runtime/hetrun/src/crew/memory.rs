@@ -18,6 +18,8 @@ pub(crate) struct Neighbours {
     pub(crate) devices: usize,
     /// How long the whole job takes to save and stop.
     pub(crate) stopping_s: f64,
+    /// The master's copy of the sums, which it may take there while the workers compute.
+    pub(crate) result_bytes: f64,
 }
 
 /// What a guard has decided, and on what grounds.
@@ -54,7 +56,7 @@ impl Watch {
     /// None if the user wants none.
     pub(super) fn new(limit: MemoryLimit, neighbours: &Neighbours) -> Option<Self> {
         (!matches!(limit, MemoryLimit::Off)).then(|| Self {
-            guard: Guard::new(neighbours.devices),
+            guard: Guard::new(neighbours.devices).expecting(neighbours.result_bytes),
             limits: Limits::find(Path::new("/")),
             job_limit_bytes: limit.stated_bytes(),
             neighbours: neighbours.clone(),

@@ -2,8 +2,8 @@
 
 use std::mem::Discriminant;
 
-use hetrun_core::DeviceId;
 use hetrun_core::brain::memory::Remedy;
+use hetrun_core::{DeviceId, Layout};
 use serde_json::json;
 
 use super::cluster::Cluster;
@@ -16,18 +16,19 @@ use crate::view::format;
 /// How long a job takes to notice that it must stop, and to end its chunks.
 const NOTICE_S: f64 = 2.0;
 
-/// What the job has on the node of `rank`. Its last save takes `saving_s`.
+/// What the job has on the node of `rank`.
 pub(super) fn neighbours(
     cluster: &Cluster,
     hellos: &[Hello],
     rank: usize,
-    saving_s: f64,
+    layout: &Layout,
 ) -> Neighbours {
     let host = cluster.hosts.iter().position(|host| host.ranks.contains(&rank)).unwrap_or(0);
     Neighbours {
         ranks: cluster.hosts[host].ranks.iter().map(|rank| hellos[*rank].pid).collect(),
         devices: cluster.devices.iter().filter(|device| device.host == host).count(),
-        stopping_s: NOTICE_S + saving_s,
+        stopping_s: NOTICE_S + super::saving_s(layout, cluster),
+        result_bytes: if host == 0 { 8.0 * layout.shape.values() as f64 } else { 0.0 },
     }
 }
 

@@ -175,7 +175,7 @@ fn assign<'a>(
     options: &'a RunOptions,
 ) -> Result<(Crew<'a>, Footprints), Halt> {
     for (rank, devices) in cluster.by_rank(comm.size()).into_iter().enumerate() {
-        let neighbours = memory::neighbours(cluster, hellos, rank, saving_s(&layout, cluster));
+        let neighbours = memory::neighbours(cluster, hellos, rank, &layout);
         let assignment = Assignment {
             layout,
             input: offer.clone(),
