@@ -92,6 +92,13 @@ def test_a_batch_jobs_limit_is_kept_without_a_cgroup(run_once, option, env):
     assert run_once.json("report.json")["devices"][0]["peak_memory_bytes"] < 300 * MIB
 
 
+def test_an_input_that_workers_share_counts_once(run_once):
+    options = ["--items", "400", "--item-ms", "2", "--leak-kib", "64", "--input-mib", "50"]
+    devices = ["--devices", "cpu:1,cpu:1,cpu:1,cpu:1", "--memory-limit", "200MiB"]
+    run_once.triangle(*options, *devices, *WATCHED)
+    assert not actions(run_once)
+
+
 def test_chunks_shrink_before_they_take_too_much(cgroup, run_once):
     """The first chunk has 8 items and takes 80 MiB. The second would have all the other 56."""
     options = ["--items", "64", "--block", "64", "--scratch-kib", "10240", *ONE]

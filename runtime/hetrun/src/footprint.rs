@@ -54,7 +54,8 @@ pub(crate) struct Footprint {
 impl Footprint {
     /// Of this process and those `workers`, now.
     pub(crate) fn take(workers: impl Iterator<Item = u32>) -> Self {
-        let (rank, shared_bytes) = (Resident::of(std::process::id()), memory_file_bytes());
+        let (rank, shared_bytes) =
+            (Resident::of(std::process::id()), memory_file_bytes(&[std::process::id()]));
         let mut all = Self { rank, crew_bytes: shared_bytes, file_bytes: rank.files };
         for worker in workers.map(Resident::of) {
             // A GPU's pinned buffers are shared memory of the worker's own.
@@ -70,13 +71,14 @@ impl Footprint {
     }
 }
 
-/// The pages of this process's `memfd` files, whether or not anything has them mapped.
-fn memory_file_bytes() -> u64 {
+/// The pages of those processes' `memfd` files, whether or not anything has them mapped.
+pub(crate) fn memory_file_bytes(pids: &[u32]) -> u64 {
     let is_in_memory = |link: &std::path::PathBuf| {
         fs::read_link(link)
             .is_ok_and(|to| to.as_os_str().as_encoded_bytes().starts_with(b"/memfd:"))
     };
-    let links = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let links =
+        pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
     let files = links.map(|link| link.path()).filter(is_in_memory).flat_map(fs::metadata);
     files.map(|file| (file.ino(), 512 * file.blocks())).collect::<HashMap<_, _>>().values().sum()
 }

@@ -63,6 +63,9 @@ struct Triangle {
     /// Take this much when a worker starts
     #[arg(long, default_value = "0")]
     hold_mib: usize,
+    /// Have an input of this size, which each worker reads when it starts
+    #[arg(long, default_value = "0")]
+    input_mib: usize,
     /// Have the master take this much more each second
     #[arg(long, default_value = "0")]
     master_mib_per_s: usize,
@@ -126,11 +129,12 @@ impl App for Triangle {
                 }
             });
         }
-        let job = Job::new(self.items, self.outputs, Vec::new()).block(self.block);
+        let job = Job::new(self.items, self.outputs, take(self.input_mib << 20)).block(self.block);
         Ok((job.bound(7.0 * self.triangle(self.items)), ()))
     }
 
-    fn kernel<'a>(&'a self, _: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
+    fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
+        assert!(input.iter().step_by(4096).all(|byte| *byte == 1));
         take(self.hold_mib << 20).leak();
         match self.fault {
             Some(Fault::NoKernel) => Err(Error::failure("no kernel, as asked")),

@@ -7,7 +7,7 @@ use hetrun_core::brain::memory::{Guard, Reading, Remedy};
 use hetrun_device::memory::{Limits, Usage};
 use serde::{Deserialize, Serialize};
 
-use crate::footprint::Resident;
+use crate::footprint::{Resident, memory_file_bytes};
 use crate::options::MemoryLimit;
 
 /// What the job has on one node.
@@ -95,19 +95,25 @@ impl Watch {
 
     /// The tightest limit, and a reading against it that is of no one worker.
     fn read_node(&self) -> Option<(Usage, Reading)> {
-        let held = |pid: u32| {
-            let Resident { private, shared, .. } = Resident::of(pid);
-            private + shared
-        };
-        let workers_of = |rank: &u32| -> u64 {
+        let workers_of = |rank: &u32| -> Vec<Resident> {
             let children = fs::read_to_string(format!("/proc/{rank}/task/{rank}/children"));
-            children.unwrap_or_default().split_whitespace().flat_map(str::parse).map(held).sum()
+            let children = children.unwrap_or_default();
+            children.split_whitespace().flat_map(str::parse).map(Resident::of).collect()
         };
         let ranks = &self.neighbours.ranks;
-        let workers_bytes: u64 = ranks.iter().map(workers_of).sum();
+        let workers: Vec<Resident> = ranks.iter().flat_map(workers_of).collect();
+        let workers_bytes: u64 = workers.iter().map(|own| own.private + own.shared).sum();
         let job = self.job_limit_bytes.map(|limit_bytes| {
-            let used_bytes = workers_bytes + ranks.iter().copied().map(held).sum::<u64>();
-            Usage { limit_bytes, used_bytes, is_machine: false }
+            let all: Vec<_> = ranks.iter().copied().map(Resident::of).chain(workers).collect();
+            let private: u64 = all.iter().map(|own| own.private).sum();
+            let mut shared: u64 = all.iter().map(|own| own.shared).sum();
+            // Many map one input or model. It takes longer to count that once, as a plan does.
+            if shared > limit_bytes / 100 {
+                let files = memory_file_bytes(ranks);
+                let beyond: u64 = all.iter().map(|own| own.shared.saturating_sub(files)).sum();
+                shared = shared.min(files + beyond);
+            }
+            Usage { limit_bytes, used_bytes: private + shared, is_machine: false }
         });
         let tightest = self.limits.tightest().into_iter().chain(job);
         let usage = tightest.min_by_key(Usage::headroom_bytes)?;
