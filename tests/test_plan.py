@@ -132,6 +132,16 @@ def test_a_prediction_far_outside_the_history_says_so(run_once, template, molecu
     assert found["wall_range_s"][1] > 1.5 * found["predicted_wall_s"]
 
 
+def test_the_proposal_has_room_for_the_sums_that_a_resubmitted_job_inherits(
+    run_once, template, molecule
+):
+    write_history(run_once, template)
+    found, _ = plan(run_once, "--", *job(molecule, "512,256,256", *ONE, "--partition=both"))
+    (chosen,) = [offer for offer in found["offers"] if offer["chosen"]]
+    first_job = 1.15 * chosen["memory_range_bytes"][1] + 2**28
+    assert 0 <= found["proposal"]["memory_bytes"] - first_job - 8 * 2**25 <= 2**26
+
+
 def test_the_table_shows_time_against_cost(run_once, template, molecule):
     write_history(run_once, template, cores=4)
     options = ["--history", "past", "--deadline", "10:00"]

@@ -206,6 +206,8 @@ fn make(
     stretches.retain(|stretch| stretch.is_far());
     stretches.dedup();
     notes.extend(stretches.iter().map(show::far_note));
+    let proposal =
+        choice.map(|chosen| Proposal::new(&chosen, &in_batch(&chosen.allocation), wishes));
     Plan {
         subject,
         size,
@@ -214,7 +216,7 @@ fn make(
         at_hand: at_hand.map(|prediction| (here, prediction)),
         offers: menu::shortlist(&all, choice),
         choice,
-        proposal: choice.map(|chosen| Proposal::new(&chosen, wishes)),
+        proposal,
         deadline_s: wishes.deadline,
         is_far: !stretches.is_empty(),
         notes,

@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
 
-use hetrun_core::brain::Offer;
+use hetrun_core::Partition;
+use hetrun_core::brain::{Offer, Size};
 use serde::{Deserialize, Serialize};
 
 use super::PlanOptions;
@@ -35,12 +36,16 @@ pub(crate) struct Proposal {
 }
 
 impl Proposal {
-    pub(super) fn new(chosen: &Offer, wishes: &PlanOptions) -> Self {
+    pub(super) fn new(chosen: &Offer, size: &Size, wishes: &PlanOptions) -> Self {
+        // The next job of a chain also holds the sums that it inherits. An iterative one has that
+        // copy anyway. The margin covers the rounding.
+        let inherits = size.is_saved && size.rounds <= 1.0 && size.partition != Partition::Output;
+        let inherited_bytes = if inherits { (8.0 * size.outputs) as u64 >> 26 << 26 } else { 0 };
         Self {
             nodes: chosen.allocation.nodes,
             ncpus: wishes.ncpus.unwrap_or(chosen.allocation.cores()),
             ngpus: wishes.ngpus.unwrap_or(chosen.allocation.gpus),
-            memory_bytes: chosen.memory_bytes() as u64,
+            memory_bytes: (chosen.memory_bytes() as u64).saturating_add(inherited_bytes),
             walltime_s: chosen.walltime_s() as u64,
             notes: Vec::new(),
         }
