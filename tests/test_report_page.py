@@ -130,6 +130,14 @@ def test_the_files_of_every_release_open(run_once, show):
         assert page.locator(".lane .failure").count() == len(rows(page, "faults")) == 1
 
 
+def test_a_stopped_run_in_the_history_has_its_shares(run_once):
+    profile = json.loads((FIXTURES / "profile-v1.json").read_text())
+    profile |= {"state": "stopped", "cause": "the walltime", "finish_s": None}
+    (run_once.folder / "run.json").write_text(json.dumps(profile))
+    assert "event log" not in run_once("report", "run.json").stderr
+    assert "47.8%" in (run_once.folder / "run.html").read_text()
+
+
 def test_a_trace_keeps_the_names_of_version_1(run_once):
     def shapes(trace):
         return {(e["ph"], e["name"], *sorted(e["args"])) for e in trace["traceEvents"]}

@@ -144,8 +144,8 @@ impl Device {
 impl Run {
     /// Checks what the types cannot, and works out what the file leaves to its reader.
     pub(super) fn complete(mut self) -> Result<Self, String> {
-        if let (Some(start_s), Some(finish_s)) = (self.start_s, self.finish_s) {
-            self.complete_profile(start_s.0 + finish_s.0);
+        if let Some(start_s) = self.start_s {
+            self.complete_profile(start_s.0 + self.finish_s.unwrap_or_default().0);
         }
         if self.done() > 1.001 {
             return Err(format!("the shares add up to {}, which is more than 1", self.done()));
