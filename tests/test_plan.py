@@ -66,9 +66,9 @@ def plan(run, *words, **settings):
     return json.loads(done.stdout), done.stderr
 
 
-def test_five_runs_predict_a_larger_one(run, template, molecule):
-    write_history(run, template)
-    found, stderr = plan(run, "--", *job(molecule, "100,100,130", *ONE), ranks=2)
+def test_five_runs_predict_a_larger_one(run_once, template, molecule):
+    write_history(run_once, template)
+    found, stderr = plan(run_once, "--", *job(molecule, "100,100,130", *ONE), ranks=2)
     assert (found["runs"], found["probed"], found["notes"], stderr) == (5, False, [], "")
     wall_s, memory = true_wall_s(ATOMS, 1.3e6, THREAD_PAIRS_PER_S), true_bytes(1.3e6)
     assert found["predicted_wall_s"] == pytest.approx(wall_s, rel=0.02)
@@ -79,7 +79,7 @@ def test_five_runs_predict_a_larger_one(run, template, molecule):
         assert truth / 2 < found[name][0] < truth < found[name][1] < 2 * truth
     proposal = found["proposal"]
     assert wall_s < proposal["walltime_s"] < 1.5 * wall_s and proposal["memory_bytes"] > memory
-    assert [path.name for path in run.folder.iterdir()] == ["past"]
+    assert [path.name for path in run_once.folder.iterdir()] == ["past"]
 
 
 def test_the_deadline_picks_the_cheapest_in_time(run_once, template, molecule):
