@@ -6,11 +6,32 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import wait_for
 
 OFTEN = ["--checkpoint-interval", "0.1"]
 TRIALS = range(int(os.environ.get("HETRUN_TEST_TRIALS", 3)))
+
+
+@pytest.fixture
+def lingering(run):
+    """A reproducible job that sleeps, a call that ends its sleeping, and a check of its bytes."""
+    hold = run.folder / "hold"
+    (run.folder / "nap.c").write_text(f"""int usleep(unsigned), access(const char *, int);
+real term(const real *item, long j) {{
+    if (j == 0 && access("{hold}", 0) == 0) usleep(500);
+    return cos(item[0] * (j + 1));
+}}""")
+    np.save(run.folder / "rows.npy", np.random.default_rng(0).random((500_000, 1)))
+    job = ["kernel", "nap.c", "--input=rows.npy", "--outputs=2", "--reproducible", "--bound=5e5"]
+    run(*job, "-o", "expected.npy", "--devices=cpu")
+    hold.touch()
+
+    def is_right():
+        return (run.folder / "sum.npy").read_bytes() == (run.folder / "expected.npy").read_bytes()
+
+    return [*job, "-o", "sum.npy", "--events", "events.jsonl"], hold.unlink, is_right
 
 
 def latest_ranks(run, starts):
@@ -96,8 +117,8 @@ def test_bad_input_is_not_tried_again(run, arguments, cause):
     assert not list(run.folder.iterdir())
 
 
-def test_a_host_is_killed_one_is_added_and_one_is_cut_off(run, network, protein):
-    arguments, expected = protein(600_000)
+def test_a_host_is_killed_one_is_added_and_one_is_cut_off(run, network, lingering):
+    arguments, let_go, is_right = lingering
     network.list_hosts(1, 2, 3)
     job = network.launch("--max-restarts", "2", *OFTEN, "--", *arguments)
     wait_for(lambda: run.events("checkpoint_saved"))
@@ -107,6 +128,7 @@ def test_a_host_is_killed_one_is_added_and_one_is_cut_off(run, network, protein)
     network.await_job_on(1, 2, 4)
     network.cut_off(2)
     network.await_job_on(1, 4)
+    let_go()
     job.process.wait(120)
     # Open MPI's own daemon waits on the cut-off host for its network to come back.
     for pid in job.pids():
@@ -115,7 +137,7 @@ def test_a_host_is_killed_one_is_added_and_one_is_cut_off(run, network, protein)
     job.finish()
     assert [start["planned"] for start in run.events("job_launched")] == [False, False, True, False]
     assert [event["name"] for event in run.events("host_excluded")] == ["10.77.0.3", "10.77.0.2"]
-    assert (run.folder / "map.npy").read_bytes() == expected
+    assert is_right()
 
 
 def test_exec_follows_the_hosts_without_using_a_restart(run, network):
@@ -154,13 +176,14 @@ def test_a_signal_just_after_a_hand_over_stops_the_new_job(run):
     )
 
 
-def test_a_launch_waits_while_there_are_too_few_hosts(run, protein):
-    arguments, expected = protein(240_000)
+def test_a_launch_waits_while_there_are_too_few_hosts(run, lingering):
+    arguments, let_go, is_right = lingering
     (run.folder / "hosts").write_text("localhost\n")
-    job = run.launch("--hostfile", "hosts", "--max-restarts", "0", "--", *arguments)
-    run.await_progress(0.05, job)
+    options = ["--hostfile", "hosts", "--max-restarts", "0", "--devices=cpu", *OFTEN]
+    job = run.launch(*options, "--", *arguments)
+    wait_for(lambda: run.events("checkpoint_saved"))
     (run.folder / "hosts").write_text("")
     wait_for(lambda: "0 healthy hosts of 1" in job.stderr)
+    let_go()
     (run.folder / "hosts").write_text("localhost slots=2\n")
-    assert "continuing from a checkpoint" in job.finish().stderr
-    assert (run.folder / "map.npy").read_bytes() == expected
+    assert "continuing from a checkpoint" in job.finish().stderr and is_right()
