@@ -6,6 +6,14 @@ use std::path::Path;
 
 use hetrun::Error;
 
+/// Up to here, an `f32` holds every index exactly.
+pub const AXIS_POINTS_MAX: usize = 1 << 24;
+
+pub fn axis_points(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=AXIS_POINTS_MAX).contains(count));
+    count.ok_or(format!("expected whole numbers from 1 to {AXIS_POINTS_MAX}"))
+}
+
 pub fn number_in(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
     let number = text.trim().parse().ok().filter(|number| range.contains(number));
     number.ok_or(format!("expected a number from {} to {}", range.start(), range.end()))

@@ -4,9 +4,8 @@ use std::fmt;
 
 use super::number_in;
 use super::pqr::{Atom, COORDINATE_MAX};
+use crate::arguments::{AXIS_POINTS_MAX, axis_points};
 
-/// Up to here, an `f32` holds every index exactly.
-const AXIS_POINTS_MAX: usize = 1 << 24;
 const POINTS_MAX: usize = 1 << 48;
 
 /// The options that describe the grid.
@@ -53,10 +52,7 @@ fn origin(text: &str) -> Result<[f64; 3], String> {
 }
 
 fn counts(text: &str) -> Result<[usize; 3], String> {
-    three(text, |text| {
-        let count = text.trim().parse().ok().filter(|count| (1..=AXIS_POINTS_MAX).contains(count));
-        count.ok_or(format!("expected whole numbers from 1 to {AXIS_POINTS_MAX}"))
-    })
+    three(text, axis_points)
 }
 
 /// A regular grid. Point `(i, j, k)` is output `(i * counts[1] + j) * counts[2] + k`.

@@ -12,6 +12,7 @@ use super::Common;
 use super::block::Scratch;
 use super::config::{BLOCK_TENSORS, Sizes, TABLES};
 use super::ops::{Ops, SCAN_VALUES};
+use crate::cut;
 use crate::simd::Isa;
 
 /// The target of a row that only fills up a short window.
@@ -340,8 +341,4 @@ impl Network {
             pass.multiply_add(gradient, logits.transposed(), stream.matrix(width))
         })
     }
-}
-
-fn cut(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
 }

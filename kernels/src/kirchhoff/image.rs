@@ -5,8 +5,8 @@ use super::survey::plane::{Frame, Point};
 use super::survey::{Bins, Cover, Numbering};
 use super::{LENGTH_MAX, number_in};
 
-/// Up to here, an `f32` holds every index exactly.
-const AXIS_POINTS_MAX: usize = 1 << 24;
+use crate::arguments::{AXIS_POINTS_MAX, axis_points};
+
 const POINTS_MAX: usize = 1 << 48;
 
 /// One value for each of the first so many axes: along the survey, across it, and time.
@@ -49,10 +49,7 @@ fn spacing(text: &str) -> Result<Axes<f64>, String> {
 }
 
 fn counts(text: &str) -> Result<Axes<usize>, String> {
-    axes(text, |text| {
-        let count = text.trim().parse().ok().filter(|count| (1..=AXIS_POINTS_MAX).contains(count));
-        count.ok_or(format!("expected whole numbers from 1 to {AXIS_POINTS_MAX}"))
-    })
+    axes(text, axis_points)
 }
 
 fn given<T: Copy>(option: Option<Axes<T>>) -> [Option<T>; 3] {

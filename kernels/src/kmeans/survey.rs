@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use super::rows::Rows;
 use super::sums::Sums;
+use crate::cut;
 use crate::table::Column;
 
 /// Below this, no sum of squares can overflow.
@@ -86,7 +87,7 @@ impl Survey {
         let origin: Vec<_> = samples(rows).map(|values| median(values).unwrap_or(0.0)).collect();
         let surveyor = Surveyor { rows, columns, drop_missing, origin: &origin };
         let block_rows = (BLOCK_VALUES / rows.width).max(64);
-        let ranges: Vec<_> = pieces(0..rows.count, block_rows).collect();
+        let ranges: Vec<_> = cut(0..rows.count, block_rows).collect();
         let (mut all, mut blocks) = (Moments::new(rows.width), Vec::new());
         for batch in ranges.chunks(BATCH_BLOCKS) {
             let found: Vec<_> = batch.par_iter().map(|block| surveyor.block(block)).collect();
@@ -154,7 +155,7 @@ impl Surveyor<'_> {
     ) -> Result<Moments, String> {
         let width = self.rows.width;
         let (mut moments, mut values) = (Moments::new(width), Vec::new());
-        for piece in pieces(block.clone(), PIECE_VALUES.div_ceil(width)) {
+        for piece in cut(block.clone(), PIECE_VALUES.div_ceil(width)) {
             values.resize(piece.len() * width, 0.0);
             self.rows.read(piece.clone(), &mut values);
             for (row, values) in piece.zip(values.chunks_exact(width)) {
@@ -179,10 +180,6 @@ impl Surveyor<'_> {
         }
         Ok(!values.iter().any(|value| value.is_nan()))
     }
-}
-
-fn pieces(all: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
-    all.clone().step_by(length).map(move |start| start..all.end.min(start + length))
 }
 
 fn median(mut values: Vec<f64>) -> Option<f64> {

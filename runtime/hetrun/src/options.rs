@@ -14,6 +14,8 @@ use crate::offload_options::OffloadOptions;
 const SECONDS_MAX: f64 = 1e8;
 
 /// The options that say how to run a job. Flatten them into a program's own `clap` parser.
+///
+/// A release may add to them, so give the program's own options names from its own field.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Run options", about = None, long_about = None)]
 pub struct RunOptions {

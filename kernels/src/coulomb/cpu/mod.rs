@@ -17,6 +17,7 @@ use hetrun::Tile;
 
 use self::tables::{STRIP_POINTS, Tables};
 use super::system::{PackedAtom, Params, ROWS, runs};
+use crate::cut;
 use crate::simd::{Isa, Lanes, Vectorised};
 
 /// The rows that are staged at once.
@@ -50,10 +51,6 @@ pub fn add(isa: Isa, params: &Params, atoms: &[PackedAtom], tile: &mut Tile<'_>)
             }
         }
     });
-}
-
-fn cut(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(most).map(move |start| start..range.end.min(start + most))
 }
 
 /// The part of a tile that one set of tables serves: a strip of some rows.

@@ -22,7 +22,9 @@ impl Format {
     }
 }
 
-/// Consecutive values in the slow tier.
+/// Consecutive values in the slow tier: the file that holds a model's weights.
+///
+/// Its serialised form stays the same, since a checkpoint may hold it in a round's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Weights {
     pub(super) start_byte: u64,
