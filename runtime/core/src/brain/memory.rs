@@ -19,6 +19,10 @@ const RESERVE_BYTES_MAX: f64 = 2e9;
 /// No node fills its memory faster than this, so a look can wait until it might have.
 const FILL_BYTES_PER_S: f64 = 1e11;
 const LOOK_INTERVAL_MAX_S: f64 = 1.0;
+/// Each guard reads the memory of all workers on its node. So that this stays cheap, every worker
+/// beyond a usual number puts the next look off.
+const USUAL_WORKERS: f64 = 10.0;
+const LOOK_DELAY_PER_WORKER_S: f64 = 0.02;
 /// Growth per unit counts for this much less with each look that does not bear it out.
 const FADING: f64 = 0.5;
 /// After so many workers that were of no use, the node is too small.
@@ -279,8 +283,8 @@ impl Guard {
     /// Whether all that is not a worker will reach the limit before the job could stop, which takes
     /// `stopping_s`.
     pub fn outlook(&mut self, now_s: f64, reading: &Reading, stopping_s: f64) -> Option<Remedy> {
-        self.next_look_s =
-            now_s + (reading.spare_bytes() / FILL_BYTES_PER_S).clamp(0.0, LOOK_INTERVAL_MAX_S);
+        let safe_s = (reading.spare_bytes() / FILL_BYTES_PER_S).clamp(0.0, LOOK_INTERVAL_MAX_S);
+self.next_look_s = now_s + safe_s.max((self.workers - USUAL_WORKERS) * LOOK_DELAY_PER_WORKER_S);
         let (bytes, step) =
             (reading.used_bytes - reading.workers_bytes, RISE_PART * reading.limit_bytes);
         let least = self.least_rest_bytes.map_or(bytes, |least| least.min(bytes));
@@ -371,7 +375,17 @@ mod tests {
         }
     }
 
-    /// A worker beside `others` bytes, whose grants grow as the master's do, up to `steady` units.
+    #[test]
+fn a_crowded_node_is_looked_at_less_often() {
+    let is_due = [2, 128].map(|workers| {
+        let mut guard = Guard::new(workers);
+        guard.outlook(0.0, &reading(1e8, 1e8, 0.0), 1.0);
+        guard.is_due(1.0)
+    });
+    assert_eq!(is_due, [true, false]);
+}
+
+/// A worker beside `others` bytes, whose grants grow as the master's do, up to `steady` units.
     /// `memory` gives what it keeps after so many units, and what an order takes on top of that.
     /// Returns the node's peak, the remedies, and the size of the last order.
     fn run(
