@@ -46,12 +46,16 @@ struct Stamp {
     samples: u128,
 }
 
-fn open(path: &Path) -> io::Result<(File, Stamp)> {
+/// Opens a file without waiting for the writer of a pipe that someone has put in its place.
+pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let is_regular = file.metadata()?.is_file();
+    is_regular.then_some(file).ok_or_else(|| io::Error::other("it is not a regular file"))
+}
+
+fn open(path: &Path) -> io::Result<(File, Stamp)> {
+    let file = open_regular(path)?;
     let facts = file.metadata()?;
-    if !facts.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
     let (bytes, mut hash) = (facts.len(), Xxh3::new());
     hash.update(&bytes.to_le_bytes());
     let mut sample = vec![0; bytes.min(SAMPLE_BYTES) as usize];

@@ -220,6 +220,12 @@ fn chunk(text: &str) -> Result<ChunkItems, &'static str> {
     }
 }
 
+/// A number of nodes, cores or GPUs.
+pub(crate) fn count<const LEAST: usize>(text: &str) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (LEAST..=4096).contains(count));
+    count.ok_or(format!("expected a number from {LEAST} to 4096"))
+}
+
 /// The value of `--memory-limit`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum MemoryLimit {

@@ -284,7 +284,8 @@ impl Guard {
     /// `stopping_s`.
     pub fn outlook(&mut self, now_s: f64, reading: &Reading, stopping_s: f64) -> Option<Remedy> {
         let safe_s = (reading.spare_bytes() / FILL_BYTES_PER_S).clamp(0.0, LOOK_INTERVAL_MAX_S);
-self.next_look_s = now_s + safe_s.max((self.workers - USUAL_WORKERS) * LOOK_DELAY_PER_WORKER_S);
+        self.next_look_s =
+            now_s + safe_s.max((self.workers - USUAL_WORKERS) * LOOK_DELAY_PER_WORKER_S);
         let (bytes, step) =
             (reading.used_bytes - reading.workers_bytes, RISE_PART * reading.limit_bytes);
         let least = self.least_rest_bytes.map_or(bytes, |least| least.min(bytes));
@@ -376,16 +377,16 @@ mod tests {
     }
 
     #[test]
-fn a_crowded_node_is_looked_at_less_often() {
-    let is_due = [2, 128].map(|workers| {
-        let mut guard = Guard::new(workers);
-        guard.outlook(0.0, &reading(1e8, 1e8, 0.0), 1.0);
-        guard.is_due(1.0)
-    });
-    assert_eq!(is_due, [true, false]);
-}
+    fn a_crowded_node_is_looked_at_less_often() {
+        let is_due = [2, 128].map(|workers| {
+            let mut guard = Guard::new(workers);
+            guard.outlook(0.0, &reading(1e8, 1e8, 0.0), 1.0);
+            guard.is_due(1.0)
+        });
+        assert_eq!(is_due, [true, false]);
+    }
 
-/// A worker beside `others` bytes, whose grants grow as the master's do, up to `steady` units.
+    /// A worker beside `others` bytes, whose grants grow as the master's do, up to `steady` units.
     /// `memory` gives what it keeps after so many units, and what an order takes on top of that.
     /// Returns the node's peak, the remedies, and the size of the last order.
     fn run(

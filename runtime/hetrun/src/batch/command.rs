@@ -9,7 +9,7 @@ use super::header::Script;
 use super::qsub::{self, Dialect};
 use super::request::{Job, Request};
 use super::script::Writer;
-use super::site::{self, Settings};
+use super::site::Settings;
 use crate::error::cannot;
 use crate::view::console;
 use crate::{Error, RunOptions, options};
@@ -22,7 +22,7 @@ pub struct PbsOptions {
     pub(super) submit: bool,
 
     /// The nodes [default: by `hetrun plan`, as for --ncpus, --ngpus, --mem and --walltime]
-    #[arg(long, value_name = "N", value_parser = site::count::<1>)]
+    #[arg(long, value_name = "N", value_parser = crate::options::count::<1>)]
     pub(super) nodes: Option<usize>,
 
     /// The memory of each node, as in 4gb or 200MiB

@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::qsub::Dialect;
 use super::quote::directive_words;
+use crate::options::count;
 use crate::{Error, options};
 
 const SITE_FILE: &str = "/etc/hetrun/pbs.toml";
@@ -116,11 +117,6 @@ fn read(path: &Path, must_exist: bool) -> Result<Settings, Error> {
 }
 
 /// A number of nodes, cores or GPUs.
-pub(super) fn count<const LEAST: usize>(text: &str) -> Result<usize, String> {
-    let count = text.parse().ok().filter(|count| (LEAST..=4096).contains(count));
-    count.ok_or(format!("expected a number from {LEAST} to 4096"))
-}
-
 fn from_count<'a, const LEAST: usize, D: Deserializer<'a>>(
     from: D,
 ) -> Result<Option<usize>, D::Error> {

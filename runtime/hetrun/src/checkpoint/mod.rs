@@ -14,7 +14,6 @@ mod sum_file;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -34,6 +33,7 @@ use self::state_file::Keeper;
 pub(crate) use self::status::{State, Status, StopKind};
 use self::sum_file::Header;
 use crate::error::{Halt, cannot};
+use crate::input::open_regular;
 use crate::local_output::share;
 use crate::{Error, Round, RunOptions, Store, output_file, survey};
 
@@ -368,12 +368,6 @@ fn merge(files: &[Found], sums: &[u8], path: &Path, header: &Header, cut: (&Layo
             let _ = fs::remove_file(path.with_file_name(name));
         }
     }
-}
-
-/// Opens a file without waiting for the writer of a pipe that someone has put in its place.
-fn open_regular(path: &Path) -> io::Result<File> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
 }
 
 /// A file that holds no sums, or as much of it as any such file has.

@@ -357,7 +357,7 @@ impl Station {
 
     fn take_worker(&mut self) -> Option<Box<dyn Handle>> {
         let worker = self.worker.take()?;
-        let peak_bytes = death::peak_memory_bytes(worker.pid());
+        let peak_bytes = crate::footprint::Resident::of(worker.pid()).peak;
         self.totals.peak_memory_bytes = self.totals.peak_memory_bytes.max(peak_bytes);
         Some(worker)
     }

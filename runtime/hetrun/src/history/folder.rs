@@ -5,9 +5,9 @@
 //! so that a job opens only the few that concern it.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::io::{self, Read};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use super::profile::{Profile, Subject};
@@ -168,11 +168,8 @@ impl Folder {
 }
 
 fn read_file(path: &Path) -> io::Result<Vec<u8>> {
-    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    let (facts, mut bytes) = (file.metadata()?, Vec::new());
-    if !facts.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    } else if facts.len() > FILE_BYTES_MAX {
+    let (mut file, mut bytes) = (crate::input::open_regular(path)?, Vec::new());
+    if file.metadata()?.len() > FILE_BYTES_MAX {
         return Err(io::Error::other("it is too large to be a profile"));
     }
     file.read_to_end(&mut bytes).map(|_| bytes)

@@ -18,13 +18,10 @@ use crate::error::Halt;
 use crate::history::{FirstNode, Hardware, Subject};
 use crate::master::cluster::{self, Cluster, Host};
 use crate::master::{self, probe};
-use crate::options::{ProgressStyle, walltime};
+use crate::options::{ProgressStyle, count, walltime};
 use crate::session::Rank;
 use crate::view::console;
 use crate::{App, Error, Job, RunOptions, rank};
-
-/// The most nodes, and the most cores or GPUs of a node, that may be asked about.
-const COUNT_MAX: i64 = 4096;
 
 /// Predicts a job's time and memory, and proposes resources
 #[derive(Clone, Debug, clap::Args)]
@@ -34,19 +31,19 @@ pub struct PlanOptions {
     deadline: Option<f64>,
 
     /// Consider only this many nodes
-    #[arg(long, value_name = "N", value_parser = count(1))]
+    #[arg(long, value_name = "N", value_parser = count::<1>)]
     nodes: Option<usize>,
 
     /// Consider at most this many nodes
-    #[arg(long, value_name = "N", default_value = "64", value_parser = count(1))]
+    #[arg(long, value_name = "N", default_value = "64", value_parser = count::<1>)]
     max_nodes: usize,
 
     /// Consider only nodes with this many cores [default: up to those of earlier runs]
-    #[arg(long, value_name = "N", value_parser = count(1))]
+    #[arg(long, value_name = "N", value_parser = count::<1>)]
     ncpus: Option<usize>,
 
     /// Consider only nodes with this many GPUs [default: likewise]
-    #[arg(long, value_name = "N", value_parser = count(0))]
+    #[arg(long, value_name = "N", value_parser = count::<0>)]
     ngpus: Option<usize>,
 
     /// What a GPU costs, in cores
@@ -56,10 +53,6 @@ pub struct PlanOptions {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-fn count(least: i64) -> clap::builder::RangedI64ValueParser<usize> {
-    clap::builder::RangedI64ValueParser::new().range(least..=COUNT_MAX)
 }
 
 fn cost(text: &str) -> Result<f64, &'static str> {

@@ -59,12 +59,6 @@ pub(crate) fn state_of(pid: u32) -> Option<char> {
     stat.rsplit_once(") ")?.1.chars().next()
 }
 
-/// The most memory that a process has held, shared pages included.
-pub(crate) fn peak_memory_bytes(pid: u32) -> u64 {
-    let status = format!("/proc/{pid}/status");
-    hetrun_device::limits::read_field(Path::new(&status), "VmHWM:").unwrap_or(0) * 1024
-}
-
 pub(crate) fn describe_exit(status: ExitStatus) -> String {
     let names = [
         (libc::SIGKILL, "SIGKILL"),
