@@ -144,7 +144,8 @@ def test_the_installer_refuses_bad_usage(run_once, words):
 def test_cargo_installs_and_depends_by_a_git_url(run_once):
     folder = run_once.folder
     require(shutil.which("git") and (ROOT / ".git").exists(), "git, with a repository,")
-    # The registry's crates are built already. A copy of them saves minutes.
+    # The registry's crates are built already. A copy of them saves minutes, and
+    # leaving ours unoptimised saves one more.
     home = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
     known = set(home.glob("git/*/*"))
     try:
@@ -155,7 +156,11 @@ def test_cargo_installs_and_depends_by_a_git_url(run_once):
             git -C repository init -q && git -C repository add -A
             git -C repository -c user.name=test -c user.email=test@invalid commit -qm copy
             cp -a "$BUILT"/{.fingerprint,build,deps} cache/release
-            cargo install --locked --git "file://$PWD/repository" hetrun-cli --root installed
+            mkdir .cargo
+            for own in hetrun hetrun-core hetrun-device hetrun-kernels hetrun-cli; do
+                echo "profile.release.package.$own.opt-level = 0"
+            done >.cargo/config.toml
+            cargo install --config .cargo/config.toml --locked --git "file://$PWD/repository" hetrun-cli --root installed
 
             cp -r repository/examples/rust own
             sed -i "s|path = .*hetrun\\"|git = \\"file://$PWD/repository\\"|" own/Cargo.toml
