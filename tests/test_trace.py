@@ -64,9 +64,10 @@ def test_each_chunk_is_in_the_trace_once(run):
     run.triangle(*job, *TWO, *FILES, ranks=3)
     trace, report = Trace(run.folder / "trace.json"), run.json("report.json")
     assert trace.items() == list(range(600))
-    assert [len(trace.find("chunk", device)) for device in (0, 1)] == [3, 9]
-    # The kernel sleeps for 50 ms in each.
-    assert all(chunk.end - chunk.start >= 0.05 for chunk in trace.find("chunk"))
+    items = [[it.args["items"] for it in trace.find("chunk", device)] for device in (0, 1)]
+    assert [sum(own) for own in items] == [150, 450]
+    # The kernel sleeps for 1 ms an item.
+    assert all(it.end - it.start >= it.args["items"] / 1000 for it in trace.find("chunk"))
     trace.check_order()
     phases = [it for it in trace.slices if it.device is MASTER]
     phases.sort(key=lambda it: it.start)
@@ -197,19 +198,19 @@ def test_hosts_with_other_clocks_are_aligned(run, network):
 
 def test_a_long_run_is_merged_and_keeps_its_totals(run_once):
     run = run_once
-    (run.folder / "bytes").write_bytes(bytes(1500))
-    job = ["bytes", "--rounds", "150", "--chunk", "1", *TWO, *FILES]
-    run(*job, program="hetrun-test-rounds")
+    # Only under this partition does a CPU device take each chunk by itself.
+    job = ["--items", "225000", "--outputs", "1", "--chunk", "1", "--partition", "output"]
+    run.triangle(*job, "--devices", "cpu:1", *FILES)
     trace, report = Trace(run.folder / "trace.json"), run.json("report.json")
-    assert trace.about["merged"] and 20_000 < len(trace.slices) <= trace.about["slices_max"] < 3e5
-    assert (trace.total("chunk", "count"), trace.total("chunk", "pairs")) == (225_000, 450_000)
+    assert trace.about["merged"] and 500 < len(trace.slices) <= trace.about["slices_max"] < 3e5
+    assert (trace.total("chunk", "count"), trace.total("chunk", "pairs")) == (225_000, 225_000)
     # The tracks that are short lose nothing.
-    assert [it.args["round"] for it in trace.find("round")] == list(range(1, 151))
+    assert [it.args["round"] for it in trace.find("round")] == [1]
     counts = collections.Counter()
     for track in report["timeline"]["tracks"]:
         counts[track["activity"]] += sum(span[3] for span in track["spans"])
         counts["spans"] += len(track["spans"])
-    assert (counts["chunk"], counts["round"]) == (225_000, 150) and counts["spans"] <= 2000
+    assert (counts["chunk"], counts["round"]) == (225_000, 1) and counts["spans"] <= 2000
 
 
 @pytest.mark.parametrize(
