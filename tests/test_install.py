@@ -160,7 +160,8 @@ def test_cargo_installs_and_depends_by_a_git_url(run_once):
             for own in hetrun hetrun-core hetrun-device hetrun-kernels hetrun-cli; do
                 echo "profile.release.package.$own.opt-level = 0"
             done >.cargo/config.toml
-            cargo install --config .cargo/config.toml --locked --git "file://$PWD/repository" hetrun-cli --root installed
+            cargo install --locked --git "file://$PWD/repository" hetrun-cli --root installed \\
+                --config .cargo/config.toml
 
             cp -r repository/examples/rust own
             sed -i "s|path = .*hetrun\\"|git = \\"file://$PWD/repository\\"|" own/Cargo.toml
