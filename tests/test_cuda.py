@@ -58,7 +58,9 @@ def test_a_sticky_error_on_one_of_two_gpus_costs_one_restart(run, stand_in, coul
     assert found == [(1, "cpu", 0), (2, "cuda", 0), (3, "cuda", 1)] and coulomb[1]()
     assert job.stderr.count("CUDA_ERROR_ILLEGAL_ADDRESS") == 1
     holders = {int(words[0]) for words in log_of(run) if "CtxRetain" in words[2]}
-    assert holders == {e["pid"] for e in run.events("worker_started") if e["kind"] == "cuda"}
+    workers = {e["pid"] for e in run.events("worker_started") if e["kind"] == "cuda"}
+    # The job may end before the new worker has opened its GPU.
+    assert len(holders) >= 2 and holders <= workers
 
 
 @pytest.mark.parametrize("allocation", [1, 2, 3])
