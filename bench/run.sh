@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/../scripts/setup.sh"
 
 need_build_tools
-need_python_packages numpy scikit-learn huggingface_hub tokenizers
+need_python_packages numpy scikit-learn huggingface_hub 'tokenizers>=0.23,<1'
 # These are a download of several gigabytes.
 if [[ $# = 0 || $* = *gpt2-score* || $* = *gpt2-train* ]]; then need_python_packages torch transformers accelerate; fi
 if [[ $# = 0 || $* = *peers* ]]; then
