@@ -8,11 +8,12 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from common import HETRUN, ROOT, WORK, Bench, Command, events, finish, report, start
 from huggingface_hub import snapshot_download
+from overhead import family
 from tokenizers import Tokenizer
 
 OFFLOAD = "--enable-tensor-offload"
@@ -29,9 +30,10 @@ class Run:
     wall_s: float
 
 
-def model() -> Path:
+@cache
+def model(name: str = "openai-community/gpt2") -> Path:
     files = ["config.json", "model.safetensors", "tokenizer.json"]
-    return Path(snapshot_download("openai-community/gpt2", allow_patterns=files))
+    return Path(snapshot_download(name, allow_patterns=files))
 
 
 def text(tokens: int) -> str:
@@ -46,11 +48,9 @@ def text(tokens: int) -> str:
 def note_peaks(pid: int, peaks: dict[int, int]) -> None:
     """Notes the peak RSS of a process and of all below it."""
     with contextlib.suppress(OSError, IndexError):
-        status = Path(f"/proc/{pid}/status").read_text()
-        peaks[pid] = 1024 * int(status.split("VmHWM:")[1].split()[0])
-        for task in Path(f"/proc/{pid}/task").iterdir():
-            for child in (task / "children").read_text().split():
-                note_peaks(int(child), peaks)
+        for member in family(pid):
+            status = Path(f"/proc/{member}/status").read_text()
+            peaks[member] = 1024 * int(status.split("VmHWM:")[1].split()[0])
 
 
 def watch(command: Command, is_cold: bool = False) -> tuple[int, float]:

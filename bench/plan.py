@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from common import HETRUN, ROOT, WORK, Bench, report, timed
-from huggingface_hub import snapshot_download
+from gpt2 import model
 from overhead import peak_bytes
 
 HISTORY = WORK / "history"
@@ -94,12 +94,11 @@ def run_gpt2(bench: Bench) -> None:
     if not source.exists():
         bench.show("gpt2 score", f"skipped: it needs {source}")
         return
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
-    model = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+    folder = str(model("distilbert/distilgpt2"))
 
     def score(words: int) -> list[str]:
         (WORK / "text.txt").write_text(" ".join((source.read_text().split() * 100)[:words]))
-        return ["gpt2", "score", "--model", model, "--text", "text.txt"]
+        return ["gpt2", "score", "--model", folder, "--text", "text.txt"]
 
     tried = [(400,), (1000,), (600,), (1200,), (800,)]
     trial(bench, "gpt2 score", score, tried, [(1800,), (2400,), (3600,), (4800,)])
