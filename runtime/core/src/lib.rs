@@ -11,6 +11,7 @@
 
 mod agent;
 pub mod brain;
+mod error;
 mod fixed_point;
 mod fold;
 pub mod group;
@@ -28,6 +29,7 @@ pub mod timeline;
 use std::ops::Range;
 
 pub use agent::{Action, Agent, Supervision, WorkerState};
+pub use error::{Error, ErrorKind, STOPPED, cannot};
 pub use fixed_point::FixedPoint;
 pub use fold::{Fold, Join, Number, Reduction};
 pub use layout::{Chunk, Layout, Partition, Shape, Work};

@@ -49,7 +49,7 @@ pub use error::Error;
 #[doc(hidden)]
 pub use exec::ExecOptions;
 pub use guest::{Chunk, Input, Runtime, Sum, Terms, Totals, Value};
-pub use hetrun_core::Reduction;
+pub use hetrun_core::{ErrorKind, Reduction};
 #[doc(hidden)]
 pub use hetrun_device::Arithmetic;
 pub use hetrun_device::{

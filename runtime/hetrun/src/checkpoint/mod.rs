@@ -46,8 +46,7 @@ pub(crate) const PROBE: &str = "probe.json";
 /// A generation that inherits more files than this replaces them with their sum.
 const INHERITED_FILES_MAX: usize = 4;
 const SMALL_BYTES_MAX: u64 = 1 << 26;
-/// The exit status of a job that has saved and stopped.
-pub(crate) const STOPPED: u8 = 75;
+pub(crate) use hetrun_core::STOPPED;
 
 /// Refuses a folder that is not this job's, and changes nothing. Returns the axis of its sums.
 pub(crate) fn examine(root: &Path, job: &Identity) -> Result<Option<Axis>, Error> {

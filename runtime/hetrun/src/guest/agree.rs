@@ -151,7 +151,7 @@ pub(super) fn on_sum(
         )));
     }
     if is_late != 0 {
-        return Err(Error::stopped("the walltime"));
+        return Err(super::stopped("the walltime"));
     }
     let (Offer { place, items, item_bytes, .. }, rank) = (offer?, comm.rank());
     let mut counts = vec![0; if place == Place::Everywhere { 0 } else { comm.size() }];

@@ -191,7 +191,7 @@ fn lead(
     );
     lead.checkpoint.take().map(|checkpoint| checkpoint.close(status));
     if let Some(stop) = outcome? {
-        return Err(Error::stopped(stop.cause()));
+        return Err(super::stopped(stop.cause()));
     }
     // A device that had no turn is taken to be like the others, until a short sum measures it.
     let measured: Vec<_> = shares

@@ -324,6 +324,10 @@ impl Runtime {
     }
 }
 
+fn stopped(cause: &str) -> Error {
+    Error::new(crate::ErrorKind::Stopped, format!("stopped by {cause}; the same call continues"))
+}
+
 /// Counts the calls with no step, and those with the latest step, over all runtimes of the process.
 /// Two sums that look alike then still have checkpoints of their own.
 fn count_call(step: Option<u64>) -> u64 {

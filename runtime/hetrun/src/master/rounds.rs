@@ -14,6 +14,7 @@ use super::closing::Closing;
 use super::ending::{Deadline, Stop, into_error};
 use super::lead::Lead;
 use super::step::{SAVE_AFTER_S, Step};
+use crate::ErrorKind;
 use crate::error::cannot;
 use crate::view::report;
 use crate::{App, Error, Job, Reduction, RoundResult, Store};
@@ -123,9 +124,10 @@ fn has_saved_sums(lead: &Lead<'_, '_>) -> bool {
 
 /// Keeps a state that has diverged, or a store that is half changed, out of the checkpoint.
 fn guard_checkpoint(lead: &mut Lead<'_, '_>, error: &Error, store: Option<&Store>) {
-    if error.blames_state() || store.is_some_and(Store::take_change) {
+    let has_diverged = error.kind() == ErrorKind::Diverged;
+    if has_diverged || store.is_some_and(Store::take_change) {
         let _ = lead.await_state();
-        lead.checkpoint.iter_mut().for_each(|it| it.pass_over_state(error.blames_state()));
+        lead.checkpoint.iter_mut().for_each(|it| it.pass_over_state(has_diverged));
     }
 }
 

@@ -64,7 +64,7 @@ impl Step<'_> {
                 }
                 let is_due = match &result {
                     Some(Ok(_)) => false,
-                    Some(Err(error)) => !error.blames_state(),
+                    Some(Err(error)) => error.kind() != crate::ErrorKind::Diverged,
                     None => asked.is_some() || started.elapsed().as_secs_f64() > save_after_s,
                 };
                 save.has_begun &= !lead.heed_removal();
