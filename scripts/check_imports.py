@@ -13,7 +13,6 @@ Neither of these graphs may have a circle:
 
 import re
 import sys
-import tomllib
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -226,7 +225,9 @@ def circles(graph: Graph) -> list[list[str]]:
 
 def workspace_crates() -> list[Path]:
     root = Path(__file__).resolve().parent.parent
-    members = tomllib.loads((root / "Cargo.toml").read_text())["workspace"]["members"]
+    # Python 3.10 has no TOML parser.
+    listed = (root / "Cargo.toml").read_text().partition("\nmembers = [")[2].partition("]")[0]
+    members = re.findall(r'"(.+?)"', listed) or sys.exit("Cargo.toml lists no members")
     here = Path() if root == Path.cwd() else root
     return [crate for member in members for crate in sorted(here.glob(member))]
 

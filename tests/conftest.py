@@ -5,11 +5,12 @@ import signal
 import subprocess
 
 import pytest
-from gpt2 import Tiny
-from harness import BUILDS, ROOT, Runner, require
-from network import Network
-from reference import random_atoms, write_pqr
-from scheduler import Login, Scheduler
+
+from support.gpt2 import Tiny
+from support.harness import BUILDS, ROOT, Runner, require
+from support.network import Network
+from support.reference import random_atoms, write_pqr
+from support.scheduler import Login, Scheduler
 
 # Jobs would inherit a signal that is ignored here, as under `nohup` or in the background.
 for number in [signal.SIGINT, signal.SIGHUP]:
@@ -124,7 +125,7 @@ def tiny(tmp_path_factory):
 def stop_at(tmp_path_factory):
     """Makes the environment in which one rank freezes at or after one of its MPI calls."""
     library = tmp_path_factory.mktemp("stop-at") / "stop_at.so"
-    source = ROOT / "tests/programs/stop_at.c"
+    source = ROOT / "tests/support/programs/stop_at.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl", "-lrt"], check=True)
 
     def environment(run, rank, function, count=1, delay_s=0):

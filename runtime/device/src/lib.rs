@@ -59,7 +59,7 @@ impl From<String> for Refusal {
 
 /// Something that adds chunks to a partial. It may serve one kernel after another.
 ///
-/// `tests/gpu-check/src/conformance` holds every device to the same behaviour.
+/// `tests/crates/gpu-check/src/conformance` holds every device to the same behaviour.
 pub trait Device: Send {
     /// Gets ready for a round of `kernel`, and forgets whatever it has kept to itself.
     fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Refusal>;
