@@ -1,6 +1,7 @@
 //! A node's devices: finding them, dividing them among ranks, and computing on them.
 //!
-//! Nothing here speaks MPI. Errors are messages for the user.
+//! Nothing here speaks MPI. An error holds a message for the user, and a kind that tells the caller
+//! whether to try again.
 //!
 //! This crate is internal to hetrun and may change in any release, except for the items that the
 //! `hetrun` crate exports.
@@ -29,7 +30,7 @@ pub use gpu::identity::{Api, Gpu};
 pub use gpu::inventory::{Inventory, Scope};
 pub use gpu::visibility::{VISIBLE_DEVICES, gpu_access, repeated_gpu_list};
 pub use gpu::{Arithmetic, Launch, compile_for_cuda, open_gpu};
-use hetrun_core::{Chunk, Layout};
+use hetrun_core::{Chunk, Error, Layout};
 pub use kernel::{GpuKernel, Kernel};
 pub use offload::{
     Argument, Blueprint, Format, LayerDevice, LayerGuard, Matrix, Model, OffloadCounters,
@@ -42,27 +43,12 @@ pub use request::{Entry, Request};
 pub use tile::Tile;
 pub use topology::{Cpu, Topology, bind_thread, cpu_name, skip_io_devices};
 
-/// Why a device cannot begin its work.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Refusal {
-    /// It never will: the kernel does not compile for it, say.
-    Unfit(String),
-    /// Another try may go better.
-    Failed(String),
-}
-
-impl From<String> for Refusal {
-    fn from(cause: String) -> Self {
-        Self::Failed(cause)
-    }
-}
-
 /// Something that adds chunks to a partial. It may serve one kernel after another.
 ///
 /// `tests/crates/gpu-check/src/conformance` holds every device to the same behaviour.
 pub trait Device: Send {
     /// Gets ready for a round of `kernel`, and forgets whatever it has kept to itself.
-    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Refusal>;
+    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error>;
 
     /// Adds `chunk` to `partial`, or to a sum of its own that it keeps until the hand-over.
     /// `kernel` is the one that the round began with.
@@ -72,7 +58,7 @@ pub trait Device: Send {
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), String>;
+    ) -> Result<(), Error>;
 
     /// Whether [`Self::add`] takes several chunks as one, and keeps to their fixed size itself.
     fn cuts_chunks(&self) -> bool {
@@ -80,7 +66,7 @@ pub trait Device: Send {
     }
 
     /// Adds to `partial` whatever the device has kept to itself.
-    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String>;
+    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error>;
 
     /// Forgets whatever the device has kept to itself.
     fn discard(&mut self);

@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use hetrun_core::Error;
+
 use crate::{Api, Scope};
 
 /// The most threads that one list may ask for.
@@ -52,9 +54,9 @@ impl Request {
 }
 
 impl FromStr for Request {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         let entries: Vec<Entry> = match text {
             "auto" => return Ok(Self::Auto),
             "gpu" => return Ok(Self::Gpu),
@@ -65,27 +67,31 @@ impl FromStr for Request {
             _ => 1,
         });
         if threads.fold(0, usize::saturating_add) > THREADS_MAX {
-            return Err(format!("the limit is {THREADS_MAX} threads on a node"));
+            return Err(Error::input(format!("the limit is {THREADS_MAX} threads on a node")));
         }
         Ok(Self::List(entries))
     }
 }
 
 impl FromStr for Entry {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, Error> {
         let (kind, number) = word.split_once(':').map_or((word, None), |(k, n)| (k, Some(n)));
         match (kind, number.map(str::parse).transpose()) {
-            ("cpu", Ok(Some(0)) | Err(_)) => Err(format!("'{word}' needs a thread count from 1")),
+            ("cpu", Ok(Some(0)) | Err(_)) => {
+                Err(Error::input(format!("'{word}' needs a thread count from 1")))
+            }
             ("cpu", Ok(threads)) => Ok(Self::Cpu(threads)),
             ("cuda", Ok(Some(index))) => Ok(Self::Gpu(Api::Cuda, index)),
             ("opencl", Ok(Some(index))) => Ok(Self::Gpu(Api::OpenCl, index)),
-            ("cuda" | "opencl", _) => Err(format!("'{word}' needs an index, as in {kind}:0")),
-            _ => Err(format!(
+            ("cuda" | "opencl", _) => {
+                Err(Error::input(format!("'{word}' needs an index, as in {kind}:0")))
+            }
+            _ => Err(Error::input(format!(
                 "unknown device '{word}'; use auto, cpu, gpu, or a list such as \
                  cpu:4,cuda:0,opencl:1"
-            )),
+            ))),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hetrun_core::{FixedPoint, Fold, Layout};
+use hetrun_core::{Error, FixedPoint, Fold, Layout};
 
 /// A range of the output that one thread has to itself.
 #[derive(Debug)]
@@ -39,8 +39,8 @@ impl<'a> Tile<'a> {
         Self { first_item, item_outputs: (per_item, values), ..self }
     }
 
-    pub(crate) fn check(&mut self) -> Result<(), String> {
-        self.failure.take().map_or(Ok(()), Err)
+    pub(crate) fn check(&mut self) -> Result<(), Error> {
+        self.failure.take().map_or(Ok(()), |cause| Err(Error::failure(cause)))
     }
 
     /// The outputs that the tile holds. They start at a multiple of the job's granule.

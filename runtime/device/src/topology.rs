@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use hetrun_core::Error;
 use hwloc2::{CpuBindFlags, CpuSet, ObjectType};
 use serde::{Deserialize, Serialize};
 
@@ -37,8 +38,10 @@ pub unsafe fn skip_io_devices() {
 
 impl Topology {
     /// Reads the machine.
-    pub fn load() -> Result<Self, String> {
-        hwloc2::Topology::new().map(Self).ok_or("hwloc cannot read this machine's topology".into())
+    pub fn load() -> Result<Self, Error> {
+        hwloc2::Topology::new()
+            .map(Self)
+            .ok_or_else(|| Error::failure("hwloc cannot read this machine's topology"))
     }
 
     /// The CPUs on which process `pid` may run, in order.

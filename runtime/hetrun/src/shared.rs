@@ -34,9 +34,7 @@ pub(crate) fn large_file(
     disk_bytes: Option<usize>,
 ) -> Result<File, Error> {
     match disk_bytes {
-        Some(reserved) => {
-            hetrun_device::scratch_file(name, bytes, reserved).map_err(Error::failure)
-        }
+        Some(reserved) => hetrun_device::scratch_file(name, bytes, reserved),
         None => memory_file(name, bytes).map_err(cannot("create shared memory")),
     }
 }

@@ -56,7 +56,7 @@ pub(crate) fn job_cpus(topology: &Topology) -> Vec<Cpu> {
 
 /// Looks at the node, and at its GPUs if there is a `search`. Widens this rank's binding to the job's CPUs.
 pub(crate) fn take(comm: &mut Comm, search: Option<Search>) -> Result<Survey, Halt> {
-    let cpus = job_cpus(&Topology::load().map_err(Error::failure)?);
+    let cpus = job_cpus(&Topology::load()?);
     bind_thread(&cpus.iter().map(|cpu| cpu.index).collect::<Vec<_>>());
     let inventory = search.map_or(Ok(Inventory::default()), |search| find_gpus(comm, &search))?;
     Ok(Survey::new(cpus, inventory)?)

@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
-use hetrun_core::{Chunk, Layout, Partition, cut};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, cannot, cut};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 pub use self::pieces::CpuSchedule;
 use self::pieces::Pieces;
 use crate::partial::Section;
 use crate::progress::Slicer;
-use crate::{Device, Kernel, Partial, Progress, Refusal, Tile};
+use crate::{Device, Kernel, Partial, Progress, Tile};
 
 /// How long one call of the kernel should take.
 const SLICE_S: f64 = 0.03;
@@ -38,7 +38,7 @@ pub fn add_on_this_thread(
     layout: &Layout,
     items: Range<usize>,
     partial: &mut Partial<'_>,
-) -> Result<(), String> {
+) -> Result<(), Error> {
     let per_item = layout.shape.item_outputs;
     let values = std::mem::take(&mut partial.item_outputs);
     let own = &mut values[items.start * per_item..items.end * per_item];
@@ -54,15 +54,16 @@ impl CpuDevice {
     /// Starts `threads` threads, each of which first calls `bind` with its index.
     pub fn new(
         schedule: CpuSchedule,
-        (threads, stack_bytes): (usize, usize),
+        threads: usize,
+        stack_bytes: usize,
         bind: impl Fn(usize) + Sync,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         let pool = ThreadPoolBuilder::new()
             .num_threads(threads)
             .stack_size(stack_bytes)
             .thread_name(|index| format!("hetrun-cpu-{index}"))
             .build()
-            .map_err(|error| format!("cannot start {threads} threads: {error}"))?;
+            .map_err(cannot(&format!("start {threads} threads")))?;
         let private = pool.broadcast(|thread| {
             bind(thread.index());
             Mutex::default()
@@ -84,8 +85,8 @@ impl CpuDevice {
         &self,
         (length, most): (usize, usize),
         cut: impl FnMut(usize) -> Option<T>,
-        work: impl Fn(usize, T) -> Result<(), String> + Sync,
-    ) -> Result<(), String> {
+        work: impl Fn(usize, T) -> Result<(), Error> + Sync,
+    ) -> Result<(), Error> {
         let threads = self.pool.current_num_threads();
         let sizes = self.schedule.sizes(length, threads, most);
         let pieces = Pieces::new(self.schedule, threads, sizes.into_iter().map_while(cut));
@@ -102,8 +103,8 @@ impl CpuDevice {
     fn for_each_tile(
         &self,
         mut section: Section<'_>,
-        work: impl Fn(usize, &mut [f64]) -> Result<(), String> + Sync,
-    ) -> Result<(), String> {
+        work: impl Fn(usize, &mut [f64]) -> Result<(), Error> + Sync,
+    ) -> Result<(), Error> {
         let layout = &self.round().0;
         let (granule, tile_outputs) = (layout.shape.granule_outputs, layout.cache_tile_outputs());
         self.share_out(
@@ -124,7 +125,7 @@ impl CpuDevice {
         items: Range<usize>,
         mut tile: Tile<'_>,
         progress: &Progress,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (slicer, most) = (&self.round().1, self.call_items().unwrap_or(items.len().max(1)));
         for items in cut(items, most).take_while(|_| !progress.is_cancelled.load(Relaxed)) {
             let mut chunk = Chunk { items, outputs: tile.outputs() };
@@ -154,7 +155,7 @@ impl CpuDevice {
         mut items: Range<usize>,
         item_outputs: &mut [f64],
         progress: &Progress,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let layout = &self.round().0;
         let (block, per_item) = (layout.shape.block_items, layout.shape.item_outputs);
         let (tile_outputs, blocks) = (layout.cache_tile_outputs(), items.len().div_ceil(block));
@@ -170,8 +171,9 @@ impl CpuDevice {
                 // A panic ends the partial, so what it has left here is discarded.
                 let mut own = self.private[thread].lock().unwrap_or_else(PoisonError::into_inner);
                 let missing = layout.shape.outputs - own.len();
-                own.try_reserve_exact(missing)
-                    .map_err(|_| "no memory is left for a thread's sums")?;
+                own.try_reserve_exact(missing).map_err(|_| {
+                    Error::new(ErrorKind::OutOfMemory, "no memory is left for a thread's sums")
+                })?;
                 own.resize(layout.shape.outputs, 0.0);
                 // A job with item outputs has one tile.
                 own.chunks_mut(tile_outputs).enumerate().try_for_each(|(index, sums)| {
@@ -185,8 +187,8 @@ impl CpuDevice {
 }
 
 impl Device for CpuDevice {
-    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Refusal> {
-        kernel.prepare_cpu().map_err(Refusal::Unfit)?;
+    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error> {
+        kernel.prepare_cpu().map_err(Error::unsupported)?;
         self.round = Some((layout, Slicer::new(SLICE_S, &layout)));
         self.discard();
         Ok(())
@@ -198,7 +200,7 @@ impl Device for CpuDevice {
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (layout, items) = (&self.round().0, &chunk.items);
         if layout.partition == Partition::Input {
             return self.add_to_private_outputs(
@@ -233,7 +235,7 @@ impl Device for CpuDevice {
         self.pool.broadcast(|thread| work(thread.index(), thread.num_threads()));
     }
 
-    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String> {
+    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
         let Layout { shape, partition: Partition::Input, .. } = self.round().0 else {
             return Ok(());
         };

@@ -1,7 +1,8 @@
 //! What differs between CUDA and OpenCL.
 
+use hetrun_core::Error;
+
 use super::launch::{Grid, Limits};
-use crate::Refusal;
 
 /// The name of the kernel in every GPU source.
 pub(super) const ENTRY: &str = "add_items";
@@ -48,24 +49,19 @@ pub(super) enum Argument {
 /// `Pipeline` sees to that.
 pub(super) trait Backend: Send {
     /// Lets the calling thread use the device.
-    fn enter(&mut self) -> Result<(), String>;
+    fn enter(&mut self) -> Result<(), Error>;
     /// The most memory that one buffer can have now.
-    fn room_bytes(&mut self) -> Result<usize, String>;
+    fn room_bytes(&mut self) -> Result<usize, Error>;
     /// Compiles the kernel that later launches run.
-    fn load(&mut self, source: &str) -> Result<Limits, Refusal>;
+    fn load(&mut self, source: &str) -> Result<Limits, Error>;
     /// Makes the buffer this long at least, and never empty. Its contents may be lost.
-    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), String>;
+    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), Error>;
     /// The first `bytes` of the lane's host memory, aligned for any number. If it has to grow, its
     /// contents are lost.
-    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], String>;
+    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], Error>;
     /// Copies from the lane's host memory. What the compute stream gets after this waits for it.
-    fn upload(
-        &mut self,
-        lane: usize,
-        to: Buffer,
-        offset: usize,
-        bytes: usize,
-    ) -> Result<(), String>;
+    fn upload(&mut self, lane: usize, to: Buffer, offset: usize, bytes: usize)
+    -> Result<(), Error>;
     /// Copies to the lane's host memory.
     fn download(
         &mut self,
@@ -73,13 +69,13 @@ pub(super) trait Backend: Send {
         from: Buffer,
         offset: usize,
         bytes: usize,
-    ) -> Result<(), String>;
+    ) -> Result<(), Error>;
     /// Zeroes the start of the sums.
-    fn clear_sums(&mut self, bytes: usize) -> Result<(), String>;
+    fn clear_sums(&mut self, bytes: usize) -> Result<(), Error>;
     /// Runs the kernel, with as many of the arguments as it declares.
-    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), String>;
+    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), Error>;
     /// Puts the lane's mark behind all that the compute stream has been given.
-    fn mark(&mut self, lane: usize) -> Result<(), String>;
+    fn mark(&mut self, lane: usize) -> Result<(), Error>;
     /// Sleeps until the compute stream has reached the lane's mark.
-    fn wait(&mut self, lane: usize) -> Result<(), String>;
+    fn wait(&mut self, lane: usize) -> Result<(), Error>;
 }

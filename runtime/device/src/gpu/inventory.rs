@@ -3,6 +3,7 @@
 use std::env;
 use std::path::Path;
 
+use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 
 use super::identity::{Api, Gpu};
@@ -37,7 +38,7 @@ impl Inventory {
     pub fn discover(scope: Scope) -> Self {
         let mut inventory = Self::discover_hardware(scope);
         for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.api == Api::Cuda) {
-            gpu.problem = cuda::find_compiler(gpu.ordinal).err();
+            gpu.problem = cuda::find_compiler(gpu.ordinal).err().map(|error| error.to_string());
         }
         inventory
     }
@@ -45,15 +46,15 @@ impl Inventory {
     /// The same for programs that bring their own GPU code, and so need no NVRTC.
     pub fn discover_hardware(scope: Scope) -> Self {
         let wants_opencl = scope == Scope::All || has_sign_of_gpu();
-        let opencl = if wants_opencl { opencl::list() } else { Err("no GPU was found".into()) };
+        let opencl =
+            if wants_opencl { opencl::list() } else { Err(Error::failure("no GPU was found")) };
         let (cuda, lists) = (cuda::list(), Lists::read());
         let names_gpus = lists.cuda.as_deref().map(|list| !entries(list).is_empty());
         // A node without a driver is only remarkable if it has a card, or the job was given one.
         let is_expected = match &cuda {
             Ok(gpus) => gpus.is_empty() && names_gpus == Some(true),
-            Err(cause) => {
-                names_gpus.unwrap_or_else(|| cuda::has_card() || cause != cuda::NO_DRIVER)
-            }
+            Err(cause) => names_gpus
+                .unwrap_or_else(|| cuda::has_card() || cause.to_string() != cuda::NO_DRIVER),
         };
         let mut inventory = Self::assemble(cuda, opencl, &lists);
         let absence = inventory.absences.iter().find(|(api, _)| *api == Api::Cuda);
@@ -65,8 +66,8 @@ impl Inventory {
     }
 
     fn assemble(
-        cuda: Result<Vec<Gpu>, String>,
-        opencl: Result<Vec<Gpu>, String>,
+        cuda: Result<Vec<Gpu>, Error>,
+        opencl: Result<Vec<Gpu>, Error>,
         lists: &Lists,
     ) -> Self {
         let mut found = Self::default();
@@ -75,9 +76,10 @@ impl Inventory {
             (Ok(gpus), _) if !gpus.is_empty() => found.gpus.clone_from(gpus),
             (Ok(_), Some(setting)) => found.lacks(Api::Cuda, format!("{setting} leaves no GPU")),
             (Ok(_), None) => found.lacks(Api::Cuda, "the driver found no GPU".into()),
-            (Err(cause), _) => found.lacks(Api::Cuda, cause.clone()),
+            (Err(cause), _) => found.lacks(Api::Cuda, cause.to_string()),
         }
-        let opencl = opencl.map_err(|cause| found.lacks(Api::OpenCl, cause)).unwrap_or_default();
+        let opencl =
+            opencl.map_err(|cause| found.lacks(Api::OpenCl, cause.to_string())).unwrap_or_default();
         for gpu in &opencl {
             let is_peer = |other: &&Gpu| {
                 (&other.platform, other.vendor, other.is_cpu)
@@ -180,7 +182,7 @@ mod tests {
         Gpu { uuid: Some([0xa0 + n; 16]), pci: Some([0, n.into(), 0]), ..gpu }
     }
 
-    fn cards(api: Api, numbers: &[u8]) -> Result<Vec<Gpu>, String> {
+    fn cards(api: Api, numbers: &[u8]) -> Result<Vec<Gpu>, Error> {
         Ok(numbers.iter().enumerate().map(|(ordinal, n)| card(api, ordinal, *n)).collect())
     }
 
@@ -191,7 +193,11 @@ mod tests {
 
     fn opencl_only(numbers: &[u8], list: &str) -> Vec<String> {
         let opencl = cards(Api::OpenCl, numbers);
-        taken(&Inventory::assemble(Err("no driver".into()), opencl, &Lists::of_cuda(Some(list))))
+        taken(&Inventory::assemble(
+            Err(Error::failure("no driver")),
+            opencl,
+            &Lists::of_cuda(Some(list)),
+        ))
     }
 
     #[test]

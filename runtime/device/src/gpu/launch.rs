@@ -1,5 +1,7 @@
 //! Fits a kernel's wish for threads to the limits of a device.
 
+use hetrun_core::Error;
+
 /// The group size where the kernel leaves the choice: large enough to hide latency on any GPU.
 const GROUP_THREADS: usize = 256;
 
@@ -63,7 +65,7 @@ impl Launch {
         (limits.filling_threads / threads.max(1)).max(1)
     }
 
-    pub(super) fn grid(self, copies: usize, limits: &Limits) -> Result<Grid, String> {
+    pub(super) fn grid(self, copies: usize, limits: &Limits) -> Result<Grid, Error> {
         let Limits { group_threads_max, groups_max, filling_threads } = *limits;
         let (groups, group_threads) = match self.0 {
             Wish::Groups { groups, group_threads, .. } => {
@@ -77,10 +79,10 @@ impl Launch {
         };
         if !(1..=group_threads_max).contains(&group_threads) || !(1..=groups_max).contains(&groups)
         {
-            return Err(format!(
+            return Err(Error::failure(format!(
                 "the kernel wants {groups} groups of {group_threads} threads, and the device \
                  allows it 1 to {groups_max} groups of 1 to {group_threads_max}"
-            ));
+            )));
         }
         Ok(Grid { groups, group_threads })
     }
@@ -103,6 +105,6 @@ mod tests {
         assert_eq!(fit(Launch::covering(6401)), Ok((1, 101, 64)));
         assert_eq!(fit(Launch::new(3, 32)), Ok((1, 3, 32)));
         assert_eq!(fit(Launch::new(3, 32).copied()), Ok((42, 126, 32)));
-        assert!(fit(Launch::new(3, 128)).unwrap_err().contains("of 1 to 64"));
+        assert!(fit(Launch::new(3, 128)).unwrap_err().to_string().contains("of 1 to 64"));
     }
 }

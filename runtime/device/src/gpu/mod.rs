@@ -12,7 +12,7 @@ mod pipeline;
 mod stopwatch;
 pub(crate) mod visibility;
 
-use hetrun_core::{Join, Layout, Number, Reduction};
+use hetrun_core::{Error, Join, Layout, Number, Reduction};
 
 pub use self::arithmetic::Arithmetic;
 use self::backend::Backend;
@@ -20,12 +20,12 @@ use self::identity::{Api, Gpu};
 pub use self::launch::Launch;
 use self::layers::GpuEngine;
 use self::pipeline::Pipeline;
+use crate::Device;
 use crate::offload::SlowTier;
 use crate::offload::engine::Engine;
-use crate::{Device, Refusal};
 
 /// Creates a context on `gpu`.
-pub fn open_gpu(gpu: &Gpu) -> Result<Box<dyn Device>, Refusal> {
+pub fn open_gpu(gpu: &Gpu) -> Result<Box<dyn Device>, Error> {
     let backend: Box<dyn Backend> = match gpu.api {
         Api::Cuda => stopwatch::timed(cuda::Cuda::open(gpu.ordinal)?),
         Api::OpenCl => stopwatch::timed(opencl::OpenCl::open(gpu.ordinal)?),
@@ -38,7 +38,7 @@ pub(crate) fn open_engine(
     gpu: &Gpu,
     weights: SlowTier,
     pins_layers: bool,
-) -> Result<Box<dyn Engine>, Refusal> {
+) -> Result<Box<dyn Engine>, Error> {
     Ok(match gpu.api {
         Api::Cuda => {
             Box::new(GpuEngine::new(cuda::CudaStreams::open(gpu.ordinal)?, weights, pins_layers))
@@ -57,7 +57,7 @@ pub fn compile_for_cuda(
     source: &str,
     capability: i32,
     driver_version: i32,
-) -> Result<Vec<u8>, String> {
+) -> Result<Vec<u8>, Error> {
     cuda::Nvrtc::find(driver_version, capability)?.compile(source)
 }
 

@@ -14,12 +14,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use hetrun_core::{Chunk, Layout, cut};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, cut};
 
 use super::backend::{Argument, Backend, Buffer, LANES};
 use super::launch::Limits;
 use crate::progress::{Slice, Slicer};
-use crate::{Device, GpuKernel, Kernel, Partial, Progress, Refusal};
+use crate::{Device, GpuKernel, Kernel, Partial, Progress};
 
 /// How long one launch should take.
 const LAUNCH_S: f64 = 0.05;
@@ -39,7 +39,7 @@ pub(super) struct Pipeline {
     /// The source of the kernel that is loaded, and its limits.
     loaded: (String, Limits),
     /// The latest source that did not compile, and why. A library may bring it in every call.
-    refused: Option<(String, Refusal)>,
+    refused: Option<(String, Error)>,
     round: Option<Round>,
     /// The largest buffer that the device is to have.
     buffer_bytes_max: usize,
@@ -83,7 +83,7 @@ impl Pipeline {
     }
 
     /// Starts work that leaves the streams empty if it succeeds.
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         self.backend.enter()?;
         if std::mem::replace(&mut self.is_unsettled, true) {
             self.backend.mark(0)?;
@@ -92,7 +92,7 @@ impl Pipeline {
         Ok(())
     }
 
-    fn upload_params(&mut self, params: &[u8]) -> Result<(), String> {
+    fn upload_params(&mut self, params: &[u8]) -> Result<(), Error> {
         self.backend.reserve(Buffer::Params, params.len())?;
         for part in cut(0..params.len(), TRANSFER_BYTES) {
             self.backend.host_memory(0, part.len())?.copy_from_slice(&params[part.clone()]);
@@ -103,7 +103,7 @@ impl Pipeline {
         Ok(())
     }
 
-    fn clear_failures(&mut self) -> Result<(), String> {
+    fn clear_failures(&mut self) -> Result<(), Error> {
         (0..LANES).try_for_each(|lane| {
             self.backend.reserve(Buffer::ItemOutputs(lane), FAILURE_BYTES)?;
             self.backend.host_memory(lane, FAILURE_BYTES)?.fill(0);
@@ -114,7 +114,7 @@ impl Pipeline {
     }
 
     /// Takes room for the whole output and its copies, or else for as much of it as there is room for.
-    fn reserve_sums(&mut self, layout: &Layout) -> Result<usize, String> {
+    fn reserve_sums(&mut self, layout: &Layout) -> Result<usize, Error> {
         let (outputs, granule) = (layout.shape.outputs, layout.shape.granule_outputs);
         let (least, wanted) = (granule.min(outputs), outputs.max(COPIED_SUMS_MAX));
         if self.capacity_sums < wanted {
@@ -123,9 +123,9 @@ impl Pipeline {
             let room = self.capacity_sums.max(room_bytes / 2 / SUM_BYTES);
             let mut count = wanted.min(room).max(least);
             self.capacity_sums = 0;
-            while let Err(cause) = self.backend.reserve(Buffer::Sums, count * SUM_BYTES) {
-                if count == least {
-                    return Err(cause);
+            while let Err(error) = self.backend.reserve(Buffer::Sums, count * SUM_BYTES) {
+                if count == least || error.kind() != ErrorKind::OutOfMemory {
+                    return Err(error);
                 }
                 count = (count / 2).max(least);
             }
@@ -139,7 +139,7 @@ impl Pipeline {
     }
 
     /// Makes `outputs` the resident ones, with no term yet.
-    fn clear(&mut self, kernel: &dyn GpuKernel, outputs: Range<usize>) -> Result<(), String> {
+    fn clear(&mut self, kernel: &dyn GpuKernel, outputs: Range<usize>) -> Result<(), Error> {
         let room = self.capacity_sums.min(COPIED_SUMS_MAX) / outputs.len();
         let copies = kernel.launch(outputs.len()).copies(&self.loaded.1).min(room).max(1);
         self.backend.clear_sums(copies * outputs.len() * SUM_BYTES)?;
@@ -154,7 +154,7 @@ impl Pipeline {
         mut chunk: Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let depth = if progress.is_probing.load(Relaxed) { 1 } else { LANES };
         let (mut flying, mut next_lane) = (VecDeque::<(usize, Slice)>::new(), 0);
         // One block for each copy takes no longer than one in all.
@@ -174,7 +174,7 @@ impl Pipeline {
                 if let Some(describe) = kernel.failure() {
                     let word = self.backend.host_memory(lane, FAILURE_BYTES)?;
                     if let Some(item) = bytemuck::pod_read_unaligned::<u64>(word).checked_sub(1) {
-                        return Err(describe(item as usize));
+                        return Err(Error::failure(describe(item as usize)));
                     }
                 }
                 let (Range { start, end }, per_item) =
@@ -199,7 +199,7 @@ impl Pipeline {
         kernel: &dyn GpuKernel,
         lane: usize,
         items: Range<usize>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let Self { backend, round: Some(round), resident: Some(resident), .. } = self else {
             unreachable!("the sums have been cleared");
         };
@@ -243,7 +243,7 @@ impl Pipeline {
     }
 
     /// Adds the resident sums to `partial`. One piece is added while the next is on its way.
-    fn unload(&mut self, partial: &mut Partial<'_>) -> Result<(), String> {
+    fn unload(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
         let (Some(Resident { outputs, copies_used, .. }), Some(round)) =
             (self.resident.take(), &self.round)
         else {
@@ -290,8 +290,8 @@ fn join(layout: &Layout, sums: &mut [f64], raw: &[f64]) {
 }
 
 impl Device for Pipeline {
-    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Refusal> {
-        let kernel = kernel.gpu().ok_or(Refusal::Unfit(NO_KERNEL.into()))?;
+    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error> {
+        let kernel = kernel.gpu().ok_or_else(|| Error::unsupported(NO_KERNEL))?;
         self.enter()?;
         self.discard();
         let source = super::full_source(&kernel.source(), &layout, kernel.arithmetic());
@@ -303,7 +303,7 @@ impl Device for Pipeline {
             Some(earlier) if source == self.loaded.0 => slicer = slicer.inherit(&earlier.slicer),
             _ => match self.backend.load(&source) {
                 Ok(limits) => self.loaded = (source, limits),
-                Err(refusal @ Refusal::Unfit(_)) => {
+                Err(refusal) if refusal.kind() == ErrorKind::Unsupported => {
                     return Err(self.refused.insert((source, refusal)).1.clone());
                 }
                 Err(other) => return Err(other),
@@ -316,7 +316,10 @@ impl Device for Pipeline {
             self.clear_failures()?;
         }
         let window_outputs = self.reserve_sums(&layout)?;
-        kernel.launch(window_outputs).grid(1, &self.loaded.1).map_err(Refusal::Unfit)?;
+        kernel
+            .launch(window_outputs)
+            .grid(1, &self.loaded.1)
+            .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
         self.round = Some(Round { layout, slicer, window_outputs, items_max: 1 });
         self.is_unsettled = false;
         Ok(())
@@ -328,8 +331,8 @@ impl Device for Pipeline {
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), String> {
-        let kernel = kernel.gpu().ok_or(NO_KERNEL)?;
+    ) -> Result<(), Error> {
+        let kernel = kernel.gpu().ok_or_else(|| Error::unsupported(NO_KERNEL))?;
         self.enter()?;
         let window_outputs = self.round.as_ref().expect("a round has begun").window_outputs;
         for outputs in cut(chunk.outputs.clone(), window_outputs) {
@@ -344,7 +347,7 @@ impl Device for Pipeline {
         Ok(())
     }
 
-    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String> {
+    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
         self.enter()?;
         self.unload(partial)?;
         self.is_unsettled = false;

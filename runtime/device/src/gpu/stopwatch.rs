@@ -3,30 +3,31 @@
 //! A copy is only queued, so the host cannot see when it runs. An event on either side of it can.
 //! One more event, at a known time of the host, places them on the host's clock.
 
+use hetrun_core::Error;
 use hetrun_core::timeline::{Activity, Span};
 
 use super::backend::{Argument, Backend, Buffer};
 use super::launch::{Grid, Limits};
 use super::layers::streams::{Stream, Streams};
-use crate::{Refusal, journal};
+use crate::journal;
 
 /// The part of [`Streams`] that tells the time, under names that a [`Backend`] does not have.
 pub(super) trait Stamps {
     type Stamp: Send;
 
-    fn stamp(&mut self, stream: Stream) -> Result<Self::Stamp, String>;
-    fn await_stamp(&mut self, stamp: &Self::Stamp) -> Result<(), String>;
+    fn stamp(&mut self, stream: Stream) -> Result<Self::Stamp, Error>;
+    fn await_stamp(&mut self, stamp: &Self::Stamp) -> Result<(), Error>;
     fn between_s(&mut self, stamps: [&Self::Stamp; 2]) -> f64;
 }
 
 impl<S: Streams> Stamps for S {
     type Stamp = S::Event;
 
-    fn stamp(&mut self, stream: Stream) -> Result<S::Event, String> {
+    fn stamp(&mut self, stream: Stream) -> Result<S::Event, Error> {
         self.record(stream)
     }
 
-    fn await_stamp(&mut self, stamp: &S::Event) -> Result<(), String> {
+    fn await_stamp(&mut self, stamp: &S::Event) -> Result<(), Error> {
         self.wait(stamp)
     }
 
@@ -68,7 +69,7 @@ impl<S: Stamps> Stopwatch<S> {
 
     /// Call it while the streams are idle. Times come out early by the microseconds that an event
     /// takes to reach the GPU.
-    pub(super) fn set(&mut self, gpu: &mut S) -> Result<(), String> {
+    pub(super) fn set(&mut self, gpu: &mut S) -> Result<(), Error> {
         if let Some(now_s) = journal::now_s() {
             let stamp = gpu.stamp(Stream::Copy)?;
             gpu.await_stamp(&stamp)?;
@@ -81,8 +82,8 @@ impl<S: Stamps> Stopwatch<S> {
         &mut self,
         gpu: &mut S,
         lap: Lap,
-        queue: impl FnOnce(&mut S) -> Result<(), String>,
-    ) -> Result<(), String> {
+        queue: impl FnOnce(&mut S) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         if self.anchor.is_none() {
             return queue(gpu);
         }
@@ -93,7 +94,7 @@ impl<S: Stamps> Stopwatch<S> {
     }
 
     /// Moves the laps of that lane, or of none, to the journal. Their copies must be over.
-    pub(super) fn read(&mut self, gpu: &mut S, lane: Option<usize>) -> Result<(), String> {
+    pub(super) fn read(&mut self, gpu: &mut S, lane: Option<usize>) -> Result<(), Error> {
         let Some((anchor, anchor_s)) = &self.anchor else {
             return Ok(());
         };
@@ -124,51 +125,51 @@ struct Timed<B: Stamps> {
 }
 
 impl<B: Backend + Stamps> Backend for Timed<B> {
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         self.backend.enter()?;
         self.stopwatch.set(&mut self.backend)
     }
 
-    fn upload(&mut self, lane: usize, to: Buffer, at: usize, bytes: usize) -> Result<(), String> {
+    fn upload(&mut self, lane: usize, to: Buffer, at: usize, bytes: usize) -> Result<(), Error> {
         let lap = Lap { lane: Some(lane), ..Lap::new(Activity::Upload, Stream::Copy, bytes) };
         self.stopwatch.time(&mut self.backend, lap, |gpu| gpu.upload(lane, to, at, bytes))
     }
 
-    fn download(&mut self, lane: usize, of: Buffer, at: usize, bytes: usize) -> Result<(), String> {
+    fn download(&mut self, lane: usize, of: Buffer, at: usize, bytes: usize) -> Result<(), Error> {
         let lap = Lap { lane: Some(lane), ..Lap::new(Activity::Download, Stream::Compute, bytes) };
         self.stopwatch.time(&mut self.backend, lap, |gpu| gpu.download(lane, of, at, bytes))
     }
 
-    fn wait(&mut self, lane: usize) -> Result<(), String> {
+    fn wait(&mut self, lane: usize) -> Result<(), Error> {
         self.backend.wait(lane)?;
         self.stopwatch.read(&mut self.backend, Some(lane))
     }
 
-    fn room_bytes(&mut self) -> Result<usize, String> {
+    fn room_bytes(&mut self) -> Result<usize, Error> {
         self.backend.room_bytes()
     }
 
-    fn load(&mut self, source: &str) -> Result<Limits, Refusal> {
+    fn load(&mut self, source: &str) -> Result<Limits, Error> {
         self.backend.load(source)
     }
 
-    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), String> {
+    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), Error> {
         self.backend.reserve(buffer, bytes)
     }
 
-    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], String> {
+    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], Error> {
         self.backend.host_memory(lane, bytes)
     }
 
-    fn clear_sums(&mut self, bytes: usize) -> Result<(), String> {
+    fn clear_sums(&mut self, bytes: usize) -> Result<(), Error> {
         self.backend.clear_sums(bytes)
     }
 
-    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), String> {
+    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), Error> {
         self.backend.launch(grid, arguments)
     }
 
-    fn mark(&mut self, lane: usize) -> Result<(), String> {
+    fn mark(&mut self, lane: usize) -> Result<(), Error> {
         self.backend.mark(lane)
     }
 }

@@ -8,14 +8,14 @@ use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Instant;
 
-use hetrun_core::Layout;
 use hetrun_core::timeline::Activity;
+use hetrun_core::{Error, ErrorKind, Layout, cannot};
 use memmap2::{Advice, MmapMut, MmapRaw};
 use rayon::prelude::*;
 
 use super::engine::{Destination, Engine, Product, Timing};
 use super::{Argument, Matrix, SlowTier, Sums, Tensor, Weights, scratch_file};
-use crate::{Launch, Refusal, journal};
+use crate::{Launch, journal};
 
 /// The rows and columns of the result that a thread takes at a time. They are the same for any number
 /// of threads, and so are the bits.
@@ -37,14 +37,14 @@ pub(super) struct CpuEngine {
     saved: Option<File>,
     orders: Sender<Order>,
     /// With the time that each took.
-    arrivals: Receiver<(Order, Result<f64, String>)>,
+    arrivals: Receiver<(Order, Result<f64, Error>)>,
     timing: Timing,
 }
 
 fn copy_layers(
     weights: &SlowTier,
     orders: Receiver<Order>,
-    done: &Sender<(Order, Result<f64, String>)>,
+    done: &Sender<(Order, Result<f64, Error>)>,
 ) {
     for order in orders {
         let (started, count) = (Instant::now(), order.memory.len() / size_of::<f32>());
@@ -55,26 +55,26 @@ fn copy_layers(
             order.pieces.iter().map(|piece| piece.values()).sum::<usize>() * size_of::<f32>(),
             journal::layer(order.layer),
         );
-        let read = || weights.read(&order.pieces, values);
+        let read = || weights.read(&order.pieces, values).map_err(Error::failure);
         let outcome = journal::time(Activity::LayerFetch, bytes as f64, layer, read);
         let _ = done.send((order, outcome.map(|()| started.elapsed().as_secs_f64())));
     }
 }
 
 impl CpuEngine {
-    pub(super) fn new(weights: SlowTier) -> Result<Self, String> {
+    pub(super) fn new(weights: SlowTier) -> Result<Self, Error> {
         let ((orders, taken), (done, arrivals)) = (mpsc::channel(), mpsc::channel());
         let copier = std::thread::Builder::new().name("hetrun-copier".into());
         let started = copier.spawn(move || copy_layers(&weights, taken, &done));
-        started.map_err(|cause| format!("cannot start a thread: {cause}"))?;
+        started.map_err(cannot("start a thread"))?;
         Ok(Self { buffers: Vec::new(), saved: None, orders, arrivals, timing: Timing::default() })
     }
 
-    fn await_buffer(&mut self, buffer: usize) -> Result<(), String> {
+    fn await_buffer(&mut self, buffer: usize) -> Result<(), Error> {
         while self.buffers[buffer].is_none() {
             let started = Instant::now();
             let arrival = journal::time(Activity::LayerWait, 0.0, [0; 2], || self.arrivals.recv());
-            let (order, outcome) = arrival.map_err(|_| COPIER_GONE)?;
+            let (order, outcome) = arrival.map_err(|_| Error::failure(COPIER_GONE))?;
             self.buffers[order.buffer] = Some(order.memory);
             self.timing.stall_s += started.elapsed().as_secs_f64();
             self.timing.copy_s += outcome?;
@@ -82,7 +82,7 @@ impl CpuEngine {
         Ok(())
     }
 
-    fn values(&mut self, tensor: Tensor) -> Result<&mut [f32], String> {
+    fn values(&mut self, tensor: Tensor) -> Result<&mut [f32], Error> {
         // SAFETY: the address has that many values, and `self` stays borrowed.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.address(tensor)?, tensor.values) })
     }
@@ -93,36 +93,38 @@ impl CpuEngine {
         (activity, tensor): (Activity, Tensor),
         start: usize,
         transfer: impl FnOnce(&File, &mut [u8], u64) -> std::io::Result<()>,
-    ) -> Result<(), String> {
-        let file = self.saved.take().ok_or("the model saves nothing")?;
+    ) -> Result<(), Error> {
+        let file = self.saved.take().ok_or_else(|| Error::failure("the model saves nothing"))?;
         let at = (start * size_of::<f32>()) as u64;
         let outcome = self.values(tensor).map(bytemuck::cast_slice_mut).map(|own: &mut [u8]| {
             journal::time(activity, own.len() as f64, [0; 2], || transfer(&file, own, at))
         });
         self.saved = Some(file);
-        outcome?.map_err(|cause| format!("cannot offload activations to disk: {cause}"))
+        outcome?.map_err(cannot("offload activations to disk"))
     }
 }
 
 impl Engine for CpuEngine {
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         Ok(())
     }
 
-    fn free_bytes(&mut self) -> Result<usize, String> {
+    fn free_bytes(&mut self) -> Result<usize, Error> {
         Ok(crate::limits::available_memory_bytes().map_or(usize::MAX, |bytes| bytes as usize))
     }
 
-    fn load(&mut self, _: &str, _: &Layout) -> Result<(), Refusal> {
+    fn load(&mut self, _: &str, _: &Layout) -> Result<(), Error> {
         Ok(())
     }
 
-    fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), String> {
+    fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), Error> {
         (0..self.buffers.len()).try_for_each(|buffer| self.await_buffer(buffer))?;
         (self.buffers, self.saved) = Default::default();
         for values in buffers {
             let memory = MmapMut::map_anon(values * size_of::<f32>());
-            let memory = memory.map_err(|cause| format!("cannot allocate memory: {cause}"))?;
+            let memory = memory.map_err(|cause| {
+                cannot("allocate memory")(cause).with_kind(ErrorKind::OutOfMemory)
+            })?;
             let _ = memory.advise(Advice::HugePage);
             self.buffers.push(Some(memory.into()));
         }
@@ -133,31 +135,31 @@ impl Engine for CpuEngine {
 
     fn forget_weights(&mut self) {}
 
-    fn fetch(&mut self, layer: (usize, &[Weights]), buffer: usize, _: bool) -> Result<(), String> {
+    fn fetch(&mut self, layer: (usize, &[Weights]), buffer: usize, _: bool) -> Result<(), Error> {
         self.await_buffer(buffer)?;
         let memory = self.buffers[buffer].take().expect("it has just been awaited");
         self.orders
             .send(Order { layer: layer.0, buffer, memory, pieces: layer.1.into() })
-            .map_err(|_| COPIER_GONE.into())
+            .map_err(|_| Error::failure(COPIER_GONE))
     }
 
-    fn acquire(&mut self, buffer: usize) -> Result<(), String> {
+    fn acquire(&mut self, buffer: usize) -> Result<(), Error> {
         self.await_buffer(buffer)
     }
 
-    fn release(&mut self, _: usize) -> Result<(), String> {
+    fn release(&mut self, _: usize) -> Result<(), Error> {
         Ok(())
     }
 
-    fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), String> {
+    fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), Error> {
         self.values(to).map(|own| own.copy_from_slice(values))
     }
 
-    fn read(&mut self, from: Tensor, values: &mut [f32], _: &mut Sums<'_>) -> Result<(), String> {
+    fn read(&mut self, from: Tensor, values: &mut [f32], _: &mut Sums<'_>) -> Result<(), Error> {
         self.values(from).map(|own| values.copy_from_slice(own))
     }
 
-    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), String> {
+    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), Error> {
         match to {
             Destination::Sums(output) => sums.add(output, self.values(from)?),
             Destination::Saved(start) => {
@@ -168,11 +170,11 @@ impl Engine for CpuEngine {
         }
     }
 
-    fn restore(&mut self, to: Tensor, start: usize, _: &mut Sums<'_>) -> Result<(), String> {
+    fn restore(&mut self, to: Tensor, start: usize, _: &mut Sums<'_>) -> Result<(), Error> {
         self.exchange((Activity::Upload, to), start, File::read_exact_at)
     }
 
-    fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), String> {
+    fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), Error> {
         let source = from.map(|from| self.address(from)).transpose()?;
         // SAFETY: the source has this many values, lies apart from `to`, and is only read.
         let source = source.map(|start| unsafe { std::slice::from_raw_parts(start, to.values) });
@@ -184,7 +186,7 @@ impl Engine for CpuEngine {
         Ok(())
     }
 
-    fn multiply(&mut self, Product { result, left, right, adds }: Product) -> Result<(), String> {
+    fn multiply(&mut self, Product { result, left, right, adds }: Product) -> Result<(), Error> {
         let mut find = |tensor| self.address(tensor).map(|start| start.expose_provenance());
         let starts = [find(result)?, find(left.tensor)?, find(right.tensor)?];
         let result = result.matrix(right.columns);
@@ -217,14 +219,15 @@ impl Engine for CpuEngine {
         Ok(())
     }
 
-    fn launch(&mut self, name: &str, _: Launch, _: &[Argument]) -> Result<(), String> {
-        Err(format!("the model launches the GPU kernel {name} on a CPU device"))
+    fn launch(&mut self, name: &str, _: Launch, _: &[Argument]) -> Result<(), Error> {
+        Err(Error::failure(format!("the model launches the GPU kernel {name} on a CPU device")))
     }
 
-    fn address(&mut self, tensor: Tensor) -> Result<*mut f32, String> {
+    fn address(&mut self, tensor: Tensor) -> Result<*mut f32, Error> {
         let memory = self.buffers.get(tensor.buffer).and_then(Option::as_ref);
         let memory = memory.filter(|memory| tensor.range().end <= memory.len() / size_of::<f32>());
-        let memory = memory.ok_or("the model uses a tensor that is not on the device")?;
+        let memory = memory
+            .ok_or_else(|| Error::failure("the model uses a tensor that is not on the device"))?;
         Ok(memory.as_mut_ptr().cast::<f32>().wrapping_add(tensor.start))
     }
 
@@ -232,7 +235,7 @@ impl Engine for CpuEngine {
         false
     }
 
-    fn finish(&mut self, _: &mut Sums<'_>) -> Result<Timing, String> {
+    fn finish(&mut self, _: &mut Sums<'_>) -> Result<Timing, Error> {
         Ok(std::mem::take(&mut self.timing))
     }
 }

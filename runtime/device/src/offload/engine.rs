@@ -1,9 +1,9 @@
 //! What differs between a CPU and a GPU, for a model.
 
-use hetrun_core::Layout;
+use hetrun_core::{Error, Layout};
 
 use super::{Argument, Matrix, Sums, Tensor, Weights};
-use crate::{Launch, Refusal};
+use crate::Launch;
 
 /// `result = left × right`, or that added to it. The shapes agree, and the result is no factor.
 #[derive(Clone, Copy)]
@@ -34,14 +34,14 @@ pub(crate) struct Timing {
 /// but all except the copies take effect in order.
 pub(crate) trait Engine: Send {
     /// Lets the calling thread use the device.
-    fn enter(&mut self) -> Result<(), String>;
+    fn enter(&mut self) -> Result<(), Error>;
     /// The memory that it has free.
-    fn free_bytes(&mut self) -> Result<usize, String>;
+    fn free_bytes(&mut self) -> Result<usize, Error>;
     /// Compiles the kernels that later launches name.
-    fn load(&mut self, source: &str, layout: &Layout) -> Result<(), Refusal>;
+    fn load(&mut self, source: &str, layout: &Layout) -> Result<(), Error>;
     /// Replaces all buffers by ones of so many values, and makes room in the slow tier for saved
     /// activations.
-    fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), String>;
+    fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), Error>;
     /// The weights in the slow tier have changed.
     fn forget_weights(&mut self);
 
@@ -52,27 +52,26 @@ pub(crate) trait Engine: Send {
         layer: (usize, &[Weights]),
         buffer: usize,
         comes_again: bool,
-    ) -> Result<(), String>;
+    ) -> Result<(), Error>;
     /// Has the computing wait for the latest copy into `buffer`.
-    fn acquire(&mut self, buffer: usize) -> Result<(), String>;
+    fn acquire(&mut self, buffer: usize) -> Result<(), Error>;
     /// No computing that is queued after this uses the weights in `buffer`, until they are acquired.
-    fn release(&mut self, buffer: usize) -> Result<(), String>;
+    fn release(&mut self, buffer: usize) -> Result<(), Error>;
 
-    fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), String>;
-    fn read(&mut self, from: Tensor, values: &mut [f32], sums: &mut Sums<'_>)
-    -> Result<(), String>;
-    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), String>;
+    fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), Error>;
+    fn read(&mut self, from: Tensor, values: &mut [f32], sums: &mut Sums<'_>) -> Result<(), Error>;
+    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), Error>;
     /// The reverse of sending to [`Destination::Saved`].
-    fn restore(&mut self, to: Tensor, start: usize, sums: &mut Sums<'_>) -> Result<(), String>;
+    fn restore(&mut self, to: Tensor, start: usize, sums: &mut Sums<'_>) -> Result<(), Error>;
     /// Zeroes `to`, or copies into it from a tensor of its length that does not overlap it.
-    fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), String>;
-    fn multiply(&mut self, product: Product) -> Result<(), String>;
-    fn launch(&mut self, name: &str, launch: Launch, arguments: &[Argument]) -> Result<(), String>;
+    fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), Error>;
+    fn multiply(&mut self, product: Product) -> Result<(), Error>;
+    fn launch(&mut self, name: &str, launch: Launch, arguments: &[Argument]) -> Result<(), Error>;
     /// The address of a tensor's values on a CPU device, where no copy is writing them. It is valid
     /// until the next call of another method.
-    fn address(&mut self, tensor: Tensor) -> Result<*mut f32, String>;
+    fn address(&mut self, tensor: Tensor) -> Result<*mut f32, Error>;
     fn is_gpu(&self) -> bool;
 
     /// Waits for all computing, and returns the times since the last call.
-    fn finish(&mut self, sums: &mut Sums<'_>) -> Result<Timing, String>;
+    fn finish(&mut self, sums: &mut Sums<'_>) -> Result<Timing, Error>;
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use hetrun_core::Error;
 use rustix::fs::{Advice, FallocateFlags};
 
 use super::{Format, Weights};
@@ -92,7 +93,7 @@ impl Weights {
 
 /// A file of zeros on the node's disk, which vanishes with its last user. The disk's room for
 /// `reserved_bytes` of it is taken at once, so that it cannot run out in mid-job.
-pub fn scratch_file(name: &str, bytes: usize, reserved_bytes: usize) -> Result<File, String> {
+pub fn scratch_file(name: &str, bytes: usize, reserved_bytes: usize) -> Result<File, Error> {
     // `/tmp` is often held in memory, where offload would save nothing.
     let chosen = std::env::var_os("TMPDIR").filter(|folder| !folder.is_empty());
     let usual = || ["/var/tmp", "/tmp"].map(PathBuf::from).into_iter().find(|path| path.is_dir());
@@ -106,10 +107,10 @@ pub fn scratch_file(name: &str, bytes: usize, reserved_bytes: usize) -> Result<F
         file.set_len(bytes as u64).map(|()| file)
     };
     create().map_err(|cause| {
-        format!(
+        Error::failure(format!(
             "cannot offload {} MiB to {}: {cause}; set TMPDIR to a folder on a disk with room",
             reserved_bytes.div_ceil(1 << 20),
             folder.display()
-        )
+        ))
     })
 }

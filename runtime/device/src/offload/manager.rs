@@ -1,11 +1,10 @@
 //! Joins the policy to an engine: lays out a blueprint's buffers, and makes the copies.
 
-use hetrun_core::Layout;
 use hetrun_core::offload::{Direction, Fetch, Needs, Place, Plan, Room, Window, depth_for};
+use hetrun_core::{Error, ErrorKind, Layout};
 
 use super::engine::{Engine, Timing};
 use super::{Blueprint, OffloadStats, Saved, SlowTier, Tensor};
-use crate::Refusal;
 
 const VALUE_BYTES: usize = size_of::<f32>();
 
@@ -46,9 +45,10 @@ pub(super) struct Manager {
 impl Manager {
     pub(super) fn new(
         mut engine: Box<dyn Engine>,
-        (weights, weights_change): (SlowTier, bool),
+        weights: SlowTier,
+        weights_change: bool,
         settings: OffloadSettings,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         Ok(Self {
             device_bytes: engine.free_bytes()?,
             engine,
@@ -64,7 +64,7 @@ impl Manager {
         })
     }
 
-    pub(super) fn begin(&mut self, blueprint: &Blueprint, layout: &Layout) -> Result<(), Refusal> {
+    pub(super) fn begin(&mut self, blueprint: &Blueprint, layout: &Layout) -> Result<(), Error> {
         self.engine.enter()?;
         if self.window.is_some() && self.blueprint == *blueprint {
             if self.weights_change {
@@ -82,8 +82,12 @@ impl Manager {
         let plans = depths.map(|depth| self.plan(depth));
         let plan =
             plans.reduce(|shallower, deeper| deeper.or(shallower)).expect("there is a depth");
-        let plan = plan.map_err(|least| Refusal::Unfit(self.explain_lack(least)))?;
-        self.follow(plan).map_err(Refusal::Unfit)
+        let plan = plan.map_err(|least| Error::unsupported(self.explain_lack(least)))?;
+        // Any other failure, such as a full disk, would strike the next worker too.
+        self.follow(plan).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory | ErrorKind::DeviceFault => error,
+            _ => error.with_kind(ErrorKind::Unsupported),
+        })
     }
 
     fn needs(&self) -> Needs<'_> {
@@ -119,7 +123,7 @@ impl Manager {
         )
     }
 
-    fn follow(&mut self, plan: Plan) -> Result<(), String> {
+    fn follow(&mut self, plan: Plan) -> Result<(), Error> {
         let Blueprint { tensors, saved, .. } = &self.blueprint;
         let only_if = |is_here: bool, values: usize| if is_here { values } else { 0 };
         let mut buffers = tensors.clone();
@@ -155,7 +159,7 @@ impl Manager {
         Some(whole.part(0, values)).filter(|_| keeps_saved).ok_or(saved[..index].iter().sum())
     }
 
-    pub(super) fn fetch(&mut self, Fetch { layer, place }: Fetch) -> Result<(), String> {
+    pub(super) fn fetch(&mut self, Fetch { layer, place }: Fetch) -> Result<(), Error> {
         self.stats.prefetch_bytes += self.layer_bytes[layer] as u64;
         self.stats.prefetch_ops += 1;
         self.visits[1] += 1;
@@ -164,7 +168,7 @@ impl Manager {
     }
 
     /// Returns the layer's weights, which computing that is queued from now on may use.
-    pub(super) fn enter(&mut self, layer: usize, direction: Direction) -> Result<Tensor, String> {
+    pub(super) fn enter(&mut self, layer: usize, direction: Direction) -> Result<Tensor, Error> {
         let (place, fetches) = self.window().enter(layer, direction);
         fetches.into_iter().try_for_each(|fetch| self.fetch(fetch))?;
         let buffer = self.buffer(place);
@@ -174,7 +178,7 @@ impl Manager {
     }
 
     /// Deepens the prefetch if the last pass showed the need, and the budget allows it.
-    pub(super) fn begin_pass(&mut self) -> Result<(), String> {
+    pub(super) fn begin_pass(&mut self) -> Result<(), Error> {
         self.engine.enter()?;
         (self.stats, self.visits) = Default::default();
         let depth = self.window().plan().depth;

@@ -15,7 +15,7 @@ pub(crate) mod tensor;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hetrun_core::{Chunk, Layout, cut};
+use hetrun_core::{Chunk, Error, Layout, cut};
 use rayon::ThreadPool;
 
 pub use self::blueprint::{Blueprint, Format, Saved, Weights};
@@ -27,7 +27,7 @@ pub use self::manager::OffloadSettings;
 pub use self::pass::{LayerGuard, Pass};
 pub(crate) use self::sums::Sums;
 pub use self::tensor::{Argument, Matrix, Tensor};
-use crate::{CpuDevice, Device, Gpu, Kernel, Partial, Progress, Refusal, Tile};
+use crate::{CpuDevice, Device, Gpu, Kernel, Partial, Progress, Tile};
 
 /// A kernel that goes through the layers of a model, which need not fit the device.
 ///
@@ -84,18 +84,19 @@ pub struct LayerDevice {
 
 impl LayerDevice {
     /// Computes on `gpu`, or else on the threads of `host`. `weights` is the slow tier, whose
-    /// contents may differ in each round if it `changes`.
+    /// contents may differ in each round if `weights_change`.
     pub fn open(
         host: CpuDevice,
         gpu: Option<&Gpu>,
-        (weights, changes): (SlowTier, bool),
+        weights: SlowTier,
+        weights_change: bool,
         settings: OffloadSettings,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, Error> {
         let engine: Box<dyn Engine> = match gpu {
             Some(gpu) => crate::gpu::open_engine(gpu, weights.clone(), settings.pins_memory)?,
             None => Box::new(cpu::CpuEngine::new(weights.clone())?),
         };
-        let manager = Manager::new(engine, (weights, changes), settings)?;
+        let manager = Manager::new(engine, weights, weights_change, settings)?;
         Ok(Self { pool: host.into_pool(), manager, layout: None })
     }
 }
@@ -105,9 +106,9 @@ fn model_of(kernel: &dyn Kernel) -> &dyn Model {
 }
 
 impl Device for LayerDevice {
-    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Refusal> {
+    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error> {
         if layout.shape.granule_outputs < layout.shape.outputs || layout.shape.fold.is_exact() {
-            return Err(Refusal::Unfit("a model's job must be a sum with a whole output".into()));
+            return Err(Error::unsupported("a model's job must be a sum with a whole output"));
         }
         self.layout = Some(layout);
         self.pool.install(|| self.manager.begin(model_of(kernel).blueprint(), &layout))
@@ -119,21 +120,21 @@ impl Device for LayerDevice {
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (model, layout) = (model_of(kernel), self.layout.expect("a round has begun"));
         let most = model.blueprint().pass_items;
         // Passes of equal length hide the copies better than a long one and a short one.
         let even = chunk.items.len().div_ceil(chunk.items.len().div_ceil(most));
         let step = even.next_multiple_of(layout.shape.block_items).min(most);
         if !step.is_multiple_of(layout.item_alignment()) {
-            return Err("the model's pass is not made of whole blocks".into());
+            return Err(Error::failure("the model's pass is not made of whole blocks"));
         }
         self.pool.install(|| {
             for items in cut(chunk.items.clone(), step) {
                 let pairs = Chunk { items: items.clone(), outputs: chunk.outputs.clone() }.pairs();
                 let sums = Sums::new(partial, layout.rounding());
                 let mut pass = Pass::begin(&mut self.manager, sums, progress, pairs)?;
-                let outcome = model.pass(items, &mut pass);
+                let outcome = model.pass(items, &mut pass).map_err(|cause| pass.error(cause));
                 pass.end()?;
                 if progress.is_cancelled.load(Relaxed) {
                     break;
@@ -144,7 +145,7 @@ impl Device for LayerDevice {
         })
     }
 
-    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), String> {
+    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
         self.pool.install(|| Sums::new(partial, None).complete())
     }
 

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use hetrun_core::offload::Direction;
+use hetrun_core::{Error, ErrorKind};
 
 use super::engine::{Destination, Product};
 use super::manager::Manager;
@@ -28,8 +29,10 @@ pub struct Pass<'a> {
     /// The expected work, and what has been done of it.
     work: [u64; 2],
     is_in_layer: bool,
-    /// From the end of a guard, which cannot return it.
-    failure: Result<(), String>,
+    /// How the guards released their layers, since a drop cannot return an error.
+    released: Result<(), Error>,
+    /// The kind of the latest error, which the model gets as plain text.
+    error_kind: ErrorKind,
 }
 
 impl<'a> Pass<'a> {
@@ -38,7 +41,7 @@ impl<'a> Pass<'a> {
         sums: Sums<'a>,
         progress: &'a Progress,
         pairs: u64,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         manager.begin_pass()?;
         let blueprint = &manager.blueprint;
         let forward: usize = (0..blueprint.layers.len()).map(|l| blueprint.layer_values(l)).sum();
@@ -51,16 +54,33 @@ impl<'a> Pass<'a> {
             started: Instant::now(),
             pairs: [pairs, 0],
             is_in_layer: false,
-            failure: Ok(()),
+            released: Ok(()),
+            error_kind: ErrorKind::Failure,
         })
     }
 
-    pub(super) fn end(mut self) -> Result<(), String> {
+    pub(super) fn end(mut self) -> Result<(), Error> {
         let timing = self.manager.engine.finish(&mut self.sums)?;
         let stats = self.manager.end_pass(timing, self.started.elapsed().as_secs_f64());
         stats.inspect(|stats| self.progress.offload.add(stats));
         self.advance(self.work[0]);
-        self.failure
+        self.released
+    }
+
+    /// The error that the model has returned, with the kind of the device's error that led to it.
+    pub(super) fn error(&self, message: String) -> Error {
+        Error::new(self.error_kind, message)
+    }
+
+    /// Does `work` for the model. If it fails, the model gets the message and the kind stays here.
+    fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Manager, &mut Sums<'a>) -> Result<T, Error>,
+    ) -> Result<T, String> {
+        work(self.manager, &mut self.sums).map_err(|error| {
+            self.error_kind = error.kind();
+            error.to_string()
+        })
     }
 
     fn advance(&mut self, work: u64) {
@@ -87,20 +107,23 @@ impl<'a> Pass<'a> {
         direction: Direction,
         cost: u64,
     ) -> Result<LayerGuard<'_, 'a>, String> {
-        self.failure.clone()?;
+        let released = self.released.clone();
+        self.attempt(|_, _| released)?;
         if self.progress.is_cancelled.load(Relaxed) {
             return Err("the chunk has been recalled".into());
         } else if self.is_in_layer {
             return Err("the model holds two layers at once".into());
         }
-        let weights = self.manager.enter(layer, direction)?;
+        let weights = self.attempt(|manager, _| manager.enter(layer, direction))?;
         self.is_in_layer = true;
         Ok(LayerGuard { pass: self, weights, work: weights.values as u64 * cost })
     }
 
     /// Begins to copy `layer` to the device, where the guards would not foresee the need.
     pub fn prefetch(&mut self, layer: usize) -> Result<(), String> {
-        self.manager.window().prefetch(layer).map_or(Ok(()), |fetch| self.manager.fetch(fetch))
+        self.attempt(|manager, _| {
+            manager.window().prefetch(layer).map_or(Ok(()), |fetch| manager.fetch(fetch))
+        })
     }
 
     /// Gives up the place of `layer` before that of any other, unless it is resident or held. Nothing
@@ -128,7 +151,7 @@ impl<'a> Pass<'a> {
     pub fn restore(&mut self, to: Tensor, from: Saved) -> Result<(), String> {
         match self.manager.find(from, to.values) {
             Ok(kept) => self.copy(to, kept),
-            Err(start) => self.manager.engine.restore(to, start, &mut self.sums),
+            Err(start) => self.attempt(|manager, sums| manager.engine.restore(to, start, sums)),
         }
     }
 
@@ -148,36 +171,36 @@ impl<'a> Pass<'a> {
         output: usize,
         terms: &[T],
     ) -> Result<(), String> {
-        self.sums.add(output, terms)
+        self.attempt(|_, sums| sums.add(output, terms))
     }
 
     fn send(&mut self, from: Tensor, to: Destination) -> Result<(), String> {
         self.manager.stats.offload_bytes += (from.values * size_of::<f32>()) as u64;
         self.manager.stats.offload_ops += 1;
-        self.manager.engine.send(from, to, &mut self.sums)
+        self.attempt(|manager, sums| manager.engine.send(from, to, sums))
     }
 
     /// Copies `values` from the host.
     pub fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), String> {
         require(to.values == values.len(), "a write has another length than its tensor")?;
-        self.manager.engine.write(to, values)
+        self.attempt(|manager, _| manager.engine.write(to, values))
     }
 
     /// Waits for the values of `from`.
     pub fn read(&mut self, from: Tensor) -> Result<Vec<f32>, String> {
         let mut values = vec![0.0; from.values];
-        self.manager.engine.read(from, &mut values, &mut self.sums).map(|()| values)
+        self.attempt(|manager, sums| manager.engine.read(from, &mut values, sums)).map(|()| values)
     }
 
     /// Sets all values to zero.
     pub fn zero(&mut self, tensor: Tensor) -> Result<(), String> {
-        self.manager.engine.set(tensor, None)
+        self.attempt(|manager, _| manager.engine.set(tensor, None))
     }
 
     /// Copies between tensors of one length, which do not overlap.
     pub fn copy(&mut self, to: Tensor, from: Tensor) -> Result<(), String> {
         require(to.values == from.values && !to.overlaps(from), "a copy's ends do not suit")?;
-        self.manager.engine.set(to, Some(from))
+        self.attempt(|manager, _| manager.engine.set(to, Some(from)))
     }
 
     /// Sets the rows of `result` to `left × right`. The bits do not depend on the number of threads.
@@ -201,7 +224,7 @@ impl<'a> Pass<'a> {
         let fits = left.columns == right.rows
             && left.rows.checked_mul(right.columns) == Some(result.values);
         require(is_apart && fits, "a product's matrices do not suit")?;
-        self.manager.engine.multiply(product)
+        self.attempt(|manager, _| manager.engine.multiply(product))
     }
 
     /// Whether the model's own operations go through [`Self::launch`], and not [`Self::on_cpu`].
@@ -216,7 +239,7 @@ impl<'a> Pass<'a> {
         launch: Launch,
         arguments: &[Argument],
     ) -> Result<(), String> {
-        self.manager.engine.launch(name, launch, arguments)
+        self.attempt(|manager, _| manager.engine.launch(name, launch, arguments))
     }
 
     /// Calls `work` with the values of tensors on a CPU device, inside its rayon pool. A tensor that
@@ -231,8 +254,9 @@ impl<'a> Pass<'a> {
         let overlaps =
             |index: usize| all[index + 1..].iter().any(|other| other.overlaps(all[index]));
         require(!(0..W).any(overlaps), "a tensor that is written overlaps another")?;
-        let addresses = all.iter().map(|tensor| self.manager.engine.address(*tensor));
-        let addresses = addresses.collect::<Result<Vec<_>, _>>()?;
+        let addresses = self.attempt(|manager, _| {
+            all.iter().map(|tensor| manager.engine.address(*tensor)).collect::<Result<Vec<_>, _>>()
+        })?;
         // SAFETY: each address has its tensor's values, which nothing else uses until `work` returns.
         // Those that are written have just been found apart from all others.
         unsafe {
@@ -286,7 +310,7 @@ impl Drop for LayerGuard<'_, '_> {
         let pass = &mut *self.pass;
         pass.manager.window().leave();
         pass.is_in_layer = false;
-        pass.failure = pass.failure.clone().and(pass.manager.engine.release(self.weights.buffer));
+        pass.released = pass.released.clone().and(pass.manager.engine.release(self.weights.buffer));
         pass.advance(self.work);
     }
 }

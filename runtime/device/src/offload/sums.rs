@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use hetrun_core::FixedPoint;
+use hetrun_core::{Error, FixedPoint, cannot};
 use rangemap::RangeSet;
 use rayon::prelude::*;
 
@@ -42,10 +42,13 @@ impl<'a> Sums<'a> {
         &mut self,
         first: usize,
         terms: &[T],
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (outputs, rounding) = (first..first.saturating_add(terms.len()), self.rounding);
         if outputs.end > self.sums.len() {
-            return Err(format!("the model adds to outputs {outputs:?} of {}", self.sums.len()));
+            return Err(Error::failure(format!(
+                "the model adds to outputs {outputs:?} of {}",
+                self.sums.len()
+            )));
         }
         let add = |output: usize, sums: &mut [f64]| {
             let pairs = sums.iter_mut().zip(&terms[output - first..]);
@@ -61,7 +64,7 @@ impl<'a> Sums<'a> {
     }
 
     /// Gives the outputs that have no term yet those of the base.
-    pub(super) fn complete(mut self) -> Result<(), String> {
+    pub(super) fn complete(mut self) -> Result<(), Error> {
         self.start(0..self.sums.len(), |_, _| {})
     }
 
@@ -69,7 +72,7 @@ impl<'a> Sums<'a> {
         &mut self,
         outputs: Range<usize>,
         add: impl Fn(usize, &mut [f64]) + Sync + Copy,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         for gap in self.started.gaps(&outputs).collect::<Vec<_>>() {
             self.change(gap.clone(), false, add)?;
             self.started.insert(gap);
@@ -83,7 +86,7 @@ impl<'a> Sums<'a> {
         outputs: Range<usize>,
         is_started: bool,
         add: impl Fn(usize, &mut [f64]) + Sync,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (base, on_disk) = (self.base, self.on_disk);
         let pieces = self.sums[outputs.clone()].par_chunks_mut(PIECE_SUMS).enumerate();
         let changed = pieces.try_for_each(|(index, sums)| {
@@ -108,6 +111,6 @@ impl<'a> Sums<'a> {
                 file.write_all_at(bytemuck::cast_slice(piece), target_byte + at)
             })
         });
-        changed.map_err(|cause: io::Error| format!("cannot offload the sums to disk: {cause}"))
+        changed.map_err(cannot::<io::Error>("offload the sums to disk"))
     }
 }

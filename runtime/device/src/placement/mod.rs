@@ -5,6 +5,7 @@ mod idle;
 #[cfg(test)]
 mod tests;
 
+use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 
 use crate::request::Entry;
@@ -73,7 +74,7 @@ enum Choice<'a> {
 }
 
 /// The devices of `node`, with its CPU devices split so that each of `ranks` has one if it can.
-pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, String> {
+pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, Error> {
     let mut warnings = Vec::new();
     let choices = choose(node, request, &mut warnings)?;
     let (mut gpus, mut asked) = (Vec::new(), Vec::new());
@@ -151,14 +152,14 @@ fn choose<'a>(
     node: &'a Node,
     request: &Request,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Choice<'a>>, String> {
+) -> Result<Vec<Choice<'a>>, Error> {
     let Node { inventory, host, .. } = node;
     let usable = inventory.gpus.iter().filter(|gpu| inventory.reason_to_skip(gpu).is_none());
     let usable: Vec<Choice<'a>> = usable.map(Choice::Gpu).collect();
     match request {
         Request::List(entries) => entries.iter().map(|entry| choose_entry(node, *entry)).collect(),
         Request::Gpu if usable.is_empty() => {
-            Err(format!("{host} has no usable GPU ({})", explain(inventory, None)))
+            Err(Error::input(format!("{host} has no usable GPU ({})", explain(inventory, None))))
         }
         Request::Gpu | Request::Auto => {
             let failure = inventory.failure.iter();
@@ -177,7 +178,7 @@ fn choose<'a>(
     }
 }
 
-fn choose_entry(node: &Node, entry: Entry) -> Result<Choice<'_>, String> {
+fn choose_entry(node: &Node, entry: Entry) -> Result<Choice<'_>, Error> {
     let (api, index) = match entry {
         Entry::Cpu(threads) => return Ok(Choice::Cpu(threads)),
         Entry::Gpu(api, index) => (api, index),
@@ -185,12 +186,12 @@ fn choose_entry(node: &Node, entry: Entry) -> Result<Choice<'_>, String> {
     let Node { inventory, host, .. } = node;
     match inventory.gpus.iter().find(|gpu| gpu.api == api && gpu.index == index) {
         Some(gpu) => match &gpu.problem {
-            Some(problem) => Err(format!("{gpu} on {host} is unusable: {problem}")),
+            Some(problem) => Err(Error::input(format!("{gpu} on {host} is unusable: {problem}"))),
             None => Ok(Choice::Gpu(gpu)),
         },
         None => {
             let found = explain(inventory, Some(api));
-            Err(format!("{host} has no device {}:{index} ({found})", api.name()))
+            Err(Error::input(format!("{host} has no device {}:{index} ({found})", api.name())))
         }
     }
 }

@@ -98,7 +98,7 @@ fn idle_cores_are_put_down_to_what_holds_the_job_back() {
 #[test]
 fn a_missing_device_is_named_beside_what_is_there() {
     let error = place(&node(4, 1), &"cuda:1".parse().unwrap(), 1).unwrap_err();
-    assert_eq!(error, "n01 has no device cuda:1 (cuda:0 is card)");
+    assert_eq!(error, hetrun_core::Error::input("n01 has no device cuda:1 (cuda:0 is card)"));
 }
 
 proptest! {

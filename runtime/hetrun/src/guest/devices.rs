@@ -4,9 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
 
-use hetrun_device::{
-    Device, DeviceSpec, Inventory, Refusal, Request, Source, ThreadLimit, Topology,
-};
+use hetrun_device::{Device, DeviceSpec, Inventory, Request, Source, ThreadLimit, Topology};
 
 use super::manners::{self, Handlers};
 use super::sum::Settings;
@@ -43,8 +41,8 @@ impl Own {
     pub(super) fn with<T>(
         &self,
         options: &RunOptions,
-        work: impl FnOnce(&mut dyn Device) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce(&mut dyn Device) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let mut held = self.device.lock().unwrap_or_else(PoisonError::into_inner);
         let attempt = || match &mut *held {
             Some(device) => work(&mut **device),
@@ -52,7 +50,7 @@ impl Own {
         };
         let outcome = panic::catch_unwind(AssertUnwindSafe(attempt));
         outcome.unwrap_or_else(|payload| {
-            Err(Refusal::Failed(format!("panicked: {}", describe_payload(&*payload))))
+            Err(Error::failure(format!("panicked: {}", describe_payload(&*payload))))
         })
     }
 
@@ -76,7 +74,7 @@ fn look(
     ranks_here: usize,
     (grants, request): (&Grants, &Request),
 ) -> Result<Survey, Error> {
-    let topology = Topology::load().map_err(Error::failure)?;
+    let topology = Topology::load()?;
     // The search runs in this process, whose variables are the caller's.
     let inventory =
         search.map_or_else(Inventory::default, |search| Inventory::discover(search.scope));
@@ -129,13 +127,10 @@ impl Devices {
             .collect();
         let start = |pool: &Own| {
             let started = manners::apart(&pool.spec.cpus, || pool.with(options, |_| Ok(())));
-            started.map_err(|cause| format!("cannot start a thread: {cause}"))?
+            started.map_err(cannot("start a thread"))?
         };
         let started = own.iter().filter(|device| device.spec.gpu.is_none()).try_for_each(start);
-        comm.agree(
-            started
-                .map_err(|(Refusal::Failed(cause) | Refusal::Unfit(cause))| Error::failure(cause)),
-        )?;
+        comm.agree(started)?;
         Ok(Self { all: all.into(), cpus: cpus.into(), one_kind: one_kind.into(), own })
     }
 

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use hetrun_core::ErrorKind;
 use hetrun_core::cut;
-use hetrun_device::Refusal;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -65,16 +65,16 @@ pub(super) fn run(
                 devices.find(call.cluster, id).expect("the crew has only this rank's devices");
             let thread = Thread::spawn(scope, move |channel| {
                 manners::settle_thread(&own.spec.cpus);
-                let Err(refusal) = own.with(options, |device| {
+                let Err(error) = own.with(options, |device| {
                     serve::serve(channel, &mut Shared(kernel), device, &gauges.progress)
                 });
                 // Every worker ends with an error: that of its socket, if it was dismissed.
-                if matches!(refusal, Refusal::Failed(_))
+                if error.kind() != ErrorKind::Unsupported
                     && !gauges.progress.is_cancelled.load(Relaxed)
                 {
                     own.reset();
                 }
-                refusal
+                error
             });
             thread.map(|thread| Box::new(thread) as Box<dyn Handle>)
         };

@@ -6,7 +6,7 @@ use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use hetrun_core::{Layout, Partition, Schedule, apportion};
-use hetrun_device::{Partial, Progress, Refusal, add_on_this_thread};
+use hetrun_device::{Partial, Progress, add_on_this_thread};
 
 use super::devices::Own;
 use super::{Call, Pace, Runtime, manners};
@@ -25,7 +25,7 @@ const VALUES_MAX: usize = 1 << 20;
 const INLINE_S: f64 = 1e-4;
 
 /// One device's result, and its items a second.
-type Part = Result<(Vec<f64>, f64), Refusal>;
+type Part = Result<(Vec<f64>, f64), Error>;
 
 /// The result, unless the sum is not known to be short, or has failed or proved long on some rank.
 pub(super) fn run(
@@ -119,14 +119,14 @@ fn compute(
             return match layout.span(middle..units.end).items {
                 rest if rest.is_empty() => Ok(()),
                 _ if started.elapsed() > GIVE_UP / SAMPLE_PARTS => {
-                    Err(Refusal::Failed(String::new()))
+                    Err(Error::failure("the sum is too long to split"))
                 }
-                rest => Ok(add_on_this_thread(kernel, layout, rest, &mut partial)?),
+                rest => add_on_this_thread(kernel, layout, rest, &mut partial),
             };
         }
         device.begin(kernel, *layout)?;
         device.add(kernel, &chunk, &mut partial, &Progress::default())?;
-        Ok(device.hand_over(&mut partial)?)
+        device.hand_over(&mut partial)
     })?;
     Ok((
         result,

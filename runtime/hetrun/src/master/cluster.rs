@@ -191,7 +191,7 @@ impl Cluster {
         hosts.iter_mut().for_each(|host| host.node.allowance.yield_to(request));
         for (index, host) in hosts.iter().enumerate() {
             let ranks = host.device_ranks();
-            let placement = place(&host.node, request, ranks.len()).map_err(Error::input)?;
+            let placement = place(&host.node, request, ranks.len())?;
             for (rank, spec) in views::deal(placement.devices, ranks, &host.sightings) {
                 devices.push(Placed { index: devices.len(), rank, host: index, spec });
             }

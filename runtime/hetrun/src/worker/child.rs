@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, io};
 
-use hetrun_device::{Inventory, Kernel, Refusal, bind_thread};
+use hetrun_device::{Inventory, Kernel, bind_thread};
 use rustix::process::Signal;
 
 use super::channel::Channel;
@@ -60,7 +60,7 @@ impl Worker {
         let channel = Channel::take_stdin()?;
         let for_panics = channel.try_clone()?;
         std::panic::set_hook(Box::new(move |panic| {
-            fail(&for_panics, describe_panic(panic).into())
+            fail(&for_panics, failed(describe_panic(panic)))
         }));
         let (first_order, files) = channel.receive()?;
         Ok(Self { channel, first_order, files })
@@ -68,15 +68,15 @@ impl Worker {
 
     /// Carries out orders until the rank ends this process.
     pub(crate) fn serve(self, app: &impl App, options: &RunOptions) -> ! {
-        let Err(refusal) = self.try_serve(app, options);
-        fail(&self.channel, refusal)
+        let Err(error) = self.try_serve(app, options);
+        fail(&self.channel, error)
     }
 
     fn try_serve(
         &self,
         app: &impl App,
         options: &RunOptions,
-    ) -> Result<std::convert::Infallible, Refusal> {
+    ) -> Result<std::convert::Infallible, Error> {
         let (Order::Start(spec), [input_file, gauges, store @ ..]) =
             (&self.first_order, &self.files[..])
         else {
@@ -94,14 +94,16 @@ impl Worker {
         crate::trace::open_journal(options);
         bind_thread(&spec.cpus);
         let refuse = |error: Error| match error.is_input() {
-            true => Refusal::Unfit(error.to_string()),
+            true => Error::unsupported(error.to_string()),
             false => failed(error),
         };
         let mut kernel = app.kernel(&input).map_err(refuse)?;
         gauges.has_layers.store(kernel.model().is_some(), Relaxed);
         // Only the kernel shows whether an app has a model.
         if let (None, Some(option)) = (kernel.model(), options.offload.any_given()) {
-            return Err(Refusal::Unfit(format!("{option} has no effect on an app with no model")));
+            return Err(Error::unsupported(format!(
+                "{option} has no effect on an app with no model"
+            )));
         }
         // Neither is dropped: a GPU driver could hang, and the rank must hear the cause first.
         let device = Box::leak(match kernel.model() {
@@ -109,7 +111,7 @@ impl Worker {
                 serve::open_for_model(spec, options, model, (input_file, store.first()))?
             }
             None if store.is_empty() => serve::open(spec, options)?,
-            None => return Err(Refusal::Unfit("the app has a store, but no model".into())),
+            None => return Err(Error::unsupported("the app has a store, but no model")),
         });
         let outcome = serve::serve(&self.channel, &mut kernel, device, &gauges.progress);
         std::mem::forget(kernel);
@@ -153,8 +155,8 @@ fn close_inherited_files() {
     }
 }
 
-fn fail(channel: &Channel, refusal: Refusal) -> ! {
-    let _ = channel.send(&Reply::from(refusal), &[]);
+fn fail(channel: &Channel, error: Error) -> ! {
+    let _ = channel.send(&Reply::from(error), &[]);
     exit()
 }
 

@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use hetrun_core::Layout;
 use hetrun_core::timeline::{Activity, Span};
-use hetrun_device::{DeviceSpec, Inventory, Refusal, Scope};
+use hetrun_device::{DeviceSpec, Inventory, Scope};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 
@@ -106,12 +106,12 @@ pub(crate) enum Reply {
     Unfit(String),
 }
 
-impl From<Refusal> for Reply {
-    fn from(refusal: Refusal) -> Self {
-        let short = |cause: String| cause.chars().take(CAUSE_CHARS_MAX).collect();
-        match refusal {
-            Refusal::Failed(cause) => Self::Failed(short(cause)),
-            Refusal::Unfit(cause) => Self::Unfit(short(cause)),
+impl From<hetrun_core::Error> for Reply {
+    fn from(error: hetrun_core::Error) -> Self {
+        let cause = error.to_string().chars().take(CAUSE_CHARS_MAX).collect();
+        match error.kind() {
+            hetrun_core::ErrorKind::Unsupported => Self::Unfit(cause),
+            _ => Self::Failed(cause),
         }
     }
 }

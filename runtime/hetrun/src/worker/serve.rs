@@ -5,11 +5,11 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hetrun_core::Layout;
 use hetrun_core::timeline::Activity;
+use hetrun_core::{Error, Layout};
 use hetrun_device::{
-    CpuDevice, Device, DeviceSpec, Kernel, LayerDevice, Model, OffloadSettings, Progress, Refusal,
-    SlowTier, bind_thread, journal, open_gpu,
+    CpuDevice, Device, DeviceSpec, Kernel, LayerDevice, Model, OffloadSettings, Progress, SlowTier,
+    bind_thread, journal, open_gpu,
 };
 
 use super::channel::Channel;
@@ -20,12 +20,12 @@ use crate::{RunOptions, trace};
 /// The stack of a thread where `ulimit -s` sets no limit.
 const STACK_BYTES_UNLIMITED: usize = 64 << 20;
 
-pub(crate) fn failed(cause: impl ToString) -> Refusal {
-    Refusal::Failed(cause.to_string())
+pub(crate) fn failed(cause: impl ToString) -> Error {
+    Error::failure(cause.to_string())
 }
 
 /// Opens a device whose threads run where `spec` says. The calling thread must be bound there too.
-pub(crate) fn open(spec: &DeviceSpec, options: &RunOptions) -> Result<Box<dyn Device>, Refusal> {
+pub(crate) fn open(spec: &DeviceSpec, options: &RunOptions) -> Result<Box<dyn Device>, Error> {
     match &spec.gpu {
         Some(gpu) => open_gpu(gpu),
         None => Ok(Box::new(start_threads(spec, options)?)),
@@ -38,22 +38,22 @@ pub(crate) fn open_for_model(
     options: &RunOptions,
     model: &dyn Model,
     (input, store): (&File, Option<&File>),
-) -> Result<Box<dyn Device>, Refusal> {
+) -> Result<Box<dyn Device>, Error> {
     let of_job = || SlowTier::new(vec![store.unwrap_or(input).try_clone()?]);
-    let weights = (model.slow_tier().map_or_else(of_job, Ok).map_err(failed)?, store.is_some());
+    let weights = model.slow_tier().map_or_else(of_job, Ok).map_err(failed)?;
     let wish_bytes = spec.memory_budget_bytes.map(|bytes| bytes as usize);
     let settings = OffloadSettings { wish_bytes, ..options.offload.settings() };
     let host = start_threads(spec, options)?;
-    Ok(Box::new(LayerDevice::open(host, spec.gpu.as_ref(), weights, settings)?))
+    Ok(Box::new(LayerDevice::open(host, spec.gpu.as_ref(), weights, store.is_some(), settings)?))
 }
 
-fn start_threads(spec: &DeviceSpec, options: &RunOptions) -> Result<CpuDevice, String> {
+fn start_threads(spec: &DeviceSpec, options: &RunOptions) -> Result<CpuDevice, Error> {
     let pin = |thread: usize| {
         if spec.pinned {
             bind_thread(&spec.cpus[thread..=thread]);
         }
     };
-    CpuDevice::new(options.cpu_schedule(), (spec.threads, stack_bytes()), pin)
+    CpuDevice::new(options.cpu_schedule(), spec.threads, stack_bytes(), pin)
 }
 
 /// The stack of a thread that runs a kernel. A kernel that works on the main thread should work there.
@@ -68,7 +68,7 @@ pub(crate) fn serve(
     kernel: &mut dyn Kernel,
     device: &mut dyn Device,
     progress: &Progress,
-) -> Result<Infallible, Refusal> {
+) -> Result<Infallible, Error> {
     let (mut message, mut earlier) = (channel.receive().map_err(failed)?, None);
     loop {
         let (Order::Round(layout), [state, file]) = (&message.0, &message.1[..]) else {
@@ -79,7 +79,9 @@ pub(crate) fn serve(
         let sums =
             earlier.insert(sums.map_or_else(|| Sums::new(file, *layout), Ok).map_err(failed)?);
         // SAFETY: the rank wrote the state before it sent the order, and never again.
-        kernel.start_round(&unsafe { memmap2::Mmap::map(state) }.map_err(failed)?)?;
+        kernel
+            .start_round(&unsafe { memmap2::Mmap::map(state) }.map_err(failed)?)
+            .map_err(failed)?;
         device.begin(kernel, *layout)?;
         let first = if is_first { reply(channel) } else { channel.receive() };
         message = serve_round(
@@ -101,7 +103,7 @@ fn serve_round(
     (kernel, device): (&dyn Kernel, &mut dyn Device),
     (sums, layout): (&mut Sums, &Layout),
     progress: &Progress,
-) -> Result<Message, Refusal> {
+) -> Result<Message, Error> {
     let cutting =
         Layout { chunk_items: layout.chunk_items.filter(|_| !device.cuts_chunks()), ..*layout };
     // Each pass is one partial.

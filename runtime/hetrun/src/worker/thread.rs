@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::thread::Scope;
 use std::time::Duration;
 
-use hetrun_device::Refusal;
+use hetrun_core::Error;
 
 use super::channel::Channel;
 use super::death::Death;
@@ -23,7 +23,7 @@ impl Thread {
     /// Starts a thread that does `serve` on its end of the socket, and then says why that ended.
     pub(crate) fn spawn<'scope>(
         scope: &'scope Scope<'scope, '_>,
-        serve: impl FnOnce(&Channel) -> Refusal + Send + 'scope,
+        serve: impl FnOnce(&Channel) -> Error + Send + 'scope,
     ) -> io::Result<Self> {
         let (channel, other) = Channel::pair()?;
         let other = Channel::from(other);

@@ -3,11 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUdeviceptr, CUstream};
+use cudarc::driver::sys::{CUdeviceptr, CUstream, cuMemGetInfo_v2};
+use hetrun_core::{Error, ErrorKind};
 
-use super::libraries;
+use super::{check, libraries};
 use crate::Matrix;
 use crate::offload::engine::Product;
+
+const ALLOC_FAILED: c_int = 3;
 
 type Handle = *mut c_void;
 #[rustfmt::skip]
@@ -59,7 +62,7 @@ impl Cublas {
         &self,
         Product { left, right, adds, .. }: Product,
         [result, left_at, right_at]: [CUdeviceptr; 3],
-    ) -> Result<bool, String> {
+    ) -> Result<bool, Error> {
         let sizes = [left.rows, right.columns, left.columns].map(c_int::try_from);
         let [Ok(m), Ok(n), Ok(k)] = sizes else { return Ok(false) };
         // cuBLAS reads by columns, and so sees every matrix transposed: (AB)ᵀ = BᵀAᵀ.
@@ -78,7 +81,15 @@ impl Cublas {
                 &f32::from(adds), result, n,
             )
         };
-        (status == 0).then_some(true).ok_or_else(|| format!("cuBLAS failed with status {status}"))
+        let kind = match status {
+            0 => return Ok(true),
+            ALLOC_FAILED => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Failure,
+        };
+        // cuBLAS has no status for a lost context, so the driver is asked.
+        // SAFETY: the driver writes two sizes.
+        check("multiplying matrices", unsafe { cuMemGetInfo_v2(&mut 0, &mut 0) })?;
+        Err(Error::new(kind, format!("cuBLAS failed with status {status}")))
     }
 }
 

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use cudarc::driver::result as driver;
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
+use hetrun_core::Error;
 
 use super::nvrtc::{Nvrtc, old_driver};
-use super::{check, fetch};
+use super::{check, failure, fetch};
 use crate::gpu::identity::{Api, Gpu, NVIDIA};
 use crate::sysfs;
 
@@ -21,30 +22,29 @@ pub(in crate::gpu) fn has_card() -> bool {
     sysfs::cards(Path::new("/")).any(|card| card.vendor == NVIDIA && card.class.starts_with("0x03"))
 }
 
-fn driver_version() -> Result<i32, String> {
+fn driver_version() -> Result<i32, Error> {
     // SAFETY: the driver writes one number.
     fetch("asking for its version", 0, |version| unsafe { sys::cuDriverGetVersion(version) })
 }
 
 /// Tells whether the driver has any GPU.
-fn start() -> Result<bool, String> {
+fn start() -> Result<bool, Error> {
     // SAFETY: this only opens the driver library, whose initialisers are safe to run.
     if !unsafe { sys::is_culib_present() } {
-        return Err(NO_DRIVER.into());
+        return Err(Error::unsupported(NO_DRIVER));
     }
     // SAFETY: the library is there.
     match unsafe { sys::cuInit(0) } {
         CUresult::CUDA_ERROR_NO_DEVICE => return Ok(false),
         CUresult::CUDA_ERROR_STUB_LIBRARY => {
-            return Err(
-                "libcuda.so is the toolkit's stub; take its stubs folder off LD_LIBRARY_PATH"
-                    .into(),
-            );
+            return Err(Error::unsupported(
+                "libcuda.so is the toolkit's stub; take its stubs folder off LD_LIBRARY_PATH",
+            ));
         }
         CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
-            return Err(
-                "libcuda.so.1 does not match the kernel's driver; the node needs a restart".into(),
-            );
+            return Err(Error::unsupported(
+                "libcuda.so.1 does not match the kernel's driver; the node needs a restart",
+            ));
         }
         result => check("starting the driver", result)?,
     }
@@ -55,7 +55,7 @@ fn start() -> Result<bool, String> {
 }
 
 /// The GPUs that the driver shows, which is after `CUDA_VISIBLE_DEVICES`.
-pub(in crate::gpu) fn list() -> Result<Vec<Gpu>, String> {
+pub(in crate::gpu) fn list() -> Result<Vec<Gpu>, Error> {
     if !start()? {
         return Ok(Vec::new());
     }
@@ -64,34 +64,32 @@ pub(in crate::gpu) fn list() -> Result<Vec<Gpu>, String> {
     (0..count as usize).map(describe).collect()
 }
 
-pub(super) fn device(ordinal: usize) -> Result<CUdevice, String> {
+pub(super) fn device(ordinal: usize) -> Result<CUdevice, Error> {
     start()?;
     // SAFETY: the driver writes one handle.
     fetch("finding the GPU", 0, |device| unsafe { sys::cuDeviceGet(device, ordinal as i32) })
 }
 
-pub(super) fn attribute(device: CUdevice, name: Attribute) -> Result<i32, String> {
+pub(super) fn attribute(device: CUdevice, name: Attribute) -> Result<i32, Error> {
     // SAFETY: the driver checks the handle, and writes one number.
     fetch("querying a GPU", 0, |value| unsafe { sys::cuDeviceGetAttribute(value, name, device) })
 }
 
 /// As NVRTC writes it: 90 for 9.0.
-fn capability(device: CUdevice) -> Result<i32, String> {
+fn capability(device: CUdevice) -> Result<i32, Error> {
     Ok(10 * attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
         + attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
 }
 
 /// The NVRTC that suits a GPU and its driver.
-pub(in crate::gpu) fn find_compiler(ordinal: usize) -> Result<Nvrtc, String> {
+pub(in crate::gpu) fn find_compiler(ordinal: usize) -> Result<Nvrtc, Error> {
     let capability = capability(device(ordinal)?)?;
     Nvrtc::find(driver_version()?, capability)
 }
 
-fn describe(ordinal: usize) -> Result<Gpu, String> {
+fn describe(ordinal: usize) -> Result<Gpu, Error> {
     let device = device(ordinal)?;
-    let failed = |error: cudarc::driver::DriverError| {
-        format!("CUDA failed while querying a GPU: {:?}", error.0)
-    };
+    let failed = |error: cudarc::driver::DriverError| failure("querying a GPU", error.0);
     let pci = [
         attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
         attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,

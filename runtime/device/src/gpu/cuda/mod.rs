@@ -11,6 +11,7 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use hetrun_core::{Error, ErrorKind};
 
 use self::discovery::attribute;
 pub(super) use self::discovery::{NO_DRIVER, find_compiler, has_card, list};
@@ -18,19 +19,42 @@ pub(super) use self::nvrtc::Nvrtc;
 pub(super) use self::streams::CudaStreams;
 use super::backend::{Argument, Backend, Buffer, ENTRY, LANES};
 use super::launch::{Grid, Limits};
-use crate::Refusal;
 
 /// How long to wait for a card in exclusive-process mode, which the last worker may still hold.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Groups take unequal times, so a device is kept full by several times what it can hold at once.
 const FILLING_WAVES: usize = 2;
 
-fn check(doing: &str, result: CUresult) -> Result<(), String> {
-    result.result().map_err(|error| format!("CUDA failed while {doing}: {:?}", error.0))
+fn check(doing: &str, result: CUresult) -> Result<(), Error> {
+    result.result().map_err(|error| failure(doing, error.0))
+}
+
+fn failure(doing: &str, result: CUresult) -> Error {
+    let kind = match result {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        // These are sticky: every later call in the process returns them.
+        CUresult::CUDA_ERROR_ASSERT
+        | CUresult::CUDA_ERROR_CONTAINED
+        | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE
+        | CUresult::CUDA_ERROR_EXTERNAL_DEVICE
+        | CUresult::CUDA_ERROR_HARDWARE_STACK_ERROR
+        | CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
+        | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUresult::CUDA_ERROR_INVALID_ADDRESS_SPACE
+        | CUresult::CUDA_ERROR_INVALID_PC
+        | CUresult::CUDA_ERROR_LAUNCH_FAILED
+        | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
+        | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
+        | CUresult::CUDA_ERROR_MPS_CLIENT_TERMINATED
+        | CUresult::CUDA_ERROR_NVLINK_UNCORRECTABLE
+        | CUresult::CUDA_ERROR_TENSOR_MEMORY_LEAK => ErrorKind::DeviceFault,
+        _ => ErrorKind::Failure,
+    };
+    Error::new(kind, format!("CUDA failed while {doing}: {result:?}"))
 }
 
 /// Makes a call that yields its result through a pointer.
-fn fetch<T>(doing: &str, mut value: T, call: impl FnOnce(*mut T) -> CUresult) -> Result<T, String> {
+fn fetch<T>(doing: &str, mut value: T, call: impl FnOnce(*mut T) -> CUresult) -> Result<T, Error> {
     check(doing, call(&raw mut value)).map(|()| value)
 }
 
@@ -58,9 +82,9 @@ pub(super) struct Cuda {
 unsafe impl Send for Cuda {}
 
 impl Cuda {
-    pub(super) fn open(ordinal: usize) -> Result<Self, Refusal> {
+    pub(super) fn open(ordinal: usize) -> Result<Self, Error> {
         let device = discovery::device(ordinal)?;
-        let nvrtc = find_compiler(ordinal).map_err(Refusal::Unfit)?;
+        let nvrtc = find_compiler(ordinal)?;
         let lane = || Lane { host: (null_mut(), 0), uploaded: null_mut(), mark: null_mut() };
         let mut own = Self {
             device,
@@ -90,12 +114,12 @@ impl Cuda {
     }
 
     /// Compiles and loads `source`, unless it is loaded.
-    fn module(&mut self, source: &str) -> Result<sys::CUmodule, Refusal> {
+    fn module(&mut self, source: &str) -> Result<sys::CUmodule, Error> {
         const MODULES_MAX: usize = 32;
         let module = match self.modules.iter().position(|(known, _)| known == source) {
             Some(place) => self.modules.remove(place).1,
             None => {
-                let cubin = self.nvrtc.compile(source).map_err(Refusal::Unfit)?;
+                let cubin = self.nvrtc.compile(source)?;
                 // The driver reads the image as ELF structures, so it must be aligned.
                 let image: Vec<u64> = bytemuck::pod_collect_to_vec(&cubin);
                 // SAFETY: the image is a whole cubin, which the driver copies.
@@ -115,9 +139,10 @@ impl Cuda {
         &self,
         module: sys::CUmodule,
         name: &str,
-    ) -> Result<(sys::CUfunction, Limits), String> {
+    ) -> Result<(sys::CUfunction, Limits), Error> {
         let doing = format!("finding {name}");
-        let name = CString::new(name).map_err(|_| "a kernel's name holds a NUL byte")?;
+        let name =
+            CString::new(name).map_err(|_| Error::failure("a kernel's name holds a NUL byte"))?;
         // SAFETY: the module is loaded, and the name ends with a NUL.
         let find = |function| unsafe { sys::cuModuleGetFunction(function, module, name.as_ptr()) };
         let function = fetch(&doing, null_mut(), find)?;
@@ -142,7 +167,7 @@ impl Cuda {
         function: sys::CUfunction,
         grid: Grid,
         mut values: Vec<u64>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         // A kernel that declares too many arguments then gets an error, and no wild pointer.
         let pointers = values.iter_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
         let mut pointers: Vec<_> = pointers.chain([null_mut()]).collect();
@@ -177,7 +202,7 @@ impl Cuda {
 }
 
 /// The primary context, which a program that uses CUDA itself shares.
-fn retain_context(device: sys::CUdevice) -> Result<sys::CUcontext, Refusal> {
+fn retain_context(device: sys::CUdevice) -> Result<sys::CUcontext, Error> {
     let (started, mut context) = (Instant::now(), null_mut());
     loop {
         // SAFETY: the driver writes one handle.
@@ -186,35 +211,37 @@ fn retain_context(device: sys::CUdevice) -> Result<sys::CUcontext, Refusal> {
                 std::thread::sleep(Duration::from_millis(50));
             }
             CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => {
-                return Err(Refusal::Unfit(format!(
+                return Err(Error::unsupported(format!(
                     "the GPU admits one process, and another has held it for {} s; see nvidia-smi",
                     BUSY_TIMEOUT.as_secs()
                 )));
             }
-            result => return Ok(check("creating a context", result).map(|()| context)?),
+            result => return check("creating a context", result).map(|()| context),
         }
     }
 }
 
 impl Backend for Cuda {
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         // SAFETY: the context is retained.
         check("choosing the context", unsafe { sys::cuCtxSetCurrent(self.context) })
     }
 
-    fn room_bytes(&mut self) -> Result<usize, String> {
+    fn room_bytes(&mut self) -> Result<usize, Error> {
         // SAFETY: the driver writes two sizes.
         fetch("querying the memory", 0, |free| unsafe { sys::cuMemGetInfo_v2(free, &mut 0) })
     }
 
-    fn load(&mut self, source: &str) -> Result<Limits, Refusal> {
+    fn load(&mut self, source: &str) -> Result<Limits, Error> {
         let module = self.module(source)?;
-        let (function, limits) = self.function(module, ENTRY).map_err(Refusal::Unfit)?;
+        let (function, limits) = self
+            .function(module, ENTRY)
+            .map_err(|error| error.with_kind(ErrorKind::Unsupported))?;
         self.function = function;
         Ok(limits)
     }
 
-    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), String> {
+    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), Error> {
         let (held, bytes) = (&mut self.buffers[buffer.index()], bytes.max(1));
         if held.1 >= bytes {
             return Ok(());
@@ -230,7 +257,7 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], String> {
+    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], Error> {
         let held = &mut self.lanes[lane].host;
         if held.1 < bytes.max(1) {
             if let (address, 1..) = std::mem::replace(held, (null_mut(), 0)) {
@@ -252,7 +279,7 @@ impl Backend for Cuda {
         to: Buffer,
         offset: usize,
         bytes: usize,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let ((address, host), uploaded) =
             (self.ends(lane, to, offset, bytes), self.lanes[lane].uploaded);
         // SAFETY: both ends hold `bytes`, and stay until the lane's mark has been waited for.
@@ -269,7 +296,7 @@ impl Backend for Cuda {
         from: Buffer,
         offset: usize,
         bytes: usize,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (address, host) = self.ends(lane, from, offset, bytes);
         // SAFETY: as for an upload.
         check("downloading", unsafe {
@@ -277,14 +304,14 @@ impl Backend for Cuda {
         })
     }
 
-    fn clear_sums(&mut self, bytes: usize) -> Result<(), String> {
+    fn clear_sums(&mut self, bytes: usize) -> Result<(), Error> {
         let (address, length) = self.buffers[Buffer::Sums.index()];
         assert!(bytes <= length, "a clearing exceeds its buffer");
         // SAFETY: the buffer holds `bytes`.
         check("clearing the sums", unsafe { sys::cuMemsetD8Async(address, 0, bytes, self.compute) })
     }
 
-    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), String> {
+    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), Error> {
         let value = |argument: &Argument| match *argument {
             Argument::Memory(buffer) => self.buffers[buffer.index()].0,
             Argument::Count(count) => count as u64,
@@ -292,14 +319,14 @@ impl Backend for Cuda {
         self.launch_function(self.function, grid, arguments.iter().map(value).collect())
     }
 
-    fn mark(&mut self, lane: usize) -> Result<(), String> {
+    fn mark(&mut self, lane: usize) -> Result<(), Error> {
         // SAFETY: both handles belong to the context.
         check("running the kernel", unsafe {
             sys::cuEventRecord(self.lanes[lane].mark, self.compute)
         })
     }
 
-    fn wait(&mut self, lane: usize) -> Result<(), String> {
+    fn wait(&mut self, lane: usize) -> Result<(), Error> {
         // SAFETY: the event belongs to the context.
         check("running the kernel", unsafe { sys::cuEventSynchronize(self.lanes[lane].mark) })
     }

@@ -6,6 +6,7 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
+use hetrun_core::Error;
 use libloading::Library;
 
 use super::libraries;
@@ -30,12 +31,12 @@ const OPTIONS: [&CStr; 5] = [
 
 type Program = *mut c_void;
 
-pub(super) fn old_driver(version: i32) -> String {
-    format!(
+pub(super) fn old_driver(version: i32) -> Error {
+    Error::unsupported(format!(
         "the driver is for CUDA {}.{}, older than NVRTC {MAJOR_MIN}; update it to release 525 or later",
         version / 1000,
         version % 1000 / 10
-    )
+    ))
 }
 
 /// A compiler that suits one GPU and its driver.
@@ -46,7 +47,7 @@ pub(in crate::gpu) struct Nvrtc {
 }
 
 impl Nvrtc {
-    pub(in crate::gpu) fn find(driver_version: i32, capability: i32) -> Result<Self, String> {
+    pub(in crate::gpu) fn find(driver_version: i32, capability: i32) -> Result<Self, Error> {
         if driver_version / 1000 < MAJOR_MIN {
             return Err(old_driver(driver_version));
         }
@@ -60,17 +61,13 @@ impl Nvrtc {
                 Err(objection) => first_objection.get_or_insert(objection),
             };
         }
-        Err(first_objection.unwrap_or(format!(
+        Err(first_objection.unwrap_or_else(|| Error::unsupported(format!(
             "NVRTC (libnvrtc.so.12 or .13) was not found; load the CUDA module, add the library's \
              folder to LD_LIBRARY_PATH, or {BY_PIP}"
-        )))
+        ))))
     }
 
-    fn vet(
-        library: &'static Library,
-        driver_version: i32,
-        capability: i32,
-    ) -> Result<Self, String> {
+    fn vet(library: &'static Library, driver_version: i32, capability: i32) -> Result<Self, Error> {
         let mut own = Self { library, version: [0; 2], capability };
         let (mut count, [mut major, mut minor]) = (0, own.version);
         type Numbers = unsafe extern "C" fn(*mut c_int) -> c_int;
@@ -87,24 +84,24 @@ impl Nvrtc {
         };
         own.version = [major, minor];
         if major < MAJOR_MIN {
-            return Err(format!(
+            return Err(Error::unsupported(format!(
                 "NVRTC {major}.{minor} is too old; load a module of CUDA {MAJOR_MIN} or later, or {BY_PIP}"
-            ));
+            )));
         }
         // Machine code runs on every driver of its major version.
         let [driver_major, driver_minor] = [driver_version / 1000, driver_version % 1000 / 10];
         if major > driver_major {
-            return Err(format!(
+            return Err(Error::unsupported(format!(
                 "the driver is for CUDA {driver_major}.{driver_minor}, older than NVRTC \
                  {major}.{minor}; load a CUDA {driver_major} module, or update the driver"
-            ));
+            )));
         }
         if !known.contains(&capability) {
             let age =
                 if known.iter().all(|other| *other > capability) { "an older" } else { "a newer" };
-            return Err(format!(
+            return Err(Error::unsupported(format!(
                 "NVRTC {major}.{minor} cannot compile for sm_{capability}; load {age} CUDA module"
-            ));
+            )));
         }
         Ok(own)
     }
@@ -112,16 +109,16 @@ impl Nvrtc {
     /// # Safety
     ///
     /// `T` must be the function's type.
-    unsafe fn symbol<T: Copy>(&self, name: &str) -> Result<T, String> {
+    unsafe fn symbol<T: Copy>(&self, name: &str) -> Result<T, Error> {
         // SAFETY: the caller vouches for the type, and the library stays loaded.
         let found = unsafe { self.library.get::<T>(name.as_bytes()) };
-        found
-            .map(|symbol| *symbol)
-            .map_err(|_| format!("this NVRTC lacks {name}; load CUDA 12 or later"))
+        found.map(|symbol| *symbol).map_err(|_| {
+            Error::unsupported(format!("this NVRTC lacks {name}; load CUDA 12 or later"))
+        })
     }
 
     /// Compiles to machine code and not to PTX, which a driver of an earlier minor version would refuse.
-    pub(in crate::gpu) fn compile(&self, source: &str) -> Result<Vec<u8>, String> {
+    pub(in crate::gpu) fn compile(&self, source: &str) -> Result<Vec<u8>, Error> {
         if shows_compiler_log() {
             return self.run(source);
         }
@@ -129,7 +126,7 @@ impl Nvrtc {
         cached(&[settings.as_bytes(), source.as_bytes()], || self.run(source))
     }
 
-    fn run(&self, source: &str) -> Result<Vec<u8>, String> {
+    fn run(&self, source: &str) -> Result<Vec<u8>, Error> {
         type Names = *const *const c_char;
         type Create = unsafe extern "C" fn(
             *mut Program,
@@ -143,7 +140,8 @@ impl Nvrtc {
             Arithmetic::Strict => c"--fmad=false",
             Arithmetic::Fast => c"--use_fast_math",
         };
-        let source = CString::new(source).map_err(|_| "the GPU source holds a NUL byte")?;
+        let source = CString::new(source)
+            .map_err(|_| Error::unsupported("the GPU source holds a NUL byte"))?;
         let target = format!("-arch=sm_{}\0", self.capability);
         let options: Vec<*const c_char> = OPTIONS
             .iter()
@@ -164,7 +162,7 @@ impl Nvrtc {
                 null(),
             ) != 0
             {
-                return Err("NVRTC failed to start".into());
+                return Err(Error::unsupported("NVRTC failed to start"));
             }
             let compile = self.symbol::<unsafe extern "C" fn(Program, c_int, Names) -> c_int>(
                 "nvrtcCompileProgram",
@@ -182,7 +180,7 @@ impl Nvrtc {
                         bytes.as_mut_ptr(),
                     );
                 }
-                Ok::<_, String>(bytes)
+                Ok::<_, Error>(bytes)
             };
             let (log, cubin) = (read("nvrtcGetProgramLog"), read("nvrtcGetCUBIN"));
             self.symbol::<unsafe extern "C" fn(*mut Program) -> c_int>("nvrtcDestroyProgram")?(
@@ -193,7 +191,7 @@ impl Nvrtc {
         let log = String::from_utf8_lossy(&log);
         let log = log.trim_end_matches('\0').trim();
         if status != 0 {
-            return Err(format!("NVRTC cannot compile the kernel:\n{log}"));
+            return Err(Error::unsupported(format!("NVRTC cannot compile the kernel:\n{log}")));
         }
         if shows_compiler_log() {
             eprintln!("NVRTC {}.{}:\n{log}", self.version[0], self.version[1]);

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
+use hetrun_core::Error;
 
 use super::cublas::Cublas;
 use super::{Cuda, check, fetch};
@@ -13,7 +14,7 @@ use crate::gpu::launch::{Grid, Limits};
 use crate::gpu::layers::streams::{Stream, Streams};
 use crate::gpu::stopwatch::Stamps;
 use crate::offload::engine::Product;
-use crate::{Argument, Refusal, Tensor};
+use crate::{Argument, Tensor};
 
 const VALUE_BYTES: usize = size_of::<f32>();
 
@@ -44,7 +45,7 @@ pub(in crate::gpu) struct CudaStreams {
 unsafe impl Send for CudaStreams {}
 
 impl CudaStreams {
-    pub(in crate::gpu) fn open(ordinal: usize) -> Result<Self, Refusal> {
+    pub(in crate::gpu) fn open(ordinal: usize) -> Result<Self, Error> {
         let cuda = Cuda::open(ordinal)?;
         let (buffers, pinned, kernels) = Default::default();
         let cublas = Cublas::find(cuda.compute);
@@ -67,7 +68,7 @@ impl CudaStreams {
         (self.address(tensor), host, tensor.values * VALUE_BYTES)
     }
 
-    fn kernel(&mut self, name: &str) -> Result<(sys::CUfunction, Limits), String> {
+    fn kernel(&mut self, name: &str) -> Result<(sys::CUfunction, Limits), Error> {
         if !self.kernels.contains_key(name) {
             self.kernels.insert(name.into(), self.cuda.function(self.module, name)?);
         }
@@ -79,20 +80,20 @@ impl Streams for CudaStreams {
     type Event = Event;
     type Pinned = usize;
 
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         self.cuda.enter()
     }
 
-    fn free_bytes(&mut self) -> Result<usize, String> {
+    fn free_bytes(&mut self) -> Result<usize, Error> {
         self.cuda.room_bytes()
     }
 
-    fn load(&mut self, source: &str) -> Result<(), Refusal> {
+    fn load(&mut self, source: &str) -> Result<(), Error> {
         self.kernels.clear();
         self.cuda.module(source).map(|module| self.module = module)
     }
 
-    fn allocate(&mut self, buffers: &[usize]) -> Result<(), String> {
+    fn allocate(&mut self, buffers: &[usize]) -> Result<(), Error> {
         // SAFETY: no queued work uses them, and they are forgotten here.
         unsafe {
             self.buffers.drain(..).filter(|at| *at != 0).for_each(|at| _ = sys::cuMemFree_v2(at));
@@ -107,7 +108,7 @@ impl Streams for CudaStreams {
         Ok(())
     }
 
-    fn pin(&mut self, values: usize) -> Result<usize, String> {
+    fn pin(&mut self, values: usize) -> Result<usize, Error> {
         // SAFETY: the driver writes one address.
         let allocate = |at| unsafe { sys::cuMemHostAlloc(at, values.max(1) * VALUE_BYTES, 0) };
         let doing = "pinning host memory (see --tensor-offload-pin-memory)";
@@ -121,23 +122,23 @@ impl Streams for CudaStreams {
         unsafe { std::slice::from_raw_parts_mut(host.cast(), values) }
     }
 
-    fn upload(&mut self, stream: Stream, to: Tensor, from: usize) -> Result<(), String> {
+    fn upload(&mut self, stream: Stream, to: Tensor, from: usize) -> Result<(), Error> {
         let ((device, host, bytes), stream) = (self.ends(to, from), self.cuda.stream(stream));
         // SAFETY: both ends hold `bytes`, and stay until the stream has been waited for.
         check("uploading", unsafe { sys::cuMemcpyHtoDAsync_v2(device, host, bytes, stream) })
     }
 
-    fn download(&mut self, to: usize, from: Tensor) -> Result<(), String> {
+    fn download(&mut self, to: usize, from: Tensor) -> Result<(), Error> {
         let ((device, host, bytes), stream) = (self.ends(from, to), self.cuda.compute);
         // SAFETY: as for an upload.
         check("downloading", unsafe { sys::cuMemcpyDtoHAsync_v2(host, device, bytes, stream) })
     }
 
-    fn limits(&mut self, kernel: &str) -> Result<Limits, String> {
+    fn limits(&mut self, kernel: &str) -> Result<Limits, Error> {
         self.kernel(kernel).map(|(_, limits)| limits)
     }
 
-    fn launch(&mut self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<(), String> {
+    fn launch(&mut self, kernel: &str, grid: Grid, arguments: &[Argument]) -> Result<(), Error> {
         // A `float` is read from the first four bytes of its value.
         let values = arguments.iter().flat_map(|argument| match *argument {
             Argument::Tensor(tensor) => {
@@ -151,7 +152,7 @@ impl Streams for CudaStreams {
         self.cuda.launch_function(function, grid, values)
     }
 
-    fn multiply(&mut self, product: Product) -> Result<bool, String> {
+    fn multiply(&mut self, product: Product) -> Result<bool, Error> {
         let tensors = [product.result, product.left.tensor, product.right.tensor];
         let addresses = tensors.map(|tensor| self.address(tensor));
         // SAFETY: the tensors lie within their buffers, which stay while work is queued.
@@ -160,18 +161,18 @@ impl Streams for CudaStreams {
             .map_or(Ok(false), |cublas| unsafe { cublas.multiply(product, addresses) })
     }
 
-    fn record(&mut self, stream: Stream) -> Result<Event, String> {
+    fn record(&mut self, stream: Stream) -> Result<Event, Error> {
         self.cuda.stamp(stream)
     }
 
-    fn order(&mut self, stream: Stream, event: &Event) -> Result<(), String> {
+    fn order(&mut self, stream: Stream, event: &Event) -> Result<(), Error> {
         // SAFETY: both handles belong to the context.
         check("running the model", unsafe {
             sys::cuStreamWaitEvent(self.cuda.stream(stream), event.0, 0)
         })
     }
 
-    fn wait(&mut self, event: &Event) -> Result<(), String> {
+    fn wait(&mut self, event: &Event) -> Result<(), Error> {
         self.cuda.await_stamp(event)
     }
 
@@ -192,7 +193,7 @@ impl Cuda {
 impl Stamps for Cuda {
     type Stamp = Event;
 
-    fn stamp(&mut self, stream: Stream) -> Result<Event, String> {
+    fn stamp(&mut self, stream: Stream) -> Result<Event, Error> {
         // A wait for any other kind of event spins a core.
         let flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32;
         // SAFETY: the driver writes one handle.
@@ -203,7 +204,7 @@ impl Stamps for Cuda {
         Ok(event)
     }
 
-    fn await_stamp(&mut self, event: &Event) -> Result<(), String> {
+    fn await_stamp(&mut self, event: &Event) -> Result<(), Error> {
         // SAFETY: the event belongs to the context.
         check("running a kernel", unsafe { sys::cuEventSynchronize(event.0) })
     }

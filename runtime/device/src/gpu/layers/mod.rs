@@ -14,13 +14,13 @@ pub(super) mod streams;
 use std::collections::{HashMap, VecDeque};
 
 use hetrun_core::timeline::Activity;
-use hetrun_core::{Layout, cut};
+use hetrun_core::{Error, Layout, cut};
 
 use self::streams::{Stream, Streams};
 use super::stopwatch::{Lap, Stopwatch};
 use crate::offload::engine::{Destination, Engine, Product, Timing};
 use crate::offload::{SlowTier, Sums};
-use crate::{Argument, Launch, Refusal, Tensor, Weights};
+use crate::{Argument, Launch, Tensor, Weights};
 
 /// Tensors pass through pinned pieces of this many values, so many of which are under way at most.
 const PIECE_VALUES: usize = 2 << 20;
@@ -96,19 +96,19 @@ impl<S: Streams> GpuEngine<S> {
         Self { memory, stopwatch, streams, weights, pins_layers, is_reproducible: false }
     }
 
-    fn check(&self, tensor: Tensor) -> Result<Tensor, String> {
+    fn check(&self, tensor: Tensor) -> Result<Tensor, Error> {
         let values = self.memory.buffer_values.get(tensor.buffer);
         let is_inside = values.is_some_and(|values| tensor.range().end <= *values);
         is_inside
             .then_some(tensor)
-            .ok_or("the model uses a tensor that is not on the device".into())
+            .ok_or_else(|| Error::failure("the model uses a tensor that is not on the device"))
     }
 
-    fn pin(&mut self, values: usize) -> Result<Staging<S>, String> {
+    fn pin(&mut self, values: usize) -> Result<Staging<S>, Error> {
         Ok(Staging { pinned: self.streams.pin(values)?, values, free: None })
     }
 
-    fn await_free(&mut self, staging: &mut Staging<S>) -> Result<(), String> {
+    fn await_free(&mut self, staging: &mut Staging<S>) -> Result<(), Error> {
         staging.free.take().map_or(Ok(()), |free| self.streams.wait(&free))
     }
 
@@ -117,7 +117,7 @@ impl<S: Streams> GpuEngine<S> {
     }
 
     /// Waits for a download, and puts its values where they belong.
-    fn land(&mut self, transfer: &mut Transfer<S>, sums: &mut Sums<'_>) -> Result<(), String> {
+    fn land(&mut self, transfer: &mut Transfer<S>, sums: &mut Sums<'_>) -> Result<(), Error> {
         self.await_free(&mut transfer.0)?;
         let values = self.streams.host(transfer.0.pinned);
         match transfer.1.take() {
@@ -134,7 +134,7 @@ impl<S: Streams> GpuEngine<S> {
         &mut self,
         is_due: impl Fn(Destination) -> bool,
         sums: &mut Sums<'_>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let mut downloads = std::mem::take(&mut self.memory.downloads);
         let mut due =
             downloads.iter_mut().filter(|(_, task)| task.is_some_and(|task| is_due(task.0)));
@@ -144,7 +144,7 @@ impl<S: Streams> GpuEngine<S> {
     }
 
     /// Queues the download of a piece. The host lands an older one meanwhile.
-    fn download(&mut self, piece: Tensor, sums: &mut Sums<'_>) -> Result<Staging<S>, String> {
+    fn download(&mut self, piece: Tensor, sums: &mut Sums<'_>) -> Result<Staging<S>, Error> {
         let is_full = self.memory.downloads.len() >= PIECES;
         let mut transfer = match is_full.then(|| self.memory.downloads.pop_front()).flatten() {
             Some(oldest) => oldest,
@@ -157,7 +157,7 @@ impl<S: Streams> GpuEngine<S> {
         Ok(Staging { free: Some(self.streams.record(Stream::Compute)?), ..transfer.0 })
     }
 
-    fn drain(&mut self) -> Result<(), String> {
+    fn drain(&mut self) -> Result<(), Error> {
         [Stream::Copy, Stream::Compute].into_iter().try_for_each(|stream| {
             let end = self.streams.record(stream)?;
             self.streams.wait(&end)
@@ -166,23 +166,23 @@ impl<S: Streams> GpuEngine<S> {
 }
 
 impl<S: Streams> Engine for GpuEngine<S> {
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         self.streams.enter()?;
         self.stopwatch.set(&mut self.streams)
     }
 
-    fn free_bytes(&mut self) -> Result<usize, String> {
+    fn free_bytes(&mut self) -> Result<usize, Error> {
         self.streams.free_bytes()
     }
 
-    fn load(&mut self, source: &str, layout: &Layout) -> Result<(), Refusal> {
+    fn load(&mut self, source: &str, layout: &Layout) -> Result<(), Error> {
         self.is_reproducible = layout.reproducible;
         let own = include_str!("kernels.c");
         let source = format!("{own}\n#line 1\n{source}");
         self.streams.load(&super::full_source(&source, layout, super::Arithmetic::Strict))
     }
 
-    fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), String> {
+    fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), Error> {
         if !self.memory.buffer_values.is_empty() {
             self.drain()?;
         }
@@ -199,7 +199,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         (layer, pieces): (usize, &[Weights]),
         buffer: usize,
         comes_again: bool,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let values = pieces.iter().map(|piece| piece.values()).sum();
         let is_kept = comes_again && self.pins_layers;
         let known = match is_kept {
@@ -221,7 +221,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         };
         if !is_current {
             self.await_free(&mut staging)?;
-            self.weights.read(pieces, self.streams.host(staging.pinned))?;
+            self.weights.read(pieces, self.streams.host(staging.pinned)).map_err(Error::failure)?;
         }
         if let Some(released) = self.memory.released.remove(&buffer) {
             self.streams.order(Stream::Copy, &released)?;
@@ -241,7 +241,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         Ok(())
     }
 
-    fn acquire(&mut self, buffer: usize) -> Result<(), String> {
+    fn acquire(&mut self, buffer: usize) -> Result<(), Error> {
         // One queued layer keeps the device busy. With more, progress would stand still while the
         // host waited for them all, and the worker would be taken for hung.
         while self.memory.queued.len() > 1 {
@@ -257,13 +257,13 @@ impl<S: Streams> Engine for GpuEngine<S> {
         Ok(())
     }
 
-    fn release(&mut self, buffer: usize) -> Result<(), String> {
+    fn release(&mut self, buffer: usize) -> Result<(), Error> {
         self.memory.released.insert(buffer, self.streams.record(Stream::Compute)?);
         self.memory.queued.push_back(self.streams.record(Stream::Compute)?);
         Ok(())
     }
 
-    fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), String> {
+    fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), Error> {
         for part in cut(0..self.check(to)?.values, self.piece_values()) {
             let is_full = self.memory.uploads.len() >= PIECES;
             let oldest = is_full.then(|| self.memory.uploads.pop_front()).flatten();
@@ -280,12 +280,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         Ok(())
     }
 
-    fn read(
-        &mut self,
-        from: Tensor,
-        values: &mut [f32],
-        sums: &mut Sums<'_>,
-    ) -> Result<(), String> {
+    fn read(&mut self, from: Tensor, values: &mut [f32], sums: &mut Sums<'_>) -> Result<(), Error> {
         for part in cut(0..self.check(from)?.values, self.piece_values()) {
             let mut staging = self.download(from.part(part.start, part.len()), sums)?;
             self.await_free(&mut staging)?;
@@ -295,7 +290,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         Ok(())
     }
 
-    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), String> {
+    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), Error> {
         for part in cut(0..self.check(from)?.values, self.piece_values()) {
             let staging = self.download(from.part(part.start, part.len()), sums)?;
             let to = match to {
@@ -307,7 +302,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         Ok(())
     }
 
-    fn restore(&mut self, to: Tensor, start: usize, sums: &mut Sums<'_>) -> Result<(), String> {
+    fn restore(&mut self, to: Tensor, start: usize, sums: &mut Sums<'_>) -> Result<(), Error> {
         self.land_where(|destination| matches!(destination, Destination::Saved(_)), sums)?;
         let saved = std::mem::take(&mut self.memory.saved);
         let outcome = self.write(to, &saved[start..][..to.values]);
@@ -315,13 +310,13 @@ impl<S: Streams> Engine for GpuEngine<S> {
         outcome
     }
 
-    fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), String> {
+    fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), Error> {
         let (source, copies) = (from.unwrap_or(to), usize::from(from.is_some()));
         let arguments = [to.into(), source.into(), to.values.into(), copies.into()];
         self.launch("hetrun_set", Launch::covering(to.values), &arguments)
     }
 
-    fn multiply(&mut self, product: Product) -> Result<(), String> {
+    fn multiply(&mut self, product: Product) -> Result<(), Error> {
         let Product { result, left, right, adds } = product;
         [result, left.tensor, right.tensor]
             .into_iter()
@@ -337,7 +332,7 @@ impl<S: Streams> Engine for GpuEngine<S> {
         self.launch("hetrun_multiply", Launch::new(groups, PRODUCT_THREADS), &arguments)
     }
 
-    fn launch(&mut self, name: &str, launch: Launch, arguments: &[Argument]) -> Result<(), String> {
+    fn launch(&mut self, name: &str, launch: Launch, arguments: &[Argument]) -> Result<(), Error> {
         for argument in arguments {
             if let Argument::Tensor(tensor) = argument {
                 self.check(*tensor)?;
@@ -348,15 +343,15 @@ impl<S: Streams> Engine for GpuEngine<S> {
         self.streams.launch(name, grid, arguments)
     }
 
-    fn address(&mut self, _: Tensor) -> Result<*mut f32, String> {
-        Err("the model has no GPU kernel for one of its steps".into())
+    fn address(&mut self, _: Tensor) -> Result<*mut f32, Error> {
+        Err(Error::failure("the model has no GPU kernel for one of its steps"))
     }
 
     fn is_gpu(&self) -> bool {
         true
     }
 
-    fn finish(&mut self, sums: &mut Sums<'_>) -> Result<Timing, String> {
+    fn finish(&mut self, sums: &mut Sums<'_>) -> Result<Timing, Error> {
         self.land_where(|_| true, sums)?;
         self.drain()?;
         self.stopwatch.read(&mut self.streams, None)?;

@@ -5,12 +5,16 @@ mod streams;
 use std::ptr;
 use std::time::{Duration, Instant};
 
+use hetrun_core::{Error, ErrorKind};
 use opencl3::command_queue::{CL_QUEUE_PROFILING_ENABLE, CommandQueue};
 use opencl3::context::Context;
 use opencl3::device::{
     CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, Device,
 };
-use opencl3::error_codes::ClError;
+use opencl3::error_codes::{
+    CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, CL_INVALID_BUFFER_SIZE, CL_INVALID_COMMAND_QUEUE,
+    CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, ClError,
+};
 use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::kernel::Kernel;
 use opencl3::memory::{
@@ -27,7 +31,7 @@ use super::backend::{Argument, Backend, Buffer, ENTRY, LANES};
 use super::identity::{Api, Gpu};
 use super::launch::{Grid, Limits};
 use super::shows_compiler_log;
-use crate::{Arithmetic, Refusal, cached, journal};
+use crate::{Arithmetic, cached, journal};
 
 /// The threads that keep one compute unit busy, which OpenCL does not tell: on a GPU, and on a CPU.
 const UNIT_THREADS: [usize; 2] = [4096, 512];
@@ -35,14 +39,14 @@ const UNIT_THREADS: [usize; 2] = [4096, 512];
 const KERNELS_MAX: usize = 32;
 
 /// The devices of all platforms, in the loader's order.
-fn all_devices() -> Result<Vec<Device>, String> {
-    let platforms = get_platforms().map_err(|_| "no OpenCL driver was found")?;
+fn all_devices() -> Result<Vec<Device>, Error> {
+    let platforms = get_platforms().map_err(|_| Error::failure("no OpenCL driver was found"))?;
     let ids = platforms.iter().flat_map(|p| p.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default());
     Ok(ids.map(Device::new).collect())
 }
 
 /// Every OpenCL device, CPUs included. Creates no context.
-pub(super) fn list() -> Result<Vec<Gpu>, String> {
+pub(super) fn list() -> Result<Vec<Gpu>, Error> {
     let devices = all_devices()?.into_iter().enumerate();
     devices.map(|(ordinal, d)| describe(ordinal, &d).map_err(failed("querying a device"))).collect()
 }
@@ -72,8 +76,19 @@ fn describe(ordinal: usize, device: &Device) -> Result<Gpu, ClError> {
     })
 }
 
-fn failed(doing: &'static str) -> impl Fn(ClError) -> String {
-    move |error| format!("OpenCL failed while {doing}: {error}")
+fn failed(doing: &str) -> impl Fn(ClError) -> Error {
+    move |error| {
+        let kind = match error.0 {
+            CL_MEM_OBJECT_ALLOCATION_FAILURE | CL_OUT_OF_HOST_MEMORY | CL_INVALID_BUFFER_SIZE => {
+                ErrorKind::OutOfMemory
+            }
+            CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST
+            | CL_INVALID_COMMAND_QUEUE
+            | CL_OUT_OF_RESOURCES => ErrorKind::DeviceFault,
+            _ => ErrorKind::Failure,
+        };
+        Error::new(kind, format!("OpenCL failed while {doing}: {error}"))
+    }
 }
 
 /// A buffer and its length.
@@ -101,15 +116,14 @@ pub(super) struct OpenCl {
 unsafe impl Send for OpenCl {}
 
 impl OpenCl {
-    pub(super) fn open(ordinal: usize) -> Result<Self, String> {
+    pub(super) fn open(ordinal: usize) -> Result<Self, Error> {
         Self::with_queues(ordinal, journal::now_s().map_or(0, |_| CL_QUEUE_PROFILING_ENABLE))
     }
 
-    fn with_queues(
-        ordinal: usize,
-        properties: cl_command_queue_properties,
-    ) -> Result<Self, String> {
-        let device = *all_devices()?.get(ordinal).ok_or("the OpenCL device has gone")?;
+    fn with_queues(ordinal: usize, properties: cl_command_queue_properties) -> Result<Self, Error> {
+        let device = *all_devices()?
+            .get(ordinal)
+            .ok_or_else(|| Error::failure("the OpenCL device has gone"))?;
         let context = Context::from_device(&device).map_err(failed("creating a context"))?;
         let queue = || {
             CommandQueue::create_default(&context, properties).map_err(failed("creating a queue"))
@@ -119,7 +133,7 @@ impl OpenCl {
         Ok(Self { lanes, buffers, kernels, copy, compute, context, device })
     }
 
-    fn build(&self, source: &str) -> Result<Program, String> {
+    fn build(&self, source: &str) -> Result<Program, Error> {
         let can_round =
             self.device.single_fp_config().unwrap_or(0) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
         let arithmetic = match Arithmetic::of(source) {
@@ -132,7 +146,9 @@ impl OpenCl {
             // Warnings would go to the job's stderr, once for each worker.
             let options = format!("{arithmetic}{}", if shows_compiler_log() { "" } else { " -w" });
             let built = Program::create_and_build_from_source(&self.context, source, &options);
-            built.map_err(|log| format!("OpenCL cannot compile the kernel:\n{}", log.trim()))
+            built.map_err(|log| {
+                Error::unsupported(format!("OpenCL cannot compile the kernel:\n{}", log.trim()))
+            })
         };
         if shows_compiler_log() {
             let log =
@@ -145,22 +161,28 @@ impl OpenCl {
         let mut fresh = None;
         let binary = cached(&[settings.as_bytes(), source.as_bytes()], || {
             let binaries = fresh.insert(from_source()?).get_binaries();
-            Ok::<_, String>(binaries.ok().and_then(|mut all| all.pop()).unwrap_or_default())
+            Ok::<_, Error>(binaries.ok().and_then(|mut all| all.pop()).unwrap_or_default())
         })?;
         let stored =
             || Program::create_and_build_from_binary(&self.context, &[&binary], arithmetic).ok();
         fresh.or_else(stored).map_or_else(from_source, Ok)
     }
 
-    fn allocate(&self, flags: cl_mem_flags, bytes: usize) -> Result<Memory, String> {
+    fn allocate(&self, flags: cl_mem_flags, bytes: usize) -> Result<Memory, Error> {
         // SAFETY: no host pointer is given.
         let buffer =
             unsafe { memory::Buffer::create(&self.context, flags, bytes, ptr::null_mut()) };
-        buffer.map(|buffer| Memory(buffer, bytes)).map_err(failed("allocating memory"))
+        let failed = |error: ClError| match error.0 {
+            CL_OUT_OF_RESOURCES => {
+                failed("allocating memory")(error).with_kind(ErrorKind::OutOfMemory)
+            }
+            _ => failed("allocating memory")(error),
+        };
+        buffer.map(|buffer| Memory(buffer, bytes)).map_err(failed)
     }
 
     /// A buffer in pinned memory, and the address at which it is mapped.
-    fn pin(&self, bytes: usize) -> Result<(Memory, cl_mem), String> {
+    fn pin(&self, bytes: usize) -> Result<(Memory, cl_mem), Error> {
         let memory = self.allocate(CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, bytes.max(1))?;
         let (mut address, access) = (ptr::null_mut(), CL_MAP_READ | CL_MAP_WRITE);
         // SAFETY: the range is the whole buffer, and the call returns once it is mapped.
@@ -188,7 +210,7 @@ impl OpenCl {
         self.lanes[lane].host.take().into_iter().for_each(|host| self.unpin(host));
     }
 
-    fn limits(&self, kernel: &Kernel) -> Result<Limits, String> {
+    fn limits(&self, kernel: &Kernel) -> Result<Limits, Error> {
         let limits = || {
             let is_cpu = self.device.dev_type()? & CL_DEVICE_TYPE_CPU != 0;
             Ok(Limits {
@@ -221,7 +243,7 @@ impl OpenCl {
 }
 
 /// Some drivers spin in their own wait, so this one looks and sleeps.
-fn await_event(event: &Event) -> Result<(), String> {
+fn await_event(event: &Event) -> Result<(), Error> {
     let started = Instant::now();
     let finish = || {
         while event.command_execution_status()?.0 > CL_COMPLETE {
@@ -247,21 +269,23 @@ impl Lane {
 }
 
 impl Backend for OpenCl {
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         Ok(())
     }
 
-    fn room_bytes(&mut self) -> Result<usize, String> {
+    fn room_bytes(&mut self) -> Result<usize, Error> {
         Ok(self.device.max_mem_alloc_size().map_err(failed("querying the device"))? as usize)
     }
 
-    fn load(&mut self, source: &str) -> Result<Limits, Refusal> {
+    fn load(&mut self, source: &str) -> Result<Limits, Error> {
         let kernel = match self.kernels.iter().position(|(known, _)| known == source) {
             Some(place) => self.kernels.remove(place).1,
             None => {
-                let program = self.build(source).map_err(Refusal::Unfit)?;
+                let program = self.build(source)?;
                 let kernel = Kernel::create(&program, ENTRY);
-                kernel.map_err(failed("finding add_items")).map_err(Refusal::Unfit)?
+                kernel
+                    .map_err(failed("finding add_items"))
+                    .map_err(|error| error.with_kind(ErrorKind::Unsupported))?
             }
         };
         let limits = self.limits(&kernel)?;
@@ -270,7 +294,7 @@ impl Backend for OpenCl {
         Ok(limits)
     }
 
-    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), String> {
+    fn reserve(&mut self, buffer: Buffer, bytes: usize) -> Result<(), Error> {
         // One that is too small is freed first: there may not be room for both.
         let held = self.buffers[buffer.index()].take().filter(|held| held.1 >= bytes);
         let held = held.map_or_else(|| self.allocate(CL_MEM_READ_WRITE, bytes.max(1)), Ok)?;
@@ -278,7 +302,7 @@ impl Backend for OpenCl {
         Ok(())
     }
 
-    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], String> {
+    fn host_memory(&mut self, lane: usize, bytes: usize) -> Result<&mut [u8], Error> {
         if self.lanes[lane].host.as_ref().is_none_or(|held| held.0.1 < bytes) {
             self.free_host_memory(lane);
             self.lanes[lane].host = Some(self.pin(bytes)?);
@@ -292,7 +316,7 @@ impl Backend for OpenCl {
         to: Buffer,
         offset: usize,
         bytes: usize,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (buffer, host) = (reserved(&mut self.buffers, to), self.lanes[lane].bytes(bytes));
         // SAFETY: OpenCL checks the range. The host memory stays until the lane's mark has been
         // waited for, and a queued command keeps the events that it waits for.
@@ -313,7 +337,7 @@ impl Backend for OpenCl {
         from: Buffer,
         offset: usize,
         bytes: usize,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let (buffer, host) = (reserved(&mut self.buffers, from), self.lanes[lane].bytes(bytes));
         // SAFETY: as for an upload.
         let queued =
@@ -321,7 +345,7 @@ impl Backend for OpenCl {
         queued.map(drop).map_err(failed("downloading"))
     }
 
-    fn clear_sums(&mut self, bytes: usize) -> Result<(), String> {
+    fn clear_sums(&mut self, bytes: usize) -> Result<(), Error> {
         let sums = reserved(&mut self.buffers, Buffer::Sums);
         // Some drivers fail to fill 2 GiB at once.
         hetrun_core::cut(0..bytes, 1 << 30).try_for_each(|part| {
@@ -333,7 +357,7 @@ impl Backend for OpenCl {
         })
     }
 
-    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), String> {
+    fn launch(&mut self, grid: Grid, arguments: &[Argument]) -> Result<(), Error> {
         let (_, kernel) = self.kernels.last().expect("a kernel has been loaded");
         let mut set_arguments = || {
             // SAFETY: OpenCL checks the arguments' sizes against the kernel's, and copies them.
@@ -351,14 +375,14 @@ impl Backend for OpenCl {
         launched.map(drop).map_err(failed("launching the kernel"))
     }
 
-    fn mark(&mut self, lane: usize) -> Result<(), String> {
+    fn mark(&mut self, lane: usize) -> Result<(), Error> {
         // SAFETY: the list of events is empty.
         let mark = unsafe { self.compute.enqueue_marker_with_wait_list(&[]) };
         self.lanes[lane].mark = Some(mark.map_err(failed("running the kernel"))?);
         self.compute.flush().map_err(failed("running the kernel"))
     }
 
-    fn wait(&mut self, lane: usize) -> Result<(), String> {
+    fn wait(&mut self, lane: usize) -> Result<(), Error> {
         await_event(&self.lanes[lane].mark.take().expect("the lane has a mark"))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use hetrun_core::Error;
 use opencl3::command_queue::{CL_QUEUE_PROFILING_ENABLE, CommandQueue};
 use opencl3::event::Event;
 use opencl3::kernel::Kernel;
@@ -14,7 +15,7 @@ use crate::gpu::launch::{Grid, Limits};
 use crate::gpu::layers::streams::{Stream, Streams};
 use crate::gpu::stopwatch::Stamps;
 use crate::offload::engine::Product;
-use crate::{Argument, Refusal, Tensor};
+use crate::{Argument, Tensor};
 
 const VALUE_BYTES: usize = size_of::<f32>();
 
@@ -30,7 +31,7 @@ pub(in crate::gpu) struct OpenClStreams {
 unsafe impl Send for OpenClStreams {}
 
 impl OpenClStreams {
-    pub(in crate::gpu) fn open(ordinal: usize) -> Result<Self, String> {
+    pub(in crate::gpu) fn open(ordinal: usize) -> Result<Self, Error> {
         let (buffers, pinned, kernels, program) = Default::default();
         let opencl = OpenCl::with_queues(ordinal, CL_QUEUE_PROFILING_ENABLE)?;
         Ok(Self { buffers, pinned, kernels, program, opencl })
@@ -53,21 +54,21 @@ impl Streams for OpenClStreams {
     type Event = Event;
     type Pinned = usize;
 
-    fn enter(&mut self) -> Result<(), String> {
+    fn enter(&mut self) -> Result<(), Error> {
         Ok(())
     }
 
-    fn free_bytes(&mut self) -> Result<usize, String> {
+    fn free_bytes(&mut self) -> Result<usize, Error> {
         Ok(self.opencl.device.global_mem_size().map_err(failed("querying the device"))? as usize)
     }
 
-    fn load(&mut self, source: &str) -> Result<(), Refusal> {
+    fn load(&mut self, source: &str) -> Result<(), Error> {
         self.kernels.clear();
-        self.program = Some(self.opencl.build(source).map_err(Refusal::Unfit)?);
+        self.program = Some(self.opencl.build(source)?);
         Ok(())
     }
 
-    fn allocate(&mut self, buffers: &[usize]) -> Result<(), String> {
+    fn allocate(&mut self, buffers: &[usize]) -> Result<(), Error> {
         self.pinned.drain(..).for_each(|pinned| self.opencl.unpin(pinned));
         self.buffers.clear();
         for values in buffers {
@@ -77,7 +78,7 @@ impl Streams for OpenClStreams {
         Ok(())
     }
 
-    fn pin(&mut self, values: usize) -> Result<usize, String> {
+    fn pin(&mut self, values: usize) -> Result<usize, Error> {
         self.pinned.push(self.opencl.pin(values.max(1) * VALUE_BYTES)?);
         Ok(self.pinned.len() - 1)
     }
@@ -86,7 +87,7 @@ impl Streams for OpenClStreams {
         bytemuck::cast_slice_mut(mapped(&mut self.pinned[pinned]))
     }
 
-    fn upload(&mut self, stream: Stream, to: Tensor, from: usize) -> Result<(), String> {
+    fn upload(&mut self, stream: Stream, to: Tensor, from: usize) -> Result<(), Error> {
         let host = &mapped(&mut self.pinned[from])[..to.values * VALUE_BYTES];
         let (buffer, at) = (&mut self.buffers[to.buffer].0, to.start * VALUE_BYTES);
         // SAFETY: OpenCL checks the range, and the host memory stays until the queue has been waited for.
@@ -96,7 +97,7 @@ impl Streams for OpenClStreams {
         queued.map(drop).map_err(failed("uploading"))
     }
 
-    fn download(&mut self, to: usize, from: Tensor) -> Result<(), String> {
+    fn download(&mut self, to: usize, from: Tensor) -> Result<(), Error> {
         let host = &mut mapped(&mut self.pinned[to])[..from.values * VALUE_BYTES];
         let (buffer, at) = (&self.buffers[from.buffer].0, from.start * VALUE_BYTES);
         // SAFETY: as for an upload.
@@ -106,19 +107,18 @@ impl Streams for OpenClStreams {
         queued.map(drop).map_err(failed("downloading"))
     }
 
-    fn limits(&mut self, name: &str) -> Result<Limits, String> {
+    fn limits(&mut self, name: &str) -> Result<Limits, Error> {
         if !self.kernels.contains_key(name) {
             let kernel =
                 Kernel::create(self.program.as_ref().expect("a source has been loaded"), name);
-            let kernel =
-                kernel.map_err(|error| format!("OpenCL failed while finding {name}: {error}"))?;
+            let kernel = kernel.map_err(failed(&format!("finding {name}")))?;
             let limits = self.opencl.limits(&kernel)?;
             self.kernels.insert(name.into(), (kernel, limits));
         }
         Ok(self.kernels[name].1)
     }
 
-    fn launch(&mut self, name: &str, grid: Grid, arguments: &[Argument]) -> Result<(), String> {
+    fn launch(&mut self, name: &str, grid: Grid, arguments: &[Argument]) -> Result<(), Error> {
         self.limits(name)?;
         let (kernel, mut indices) = (&self.kernels[name].0, 0..);
         let mut index = || indices.next().unwrap_or_default();
@@ -134,25 +134,25 @@ impl Streams for OpenClStreams {
             });
             set.and_then(|()| self.opencl.enqueue(kernel, grid))
         };
-        launched.map(drop).map_err(|error| format!("OpenCL failed while launching {name}: {error}"))
+        launched.map(drop).map_err(|error| failed(&format!("launching {name}"))(error))
     }
 
-    fn multiply(&mut self, _: Product) -> Result<bool, String> {
+    fn multiply(&mut self, _: Product) -> Result<bool, Error> {
         Ok(false)
     }
 
-    fn record(&mut self, stream: Stream) -> Result<Event, String> {
+    fn record(&mut self, stream: Stream) -> Result<Event, Error> {
         self.opencl.stamp(stream)
     }
 
-    fn order(&mut self, stream: Stream, event: &Event) -> Result<(), String> {
+    fn order(&mut self, stream: Stream, event: &Event) -> Result<(), Error> {
         // SAFETY: a queued command keeps the events that it waits for.
         let queued =
             unsafe { queue(&self.opencl, stream).enqueue_barrier_with_wait_list(&[event.get()]) };
         queued.map(drop).map_err(failed("running the model"))
     }
 
-    fn wait(&mut self, event: &Event) -> Result<(), String> {
+    fn wait(&mut self, event: &Event) -> Result<(), Error> {
         self.opencl.await_stamp(event)
     }
 
@@ -164,7 +164,7 @@ impl Streams for OpenClStreams {
 impl Stamps for OpenCl {
     type Stamp = Event;
 
-    fn stamp(&mut self, stream: Stream) -> Result<Event, String> {
+    fn stamp(&mut self, stream: Stream) -> Result<Event, Error> {
         let queue = queue(self, stream);
         // SAFETY: the list of events is empty.
         let event = unsafe { queue.enqueue_marker_with_wait_list(&[]) };
@@ -172,7 +172,7 @@ impl Stamps for OpenCl {
         event.and_then(|event| queue.flush().map(|()| event)).map_err(failed("running a kernel"))
     }
 
-    fn await_stamp(&mut self, event: &Event) -> Result<(), String> {
+    fn await_stamp(&mut self, event: &Event) -> Result<(), Error> {
         await_event(event)
     }
 

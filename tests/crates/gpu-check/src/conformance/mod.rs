@@ -5,9 +5,11 @@ mod probe;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hetrun_core::{Chunk, Fold, Layout, Number, Partition, Reduction, Shape, cut};
+use hetrun_core::{
+    Chunk, Error, ErrorKind, Fold, Layout, Number, Partition, Reduction, Shape, cut,
+};
 use hetrun_device::{
-    CpuDevice, CpuSchedule, Device, Gpu, Inventory, Partial, Progress, Refusal, Scope, open_gpu,
+    CpuDevice, CpuSchedule, Device, Gpu, Inventory, Partial, Progress, Scope, open_gpu,
 };
 
 use self::probe::{POISON, Probe, Style};
@@ -15,13 +17,14 @@ use crate::Outcome;
 
 type Case = fn(&mut Subject) -> Outcome;
 
-const CASES: [(&str, Case); 11] = [
+const CASES: [(&str, Case); 12] = [
     ("shapes", any_shape_and_any_chunks_add_up),
     ("partials", a_partial_starts_from_its_base_and_is_handed_over_once),
     ("discard", discarded_and_cancelled_work_leaves_no_trace),
     ("transfers", items_and_parameters_may_need_many_transfers),
     ("downloads", a_large_output_comes_back_whole),
     ("memory", an_output_may_exceed_the_memory),
+    ("out-of-memory", a_lack_of_memory_is_named_and_does_no_harm),
     ("folds", every_fold_is_exact),
     ("reproducible", terms_are_rounded_alike_and_nan_is_flagged),
     ("item-outputs", each_item_gets_its_own_outputs),
@@ -38,8 +41,8 @@ struct Subject {
 
 fn open(gpu: Option<&Gpu>) -> Outcome<Box<dyn Device>> {
     Ok(match gpu {
-        Some(gpu) => open_gpu(gpu).map_err(|refusal| format!("{refusal:?}"))?,
-        None => Box::new(CpuDevice::new(CpuSchedule::Guided, (3, 1 << 20), |_| {})?),
+        Some(gpu) => open_gpu(gpu)?,
+        None => Box::new(CpuDevice::new(CpuSchedule::Guided, 3, 1 << 20, |_| {})?),
     })
 }
 
@@ -53,7 +56,10 @@ pub fn run(name: &str, only: Option<&str>) -> Outcome {
     let cases: Vec<_> =
         CASES.iter().filter(|case| only.is_none_or(|only| only == case.0)).collect();
     for (case, check) in &cases {
-        check(&mut subject).map_err(|cause| format!("{name} fails '{case}': {cause}"))?;
+        check(&mut subject).map_err(|cause| {
+            let kind = cause.downcast_ref::<Error>().map(|error| format!(" ({:?})", error.kind()));
+            format!("{name} fails '{case}': {cause}{}", kind.unwrap_or_default())
+        })?;
         println!("{name} passes '{case}'");
     }
     Ok(cases.first().map(drop).ok_or("there is no such case")?)
@@ -105,7 +111,7 @@ fn compare(shape: &Shape, stored: &[f64], expected: &[u64]) -> Outcome {
 
 impl Subject {
     fn begin(&mut self, probe: &Probe, layout: Layout) -> Outcome {
-        Ok(self.device.begin(probe, layout).map_err(|refusal| format!("{refusal:?}"))?)
+        Ok(self.device.begin(probe, layout)?)
     }
 
     /// One partial of `chunks`, in memory that starts out as rubbish.
@@ -234,6 +240,18 @@ fn an_output_may_exceed_the_memory(subject: &mut Subject) -> Outcome {
         .try_for_each(|p| small.check_round(&Probe::new(9, 1), layout(shape, p), 2))
 }
 
+fn a_lack_of_memory_is_named_and_does_no_harm(subject: &mut Subject) -> Outcome {
+    // One granule cannot be divided, and this one has 8 TiB of sums.
+    let huge = Shape { granule_outputs: 1 << 40, ..Shape::new(9, 1 << 40) };
+    let probe = Probe::new(9, 1);
+    match subject.device.begin(&probe, layout(huge, Partition::Both)) {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+        Ok(()) if subject.gpu.is_none() => {}
+        other => return Err(format!("an output of 8 TiB gave {other:?}").into()),
+    }
+    subject.check_round(&probe, layout(Shape::new(9, 9), Partition::Both), 1)
+}
+
 fn every_fold_is_exact(subject: &mut Subject) -> Outcome {
     let folds = [
         (Reduction::Sum, Number::Signed),
@@ -295,7 +313,9 @@ fn one_kernel_follows_another(subject: &mut Subject) -> Outcome {
 fn a_bad_source_is_refused_and_does_no_harm(subject: &mut Subject) -> Outcome {
     let (probe, layout) = (Probe::new(9, 1), layout(Shape::new(9, 9), Partition::Both));
     match subject.device.begin(&Probe { preamble: "no_such_type x;", ..probe.clone() }, layout) {
-        Err(Refusal::Unfit(cause)) if cause.contains("no_such_type") => {}
+        Err(error)
+            if error.kind() == ErrorKind::Unsupported
+                && error.to_string().contains("no_such_type") => {}
         Ok(()) if subject.gpu.is_none() => {}
         other => return Err(format!("a bad source gave {other:?}").into()),
     }
