@@ -19,11 +19,11 @@ mod layout;
 mod ledger;
 mod master;
 mod message;
-mod meter;
 pub mod offload;
+mod pacing;
+mod rate;
 pub mod recovery;
 mod schedule;
-mod stretch;
 pub mod timeline;
 
 use std::ops::Range;

@@ -17,7 +17,7 @@ pub struct ToAgent {
     /// What it wants.
     pub directive: Directive,
     /// The agent reports so many times less often, and asks so many times earlier.
-    pub stretch: f64,
+    pub interval_scale: f64,
 }
 
 /// What the master wants of an agent.
@@ -57,7 +57,7 @@ pub struct ToMaster {
     /// Units that the agent owned, and never will commit.
     pub released: UnitSet,
     /// The units that the worker was computing when it failed, and how it failed.
-    pub setback: Option<(Range<u64>, Fault)>,
+    pub failed_chunk: Option<(Range<u64>, Fault)>,
     /// Whether the agent wants a grant. The master answers every request.
     pub request: bool,
 }

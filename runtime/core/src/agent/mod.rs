@@ -7,12 +7,12 @@ use std::ops::Range;
 
 use self::supervisor::Supervisor;
 pub use self::supervisor::{Supervision, WorkerState};
-use crate::meter::Meter;
+use crate::rate::RateEstimator;
 use crate::{Directive, Fault, Grant, Readiness, Status, ToAgent, ToMaster, UnitSet, count_units};
 
 /// The agent asks for more when the worker has this much left: several times the master's
 /// longest sleep, yet late enough that the grant is sized from a fresh rate.
-const LEAD_S: f64 = 0.025;
+const PREFETCH_S: f64 = 0.025;
 /// A worker shows its progress in slices, and so may be this much further than it seems.
 const UNSEEN_S: f64 = 0.04;
 /// A busy device reports no more often than this, however often its worker is looked at.
@@ -88,8 +88,8 @@ pub struct Agent {
     state: WorkerState,
     supervisor: Supervisor,
     supply: Supply,
-    /// The master's latest [`ToAgent::stretch`].
-    stretch: f64,
+    /// The master's latest [`ToAgent::interval_scale`].
+    interval_scale: f64,
     is_stopping: bool,
     /// Whether the worker is to be replaced once it has handed over.
     is_renewing: bool,
@@ -101,7 +101,7 @@ pub struct Agent {
     partial: UnitSet,
     partial_started_s: f64,
     hand_over_s: f64,
-    meter: Meter,
+    estimator: RateEstimator,
     /// Totals for this round, as of `sampled_s`. Released units are in neither.
     granted: u64,
     computed: f64,
@@ -112,7 +112,7 @@ pub struct Agent {
     reported_s: f64,
     reported_readiness: Readiness,
     /// The next message to the master, as far as it is known.
-    news: ToMaster,
+    report: ToMaster,
     actions: VecDeque<Action>,
 }
 
@@ -124,7 +124,7 @@ impl Agent {
             state: WorkerState::Init,
             supervisor: Supervisor::new(supervision),
             supply: Supply::Asked,
-            stretch: 1.0,
+            interval_scale: 1.0,
             is_stopping: false,
             is_renewing: false,
             most_units: None,
@@ -132,7 +132,7 @@ impl Agent {
             partial: UnitSet::new(),
             partial_started_s: now_s,
             hand_over_s,
-            meter: Meter::default(),
+            estimator: RateEstimator::default(),
             granted: 0,
             computed: 0.0,
             busy_s: 0.0,
@@ -140,25 +140,29 @@ impl Agent {
             looked_s: now_s,
             reported_s: now_s,
             reported_readiness: Readiness::Starting,
-            news: ToMaster::default(),
+            report: ToMaster::default(),
             actions: [Action::Enter(WorkerState::Init), Action::Start(0)].into(),
         }
     }
 
     /// Takes in a message from the master.
-    pub fn handle_message(&mut self, now_s: f64, ToAgent { round, directive, stretch }: ToAgent) {
-        self.stretch = stretch;
-        if round < self.news.round || self.is_stopping {
+    pub fn handle_message(
+        &mut self,
+        now_s: f64,
+        ToAgent { round, directive, interval_scale }: ToAgent,
+    ) {
+        self.interval_scale = interval_scale;
+        if round < self.report.round || self.is_stopping {
             return;
         }
-        if round > self.news.round {
+        if round > self.report.round {
             assert!(self.owns_nothing(), "round {round} began while this agent owned units");
-            (self.news.round, self.granted, self.computed, self.busy_s) = (round, 0, 0.0, 0.0);
+            (self.report.round, self.granted, self.computed, self.busy_s) = (round, 0, 0.0, 0.0);
         }
         match directive {
             // It crossed the message which said that this device takes none.
-            Directive::Grant(grant) if !self.news.readiness.takes_grants() => {
-                self.news.released.insert(grant.units);
+            Directive::Grant(grant) if !self.report.readiness.takes_grants() => {
+                self.report.released.insert(grant.units);
                 self.supply = Supply::Open;
             }
             Directive::Grant(grant) => {
@@ -190,11 +194,11 @@ impl Agent {
                 self.busy_s += took_s;
                 // One hand-over that the OS held up should not put off the next for long.
                 self.hand_over_s = took_s.min(4.0 * self.hand_over_s);
-                self.news.committed = std::mem::take(&mut self.partial);
-                self.actions.push_back(Action::Commit(self.news.committed.clone()));
+                self.report.committed = std::mem::take(&mut self.partial);
+                self.actions.push_back(Action::Commit(self.report.committed.clone()));
             }
         }
-        self.news.readiness = Readiness::Ready;
+        self.report.readiness = Readiness::Ready;
         self.enter(WorkerState::Healthy);
         self.advance(now_s);
     }
@@ -228,14 +232,14 @@ impl Agent {
             // Both lead to a smaller chunk, so neither can go on for long.
             let can_shrink = fault == Fault::Memory && grant.units.end - grant.units.start > 1;
             is_free = can_shrink || (grant.is_trial && fault != Fault::Outside);
-            self.news.setback = Some((grant.units.clone(), fault));
+            self.report.failed_chunk = Some((grant.units.clone(), fault));
         }
         self.release_all();
         self.enter(WorkerState::Failed);
         if self.supervisor.grant_restart(is_free) && !self.is_stopping && fault != Fault::Unfit {
             self.start_worker(now_s);
         } else {
-            (self.worker, self.news.readiness) = (Worker::Gone, Readiness::Retired);
+            (self.worker, self.report.readiness) = (Worker::Gone, Readiness::Retired);
         }
         self.advance(now_s);
     }
@@ -315,13 +319,14 @@ impl Agent {
     }
 
     fn start_worker(&mut self, now_s: f64) {
-        (self.worker, self.news.readiness) = (Worker::Starting, Readiness::Starting);
+        (self.worker, self.report.readiness) = (Worker::Starting, Readiness::Starting);
         (self.sampled_s, self.looked_s, self.is_renewing) = (now_s, now_s, false);
         self.enter(WorkerState::Init);
         self.actions.push_back(Action::Start(self.supervisor.incarnation));
     }
 
-    /// The master tells guilty units by the order that failed, so those stay as it cut them.
+    /// The next order, within `most_units`. A suspect grant is never split, since the master
+    /// recognises it by its range when it fails again.
     fn take_order(&mut self) -> Option<Grant> {
         let (count, next) = (self.next_units(), self.queue.front_mut()?);
         match self.most_units.filter(|most| *most < count && !next.is_suspect && !next.is_trial) {
@@ -335,7 +340,7 @@ impl Agent {
 
     fn sample(&mut self, now_s: f64, units: f64) {
         let time_s = now_s - std::mem::replace(&mut self.sampled_s, now_s);
-        self.meter.record(units, time_s);
+        self.estimator.record(units, time_s);
         self.supervisor.record_pause(time_s);
         self.computed += units;
         self.busy_s += time_s;
@@ -347,7 +352,7 @@ impl Agent {
             return;
         }
         self.release_all();
-        self.news.readiness = Readiness::Away;
+        self.report.readiness = Readiness::Away;
         if self.worker != Worker::Starting {
             self.worker = Worker::Cancelling;
             self.actions.push_back(Action::Cancel);
@@ -364,26 +369,26 @@ impl Agent {
         }
         self.granted -= count_units(&released);
         self.computed = self.granted as f64;
-        self.news.released.extend(released);
+        self.report.released.extend(released);
     }
 
     /// When to ask for the next grant, if that can be told yet.
     fn request_at_s(&self) -> Option<f64> {
-        if self.supply != Supply::Open || !self.news.readiness.takes_grants() {
+        if self.supply != Supply::Open || !self.report.readiness.takes_grants() {
             return None;
         }
         let backlog = self.granted as f64 - self.computed;
         if backlog <= 0.0 {
             return Some(0.0);
         }
-        let rate = self.meter.rate().filter(|_| self.worker != Worker::Starting)?;
+        let rate = self.estimator.rate().filter(|_| self.worker != Worker::Starting)?;
         let is_midway = matches!(self.worker, Worker::Computing { seen, .. } if seen > 0.0);
         let unseen_s = if is_midway { UNSEEN_S } else { 0.0 };
-        Some(self.sampled_s + backlog / rate - unseen_s - self.stretch * LEAD_S)
+        Some(self.sampled_s + backlog / rate - unseen_s - self.interval_scale * PREFETCH_S)
     }
 
     fn status(&self, now_s: f64) -> Status {
-        let rate = self.meter.rate();
+        let rate = self.estimator.rate();
         let time_for = |units: f64| rate.map_or(0.0, |rate| units / rate);
         let expected_s = match &self.worker {
             Worker::Computing { grant, seen } => {
@@ -394,9 +399,9 @@ impl Agent {
         };
         let silent_s = if self.is_waiting_for_worker() { now_s - self.sampled_s } else { 0.0 };
         let backlog = self.granted as f64 - self.computed;
-        let backlog_s = self.meter.cautious_rate().map_or(0.0, |rate| backlog / rate);
+        let backlog_s = self.estimator.cautious_rate().map_or(0.0, |rate| backlog / rate);
         Status {
-            rate: self.meter.planning_rate(),
+            rate: self.estimator.planning_rate(),
             computed: self.computed,
             busy_s: self.busy_s,
             left_s: (backlog_s - silent_s.min(expected_s)).max(0.0),
@@ -410,23 +415,23 @@ impl Agent {
         }
         // Each sample of a slowing worker moves the moment a little later. Without the margin
         // the agent would chase it in ever shorter sleeps.
-        let request = self.request_at_s().is_some_and(|at_s| at_s <= now_s + LEAD_S / 4.0);
-        let ToMaster { round, readiness, ref committed, ref released, .. } = self.news;
-        let has_news =
+        let request = self.request_at_s().is_some_and(|at_s| at_s <= now_s + PREFETCH_S / 4.0);
+        let ToMaster { round, readiness, ref committed, ref released, .. } = self.report;
+        let has_changed =
             !committed.is_empty() || !released.is_empty() || readiness != self.reported_readiness;
-        let is_due =
-            !self.owns_nothing() && now_s >= self.reported_s + self.stretch * STATUS_INTERVAL_S;
-        if request || has_news || is_due {
+        let is_due = !self.owns_nothing()
+            && now_s >= self.reported_s + self.interval_scale * STATUS_INTERVAL_S;
+        if request || has_changed || is_due {
             if request {
                 self.supply = Supply::Asked;
             }
             (self.reported_s, self.reported_readiness) = (now_s, readiness);
             let next = ToMaster { round, readiness, ..ToMaster::default() };
-            let news = std::mem::replace(&mut self.news, next);
+            let report = std::mem::replace(&mut self.report, next);
             self.actions.push_back(Action::Send(ToMaster {
                 status: self.status(now_s),
                 request,
-                ..news
+                ..report
             }));
         }
     }

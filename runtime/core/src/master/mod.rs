@@ -1,6 +1,7 @@
 //! The master: grants units to agents, records their commits, and takes back what they lose.
 
-mod inquiry;
+mod bisection;
+mod device;
 mod recall;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -8,10 +9,11 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use self::inquiry::Inquiry;
+use self::bisection::Bisection;
+use self::device::DeviceState;
 use crate::ledger::Ledger;
+use crate::pacing::interval_scale;
 use crate::schedule::Scheduler;
-use crate::stretch::stretch;
 use crate::{
     DeviceId, Directive, Fault, Grant, Readiness, Schedule, Status, ToAgent, ToMaster, UnitSet,
     Work, count_units,
@@ -22,7 +24,7 @@ const MEMORY_SHRINK: u64 = 4;
 /// The cause may have passed, so the cap doubles after this many commits, times four for each kill.
 const MEMORY_CALM_COMMITS: u64 = 8;
 /// A device takes about this much of a chunk that has failed on another.
-const CASE_PIECE_S: f64 = 0.05;
+const SUSPECT_PIECE_S: f64 = 0.05;
 /// A recall is weighed against this many of the idle devices at most.
 const IDLE_SAMPLE: usize = 64;
 
@@ -40,21 +42,6 @@ pub enum Verdict {
     },
 }
 
-/// What the master knows about one device, besides its pace.
-#[derive(Clone, Debug, Default)]
-struct Seat {
-    readiness: Readiness,
-    /// Whether any work has succeeded on it.
-    has_committed: bool,
-    owned: u64,
-    /// The most times that any of its units has been recalled.
-    recalls: u8,
-    /// A cap on its chunks, since it ran out of memory.
-    most_units: Option<u64>,
-    memory_kills: u32,
-    commits_under_cap: u64,
-}
-
 /// The master's state machine.
 ///
 /// Call [`Self::start_round`], then [`Self::handle_message`] for each message until
@@ -67,12 +54,12 @@ pub struct Master {
     computed: f64,
     ledger: Ledger,
     scheduler: Scheduler,
-    seats: Vec<Seat>,
+    states: Vec<DeviceState>,
     /// Devices whose latest answer was a drain, and which therefore will not ask again.
     drained: BTreeSet<DeviceId>,
     /// Those of them that are ready and own nothing.
     idle: BTreeSet<DeviceId>,
-    inquiry: Inquiry,
+    bisection: Bisection,
     recalls: RangeMap<u64, u8>,
     verdict: Option<Verdict>,
     outbox: VecDeque<(DeviceId, ToAgent)>,
@@ -88,10 +75,10 @@ impl Master {
             computed: 0.0,
             ledger: Ledger::new(0, &UnitSet::new()),
             scheduler: Scheduler::new(schedule, devices, work),
-            seats: vec![Seat::default(); devices],
+            states: vec![DeviceState::default(); devices],
             drained: BTreeSet::new(),
             idle: BTreeSet::new(),
-            inquiry: Inquiry::default(),
+            bisection: Bisection::default(),
             recalls: RangeMap::new(),
             verdict: None,
             outbox: VecDeque::new(),
@@ -107,19 +94,20 @@ impl Master {
         self.ledger = Ledger::new(self.units, inherited);
         self.recalls.clear();
         self.scheduler.start_round(now_s, self.ledger.pending_units());
-        for (device, seat) in self.seats.iter().enumerate() {
-            if !seat.readiness.takes_grants() {
+        for (device, state) in self.states.iter().enumerate() {
+            if !state.readiness.takes_grants() {
                 self.scheduler.withdraw(device);
             }
         }
-        (0..self.seats.len()).for_each(|device| self.answer(now_s, device));
+        (0..self.states.len()).for_each(|device| self.answer(now_s, device));
         self.check_devices(0);
     }
 
     /// Takes in a message from the agent of `device`.
     pub fn handle_message(&mut self, now_s: f64, device: DeviceId, message: ToMaster) {
-        let ToMaster { round, readiness, status, committed, released, setback, request } = message;
-        let before = std::mem::replace(&mut self.seats[device].readiness, readiness);
+        let ToMaster { round, readiness, status, committed, released, failed_chunk, request } =
+            message;
+        let before = std::mem::replace(&mut self.states[device].readiness, readiness);
         // A worker that comes up changes nothing for the others, and all come up at once.
         let has_changed =
             before != readiness && (before, readiness) != (Readiness::Starting, Readiness::Ready);
@@ -128,8 +116,8 @@ impl Master {
             self.settle(device, &committed, &released);
             self.computed += status.computed - self.status(device).computed;
             self.scheduler.observe(now_s, device, status, self.ledger.pending_units());
-            if let Some((units, fault)) = setback {
-                self.investigate(device, units, fault);
+            if let Some((units, fault)) = failed_chunk {
+                self.handle_failure(device, units, fault);
             }
         }
         self.note_idleness(device);
@@ -169,7 +157,7 @@ impl Master {
 
     /// Whether every device's worker is up, or has been given up on.
     pub fn has_all_started(&self) -> bool {
-        self.seats.iter().all(|seat| seat.readiness != Readiness::Starting)
+        self.states.iter().all(|state| state.readiness != Readiness::Starting)
     }
 
     /// The part of the round that has been computed, from 0 to 1. It falls when work is lost.
@@ -199,13 +187,13 @@ impl Master {
     }
 
     fn send(&mut self, device: DeviceId, directive: Directive) {
-        let stretch = stretch(self.seats.len());
-        self.outbox.push_back((device, ToAgent { round: self.round, directive, stretch }));
+        let interval_scale = interval_scale(self.states.len());
+        self.outbox.push_back((device, ToAgent { round: self.round, directive, interval_scale }));
     }
 
     /// Call it whenever the device's readiness, its units or its being drained has changed.
     fn note_idleness(&mut self, device: DeviceId) {
-        let Seat { owned, readiness, .. } = self.seats[device];
+        let DeviceState { owned, readiness, .. } = self.states[device];
         if owned == 0 && readiness == Readiness::Ready && self.drained.contains(&device) {
             self.idle.insert(device);
         } else {
@@ -214,55 +202,55 @@ impl Master {
     }
 
     fn settle(&mut self, device: DeviceId, committed: &UnitSet, released: &UnitSet) {
-        let seat = &mut self.seats[device];
+        let state = &mut self.states[device];
         for units in committed.iter() {
             self.ledger.commit(device, units.clone());
-            self.inquiry.acquit(units);
-            seat.has_committed = true;
+            self.bisection.clear(units);
+            state.has_committed = true;
         }
-        if let Some(most) = seat.most_units.as_mut().filter(|_| !committed.is_empty()) {
-            seat.commits_under_cap += 1;
-            if seat.commits_under_cap >= MEMORY_CALM_COMMITS << (2 * seat.memory_kills.min(20)) {
-                (*most, seat.commits_under_cap) = (most.saturating_mul(2), 0);
+        if let Some(most) = state.most_units.as_mut().filter(|_| !committed.is_empty()) {
+            state.commits_under_cap += 1;
+            if state.commits_under_cap >= MEMORY_CALM_COMMITS << (2 * state.memory_kills.min(20)) {
+                (*most, state.commits_under_cap) = (most.saturating_mul(2), 0);
             }
         }
         for units in released.iter() {
             self.ledger.release(device, units.clone());
-            if seat.readiness == Readiness::Away {
-                self.recalls.insert(units.clone(), seat.recalls.saturating_add(1));
+            if state.readiness == Readiness::Away {
+                self.recalls.insert(units.clone(), state.recalls.saturating_add(1));
             }
         }
         self.scheduler.record_release(device, count_units(released));
-        seat.owned -= count_units(committed) + count_units(released);
-        if seat.owned == 0 {
-            seat.recalls = 0;
+        state.owned -= count_units(committed) + count_units(released);
+        if state.owned == 0 {
+            state.recalls = 0;
         }
     }
 
-    fn investigate(&mut self, device: DeviceId, units: Range<u64>, fault: Fault) {
+    fn handle_failure(&mut self, device: DeviceId, units: Range<u64>, fault: Fault) {
         let count = units.end - units.start;
         match fault {
             Fault::Outside | Fault::Unfit => {}
             Fault::Memory if count > 1 => {
-                self.inquiry.acquit(&units);
-                let seat = &mut self.seats[device];
-                seat.most_units = Some((count / MEMORY_SHRINK).max(1));
-                (seat.memory_kills, seat.commits_under_cap) = (seat.memory_kills + 1, 0);
+                self.bisection.clear(&units);
+                let state = &mut self.states[device];
+                state.most_units = Some((count / MEMORY_SHRINK).max(1));
+                (state.memory_kills, state.commits_under_cap) = (state.memory_kills + 1, 0);
             }
             Fault::Own | Fault::Memory => {
                 self.scheduler.abandon_split();
                 let unit = units.start;
-                let guilty = self.inquiry.accuse(units, device, &self.seats);
+                let confirmed = self.bisection.record_failure(units, device, &self.states);
                 self.verdict = self
                     .verdict
                     .take()
-                    .or(guilty.map(|failed_on| Verdict::Poison { unit, failed_on }));
+                    .or(confirmed.map(|failed_on| Verdict::Poison { unit, failed_on }));
             }
         }
     }
 
     fn check_devices(&mut self, latest: DeviceId) {
-        if !self.is_round_done() && self.seats.iter().all(|s| s.readiness == Readiness::Retired) {
+        if !self.is_round_done() && self.states.iter().all(|s| s.readiness == Readiness::Retired) {
             self.verdict.get_or_insert(Verdict::NoDeviceLeft(latest));
         }
     }
@@ -272,7 +260,7 @@ impl Master {
         if self.ledger.pending_units() == 0 {
             return;
         }
-        let takers = self.drained.iter().filter(|id| self.seats[**id].readiness.takes_grants());
+        let takers = self.drained.iter().filter(|id| self.states[**id].readiness.takes_grants());
         let takers: Vec<DeviceId> = takers.copied().collect();
         // All are counted in first, so that the first does not take what all could share.
         takers.iter().for_each(|device| self.scheduler.rejoin(now_s, *device));
@@ -282,7 +270,7 @@ impl Master {
     }
 
     fn answer(&mut self, now_s: f64, device: DeviceId) {
-        if self.seats[device].readiness.takes_grants() {
+        if self.states[device].readiness.takes_grants() {
             self.scheduler.rejoin(now_s, device);
             if self.try_grant(now_s, device) {
                 return;
@@ -294,30 +282,31 @@ impl Master {
     }
 
     fn try_grant(&mut self, now_s: f64, device: DeviceId) -> bool {
-        let case = self.inquiry.next_for(device, self.ledger.pending(), &self.seats);
-        let piece_s = CASE_PIECE_S * stretch(self.seats.len());
+        let suspect = self.bisection.next_for(device, self.ledger.pending(), &self.states);
+        let piece_s = SUSPECT_PIECE_S * interval_scale(self.states.len());
         let piece = self.scheduler.rate(device).map_or(u64::MAX, |rate| (rate * piece_s) as u64);
-        let grant = case.map(|case| self.inquiry.cut(case, device, piece)).or_else(|| {
-            let held = self.inquiry.held();
-            let free = self.ledger.pending_outside(&held);
-            let wanted = self.scheduler.next_units(now_s, device, free);
-            let most = wanted.min(self.seats[device].most_units.unwrap_or(u64::MAX));
-            Some(Grant {
-                units: self.ledger.first_pending(most, &held)?,
-                is_trial: false,
-                is_suspect: false,
-            })
-        });
+        let grant =
+            suspect.map(|suspect| self.bisection.cut(suspect, device, piece)).or_else(|| {
+                let held = self.bisection.held();
+                let free = self.ledger.pending_outside(&held);
+                let wanted = self.scheduler.next_units(now_s, device, free);
+                let most = wanted.min(self.states[device].most_units.unwrap_or(u64::MAX));
+                Some(Grant {
+                    units: self.ledger.first_pending(most, &held)?,
+                    is_trial: false,
+                    is_suspect: false,
+                })
+            });
         let count = grant.as_ref().map_or(0, |grant| grant.units.end - grant.units.start);
         self.scheduler.record_grant(now_s, device, count);
         let Some(grant) = grant else {
             return false;
         };
         self.ledger.grant(device, grant.units.clone());
-        let seat = &mut self.seats[device];
-        seat.owned += count;
+        let state = &mut self.states[device];
+        state.owned += count;
         let recalls = self.recalls.overlapping(&grant.units).map(|(_, times)| *times);
-        seat.recalls = recalls.fold(seat.recalls, u8::max);
+        state.recalls = recalls.fold(state.recalls, u8::max);
         self.drained.remove(&device);
         self.note_idleness(device);
         self.send(device, Directive::Grant(grant));
@@ -325,12 +314,13 @@ impl Master {
     }
 
     fn should_recall(&self, device: DeviceId, status: Status) -> bool {
-        let seat = &self.seats[device];
+        let state = &self.states[device];
         let idle = self.idle.iter().take(IDLE_SAMPLE);
-        seat.owned > 0 && seat.readiness.takes_grants() && {
+        state.owned > 0 && state.readiness.takes_grants() && {
             let rates: Vec<_> = idle.map(|id| self.scheduler.rate(*id)).collect();
-            let (is_split, stretch) = (self.scheduler.is_split(), stretch(self.seats.len()));
-            recall::is_worthwhile(seat, status, &rates, is_split, stretch)
+            let (is_split, interval_scale) =
+                (self.scheduler.is_split(), interval_scale(self.states.len()));
+            recall::is_worthwhile(state, status, &rates, is_split, interval_scale)
         }
     }
 }

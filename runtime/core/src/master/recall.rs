@@ -1,6 +1,6 @@
 //! Decides when a straggler's units are better done again by idle devices.
 
-use super::Seat;
+use super::device::DeviceState;
 use crate::{Readiness, Status};
 
 /// A recall throws work away, so the idle devices must be faster by this factor and this time.
@@ -15,24 +15,24 @@ const PATIENCE_GROWTH: f64 = 4.0;
 /// much, or by ten times as much in starting.
 const FROZEN_S: f64 = 2.0;
 
-/// Whether to recall the device in `seat`, given the rates of some idle ones.
+/// Whether to recall a device in this `state`, given the rates of some idle ones.
 pub(super) fn is_worthwhile(
-    seat: &Seat,
+    state: &DeviceState,
     status: Status,
     idle_rates: &[Option<f64>],
     is_split: bool,
-    stretch: f64,
+    interval_scale: f64,
 ) -> bool {
     let rates = || idle_rates.iter().filter_map(|rate| rate.or(status.rate));
     let redo_s = match rates().reduce(f64::max) {
         // No unit can be shared between two devices.
-        Some(best) => (seat.owned as f64 / rates().sum::<f64>()).max(1.0 / best),
+        Some(best) => (state.owned as f64 / rates().sum::<f64>()).max(1.0 / best),
         None => UNTIMED_S,
     };
-    let patience = PATIENCE_GROWTH.powi(seat.recalls.into());
-    let frozen_s = if seat.readiness == Readiness::Starting { 10.0 * FROZEN_S } else { FROZEN_S };
+    let patience = PATIENCE_GROWTH.powi(state.recalls.into());
+    let frozen_s = if state.readiness == Readiness::Starting { 10.0 * FROZEN_S } else { FROZEN_S };
     // A worker that is late by some time is expected to need as long again.
     let is_slower =
-        status.left_s + status.overdue_s > patience * (GAIN * redo_s + stretch * MARGIN_S);
+        status.left_s + status.overdue_s > patience * (GAIN * redo_s + interval_scale * MARGIN_S);
     !idle_rates.is_empty() && is_slower && (!is_split || status.overdue_s > frozen_s)
 }

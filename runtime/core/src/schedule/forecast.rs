@@ -4,7 +4,7 @@ use crate::DeviceId;
 
 /// What the master believes about one device.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
+pub struct DeviceForecast {
     /// Units per second, once timed.
     pub rate: Option<f64>,
     /// When the device will run out of the work that it owns.
@@ -13,10 +13,10 @@ pub struct Pace {
     pub active: bool,
 }
 
-/// Every device's pace, with running sums over the active ones.
+/// Every device's forecast, with running sums over the active ones.
 #[derive(Debug)]
 pub struct Forecast {
-    paces: Vec<Pace>,
+    devices: Vec<DeviceForecast>,
     /// Σ rate.
     rate_sum: f64,
     /// Σ rate × free_at_s.
@@ -31,41 +31,41 @@ impl Forecast {
     /// All devices are active and free at `now_s`, with the given rates.
     pub fn new(rates: &[Option<f64>], now_s: f64) -> Self {
         let mut forecast = Self {
-            paces: vec![Pace::default(); rates.len()],
+            devices: vec![DeviceForecast::default(); rates.len()],
             rate_sum: 0.0,
             free_sum: 0.0,
             untimed: 0,
             fastest: None,
         };
         for (device, &rate) in rates.iter().enumerate() {
-            forecast.set(device, Pace { rate, free_at_s: now_s, active: true });
+            forecast.set(device, DeviceForecast { rate, free_at_s: now_s, active: true });
         }
         forecast
     }
 
-    /// Every device's pace.
-    pub fn paces(&self) -> &[Pace] {
-        &self.paces
+    /// Every device's forecast.
+    pub fn devices(&self) -> &[DeviceForecast] {
+        &self.devices
     }
 
-    /// Replaces one device's pace.
-    pub fn set(&mut self, device: DeviceId, pace: Pace) {
-        let old = std::mem::replace(&mut self.paces[device], pace);
+    /// Replaces one device's forecast.
+    pub fn set(&mut self, device: DeviceId, entry: DeviceForecast) {
+        let old = std::mem::replace(&mut self.devices[device], entry);
         self.count(old, -1);
-        self.count(pace, 1);
-        if !pace.active {
+        self.count(entry, 1);
+        if !entry.active {
             self.fastest = self.fastest.filter(|fastest| *fastest != device);
-        } else if pace.rate > self.fastest.and_then(|fastest| self.paces[fastest].rate) {
+        } else if entry.rate > self.fastest.and_then(|fastest| self.devices[fastest].rate) {
             self.fastest = Some(device);
         }
     }
 
-    fn count(&mut self, pace: Pace, sign: isize) {
-        match pace.rate {
-            _ if !pace.active => {}
+    fn count(&mut self, entry: DeviceForecast, sign: isize) {
+        match entry.rate {
+            _ if !entry.active => {}
             Some(rate) => {
                 self.rate_sum += sign as f64 * rate;
-                self.free_sum += sign as f64 * rate * pace.free_at_s;
+                self.free_sum += sign as f64 * rate * entry.free_at_s;
             }
             None => self.untimed = self.untimed.wrapping_add_signed(sign),
         }
@@ -85,7 +85,7 @@ impl Forecast {
         let Some(fastest) = self.fastest.filter(|fastest| *fastest != device) else {
             return false;
         };
-        let (own, best) = (self.paces[device], self.paces[fastest]);
+        let (own, best) = (self.devices[device], self.devices[fastest]);
         let (Some(rate), Some(best_rate)) = (own.rate, best.rate) else {
             return false;
         };

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use self::forecast::{Forecast, Pace};
-use crate::stretch::stretch;
+use self::forecast::{DeviceForecast, Forecast};
+use crate::pacing::interval_scale;
 use crate::{DeviceId, Status, Work};
 
 /// The length of a chunk in mid-job. It bounds the work that a wrong rate can misplace.
@@ -108,12 +108,12 @@ impl Scheduler {
     /// which it worked.
     pub fn start_round(&mut self, now_s: f64, units: u64) {
         self.units = units;
-        let mean_rate = |(account, pace): (&Account, &Pace)| {
+        let mean_rate = |(account, entry): (&Account, &DeviceForecast)| {
             let Status { computed, busy_s, .. } = account.status;
-            (computed > 0.0 && busy_s > 0.0).then_some(computed / busy_s).or(pace.rate)
+            (computed > 0.0 && busy_s > 0.0).then_some(computed / busy_s).or(entry.rate)
         };
         let rates: Vec<_> =
-            self.accounts.iter().zip(self.forecast.paces()).map(mean_rate).collect();
+            self.accounts.iter().zip(self.forecast.devices()).map(mean_rate).collect();
         self.phase = match &self.schedule {
             Schedule::Dynamic => Phase::Dynamic,
             Schedule::Static { weights } => Phase::Split { quotas: apportion(self.units, weights) },
@@ -135,7 +135,8 @@ impl Scheduler {
 
     /// Takes `rate` for that of `device` until it is measured. Call it between rounds.
     pub fn assume_rate(&mut self, device: DeviceId, rate: f64) {
-        self.forecast.set(device, Pace { rate: Some(rate), ..self.forecast.paces()[device] });
+        self.forecast
+            .set(device, DeviceForecast { rate: Some(rate), ..self.forecast.devices()[device] });
     }
 
     /// Takes each device's rate and chunk from an earlier job, until it is measured in this one.
@@ -171,9 +172,9 @@ impl Scheduler {
         if let Some(rate) = status.rate {
             self.warm_units.remove(&device);
             let backlog = self.accounts[device].granted as f64 - status.computed;
-            let pace = self.forecast.paces()[device];
+            let entry = self.forecast.devices()[device];
             let free_at_s = now_s + backlog.max(0.0) / rate;
-            self.forecast.set(device, Pace { rate: Some(rate), free_at_s, ..pace });
+            self.forecast.set(device, DeviceForecast { rate: Some(rate), free_at_s, ..entry });
         }
         let timed_units = self.first_units() as f64;
         if let Phase::Timing { devices_left } = &mut self.phase
@@ -192,9 +193,9 @@ impl Scheduler {
         if pending == 0 {
             return 0;
         }
-        let pace = self.forecast.paces()[device];
-        let most = pace.rate.map_or(self.first_units(), |rate| self.steady_units(device, rate));
-        let units = match (&self.phase, pace.rate) {
+        let entry = self.forecast.devices()[device];
+        let most = entry.rate.map_or(self.first_units(), |rate| self.steady_units(device, rate));
+        let units = match (&self.phase, entry.rate) {
             (Phase::Split { .. }, _) if !self.is_split_provisional() => most,
             (_, Some(rate)) if self.accounts.len() > 1 => {
                 self.fair_units(now_s, device, rate, pending).min(most)
@@ -217,10 +218,10 @@ impl Scheduler {
                 self.abandon_split();
             }
         }
-        let pace = self.forecast.paces()[device];
-        let work_s = pace.rate.map_or(0.0, |rate| units as f64 / rate);
-        let free_at_s = pace.free_at_s.max(now_s) + work_s;
-        self.forecast.set(device, Pace { free_at_s, active: units > 0, ..pace });
+        let entry = self.forecast.devices()[device];
+        let work_s = entry.rate.map_or(0.0, |rate| units as f64 / rate);
+        let free_at_s = entry.free_at_s.max(now_s) + work_s;
+        self.forecast.set(device, DeviceForecast { free_at_s, active: units > 0, ..entry });
     }
 
     /// Records that `device` has given so many `units` back. Under a split they stay its own.
@@ -237,14 +238,17 @@ impl Scheduler {
     pub fn withdraw(&mut self, device: DeviceId) {
         self.abandon_split();
         self.warm_units.remove(&device);
-        self.forecast.set(device, Pace { active: false, ..self.forecast.paces()[device] });
+        self.forecast
+            .set(device, DeviceForecast { active: false, ..self.forecast.devices()[device] });
     }
 
     /// Plans with `device` again, if it had been given nothing.
     pub fn rejoin(&mut self, now_s: f64, device: DeviceId) {
-        let pace = self.forecast.paces()[device];
-        self.forecast
-            .set(device, Pace { active: true, free_at_s: pace.free_at_s.max(now_s), ..pace });
+        let entry = self.forecast.devices()[device];
+        self.forecast.set(
+            device,
+            DeviceForecast { active: true, free_at_s: entry.free_at_s.max(now_s), ..entry },
+        );
     }
 
     /// Schedules the rest of the round dynamically.
@@ -259,7 +263,7 @@ impl Scheduler {
 
     /// The rate of `device`, once it has been timed.
     pub fn rate(&self, device: DeviceId) -> Option<f64> {
-        self.forecast.paces()[device].rate
+        self.forecast.devices()[device].rate
     }
 
     /// Rates drift from round to round. So a split by an earlier round's, or job's, is granted in
@@ -268,8 +272,8 @@ impl Scheduler {
         self.schedule == Schedule::Learned && (self.is_warm || self.follows_work)
     }
 
-    fn stretched(&self, time_s: f64) -> f64 {
-        time_s * stretch(self.accounts.len())
+    fn scaled(&self, time_s: f64) -> f64 {
+        time_s * interval_scale(self.accounts.len())
     }
 
     /// The size of the chunk that times a device.
@@ -285,7 +289,7 @@ impl Scheduler {
 
     fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
         let steady =
-            ((rate * self.stretched(STEADY_CHUNK_S)) as u64).max(STEADY_GRAINS * self.grain_units);
+            ((rate * self.scaled(STEADY_CHUNK_S)) as u64).max(STEADY_GRAINS * self.grain_units);
         let Account { granted, granted_before, .. } = self.accounts[device];
         let experience = granted.max(granted_before).max(self.first_units());
         let warm = self.warm_units.get(&device).copied();
@@ -300,9 +304,9 @@ impl Scheduler {
             return 0;
         }
         let finish_s = self.forecast.finish_s(pending, now_s, rate);
-        let share = rate * (finish_s - self.forecast.paces()[device].free_at_s);
+        let share = rate * (finish_s - self.forecast.devices()[device].free_at_s);
         let tail_s = (TAIL_PART * (finish_s - self.started_s))
-            .clamp(self.stretched(TAIL_MIN_S), self.stretched(TAIL_MAX_S));
+            .clamp(self.scaled(TAIL_MIN_S), self.scaled(TAIL_MAX_S));
         let tail = (rate * tail_s).max(self.first_units().min(self.grain_units) as f64);
         let little = tail.max(self.pass_units as f64);
         let units = match share <= little {
@@ -310,17 +314,17 @@ impl Scheduler {
             false => (share / SLOWDOWN_MAX).max((share / 2.0).min(2.0 * little)),
         };
         // A device that is overdue makes the forecast too early, and every other share negative.
-        (units.max(rate * self.stretched(CHUNK_MIN_S)) as u64).max(1)
+        (units.max(rate * self.scaled(CHUNK_MIN_S)) as u64).max(1)
     }
 
     /// Quotas with which the active devices finish together.
     fn split_by_rate(&self, now_s: f64, pending: u64) -> Vec<u64> {
         let finish_s = self.forecast.finish_s(pending, now_s, 0.0);
-        let share = |pace: &Pace| match pace.rate {
-            Some(rate) if pace.active => rate * (finish_s - pace.free_at_s).max(1e-12),
+        let share = |entry: &DeviceForecast| match entry.rate {
+            Some(rate) if entry.active => rate * (finish_s - entry.free_at_s).max(1e-12),
             _ => 0.0,
         };
-        apportion(pending, &self.forecast.paces().iter().map(share).collect::<Vec<_>>())
+        apportion(pending, &self.forecast.devices().iter().map(share).collect::<Vec<_>>())
     }
 }
 

@@ -4,11 +4,11 @@ use hetrun_core::Fault;
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-use crate::scenario::log_uniform;
+use crate::random::log_uniform;
 
-/// One thing that goes wrong. A device's number is taken modulo the devices that there are then.
+/// One injected fault. A device's number is taken modulo the devices that there are then.
 #[derive(Clone, Copy, Debug)]
-pub enum Mishap {
+pub enum Injection {
     /// The device's worker dies. A reply that it had just sent may still arrive.
     WorkerDies(usize, Fault),
     /// The device's worker does nothing for so many seconds, and then goes on as before.
@@ -27,11 +27,11 @@ pub enum Mishap {
     FileRots,
 }
 
-/// All that goes wrong in a job. The mishaps are finite, so the job must end.
+/// All that goes wrong in a job. The injections are finite, so the job must end.
 #[derive(Clone, Debug, Default)]
 pub struct Faults {
     /// Each with its time in seconds.
-    pub mishaps: Vec<(f64, Mishap)>,
+    pub injections: Vec<(f64, Injection)>,
     /// A unit that kills any worker.
     pub poison: Option<u64>,
     /// A device on which every chunk fails.
@@ -46,25 +46,25 @@ impl Faults {
         let kinds: Vec<u8> = (0..6).map(|_| rng.random_range(0..6)).collect();
         let count = log_uniform(rng, 1.0..25.0) as usize;
         let mut time_s = 0.0;
-        let mishaps = (0..count).map(|_| {
+        let injections = (0..count).map(|_| {
             // Some come in bursts, and so strike while the last is being dealt with.
             time_s += log_uniform(rng, 1e-4..4.0) * length_s / count as f64;
             let device = rng.random_range(0..100);
-            let mishap = match kinds[rng.random_range(0..kinds.len())] {
-                0 => Mishap::WorkerDies(device, Fault::Outside),
-                1 => Mishap::WorkerDies(device, [Fault::Own, Fault::Memory][device / 80]),
-                2 => Mishap::WorkerFreezes(device, log_uniform(rng, 0.01..200.0)),
-                3 => Mishap::FileRots,
+            let injection = match kinds[rng.random_range(0..kinds.len())] {
+                0 => Injection::WorkerDies(device, Fault::Outside),
+                1 => Injection::WorkerDies(device, [Fault::Own, Fault::Memory][device / 80]),
+                2 => Injection::WorkerFreezes(device, log_uniform(rng, 0.01..200.0)),
+                3 => Injection::FileRots,
 
-                _ => Mishap::JobCrashes {
+                _ => Injection::JobCrashes {
                     failed_restarts: rng.random_range(0..3),
                     has_late_writers: rng.random(),
                 },
             };
-            (time_s, mishap)
+            (time_s, injection)
         });
         Self {
-            mishaps: mishaps.collect(),
+            injections: injections.collect(),
             poison: rng.random_bool(0.1).then(|| rng.random_range(0..units)),
             broken_device: rng.random_bool(0.1).then_some(1),
             memory_units: rng.random_bool(0.05).then_some(units / 30),

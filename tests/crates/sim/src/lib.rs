@@ -6,10 +6,11 @@
 pub mod campaign;
 mod disk;
 mod faults;
+mod random;
 mod scenario;
 mod simulation;
 mod worker;
 
-pub use faults::{Faults, Mishap};
+pub use faults::{Faults, Injection};
 pub use scenario::{Device, Scenario};
 pub use simulation::Round;

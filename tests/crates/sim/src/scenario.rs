@@ -6,8 +6,8 @@ use hetrun_core::{Fault, Schedule, Supervision, Work};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::simulation::{Round, Simulation};
-use crate::{Faults, Mishap};
+use crate::random::log_uniform;
+use crate::{Faults, Injection};
 
 /// A simulated device.
 #[derive(Clone, Debug)]
@@ -177,16 +177,16 @@ impl Scenario {
         let units = devices.iter().map(|device| device.units_in(0.0..length_s)).sum::<f64>() as u64;
         // They go on for as long as any job that is worth measuring.
         let failures = failure_interval_s.map_or(0, |every_s| (2.0 * length_s / every_s) as usize);
-        let mishaps = (1..=failures).map(|number| {
+        let injections = (1..=failures).map(|number| {
             let (device, fault) =
                 (rng.random_range(0..count), [Fault::Own, Fault::Outside][number % 2]);
-            (2.0 * length_s * number as f64 / failures as f64, Mishap::WorkerDies(device, fault))
+            (2.0 * length_s * number as f64 / failures as f64, Injection::WorkerDies(device, fault))
         });
         Self {
             seed,
             delay_max_s: 0.008,
             supervision: Supervision::default(),
-            faults: Faults { mishaps: mishaps.collect(), ..Faults::default() },
+            faults: Faults { injections: injections.collect(), ..Faults::default() },
             ..Self::new(units, devices)
         }
     }
@@ -230,18 +230,4 @@ impl Scenario {
             pass_units: 1,
         }
     }
-
-    /// Runs the job, and returns what happened in each round.
-    pub fn run(&self) -> Vec<Round> {
-        let mut simulation = Simulation::new(self);
-        let mut rounds: Vec<Round> = Vec::new();
-        while rounds.len() < self.rounds && rounds.iter().all(|round| round.poison.is_none()) {
-            rounds.push(simulation.run_round());
-        }
-        rounds
-    }
-}
-
-pub(crate) fn log_uniform(rng: &mut SmallRng, range: Range<f64>) -> f64 {
-    rng.random_range(range.start.ln()..range.end.ln()).exp()
 }

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 
 use crate::disk::{Disk, File, Sum};
 use crate::worker::Worker;
-use crate::{Mishap, Scenario};
+use crate::{Injection, Scenario};
 
 /// A round that takes more events than this for each device does not end.
 const EVENTS_PER_DEVICE_MAX: usize = 2_000_000;
@@ -50,6 +50,18 @@ pub struct Round {
     pub poison: Option<u64>,
 }
 
+impl Scenario {
+    /// Runs the job, and returns what happened in each round.
+    pub fn run(&self) -> Vec<Round> {
+        let mut simulation = Simulation::new(self);
+        let mut rounds: Vec<Round> = Vec::new();
+        while rounds.len() < self.rounds && rounds.iter().all(|round| round.poison.is_none()) {
+            rounds.push(simulation.run_round());
+        }
+        rounds
+    }
+}
+
 enum Event {
     ReachesMaster(Box<ToMaster>),
     /// The master has got round to a message.
@@ -71,7 +83,7 @@ enum Event {
         generation: u64,
         name: u64,
     },
-    Strikes(Mishap),
+    Strikes(Injection),
 }
 
 /// Events come in order of time, then of creation. Times are never negative, so their bits sort.
@@ -94,7 +106,7 @@ struct Rank {
     downward_s: f64,
 }
 
-pub(crate) struct Simulation<'a> {
+struct Simulation<'a> {
     scenario: &'a Scenario,
     rng: SmallRng,
     now_s: f64,
@@ -114,7 +126,7 @@ pub(crate) struct Simulation<'a> {
 }
 
 impl<'a> Simulation<'a> {
-    pub(crate) fn new(scenario: &'a Scenario) -> Self {
+    fn new(scenario: &'a Scenario) -> Self {
         let mut simulation = Self {
             scenario,
             rng: SmallRng::seed_from_u64(scenario.seed),
@@ -131,8 +143,8 @@ impl<'a> Simulation<'a> {
             durable: Vec::new(),
             record: Round::default(),
         };
-        for (time_s, mishap) in &scenario.faults.mishaps {
-            simulation.post(*time_s, 0, Event::Strikes(*mishap));
+        for (time_s, injection) in &scenario.faults.injections {
+            simulation.post(*time_s, 0, Event::Strikes(*injection));
         }
         if scenario.message_s > 0.0 {
             simulation.post(BEAT_INTERVAL_S, 0, Event::Beats);
@@ -140,7 +152,7 @@ impl<'a> Simulation<'a> {
         simulation
     }
 
-    pub(crate) fn run_round(&mut self) -> Round {
+    fn run_round(&mut self) -> Round {
         let Scenario { devices, units, .. } = self.scenario;
         let zeros = || vec![0; devices.len()];
         let (chunks, partials, failures) = (zeros(), zeros(), zeros());
@@ -196,7 +208,7 @@ impl<'a> Simulation<'a> {
             }
             Some(verdict) => {
                 // An innocent unit can be blamed only if chance struck it again and again.
-                let strikes = self.scenario.faults.mishaps.iter().filter(|m| m.0 <= self.now_s);
+                let strikes = self.scenario.faults.injections.iter().filter(|m| m.0 <= self.now_s);
                 let is_fair = matches!(verdict, Verdict::NoDeviceLeft(_)) || strikes.count() >= 2;
                 assert!(is_fair, "{verdict:?} is unfounded");
                 self.record.give_ups += 1;
@@ -317,7 +329,7 @@ impl<'a> Simulation<'a> {
                 self.post(now_s + BEAT_INTERVAL_S, 0, Event::Beats);
                 return;
             }
-            Event::Strikes(mishap) => return self.strike(mishap),
+            Event::Strikes(injection) => return self.strike(injection),
             Event::Saved { generation, file, replaces } => {
                 return self.land(generation, *file, replaces);
             }
@@ -347,10 +359,10 @@ impl<'a> Simulation<'a> {
         self.carry_out_actions(device);
     }
 
-    fn strike(&mut self, mishap: Mishap) {
+    fn strike(&mut self, injection: Injection) {
         let count = self.ranks.len();
-        match mishap {
-            Mishap::WorkerDies(device, fault) => {
+        match injection {
+            Injection::WorkerDies(device, fault) => {
                 let (device, arrival_s) = (device % count, self.arrival_s(0.0));
                 self.post(
                     arrival_s,
@@ -360,21 +372,21 @@ impl<'a> Simulation<'a> {
                 self.kill(device, fault);
                 self.carry_out_actions(device);
             }
-            Mishap::WorkerFreezes(device, time_s) => {
+            Injection::WorkerFreezes(device, time_s) => {
                 self.ranks[device % count].worker.freeze(self.now_s, time_s);
                 self.carry_out_actions(device % count);
             }
-            Mishap::WorkerIsRenewed(device, most_units, at_once) => {
+            Injection::WorkerIsRenewed(device, most_units, at_once) => {
                 let agent = &mut self.ranks[device % count].agent;
                 agent.limit_orders(Some(most_units));
                 agent.renew_worker(self.now_s, at_once);
                 self.carry_out_actions(device % count);
             }
-            Mishap::JobCrashes { failed_restarts, has_late_writers } => {
+            Injection::JobCrashes { failed_restarts, has_late_writers } => {
                 let count = self.rng.random_range(1..=self.scenario.devices.len());
                 self.crash(failed_restarts, has_late_writers, count);
             }
-            Mishap::FileRots => self.disk.rot(self.rng.random_range(0..1000)),
+            Injection::FileRots => self.disk.rot(self.rng.random_range(0..1000)),
         }
     }
 

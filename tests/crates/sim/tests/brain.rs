@@ -3,18 +3,19 @@
 use hetrun_core::Schedule;
 use hetrun_sim::Scenario;
 use hetrun_sim::campaign::{
-    Fate, Spread, Strategy, follow_deadline, quantile, submit_all, workload,
+    Outcome, Spread, Strategy, follow_deadline, quantile, submit_all, workload,
 };
 
 #[test]
 fn the_brain_is_near_the_oracle_and_loses_no_job() {
     let jobs = workload(0, 1000, Spread::Uniform);
     let judge = |strategy| {
-        let fates = submit_all(&jobs, strategy);
-        let ratios = || fates.iter().zip(&jobs).map(|(fate, job)| fate.time_s / job.oracle_s());
+        let outcomes = submit_all(&jobs, strategy);
+        let ratios =
+            || outcomes.iter().zip(&jobs).map(|(outcome, job)| outcome.time_s / job.oracle_s());
         assert!(quantile(ratios(), 0.0) >= 1.0, "{strategy:?} has beaten the oracle");
-        let is_lost = |fate: &&Fate| fate.is_lost_to_walltime || fate.is_lost_to_memory;
-        (quantile(ratios(), 0.5), fates.iter().filter(is_lost).count())
+        let is_lost = |outcome: &&Outcome| outcome.is_lost_to_walltime || outcome.is_lost_to_memory;
+        (quantile(ratios(), 0.5), outcomes.iter().filter(is_lost).count())
     };
     let (median, lost) = judge(Strategy::Brain);
     assert!(median <= 1.1 && lost == 0, "{median} {lost}");
@@ -24,10 +25,9 @@ fn the_brain_is_near_the_oracle_and_loses_no_job() {
 
 #[test]
 fn the_scaler_meets_deadlines_with_few_changes() {
-    let journeys: Vec<_> =
-        workload(1, 200, Spread::LogUniform).iter().map(follow_deadline).collect();
-    assert!(quantile(journeys.iter().map(|journey| journey.time_part), 0.98) <= 1.0);
-    assert!(quantile(journeys.iter().map(|journey| journey.changes.len() as f64), 0.9) <= 6.0);
+    let runs: Vec<_> = workload(1, 200, Spread::LogUniform).iter().map(follow_deadline).collect();
+    assert!(quantile(runs.iter().map(|run| run.time_part), 0.98) <= 1.0);
+    assert!(quantile(runs.iter().map(|run| run.changes.len() as f64), 0.9) <= 6.0);
 }
 
 #[test]

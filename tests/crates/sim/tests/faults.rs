@@ -1,7 +1,7 @@
 //! What the master, the agents and the recovery must survive, on simulated devices.
 
 use hetrun_core::{Fault, Schedule, Supervision};
-use hetrun_sim::{Device, Faults, Mishap, Round, Scenario};
+use hetrun_sim::{Device, Faults, Injection, Round, Scenario};
 
 /// Ten seconds of work for so many equal devices.
 fn job(devices: usize, faults: Faults) -> Scenario {
@@ -11,8 +11,8 @@ fn job(devices: usize, faults: Faults) -> Scenario {
     }
 }
 
-fn mishaps(list: &[(f64, Mishap)]) -> Faults {
-    Faults { mishaps: list.into(), ..Faults::default() }
+fn injections(list: &[(f64, Injection)]) -> Faults {
+    Faults { injections: list.into(), ..Faults::default() }
 }
 
 fn first_round(scenario: Scenario) -> Round {
@@ -22,12 +22,12 @@ fn first_round(scenario: Scenario) -> Round {
 #[test]
 fn workers_that_are_renewed_amid_faults_count_each_unit_once() {
     for mut scenario in Scenario::seeds(0..1000).map(Scenario::random_with_faults) {
-        let renew = |(turn, (time_s, _)): (usize, &(f64, Mishap))| {
+        let renew = |(turn, (time_s, _)): (usize, &(f64, Injection))| {
             let most_units = scenario.units / (3 + 7 * turn as u64);
-            (0.999 * time_s, Mishap::WorkerIsRenewed(turn / 2, most_units, turn % 3 == 0))
+            (0.999 * time_s, Injection::WorkerIsRenewed(turn / 2, most_units, turn % 3 == 0))
         };
-        let renewals: Vec<_> = scenario.faults.mishaps.iter().enumerate().map(renew).collect();
-        scenario.faults.mishaps.extend(renewals);
+        let renewals: Vec<_> = scenario.faults.injections.iter().enumerate().map(renew).collect();
+        scenario.faults.injections.extend(renewals);
         assert_eq!(scenario.run().last().unwrap().poison, scenario.faults.poison);
     }
 }
@@ -35,11 +35,11 @@ fn workers_that_are_renewed_amid_faults_count_each_unit_once() {
 #[test]
 fn a_renewal_loses_no_work_and_uses_no_restart() {
     let renewals: Vec<_> =
-        (1..10).map(|s| (s.into(), Mishap::WorkerIsRenewed(0, 100, false))).collect();
+        (1..10).map(|s| (s.into(), Injection::WorkerIsRenewed(0, 100, false))).collect();
     // Like a GPU, it would otherwise keep its partial for 5 s.
     let devices = vec![Device { hand_over_s: 0.1, ..Device::steady(1e3) }];
     let supervision = Supervision { max_restarts: 0, ..Supervision::default() };
-    let round = first_round(Scenario { devices, supervision, ..job(1, mishaps(&renewals)) });
+    let round = first_round(Scenario { devices, supervision, ..job(1, injections(&renewals)) });
     assert_eq!((round.failures[0], round.give_ups, round.partials[0]), (0, 0, 10));
     assert!(round.time_s < 10.0 + 10.0 * 0.1 + 0.1 && round.chunks[0] >= 100, "{round:?}");
 }
@@ -76,7 +76,7 @@ fn random_fault_histories_count_each_unit_once_and_end() {
 #[test]
 fn a_killed_worker_costs_one_chunk() {
     for schedule in [Schedule::Dynamic, Schedule::Static { weights: vec![1.0; 2] }] {
-        let scenario = job(2, mishaps(&[(4.0, Mishap::WorkerDies(1, Fault::Outside))]));
+        let scenario = job(2, injections(&[(4.0, Injection::WorkerDies(1, Fault::Outside))]));
         let round = first_round(Scenario { schedule, ..scenario });
         assert!(round.time_s < 10.35 && round.units[1].abs_diff(10_000) < 200, "{round:?}");
     }
@@ -84,7 +84,7 @@ fn a_killed_worker_costs_one_chunk() {
 
 #[test]
 fn a_frozen_worker_never_holds_up_the_end() {
-    let frozen = |at_s| job(3, mishaps(&[(at_s, Mishap::WorkerFreezes(0, 1e6))]));
+    let frozen = |at_s| job(3, injections(&[(at_s, Injection::WorkerFreezes(0, 1e6))]));
     let round = first_round(frozen(9.8));
     assert!(round.recalls == 1 && round.time_s < 10.6, "{round:?}");
     let schedule = Schedule::Static { weights: vec![1.0; 3] };
@@ -103,7 +103,7 @@ fn a_device_that_slows_to_a_crawl_has_its_last_chunk_recalled() {
 /// The recall is granted to another device, the round ends, and only then does the worker reply.
 #[test]
 fn a_partial_from_an_earlier_round_is_dropped() {
-    let scenario = job(2, mishaps(&[(9.9, Mishap::WorkerFreezes(0, 3.0))]));
+    let scenario = job(2, injections(&[(9.9, Injection::WorkerFreezes(0, 3.0))]));
     let rounds = Scenario { rounds: 2, ..scenario }.run();
     assert!(rounds[1].late_replies == 1 && rounds[1].units[0] > 5000, "{rounds:?}");
 }
@@ -113,7 +113,7 @@ fn a_long_chunk_is_not_a_hang_but_a_stall_is() {
     let supervision = Supervision { stall_timeout_s: Some(1.0), ..Supervision::default() };
     let one_chunk = |faults| Scenario { supervision, step_units: 10_000, ..job(1, faults) };
     assert_eq!(first_round(one_chunk(Faults::default())).failures, [0]);
-    let round = first_round(one_chunk(mishaps(&[(2.0, Mishap::WorkerFreezes(0, 1e6))])));
+    let round = first_round(one_chunk(injections(&[(2.0, Injection::WorkerFreezes(0, 1e6))])));
     assert!(round.failures == [1] && round.time_s < 13.3, "{round:?}");
 }
 

@@ -1,7 +1,7 @@
 //! One master, whose messages take time, and very many devices.
 
 use hetrun_core::Fault;
-use hetrun_sim::{Device, Faults, Mishap, Round, Scenario};
+use hetrun_sim::{Device, Faults, Injection, Round, Scenario};
 
 /// Above what `bench/run.sh scale` measures.
 const MESSAGE_S: f64 = 2e-5;
@@ -34,8 +34,8 @@ fn a_chunk_that_a_fast_worker_died_of_does_not_go_whole_to_a_slow_one() {
     let mut devices = vec![Device::steady(1e3); 200];
     devices[199] = Device::steady(1e5);
     for failure_s in [9.5, 9.6, 9.7, 9.8] {
-        let mishaps = vec![(failure_s, Mishap::WorkerDies(199, Fault::Own))];
-        let faults = Faults { mishaps, ..Faults::default() };
+        let injections = vec![(failure_s, Injection::WorkerDies(199, Fault::Own))];
+        let faults = Faults { injections, ..Faults::default() };
         let round = run(Scenario { faults, ..Scenario::new(2_990_000, devices.clone()) });
         assert!(round.time_s < 10.5 && round.recalls == 0, "{} s", round.time_s);
     }

@@ -32,7 +32,7 @@ pub enum Strategy {
 
 /// What became of a job.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Fate {
+pub struct Outcome {
     /// From its first start, or its probe's, to its end.
     pub time_s: f64,
     /// The same, had its requests been enough.
@@ -56,7 +56,7 @@ struct Request {
 }
 
 /// Runs the jobs one after the other, beginning with no history.
-pub fn submit_all(jobs: &[Job], strategy: Strategy) -> Vec<Fate> {
+pub fn submit_all(jobs: &[Job], strategy: Strategy) -> Vec<Outcome> {
     let mut histories = vec![Vec::new(); APPS];
     let submit = |job: &Job| {
         let history = &mut histories[job.app];
@@ -65,16 +65,16 @@ pub fn submit_all(jobs: &[Job], strategy: Strategy) -> Vec<Fate> {
             Strategy::Brain => plan(job, history),
             _ => (guess(job, compute_s), 0.0),
         };
-        let fate = match strategy {
+        let outcome = match strategy {
             Strategy::Static | Strategy::Dynamic => retry_by_hand(job, request, compute_s),
             Strategy::Rescue | Strategy::Brain => resubmit(job, request, history),
         };
-        Fate {
-            time_s: probe_s + fate.time_s,
+        Outcome {
+            time_s: probe_s + outcome.time_s,
             unhindered_s: probe_s + job.fixed_s() + compute_s,
             time_asked: request.walltime_s / job.oracle_s(),
             memory_asked: request.memory_bytes / job.memory_bytes,
-            ..fate
+            ..outcome
         }
     };
     jobs.iter().map(submit).collect()
@@ -126,34 +126,34 @@ fn record(job: &Job, nodes: usize, span_s: std::ops::Range<f64>, is_done: bool) 
     }
 }
 
-fn retry_by_hand(job: &Job, mut request: Request, compute_s: f64) -> Fate {
-    let (mut fate, whole_s) = (Fate::default(), job.fixed_s() + compute_s);
+fn retry_by_hand(job: &Job, mut request: Request, compute_s: f64) -> Outcome {
+    let (mut outcome, whole_s) = (Outcome::default(), job.fixed_s() + compute_s);
     loop {
         if request.memory_bytes < job.memory_bytes {
-            fate.time_s += job.start_s(job.nodes());
-            (fate.is_lost_to_memory, request.memory_bytes) = (true, 2.0 * request.memory_bytes);
+            outcome.time_s += job.start_s(job.nodes());
+            (outcome.is_lost_to_memory, request.memory_bytes) = (true, 2.0 * request.memory_bytes);
         } else if request.walltime_s < whole_s {
-            fate.time_s += request.walltime_s;
-            (fate.is_lost_to_walltime, request.walltime_s) = (true, 2.0 * request.walltime_s);
+            outcome.time_s += request.walltime_s;
+            (outcome.is_lost_to_walltime, request.walltime_s) = (true, 2.0 * request.walltime_s);
         } else {
-            return Fate { time_s: fate.time_s + whole_s, ..fate };
+            return Outcome { time_s: outcome.time_s + whole_s, ..outcome };
         }
-        fate.time_s += QUEUE_S;
-        fate.resubmissions += 1;
+        outcome.time_s += QUEUE_S;
+        outcome.resubmissions += 1;
     }
 }
 
-fn resubmit(job: &Job, mut request: Request, history: &mut Vec<Sample>) -> Fate {
-    let (nodes, mut fate) = (job.nodes(), Fate::default());
+fn resubmit(job: &Job, mut request: Request, history: &mut Vec<Sample>) -> Outcome {
+    let (nodes, mut outcome) = (job.nodes(), Outcome::default());
     let devices = || job.units().map(|unit| &unit.real);
     // The devices' clock runs only while the job computes.
     let (mut clock_s, end_s) = (0.0, finish_together_s(devices(), 0.0, 1.0));
     loop {
-        fate.time_s += job.start_s(nodes);
+        outcome.time_s += job.start_s(nodes);
         if request.memory_bytes < job.memory_bytes {
-            fate.time_s += job.start_s(nodes);
+            outcome.time_s += job.start_s(nodes);
             request.memory_bytes = ask_guard(job, request.memory_bytes);
-            fate.is_lost_to_memory |= fate.resubmissions >= RESUBMISSIONS_MAX;
+            outcome.is_lost_to_memory |= outcome.resubmissions >= RESUBMISSIONS_MAX;
         } else {
             // As `Deadline` in the runtime, which reckons with a disk ten times slower than this one.
             let saving_s = 10.0 * job.write_s() * job.allocation.devices() as f64 * nodes as f64;
@@ -167,17 +167,19 @@ fn resubmit(job: &Job, mut request: Request, history: &mut Vec<Sample>) -> Fate 
             }
             let ending_s = job.write_s() + if is_done { job.reduce_s(nodes) } else { 1.0 };
             let took_s = until_s - clock_s + job.scheduling_s + ending_s;
-            (fate.time_s, clock_s) = (fate.time_s + took_s, until_s);
+            (outcome.time_s, clock_s) = (outcome.time_s + took_s, until_s);
             let is_killed = job.start_s(nodes) + took_s > request.walltime_s;
-            let gives_up = !is_done && (span_s == 0.0 || fate.resubmissions >= RESUBMISSIONS_MAX);
+            let gives_up =
+                !is_done && (span_s == 0.0 || outcome.resubmissions >= RESUBMISSIONS_MAX);
             if is_killed || gives_up {
-                (fate.is_lost_to_walltime, request.walltime_s) = (true, 2.0 * request.walltime_s);
+                (outcome.is_lost_to_walltime, request.walltime_s) =
+                    (true, 2.0 * request.walltime_s);
             } else if is_done {
-                return fate;
+                return outcome;
             }
         }
-        fate.time_s += QUEUE_S;
-        fate.resubmissions += 1;
+        outcome.time_s += QUEUE_S;
+        outcome.resubmissions += 1;
     }
 }
 

@@ -8,8 +8,8 @@ mod batch;
 mod pool;
 mod workload;
 
-pub use batch::{Fate, Strategy, submit_all};
-pub use pool::{Journey, follow_deadline};
+pub use batch::{Outcome, Strategy, submit_all};
+pub use pool::{PoolRun, follow_deadline};
 pub use workload::{Job, Spread, workload};
 
 /// The value that this `part` of `values` does not exceed.

@@ -11,7 +11,7 @@ const RATE_SIGMA: f64 = 0.1;
 
 /// What became of a job with a deadline.
 #[derive(Clone, Debug, Default)]
-pub struct Journey {
+pub struct PoolRun {
     /// When it ended, as a part of the deadline.
     pub time_part: f64,
     /// The time of all the nodes that it held, over its work.
@@ -22,7 +22,7 @@ pub struct Journey {
 
 /// Gives the job a quarter and a minute more than the oracle takes on the nodes that its user would
 /// ask for. The real scaler begins on one node, and knows only what the master measures.
-pub fn follow_deadline(job: &Job) -> Journey {
+pub fn follow_deadline(job: &Job) -> PoolRun {
     let deadline_s = 1.25 * job.oracle_s() + 60.0;
     let step_s = (deadline_s / 400.0).max(0.5);
     let rng = &mut SmallRng::seed_from_u64(job.seed);
@@ -52,7 +52,7 @@ pub fn follow_deadline(job: &Job) -> Journey {
                 let last_s =
                     (step_s * left / all).max(0.0) + job.reduce_s(nodes.len()) + job.write_s();
                 let node_time = (node_s + last_s * nodes.len() as f64) / job.work_s;
-                return Journey { time_part: (now_s + last_s) / deadline_s, node_time, changes };
+                return PoolRun { time_part: (now_s + last_s) / deadline_s, node_time, changes };
             }
             (now_s, node_s) = (now_s + step_s, node_s + step_s * nodes.len() as f64);
             (pace.rounds_done, pace.time_s) = (pace.rounds_done + all, pace.time_s + step_s);

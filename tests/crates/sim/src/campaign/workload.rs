@@ -7,7 +7,7 @@ use hetrun_core::brain::{Allocation, Size};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::scenario::log_uniform;
+use crate::random::log_uniform;
 use crate::{Device, Scenario};
 
 pub(super) const NODES_MAX: usize = 64;

@@ -13,12 +13,12 @@ const SLOWED_PART: f64 = 0.6;
 
 /// Work and time, with old samples fading away.
 #[derive(Clone, Copy, Debug, Default)]
-struct Fading {
+struct DecayingSums {
     units: f64,
     time_s: f64,
 }
 
-impl Fading {
+impl DecayingSums {
     fn record(&mut self, units: f64, time_s: f64, memory_s: f64) {
         let kept = (-time_s / memory_s).exp();
         self.units = self.units * kept + units;
@@ -33,13 +33,13 @@ impl Fading {
 
 /// A device's units per second.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Meter {
-    usual: Fading,
-    recent: Fading,
+pub struct RateEstimator {
+    usual: DecayingSums,
+    recent: DecayingSums,
     latest_rate: f64,
 }
 
-impl Meter {
+impl RateEstimator {
     /// Records that `units` were computed in `time_s`.
     pub fn record(&mut self, units: f64, time_s: f64) {
         self.usual.record(units, time_s, MEMORY_S);
@@ -75,11 +75,11 @@ mod tests {
 
     #[test]
     fn follows_a_device_that_drops_to_a_quarter() {
-        let mut meter = Meter::default();
-        assert_eq!(meter.rate(), None);
-        (0..100).for_each(|_| meter.record(40.0, 0.1));
-        assert!((meter.rate().unwrap() - 400.0).abs() < 1e-6);
-        (0..20).for_each(|_| meter.record(10.0, 0.1));
-        assert!((meter.rate().unwrap() - 100.0).abs() < 6.0);
+        let mut estimator = RateEstimator::default();
+        assert_eq!(estimator.rate(), None);
+        (0..100).for_each(|_| estimator.record(40.0, 0.1));
+        assert!((estimator.rate().unwrap() - 400.0).abs() < 1e-6);
+        (0..20).for_each(|_| estimator.record(10.0, 0.1));
+        assert!((estimator.rate().unwrap() - 100.0).abs() < 6.0);
     }
 }
