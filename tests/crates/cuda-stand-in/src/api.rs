@@ -12,7 +12,7 @@ use crate::cubin;
 use crate::driver::{CURRENT, Call, Driver};
 use crate::ptx::Launch;
 use crate::settings::{FaultKind, Settings};
-use crate::status::{self, Outcome, Status};
+use crate::status::{self, Outcome, Status, check};
 use crate::streams::DEFAULT;
 
 static DRIVER: OnceLock<Outcome<Mutex<Driver>>> = OnceLock::new();
@@ -21,10 +21,6 @@ pub type Out<'a, T> = Option<&'a mut T>;
 
 pub fn put<T>(out: Out<T>, value: T) -> Outcome {
     out.map(|out| *out = value).ok_or(Status::InvalidValue)
-}
-
-pub fn check(is_valid: bool) -> Outcome {
-    if is_valid { Ok(()) } else { Err(Status::InvalidValue) }
 }
 
 fn with_driver(body: impl FnOnce(&mut Driver) -> Outcome) -> Outcome {
@@ -184,15 +180,15 @@ export! {
     }
     fn cuMemcpyHtoDAsync_v2(device: u64, host: usize, bytes: usize, stream: usize) {
         let work = Work::Upload { device, host, bytes };
-        transfer("cuMemcpyHtoDAsync", stream, (device, Some(host), bytes), work)
+        transfer("cuMemcpyHtoDAsync", stream, device, Some(host), bytes, work)
     }
     fn cuMemcpyDtoHAsync_v2(host: usize, device: u64, bytes: usize, stream: usize) {
         let work = Work::Download { device, host, bytes };
-        transfer("cuMemcpyDtoHAsync", stream, (device, Some(host), bytes), work)
+        transfer("cuMemcpyDtoHAsync", stream, device, Some(host), bytes, work)
     }
     fn cuMemsetD8Async(device: u64, value: u8, bytes: usize, stream: usize) {
         let work = Work::Fill { device, value, bytes };
-        transfer("cuMemsetD8Async", stream, (device, None, bytes), work)
+        transfer("cuMemsetD8Async", stream, device, None, bytes, work)
     }
     fn cuMemcpyHtoD_v2(device: u64, host: *const u8, bytes: usize) {
         check(!host.is_null())?;
@@ -206,8 +202,14 @@ export! {
     }
 }
 
-fn transfer(name: &str, stream: usize, ranges: (u64, Option<usize>, usize), work: Work) -> Outcome {
-    let (device, host, bytes) = ranges;
+fn transfer(
+    name: &str,
+    stream: usize,
+    device: u64,
+    host: Option<usize>,
+    bytes: usize,
+    work: Work,
+) -> Outcome {
     in_context(|call| {
         if bytes == 0 {
             return Ok(());

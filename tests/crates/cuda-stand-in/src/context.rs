@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use crate::cublas::Product;
+use crate::gemm::Product;
 use crate::memory::{self, Memory};
 use crate::ptx::{self, Kernel, Launch};
 use crate::settings::Settings;

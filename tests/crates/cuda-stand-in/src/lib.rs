@@ -6,6 +6,7 @@ mod context;
 mod cubin;
 mod cublas;
 mod driver;
+mod gemm;
 mod log;
 mod memory;
 mod ptx;

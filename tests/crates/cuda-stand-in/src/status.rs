@@ -48,3 +48,7 @@ impl Status {
         self
     }
 }
+
+pub fn check(is_valid: bool) -> Outcome {
+    if is_valid { Ok(()) } else { Err(Status::InvalidValue) }
+}

@@ -6,7 +6,8 @@ use hetrun_device::Api;
 use serde_json::Value;
 
 use crate::machine::Machine;
-use crate::{Outcome, inputs, offload};
+use crate::outcome::{Outcome, difference};
+use crate::{inputs, offload};
 
 const DEBYE: &str =
     "kernel debye.c --input few.csv --targets few.csv --outputs 9 --param Q_STEP=0.01 -o out.csv";
@@ -26,16 +27,6 @@ fn exact_jobs(machine: &Machine) -> [String; 3] {
 fn bytes_on(machine: &Machine, job: &str, devices: &str) -> Outcome<Vec<u8>> {
     machine.job(&format!("hetrun {job} --devices {devices}"))?;
     Ok(fs::read(machine.path("out.npy"))?)
-}
-
-/// The largest difference between `found` and `expected`, over the largest value.
-pub fn difference(found: &[f64], expected: &[f64], tolerance: f64) -> Outcome<String> {
-    let largest = expected.iter().fold(0.0, |most, value| value.abs().max(most));
-    let errors = found.iter().zip(expected).map(|(a, b)| (a - b).abs() / largest);
-    let worst =
-        errors.max_by(f64::total_cmp).filter(|_| found.len() == expected.len()).unwrap_or(f64::NAN);
-    let finding = format!("differs by {worst:.1e}");
-    if worst <= tolerance { Ok(finding) } else { Err(finding.into()) }
 }
 
 /// The values of a float32 `.npy` file as hetrun writes it.

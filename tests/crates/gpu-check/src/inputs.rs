@@ -6,8 +6,8 @@ use std::fs;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
-use crate::Outcome;
 use crate::machine::Machine;
+use crate::outcome::Outcome;
 
 /// Position and charge, in a cube of 80 Å, with the three decimals that a PQR file has.
 pub fn atoms(count: usize) -> Vec<[f64; 4]> {

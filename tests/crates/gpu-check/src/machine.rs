@@ -9,7 +9,7 @@ use hetrun_device::{Api, Gpu, Inventory, Scope};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 /// No command takes nearly this long.
 const TIMEOUT: Duration = Duration::from_secs(150);
@@ -61,9 +61,7 @@ impl Machine {
             .filter(|gpu| gpu.problem.is_some())
             .map(|gpu| format!("{gpu} is unusable"));
         let failed = unusable.chain(inventory.shortfall.clone()).collect();
-        let machine = Self { gpus, is_stand_in, folder: tempfile::tempdir()?, failed };
-        crate::inputs::write_all(&machine)?;
-        Ok(machine)
+        Ok(Self { gpus, is_stand_in, folder: tempfile::tempdir()?, failed })
     }
 
     /// The first GPU of each API. The others are taken to be like it.

@@ -10,14 +10,14 @@ mod conformance;
 mod inputs;
 mod machine;
 mod offload;
+mod outcome;
 mod peer;
 mod speed;
 
 use std::process::ExitCode;
 
 use self::machine::Machine;
-
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+use self::outcome::Outcome;
 
 type Part = fn(&mut Machine);
 
@@ -42,6 +42,7 @@ fn run(words: &[&str]) -> Outcome {
         .into());
     }
     let mut machine = Machine::find()?;
+    inputs::write_all(&machine)?;
     for (name, part) in PARTS.iter().filter(|part| words.is_empty() || words.contains(&part.0)) {
         println!("{name}");
         part(&mut machine);

@@ -8,9 +8,8 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
-use crate::Outcome;
-use crate::apps::difference;
 use crate::machine::Machine;
+use crate::outcome::{Outcome, difference};
 
 /// Each letter is one token.
 const LETTERS: std::ops::RangeInclusive<char> = 'a'..='z';

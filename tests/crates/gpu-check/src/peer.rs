@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 /// As in the source.
 pub const THREADS: usize = 128;

@@ -7,7 +7,8 @@ use hetrun_device::Api;
 use serde_json::Value;
 
 use crate::machine::Machine;
-use crate::{Outcome, apps, inputs, peer};
+use crate::outcome::Outcome;
+use crate::{apps, inputs, peer};
 
 const KT_PER_E: f64 = 560.459_322;
 /// Off every atom's position, so that no distance is zero.

@@ -2,30 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::module::{Function, Module};
-use super::syntax::{Cursor, Declaration, Type, split_list};
+use super::module::{Function, Module, Scope, Symbol};
+use super::syntax::{Cursor, Parsed, Type, split_list};
 use super::{
-    Action, Kernel, Label, Parsed, Register, SCRATCH, SPECIAL, Space, Step, VARIABLE_BITS, Variable,
+    Action, Kernel, Label, Register, SCRATCH, SPECIAL, Space, Step, VARIABLE_BITS, Variable,
 };
 
-/// An `id` is the place of the declaration, so all inlined copies of a function share storage.
-#[derive(Clone, Copy)]
-pub enum Symbol<'a> {
-    Register {
-        id: usize,
-    },
-    /// `%r<count>`, under the name `%r`.
-    Registers {
-        id: usize,
-        count: usize,
-    },
-    Address(u64),
-    /// Takes storage when it is first used.
-    Variable(Declaration<'a>),
-    Targets(&'a [&'a str]),
-}
-
-pub type Scope<'a> = HashMap<&'a str, Symbol<'a>>;
 pub type Operand<'a> = &'a [&'a str];
 
 struct Frame<'a> {

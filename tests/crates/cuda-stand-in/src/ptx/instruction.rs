@@ -1,10 +1,10 @@
 //! Turns one instruction into steps.
 
-use super::decode::{Decoder, END, Operand, Symbol};
-use super::syntax::{Kind, Modifiers, Type, split_list};
+use super::decode::{Decoder, END, Operand};
+use super::module::Symbol;
+use super::syntax::{Kind, Modifiers, Parsed, Type, split_list};
 use super::{
-    Access, Action, CARRY, Operation, Parsed, Register, SCRATCH, Space, WARP, float, integer,
-    lanewise,
+    Access, Action, CARRY, Operation, Register, SCRATCH, Space, WARP, float, integer, lanewise,
 };
 
 const UNKNOWN: &str = "unknown instruction";

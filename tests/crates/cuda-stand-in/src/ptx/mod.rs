@@ -5,6 +5,7 @@ mod decode;
 mod float;
 mod instruction;
 mod integer;
+mod load;
 mod machine;
 mod module;
 mod rounding;
@@ -12,7 +13,7 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
-pub use module::load;
+pub use load::load;
 
 use crate::settings::{GRID_MAX, SHARED_BYTES_MAX, Settings};
 use crate::status::{Outcome, Status};
@@ -24,7 +25,6 @@ type Lanes = [u64; WARP];
 /// An index into a warp's registers. Constants have registers too.
 type Register = usize;
 type Label = usize;
-type Parsed<T> = Result<T, String>;
 
 /// The first registers of every kernel, in the order in which the machine fills them.
 #[rustfmt::skip]

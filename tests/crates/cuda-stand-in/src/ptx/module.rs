@@ -2,12 +2,26 @@
 
 use std::collections::HashMap;
 
-use super::decode::{self, Scope, Symbol};
-use super::syntax::{self, Cursor, Declaration, Type};
-use super::{Kernel, Parsed};
-use crate::memory::Memory;
-use crate::settings::{SHARED_BYTES_MAX, Settings};
-use crate::status::{Outcome, Status};
+use super::syntax::{Cursor, Declaration, Parsed};
+
+/// An `id` is the place of the declaration, so all inlined copies of a function share storage.
+#[derive(Clone, Copy)]
+pub enum Symbol<'a> {
+    Register {
+        id: usize,
+    },
+    /// `%r<count>`, under the name `%r`.
+    Registers {
+        id: usize,
+        count: usize,
+    },
+    Address(u64),
+    /// Takes storage when it is first used.
+    Variable(Declaration<'a>),
+    Targets(&'a [&'a str]),
+}
+
+pub type Scope<'a> = HashMap<&'a str, Symbol<'a>>;
 
 pub struct Function<'a> {
     pub name: &'a str,
@@ -25,77 +39,12 @@ pub struct Module<'a> {
     pub functions: HashMap<&'a str, Function<'a>>,
     pub scope: Scope<'a>,
     /// Global and constant variables, each with the tokens of its initialiser.
-    data: Vec<(Declaration<'a>, &'a [&'a str])>,
-    cuda_major: i32,
-    capability: i32,
+    pub data: Vec<(Declaration<'a>, &'a [&'a str])>,
+    pub cuda_major: i32,
+    pub capability: i32,
 }
 
-/// The entries of a module, and the device memory that its variables took.
-pub fn load(
-    text: &str,
-    settings: &Settings,
-    memory: &mut Memory,
-) -> Outcome<(Vec<Kernel>, Vec<u64>)> {
-    let invalid = |cause| Status::InvalidPtx.because(cause);
-    let tokens = syntax::tokenize(text);
-    let mut module = parse(Cursor { tokens: &tokens, at: 0 }).map_err(invalid)?;
-
-    let (built, device) = (module.capability, settings.capability);
-    if built / 10 != device / 10 || built > device {
-        return Err(
-            Status::NoBinaryForGpu.because(format!("sm_{built} code on an sm_{device} device"))
-        );
-    }
-    if module.cuda_major > settings.driver_version / 1000 {
-        let cause =
-            format!("CUDA {} code on driver {}", module.cuda_major, settings.driver_version);
-        return Err(Status::InvalidImage.because(cause));
-    }
-
-    let mut allocations = Vec::new();
-    for (variable, values) in &module.data {
-        let bytes =
-            variable.bytes.ok_or_else(|| invalid(format!("{} has no size", variable.name)))?;
-        let address = memory.allocate(bytes)?;
-        allocations.push(address);
-        module.scope.insert(variable.name, Symbol::Address(address));
-        initialise(memory.range(address, bytes)?, variable.element, values, &module.scope)
-            .ok_or_else(|| invalid(format!("cannot initialise {}", variable.name)))?;
-    }
-    let mut kernels = Vec::new();
-    for entry in module.functions.values().filter(|function| function.is_entry) {
-        let mut kernel = decode::kernel(&module, entry).map_err(invalid)?;
-        if kernel.shared_bytes > SHARED_BYTES_MAX {
-            return Err(invalid(format!("{} uses too much shared memory", kernel.name)));
-        }
-        kernel.threads_max = entry.threads_max.unwrap_or(u32::MAX).min(settings.threads_max);
-        kernels.push(kernel);
-    }
-    Ok((kernels, allocations))
-}
-
-fn initialise(bytes: &mut [u8], element: Type, values: &[&str], scope: &Scope) -> Option<()> {
-    bytes.fill(0);
-    let values: Vec<&str> = values.iter().copied().filter(|token| !"={}".contains(token)).collect();
-    let mut places = bytes.chunks_exact_mut(element.bytes());
-    let address = |name| match scope.get(name)? {
-        Symbol::Address(address) => Some(*address),
-        _ => None,
-    };
-    for value in syntax::split_list(&values) {
-        let bits = element.literal(value).or_else(|| match *value {
-            ["generic", "(", name, ")"] | [name] => address(name),
-            ["generic", "(", name, ")", "+", offset] | [name, "+", offset] => {
-                Some(address(name)? + element.literal(&[offset])?)
-            }
-            _ => None,
-        })?;
-        places.next()?.copy_from_slice(&bits.to_le_bytes()[..element.bytes()]);
-    }
-    Some(())
-}
-
-fn parse(mut cursor: Cursor) -> Parsed<Module> {
+pub fn parse(mut cursor: Cursor) -> Parsed<Module> {
     let mut module = Module::default();
     let number = |text: &str| {
         let digits = text.split(|character: char| !character.is_ascii_digit()).next();

@@ -1,6 +1,7 @@
 //! Tokens, types, literals and declarations.
 
-use super::Parsed;
+/// What was parsed, or the cause that `CUDA_ERROR_INVALID_PTX` prints.
+pub type Parsed<T> = Result<T, String>;
 
 pub fn tokenize(text: &str) -> Vec<&str> {
     let is_word = |character: char| character.is_ascii_alphanumeric() || "_$%.".contains(character);

@@ -13,7 +13,7 @@ use hetrun_device::{
 };
 
 use self::probe::{POISON, Probe, Style};
-use crate::Outcome;
+use crate::outcome::Outcome;
 
 type Case = fn(&mut Subject) -> Outcome;
 

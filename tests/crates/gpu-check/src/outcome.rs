@@ -1,0 +1,13 @@
+//! The result of a check, and the comparison that most checks end with.
+
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// The largest difference between `found` and `expected`, over the largest value.
+pub fn difference(found: &[f64], expected: &[f64], tolerance: f64) -> Outcome<String> {
+    let largest = expected.iter().fold(0.0, |most, value| value.abs().max(most));
+    let errors = found.iter().zip(expected).map(|(a, b)| (a - b).abs() / largest);
+    let worst =
+        errors.max_by(f64::total_cmp).filter(|_| found.len() == expected.len()).unwrap_or(f64::NAN);
+    let finding = format!("differs by {worst:.1e}");
+    if worst <= tolerance { Ok(finding) } else { Err(finding.into()) }
+}
