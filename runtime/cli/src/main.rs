@@ -8,10 +8,11 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use hetrun::{
-    ExecOptions, LaunchOptions, PageOptions, PbsOptions, PlanOptions, RunOptions, Session,
-};
+use hetrun::{RunOptions, Session};
 use hetrun_kernels::{Coulomb, Ep, Gpt2, Kirchhoff, Kmeans, UserKernel};
+use hetrun_tools::{
+    self as tools, ExecOptions, LaunchOptions, PageOptions, PbsOptions, PlanOptions,
+};
 
 /// Makes every CPU core and GPU of a cluster work on one job
 #[derive(Parser)]
@@ -125,7 +126,7 @@ enum Command {
 const TOOLS: [&str; 7] = ["launch", "pbs", "history", "report", "completions", "man", "help"];
 
 fn main() -> ExitCode {
-    hetrun::main_with_tools(&TOOLS, dispatch)
+    tools::main_with_tools(&TOOLS, dispatch)
 }
 
 fn dispatch(Checked(Arguments { command, options }): Checked, session: Session) -> ExitCode {
@@ -136,16 +137,18 @@ fn dispatch(Checked(Arguments { command, options }): Checked, session: Session) 
         Command::Kernel(app) => session.run(&app, &options),
         Command::Kirchhoff(app) => session.run(&app, &options),
         Command::Kmeans(app) => session.run(&app, &options),
-        Command::Devices { json } => session.list_devices(&options, json),
-        Command::Exec(exec) => session.exec(&exec, &options),
+        Command::Devices { json } => tools::list_devices(session, &options, json),
+        Command::Exec(exec) => tools::exec(session, &exec, &options),
         Command::Launch { launch, job } => launch_job(session, &launch, job),
         Command::Plan { wishes, job } => plan_job(session, wishes, job),
         Command::Pbs { pbs, job } => submit_job(session, &pbs, job),
-        Command::History { json } => session.list_history(&options, json),
-        Command::Report(page) => session.draw(&page, &options),
-        Command::Completions { shell } => session
-            .print(&manual::completions(shell, run_options::remove_ignored(Arguments::command()))),
-        Command::Man => session.print(&manual::page(Arguments::command())),
+        Command::History { json } => tools::list_history(session, &options, json),
+        Command::Report(page) => tools::draw(session, &page, &options),
+        Command::Completions { shell } => tools::print(
+            session,
+            &manual::completions(shell, run_options::remove_ignored(Arguments::command())),
+        ),
+        Command::Man => tools::print(session, &manual::page(Arguments::command())),
     }
 }
 
@@ -154,7 +157,7 @@ fn plan_job(session: Session, wishes: PlanOptions, job: Vec<OsString>) -> ExitCo
         Ok(Checked(Arguments { command: Command::Plan { .. }, .. })) => {
             session.explain(&mistake("plan takes an app"))
         }
-        Ok(parsed) => dispatch(parsed, session.planning(wishes)),
+        Ok(parsed) => dispatch(parsed, tools::planning(session, wishes)),
         Err(error) => session.explain(&error),
     }
 }
@@ -165,7 +168,7 @@ fn launch_job(session: Session, launch: &LaunchOptions, job: Vec<OsString>) -> E
         Ok((app, _)) if launch.has_deadline() && app == "exec" => {
             session.explain(&mistake("--deadline needs an app: exec cannot tell how much is done"))
         }
-        Ok((app, options)) => session.launch(launch, (&app, &job), &options),
+        Ok((app, options)) => tools::launch(session, launch, &app, &job, &options),
         Err(error) => session.explain(&error),
     }
 }
@@ -176,7 +179,7 @@ fn submit_job(session: Session, pbs: &PbsOptions, job: Vec<OsString>) -> ExitCod
     own.retain(|word| !word.as_encoded_bytes().starts_with(b"--walltime="));
     let job = [own, job].concat();
     match check_job("pbs", &job) {
-        Ok((app, options)) => session.pbs(pbs, (&app, &job), &options),
+        Ok((app, options)) => tools::pbs(session, pbs, &app, &job, &options),
         Err(error) => session.explain(&error),
     }
 }

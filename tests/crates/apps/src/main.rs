@@ -12,7 +12,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
-use hetrun::{App, Error, Job, Kernel, LaunchOptions, RunOptions, Tile};
+use hetrun::{App, Error, Job, Kernel, RunOptions, Tile};
+use hetrun_tools::LaunchOptions;
 use serde_json::{Value, json};
 
 const PERIOD: usize = 1 << 16;
@@ -201,7 +202,7 @@ fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == "launch") {
         return hetrun::main(|Launch { launch, job, .. }, session| {
             let app = Triangle::parse_from([OsString::new()].iter().chain(&job));
-            session.launch(&launch, (Triangle::NAME, &job), &app.options)
+            hetrun_tools::launch(session, &launch, Triangle::NAME, &job, &app.options)
         });
     }
     hetrun::main(|app: Triangle, session| session.run(&app, &app.options))

@@ -1,0 +1,9 @@
+//! The nodes and devices that a job has, as its ranks and its batch system report them.
+
+pub mod batch;
+pub mod hello;
+pub mod host_file;
+pub mod placement;
+pub mod remarks;
+pub mod survey;
+pub mod views;

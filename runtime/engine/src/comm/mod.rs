@@ -1,0 +1,11 @@
+//! MPI, and the launcher that started it. Nothing here knows what the messages say.
+
+pub mod backoff;
+pub mod collectives;
+pub mod heartbeat;
+pub mod implementation;
+pub mod launcher;
+pub mod leave;
+pub mod link;
+pub mod watchdog;
+pub mod world;

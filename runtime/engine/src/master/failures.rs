@@ -1,0 +1,138 @@
+//! What the master tells the user about workers and saves that fail.
+
+use hetrun_core::{DeviceId, Error, Fault, Layout, Partition, Verdict};
+
+use crate::cluster::placement::Cluster;
+use crate::protocol::{Evidence, Failure};
+use crate::records::console::Console;
+
+/// After this many, warnings go to the event log only.
+const WARNINGS_MAX: usize = 20;
+
+pub(crate) struct Failures<'a> {
+    cluster: &'a Cluster,
+    /// In the order in which they were heard of.
+    all: Vec<(DeviceId, Failure, Evidence)>,
+    /// The causes of unfit devices that have been shown.
+    shown: Vec<String>,
+    warnings: usize,
+}
+
+impl<'a> Failures<'a> {
+    pub(super) fn new(cluster: &'a Cluster) -> Self {
+        Self { cluster, all: Vec::new(), shown: Vec::new(), warnings: 0 }
+    }
+
+    pub(super) fn of(&self, device: DeviceId) -> Vec<Failure> {
+        self.all.iter().filter(|entry| entry.0 == device).map(|entry| entry.1.clone()).collect()
+    }
+
+    fn unfit(&self) -> impl Iterator<Item = (DeviceId, &String)> {
+        self.all
+            .iter()
+            .filter(|entry| entry.2.fault == Fault::Unfit)
+            .map(|entry| (entry.0, &entry.1.cause))
+    }
+
+    pub(super) fn is_unfit(&self, device: DeviceId) -> bool {
+        self.unfit().any(|(other, _)| other == device)
+    }
+
+    pub(super) fn name(&self, device: DeviceId) -> String {
+        let placed = &self.cluster.devices[device];
+        format!(
+            "device {} on rank {} ({})",
+            placed.spec.label(),
+            placed.rank,
+            self.cluster.host_name(placed)
+        )
+    }
+
+    pub(super) fn warn(&mut self, console: &mut Console, text: &str) {
+        self.warnings += 1;
+        match self.warnings {
+            ..=WARNINGS_MAX => console.warn(text),
+            count if count == WARNINGS_MAX + 1 => {
+                console.warn("further failures are not shown; see --events")
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn record(
+        &mut self,
+        console: &mut Console,
+        device: DeviceId,
+        failure: Failure,
+        evidence: Evidence,
+    ) {
+        if evidence.fault != Fault::Unfit {
+            self.warn(
+                console,
+                &format!("the worker of {} failed: {}", self.name(device), failure.cause),
+            );
+        }
+        self.all.push((device, failure, evidence));
+    }
+
+    /// Shows each cause for which devices are left out, once. Call it only when some other device
+    /// works: if none does, the cause is the job's error.
+    pub(super) fn show_unfit(&mut self, console: &mut Console) {
+        for (device, cause) in
+            self.unfit().map(|(id, cause)| (id, cause.clone())).collect::<Vec<_>>()
+        {
+            if !self.shown.contains(&cause) {
+                console.warn(&format!("{} is left out: {cause}", self.name(device)));
+                self.shown.push(cause);
+            }
+        }
+    }
+
+    /// `has_progress` says whether any of the round has been computed.
+    pub(super) fn explain(&self, verdict: &Verdict, layout: &Layout, has_progress: bool) -> Error {
+        let (unit, failed_on) = match verdict {
+            Verdict::Poison { unit, failed_on } => (*unit, failed_on),
+            Verdict::NoDeviceLeft(last) => return self.explain_no_device(*last),
+        };
+        let span = layout.span(unit..unit + 1);
+        let probed =
+            self.all.iter().filter_map(|entry| entry.2.probed).find(|probed| probed.0 == unit);
+        let show = |noun: &str, range: std::ops::Range<usize>| match range.len() {
+            1 => (format!("{noun} {}", range.start), "kills"),
+            _ => (format!("{noun}s {} to {}", range.start, range.end - 1), "kill"),
+        };
+        let (culprit, verb) = match (layout.partition, probed) {
+            (Partition::Output, None) => show("output", span.outputs),
+            (Partition::Output, Some((_, item))) => {
+                let (items, verb) =
+                    show("item", item..span.items.end.min(item + layout.item_alignment()));
+                (format!("at {}, {items}", show("output", span.outputs).0), verb)
+            }
+            _ => show("item", span.items),
+        };
+        let device = failed_on.last().copied().unwrap_or(0);
+        let cause = self.of(device).pop().map_or("unknown".into(), |failure| failure.cause);
+        let doubt = if has_progress { "" } else { " (no other has succeeded yet)" };
+        Error::failure(format!(
+            "{culprit} (counted from 0) {verb} every worker{doubt}; the last was that of {}: {cause}",
+            self.name(device)
+        ))
+    }
+
+    fn explain_no_device(&self, last: DeviceId) -> Error {
+        let failed = self.all.iter().filter(|entry| entry.2.fault != Fault::Unfit);
+        match (failed.min_by(|a, b| a.1.time.total_cmp(&b.1.time)), self.unfit().min()) {
+            (None, Some((device, cause))) => {
+                Error::input(format!("{} cannot run this job: {cause}", self.name(device)))
+            }
+            (first, _) => {
+                let (device, cause) =
+                    first.map_or((last, "unknown"), |entry| (entry.0, &entry.1.cause));
+                Error::failure(format!(
+                    "every device is out of restarts; the first to fail was {}: {cause}",
+                    self.name(device)
+                ))
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The master's steps before the devices compute.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hetrun_core::{Error, Layout, Partition};
+use serde_json::json;
+
+use super::{bus_errors, memory, survey};
+use crate::checkpoint::generation::{Checkpoint, Work};
+use crate::checkpoint::identity::Identity;
+use crate::cluster::batch::walltime::Walltime;
+use crate::cluster::hello::Hello;
+use crate::cluster::placement::Cluster;
+use crate::comm::link::Comm;
+use crate::job::app::{AnyApp, PreparedApp};
+use crate::job::description::Job;
+use crate::job::input::Offer;
+use crate::job::options::RunOptions;
+use crate::job::output_file::OutputFile;
+use crate::job::store::Store;
+use crate::job::watch::Watchlist;
+use crate::os::format;
+use crate::os::halt::Halt;
+use crate::protocol::{Assignment, Down};
+use crate::rank::devices::Crew;
+use crate::rank::steps;
+use crate::records::console::Console;
+use crate::records::events::EventLog;
+use crate::worker::footprint::Footprints;
+
+/// Has the app read its input, while the ranks look at their nodes.
+pub fn prepare<'a>(
+    (comm, hellos): (&mut Comm, &[Hello]),
+    app: &'a dyn AnyApp,
+    options: &RunOptions,
+) -> Result<(Job, Box<dyn PreparedApp + 'a>), Halt> {
+    bus_errors::explain_bus_errors();
+    let prepare = || {
+        let named = Watchlist::of_arguments();
+        let (job, prepared) = app.prepare(options)?;
+        if job.is_whole && options.partition().is_some_and(|wanted| wanted != Partition::Input) {
+            return Err(Error::input(
+                "--partition has no effect on this job, which divides only its items; leave it out",
+            ));
+        }
+        job.input.check_opening(named).map(|()| (job, prepared))
+    };
+    let survey = |comm: &mut Comm| survey::start_survey(comm, hellos, options.devices.scope());
+    Ok(comm.attend_or_exit(prepare, survey)??)
+}
+
+/// Gives each rank its devices and the input, which `job` then no longer holds.
+pub(crate) fn assign<'a>(
+    (comm, hellos): (&mut Comm, &[Hello]),
+    job: &mut Job,
+    (cluster, layout, offer): (&Cluster, Layout, Offer),
+    store: Option<&Store>,
+    options: &'a RunOptions,
+) -> Result<(Crew<'a>, Footprints), Halt> {
+    for (rank, devices) in cluster.by_rank(comm.size()).into_iter().enumerate() {
+        let neighbours = memory::neighbours(cluster, hellos, rank, &layout);
+        let assignment = Assignment {
+            layout,
+            input: offer.clone(),
+            store: store.map(Store::offer),
+            devices,
+            neighbours,
+        };
+        comm.send_down(rank, Down::Assign(assignment));
+    }
+    let input = std::mem::take(&mut job.input);
+    let input_bytes = input.memory_bytes();
+    let crew = steps::start_crew(comm, options, Some(input), store)?;
+    Ok((crew, Footprints::begin(input_bytes)))
+}
+
+/// The job's store with its first values, if it has one.
+pub fn make_store(
+    comm: &mut Comm,
+    job: &Job,
+    app: &mut dyn PreparedApp,
+) -> Result<Option<Arc<Store>>, Halt> {
+    let Some(size) = job.store else { return Ok(None) };
+    let store = Store::new(size, job.shape.is_on_disk)?;
+    let fill = move || app.fill_store(&store).map(|()| Some(Arc::new(store)));
+    Ok(comm.attend_or_exit(fill, |_| Ok(()))??)
+}
+
+/// Refuses a report, a trace or an event log that cannot be written, or that would harm another
+/// file. Returns the first two.
+pub fn check_paths(
+    options: &RunOptions,
+    others: &[PathBuf],
+) -> Result<[Option<OutputFile>; 2], Error> {
+    let mut others = others.to_vec();
+    let mut check = |flag: &str, path: &PathBuf| {
+        let file = OutputFile::new(path)?;
+        if others.iter().any(|other| file.collides_with(other)) {
+            return Err(Error::input(format!(
+                "{flag} names {}, which the job uses already",
+                path.display()
+            )));
+        }
+        others.push(path.clone());
+        Ok(file)
+    };
+    options.events.as_ref().map(|path| check("--events", path)).transpose()?;
+    let report = options.report.as_ref().map(|path| check("--report", path)).transpose()?;
+    Ok([report, options.trace.as_ref().map(|path| check("--trace", path)).transpose()?])
+}
+
+/// Takes the checkpoint folder, if the job has one.
+pub fn claim(
+    comm: &mut Comm,
+    job: &Identity,
+    work: Option<Work<'_>>,
+    options: &RunOptions,
+) -> Result<Option<Checkpoint>, Halt> {
+    let Some(root) = &options.checkpoint else {
+        return Ok(None);
+    };
+    let claim = || {
+        // The batch system is asked here, where a slow answer holds up no heartbeat.
+        Walltime::prepare(options);
+        Checkpoint::claim(root, job, work, options)
+    };
+    comm.attend_or_exit(claim, |_| Ok(()))?.map(Some)
+}
+
+pub fn open_log(options: &RunOptions, hellos: &[Hello]) -> Result<EventLog, Error> {
+    let mut log = EventLog::open(options.events.as_deref())?;
+    for (rank, hello) in hellos.iter().enumerate() {
+        log.record_for(rank, &hello.host, "rank_started", json!({"pid": hello.pid}));
+    }
+    Ok(log)
+}
+
+pub(crate) fn introduce(job: &Job, cluster: &Cluster, console: &mut Console) {
+    job.notes.iter().for_each(|note| console.note(note));
+    job.warnings.iter().chain(&cluster.warnings).for_each(|warning| console.warn(warning));
+    let specs = || cluster.devices.iter().map(|device| &device.spec);
+    let threads = specs().filter(|spec| spec.gpu.is_none()).map(|spec| spec.threads).sum();
+    let on_api = |kind, noun| (specs().filter(|spec| spec.kind() == kind).count(), noun);
+    let parts = [(threads, "CPU thread"), on_api("cuda", "GPU"), on_api("opencl", "OpenCL device")];
+    let parts = parts.iter().filter(|part| part.0 > 0).map(|part| format::count(part.0, part.1));
+    let nodes = format::count(cluster.hosts.len(), "node");
+    console.note(&format!("running on {nodes}: {}", parts.collect::<Vec<_>>().join(", ")));
+}

@@ -1,0 +1,172 @@
+//! What ranks send to each other. All traffic is between the master and one other rank.
+
+use hetrun_core::brain::memory::{Reading, Remedy};
+use hetrun_core::timeline::{Activity, Span};
+use hetrun_core::{DeviceId, Error, Fault, Layout, ToAgent, ToMaster, WorkerState};
+use hetrun_device::{DeviceSpec, OffloadStats};
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::saver::Destination;
+use crate::cluster::hello::{Hello, Search};
+use crate::cluster::survey::Survey;
+use crate::job::input::Offer;
+use crate::job::round::Head;
+use crate::job::store::StoreOffer;
+use crate::worker::footprint::Footprint;
+use crate::worker::local_output::Address;
+
+/// From a rank to the master.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Up {
+    Hello(Hello),
+    Survey(Survey),
+    /// Whether the rank needs the input file, and cannot see it.
+    LacksInput(bool),
+    Agent(DeviceId, ToMaster),
+    /// In a job with a store: where a device has just committed. Its agent's message follows.
+    Committed(DeviceId, Address),
+    /// A device's worker has failed. Its agent's message follows.
+    WorkerFailed(DeviceId, Failure, Evidence),
+    /// This share of this round is now on disk for a device, or else why it is not.
+    Saved(DeviceId, u32, Result<f64, String>),
+    /// Memory is running low for a device.
+    Memory(DeviceId, Alarm),
+    /// The rank got this signal, and is stopping already.
+    Signalled(String),
+    /// An input file has changed. The rank has ended its workers, and is saving what came before.
+    InputChanged(Error),
+    /// A message of a command that runs no app, in that command's own encoding.
+    Tool(Vec<u8>),
+    /// A line for the event log.
+    Event(String),
+    /// What a device has done, by this rank's clock.
+    Trace(DeviceId, Vec<(Activity, Span)>),
+    /// Asks for the master's time, or tells what has come of asking.
+    Time(Option<Offset>),
+    /// The memory that the rank held just before it ended its workers.
+    Footprint(Footprint),
+    /// The rank's workers are gone, and after a stop its last save is over.
+    Totals(Vec<(DeviceId, Totals)>),
+    /// The job cannot go on.
+    Failed(Error),
+    /// The answer to [`Down::Finish`], and the rank's last packet.
+    Bye,
+}
+
+/// From the master to a rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Down {
+    /// The master accepts this rank's arguments, and says whether it may widen its binding.
+    Agreed {
+        may_widen: bool,
+    },
+    /// Look at the node, and at its GPUs unless an earlier rank sees the same.
+    Survey(Option<Search>),
+    /// The input follows, and then the first round.
+    Assign(Assignment),
+    /// Whether the broadcast of the input file follows.
+    SendsInput(bool),
+    /// The broadcast of this round's state follows. The local outputs of the last one are spent.
+    Round(Head),
+    Agent(DeviceId, ToAgent),
+    /// Save checkpoints here from now on.
+    SaveTo(Destination),
+    /// As [`Up::Tool`].
+    Tool(Vec<u8>),
+    /// Give the workers this many seconds to finish their chunks, save, and send the totals.
+    Stop(f64),
+    /// All is committed: end the workers, and send the totals.
+    Dismiss,
+    /// The same, after a last save.
+    SaveAndDismiss,
+    /// A rank is lost or has failed, so no collective can be relied on to end. [`Self::Stop`] follows.
+    Abandon,
+    /// The reduce follows.
+    Reduce,
+    /// Send the rest of the trace, and compare the clocks.
+    AskTime,
+    /// The master's, in seconds.
+    Time(f64),
+    /// The library call is over, for the rank's crew.
+    Leave,
+    /// Exit with this status. The master's last packet.
+    Finish(u8),
+}
+
+/// A rank's part in the job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub(crate) layout: Layout,
+    pub(crate) input: Offer,
+    pub(crate) store: Option<StoreOffer>,
+    pub(crate) devices: Vec<(DeviceId, DeviceSpec)>,
+    pub(crate) neighbours: Neighbours,
+}
+
+/// What one device did.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// In rounds.
+    pub(crate) share: f64,
+    pub(crate) chunks: u64,
+    pub(crate) restarts: u32,
+    /// The work that failures threw away, and the waits for new workers.
+    pub(crate) lost_s: f64,
+    pub(crate) state: WorkerState,
+    pub(crate) peak_memory_bytes: u64,
+    pub(crate) offload: Option<OffloadStats>,
+    /// Its local output, if that is the whole sum.
+    pub(crate) complete: Option<Address>,
+}
+
+/// The end of one worker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    /// In Unix seconds.
+    pub time: f64,
+    pub pid: Option<u32>,
+    pub cause: String,
+}
+
+/// What a worker's end says about its work.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Evidence {
+    pub(crate) fault: Fault,
+    /// The unit that it was probing, and the item that it had come to.
+    pub(crate) probed: Option<(u64, usize)>,
+}
+
+/// What the job has on one node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Neighbours {
+    /// The process IDs of its ranks.
+    pub(crate) ranks: Vec<u32>,
+    pub(crate) devices: usize,
+    /// How long the whole job takes to save and stop.
+    pub(crate) stopping_s: f64,
+    /// The master's copy of the sums, which it may take there while the workers compute.
+    pub(crate) result_bytes: f64,
+}
+
+/// What a guard has decided, and on what grounds.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Alarm {
+    pub(crate) remedy: Remedy,
+    pub(crate) reading: Reading,
+    /// Whether the limit is all the memory that the machine has.
+    pub(crate) is_machine: bool,
+}
+
+/// By how much the master's clock was ahead of a rank's, when the rank's showed `at_s`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Offset {
+    pub(crate) at_s: f64,
+    pub(crate) least_s: f64,
+    pub(crate) most_s: f64,
+}
+
+impl Offset {
+    pub(crate) fn middle_s(&self) -> f64 {
+        (self.least_s + self.most_s) / 2.0
+    }
+}

@@ -1,0 +1,458 @@
+//! One device: an agent from the core, joined to its worker, its local output and its checkpoints.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hetrun_core::brain::memory::Remedy;
+use hetrun_core::timeline::Activity;
+use hetrun_core::{
+    Action, Agent, DeviceId, Error, Fault, Layout, Partition, Supervision, WorkerState, cannot,
+};
+use hetrun_device::DeviceSpec;
+use serde_json::json;
+
+use super::memory::{Moment, Watch};
+use super::workers::Workers;
+use crate::checkpoint::saver::{Destination, Saver};
+use crate::comm::link::Comm;
+use crate::job::options::RunOptions;
+use crate::job::round::Head;
+use crate::job::watch::Watchlist;
+use crate::os::clock::unix_time_s;
+use crate::os::proc::{self, Resident};
+use crate::os::shared_memory::SharedGauges;
+use crate::protocol::{Evidence, Failure, Totals, Up};
+use crate::records::events::{Emitter, Health};
+use crate::records::trace::recorder::Recorder;
+use crate::worker::death::Death;
+use crate::worker::handle::Handle;
+use crate::worker::local_output::LocalOutput;
+use crate::worker::logs::Logs;
+use crate::worker::orders::Order;
+use crate::worker::process::{Process, WorkerSpec};
+use crate::worker::serve;
+
+/// A first guess at how fast a GPU's sums reach the host.
+const DOWNLOAD_BYTES_PER_S: f64 = 2e9;
+
+/// What all devices of a rank share.
+pub(super) struct Context<'a> {
+    pub(super) layout: Layout,
+    /// The current round, and its state.
+    pub(super) round: Option<(Head, File)>,
+    pub(super) workers: Workers<'a>,
+    pub(super) options: &'a RunOptions,
+    pub(super) events: Emitter,
+}
+
+pub(super) struct Station {
+    pub(super) id: DeviceId,
+    pub(super) agent: Agent,
+    pub(super) worker: Option<Box<dyn Handle>>,
+    /// Whether the worker has been told of the current round.
+    knows_round: bool,
+    /// Whether its current order is a hand-over, which the agent follows with a commit.
+    is_handing_over: bool,
+    /// The unit in its current order, if it is probing that.
+    probed_unit: Option<u64>,
+    spec: DeviceSpec,
+    incarnation: u32,
+    health: Health,
+    /// A thread has none, since it cannot be replaced.
+    watch: Option<Watch>,
+    gauges: SharedGauges,
+    gauges_file: File,
+    /// Dropped before the local output, whose memory it may be reading.
+    saver: Option<Saver>,
+    pub(super) output: LocalOutput,
+    /// The pairs in the worker's current order; none before its first.
+    order_pairs: Option<u64>,
+    /// Whether the worker was found stopped at the last look, without progress since then.
+    suspended_at_pairs: Option<u64>,
+    /// Since when the worker's time is lost if it fails.
+    at_risk_since_s: Option<f64>,
+    totals: Totals,
+    pub(super) recorder: Option<Recorder>,
+}
+
+impl Station {
+    pub(super) fn new(
+        id: DeviceId,
+        mut spec: DeviceSpec,
+        context: &Context<'_>,
+    ) -> Result<Self, Error> {
+        let no_memory = cannot("create shared memory");
+        let output = LocalOutput::new(context.layout)?;
+        let (gauges, gauges_file) = SharedGauges::create().map_err(no_memory)?;
+        let download_s =
+            (context.layout.shape.outputs * size_of::<f64>()) as f64 / DOWNLOAD_BYTES_PER_S;
+        let hand_over_s = 1e-4 + spec.gpu.as_ref().map_or(0.0, |_| download_s);
+        let supervision = match (&context.workers, context.options.supervision()) {
+            // A thread that hangs cannot be ended.
+            (Workers::Threads(_), usual) => {
+                Supervision { stall_timeout_s: Some(f64::MAX), ..usual }
+            }
+            (Workers::Processes { .. }, usual) => usual,
+        };
+        let watch = match &context.workers {
+            Workers::Processes { neighbours, .. } => {
+                Watch::new(context.options.memory_limit, neighbours)
+            }
+            Workers::Threads(_) => None,
+        };
+        // A worker sees what is free, but neither the others that are starting nor a stated limit.
+        // A GPU's layers are not in the node's memory.
+        let on_cpu = watch.as_ref().filter(|_| spec.gpu.is_none());
+        spec.memory_budget_bytes = on_cpu.and_then(Watch::share_bytes);
+        Ok(Self {
+            id,
+            agent: Agent::new(0.0, hand_over_s, supervision),
+            worker: None,
+            knows_round: false,
+            is_handing_over: false,
+            probed_unit: None,
+            spec,
+            incarnation: 0,
+            health: Health::default(),
+            watch,
+            gauges,
+            gauges_file,
+            saver: None,
+            output,
+            order_pairs: None,
+            suspended_at_pairs: None,
+            at_risk_since_s: None,
+            totals: Totals::default(),
+            recorder: Recorder::new(id, context.options),
+        })
+    }
+
+    fn trace(&mut self, note: impl FnOnce(&mut Recorder)) {
+        self.recorder.as_mut().map(note);
+    }
+
+    pub(super) fn begin_round(&mut self, context: &Context<'_>) -> Result<(), Error> {
+        self.totals.share += self.output.committed().share();
+        self.saver.iter_mut().for_each(Saver::forget_round);
+        self.knows_round = false;
+        self.output.restart(context.layout)
+    }
+
+    /// Tells the agent how its worker is doing. If one of the `watched` files has changed, the agent
+    /// hears nothing, since the worker's sums or its death may have come from the change.
+    pub(super) fn observe(
+        &mut self,
+        now_s: f64,
+        (context, watched): (&Context<'_>, &mut Watchlist),
+        comm: &mut Comm,
+    ) -> Result<(), Error> {
+        let Some(worker) = &mut self.worker else {
+            return Ok(());
+        };
+        let (pid, news) = (worker.pid(), worker.poll());
+        if !matches!(news, Ok(None)) && (std::mem::take(&mut self.is_handing_over) || news.is_err())
+        {
+            watched.check()?;
+        }
+        match news {
+            Ok(Some(reply)) => {
+                self.trace(|recorder| recorder.end(reply));
+                // This comes first, since the agent gives the next order at once.
+                self.guard_memory(now_s, pid, Moment::Idle(self.agent.next_units()), comm);
+                self.agent.handle_worker_idle(now_s, self.incarnation);
+            }
+            Ok(None) if self.agent.wake_at_s().is_some_and(|at_s| at_s <= now_s) => {
+                let pairs = self.gauges.progress.pairs_done.load(Relaxed);
+                let now_suspended = (proc::state_of(pid) == Some('T')).then_some(pairs);
+                let earlier = std::mem::replace(&mut self.suspended_at_pairs, now_suspended);
+                let part = pairs as f64 / self.order_pairs.unwrap_or(1) as f64;
+                self.agent.handle_progress(
+                    now_s,
+                    part,
+                    earlier.is_some() && earlier == now_suspended,
+                );
+                self.guard_memory(now_s, pid, Moment::Busy(part), comm);
+            }
+            Ok(None) => {}
+            Err(death) => {
+                if death.is_kill_for_memory() {
+                    self.guard_memory(now_s, pid, Moment::Killed, comm);
+                }
+                self.mourn(now_s, death, context, comm);
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks at the memory if it is time, and does this device's part of any remedy.
+    fn guard_memory(&mut self, now_s: f64, pid: u32, moment: Moment, comm: &mut Comm) {
+        let Some(watch) = &mut self.watch else {
+            return;
+        };
+        if self.spec.gpu.is_none() && self.gauges.has_layers.load(Relaxed) {
+            watch.guard.handle_layers();
+        }
+        let alarms = watch.look(now_s, pid, moment);
+        self.agent.limit_orders(watch.guard.most_units());
+        for alarm in alarms {
+            if let Remedy::Offload(bytes) = alarm.remedy {
+                self.spec.memory_budget_bytes = Some(bytes);
+            }
+            match (alarm.remedy, moment) {
+                (Remedy::Shrink(_), _) | (_, Moment::Killed) => {}
+                (Remedy::AskForMore(shortage), _) if !shortage.is_of_workers() => {}
+                (_, Moment::Idle(_)) => self.agent.renew_worker(now_s, false),
+                (_, Moment::Busy(_)) => self.agent.renew_worker(now_s, true),
+            }
+            comm.send_up(Up::Memory(self.id, alarm));
+        }
+    }
+
+    fn mourn(
+        &mut self,
+        now_s: f64,
+        Death { cause, fault }: Death,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) {
+        let pid = self.worker.take().map(|worker| worker.pid());
+        self.trace(Recorder::fail);
+        let fault =
+            if self.gauges.was_signalled.swap(false, Relaxed) { Fault::Outside } else { fault };
+        if fault != Fault::Unfit {
+            // The wait for the next worker is added when that gets its first order.
+            self.totals.lost_s +=
+                now_s - self.at_risk_since_s.replace(now_s).unwrap_or(now_s) + 1e-9;
+        }
+        context.events.emit(
+            comm,
+            "worker_failed",
+            json!({"pid": pid, "device": self.id, "cause": cause}),
+        );
+        let item = self.gauges.progress.probed_item.load(Relaxed) as usize;
+        let evidence = Evidence { fault, probed: self.probed_unit.take().map(|unit| (unit, item)) };
+        comm.send_up(Up::WorkerFailed(
+            self.id,
+            Failure { time: unix_time_s(), pid, cause },
+            evidence,
+        ));
+        self.agent.handle_worker_failed(now_s, self.incarnation, fault);
+    }
+
+    /// Does what the agent wants. Tells whether that was anything.
+    pub(super) fn carry_out_actions(
+        &mut self,
+        now_s: f64,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) -> bool {
+        let mut has_acted = false;
+        while let Some(action) = self.agent.poll_action() {
+            has_acted = true;
+            match action {
+                Action::Send(message) => comm.send_up(Up::Agent(self.id, message)),
+                Action::Start(incarnation) => self.start_worker(now_s, incarnation, context, comm),
+                Action::Compute { units, is_first, is_suspect } => {
+                    self.tell_round(context);
+                    self.watch
+                        .iter_mut()
+                        .for_each(|w| w.guard.handle_order(units.end - units.start));
+                    let span = context.layout.span(units.clone());
+                    let (pairs, range) = (span.pairs(), serve::range_of(&span, &context.layout));
+                    self.trace(|recorder| recorder.begin(Activity::Chunk, pairs, range));
+                    if self.order_pairs.replace(pairs).is_none() {
+                        self.totals.lost_s += now_s - self.at_risk_since_s.unwrap_or(now_s);
+                        context.events.emit(comm, "worker_computing", json!({"device": self.id}));
+                    }
+                    self.totals.chunks += context.layout.chunks(units.clone()).len() as u64;
+                    self.gauges.progress.pairs_done.store(0, Relaxed);
+                    self.gauges.progress.is_cancelled.store(false, Relaxed);
+                    // Trials narrow a crash down to one unit. If that is a tile, its items are left.
+                    let is_tile = context.layout.partition == Partition::Output
+                        && units.end - units.start == 1;
+                    self.probed_unit = (is_suspect && is_tile).then_some(units.start);
+                    self.gauges.progress.is_probing.store(self.probed_unit.is_some(), Relaxed);
+                    let slots = is_first.then(|| self.output.begin_partial());
+                    self.at_risk_since_s =
+                        if is_first { Some(now_s) } else { self.at_risk_since_s };
+                    self.order(&Order::Compute { units, slots });
+                }
+                Action::HandOver => {
+                    self.trace(|recorder| recorder.begin(Activity::HandOver, 0, [0; 2]));
+                    self.is_handing_over = true;
+                    self.order(&Order::HandOver);
+                }
+                Action::Commit(units) => {
+                    self.trace(Recorder::commit);
+                    self.output.commit(units);
+                    if let (Some(_), Some(address)) =
+                        (context.workers.store(), self.output.address())
+                    {
+                        comm.send_up(Up::Committed(self.id, address));
+                    }
+                    self.at_risk_since_s = None;
+                }
+                Action::Cancel => {
+                    self.trace(Recorder::recall);
+                    self.gauges.progress.is_cancelled.store(true, Relaxed);
+                    context.events.emit(comm, "chunk_recalled", json!({"device": self.id}));
+                }
+                Action::Kill { silent_s } => self.kill_stalled(silent_s),
+                Action::Enter(state) => self.health.enter(state, self.id, &context.events, comm),
+            }
+        }
+        has_acted
+    }
+
+    fn order(&self, order: &Order) {
+        self.worker.iter().for_each(|worker| worker.order(order, &[]));
+    }
+
+    fn tell_round(&mut self, context: &Context<'_>) {
+        if let (false, Some(worker), Some((_, state))) =
+            (self.knows_round, &self.worker, &context.round)
+        {
+            worker
+                .order(&Order::Round(context.layout), &[state.as_fd(), self.output.file().as_fd()]);
+            self.knows_round = true;
+        }
+    }
+
+    fn spawn(&self, context: &Context<'_>) -> std::io::Result<Box<dyn Handle>> {
+        let input = match &context.workers {
+            Workers::Threads(start) => {
+                return start(self.id, SharedGauges::map(&self.gauges_file)?);
+            }
+            Workers::Processes { input, .. } => input,
+        };
+        let worker = Process::spawn(WorkerSpec {
+            visible_devices: self.spec.gpu.as_ref().and_then(|gpu| gpu.visible_devices.as_deref()),
+            logs: Logs::new(
+                context.options,
+                self.incarnation,
+                self.id,
+                &format!("device{}", self.id),
+            ),
+        })?;
+        let files = [input, &self.gauges_file]
+            .into_iter()
+            .chain(context.workers.store().map(|it| &it.file));
+        worker.order(
+            &Order::Start(Box::new(self.spec.clone())),
+            &files.map(File::as_fd).collect::<Vec<_>>(),
+        );
+        Ok(Box::new(worker))
+    }
+
+    fn start_worker(
+        &mut self,
+        now_s: f64,
+        incarnation: u32,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) {
+        self.trace(Recorder::start_worker);
+        // A worker that has not failed is still there. It must be gone before the next one starts.
+        drop(self.take_worker());
+        self.watch.iter_mut().for_each(|watch| watch.guard.handle_start(now_s));
+        let restarts = incarnation - self.agent.renewals();
+        (self.incarnation, self.totals.restarts) = (incarnation, restarts);
+        (self.order_pairs, self.suspended_at_pairs) = (None, None);
+        match self.spawn(context) {
+            Ok(worker) => {
+                let (pid, kind) = (worker.pid(), self.spec.kind());
+                let fields =
+                    json!({"pid": pid, "device": self.id, "kind": kind, "restarts": restarts});
+                context.events.emit(comm, "worker_started", fields);
+                (self.worker, self.knows_round) = (Some(worker), false);
+                self.tell_round(context);
+            }
+            Err(error) => self.mourn(
+                now_s,
+                Death::reported(Error::failure(format!("it cannot be started: {error}"))),
+                context,
+                comm,
+            ),
+        }
+    }
+
+    fn take_worker(&mut self) -> Option<Box<dyn Handle>> {
+        let worker = self.worker.take()?;
+        let peak_bytes = Resident::of(worker.pid()).peak;
+        self.totals.peak_memory_bytes = self.totals.peak_memory_bytes.max(peak_bytes);
+        Some(worker)
+    }
+
+    fn kill_stalled(&mut self, silent_s: f64) {
+        let (why, fault) = match self.suspended_at_pairs {
+            Some(_) => ("stalled, stopped by a signal", Fault::Outside),
+            None => ("stalled", Fault::Own),
+        };
+        let cause = format!("{why}: no progress for {silent_s:.1} s");
+        self.worker.iter_mut().for_each(|w| w.condemn(Death { cause: cause.clone(), fault }));
+    }
+
+    pub(super) fn save_to(&mut self, place: &Destination, now_s: f64) {
+        self.saver = Some(Saver::new(place.clone(), self.id, now_s));
+    }
+
+    /// Reports a save that has ended, and begins the next if it is due or `is_last`. Tells
+    /// whether one is in flight.
+    pub(super) fn tend_checkpoint(
+        &mut self,
+        now_s: f64,
+        is_last: bool,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) -> bool {
+        let (Some(saver), Some((head, _))) = (&mut self.saver, &context.round) else {
+            return false;
+        };
+        if let Some(outcome) = saver.poll(&mut self.output) {
+            self.recorder.iter_mut().for_each(|recorder| recorder.end_save(outcome.as_ref().ok()));
+            if let Ok(saved) = &outcome {
+                let fields = json!({"device": self.id, "round": head.number, "share": saved.share, "bytes": saved.bytes, "duration_s": saved.duration_s});
+                context.events.emit(comm, "checkpoint_saved", fields);
+            }
+            comm.send_up(Up::Saved(self.id, head.number, outcome.map(|saved| saved.share)));
+        }
+        let is_saving = saver.save_if_due(
+            now_s,
+            context.options.checkpoint_interval_s(),
+            is_last,
+            (head, &mut self.output),
+        );
+        self.trace(|recorder| recorder.watch_save(is_saving));
+        is_saving
+    }
+
+    /// Kills the worker, and returns it. Dropping it waits for its end.
+    pub(super) fn end_worker(
+        &mut self,
+        state: WorkerState,
+        context: &Context<'_>,
+        comm: &mut Comm,
+    ) -> Option<Box<dyn Handle>> {
+        let worker = self.take_worker()?;
+        self.trace(Recorder::lose_work);
+        // A thread cannot be killed, but it can be asked to hurry.
+        self.gauges.progress.is_cancelled.store(true, Relaxed);
+        worker.kill();
+        // One that never answered its recall had no part in the job's success.
+        let state =
+            if self.health.state == WorkerState::Unhealthy { WorkerState::Stopped } else { state };
+        self.health.enter(state, self.id, &context.events, comm);
+        Some(worker)
+    }
+
+    /// Abandons any save in flight. The worker must be gone.
+    pub(super) fn close(&mut self) -> (DeviceId, Totals) {
+        self.saver = None;
+        self.output.free_spare_slots();
+        let share = self.totals.share + self.output.committed().share();
+        let complete = self.output.address_if_complete();
+        self.totals.offload = self.gauges.progress.offload.read();
+        (self.id, Totals { share, complete, state: self.health.state, ..self.totals })
+    }
+}

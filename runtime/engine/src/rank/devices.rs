@@ -1,0 +1,301 @@
+//! The devices of one rank, from their start to their last save.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use hetrun_core::{Agent, DeviceId, Error, Layout, WorkerState};
+use hetrun_device::DeviceSpec;
+
+use super::device::{Context, Station};
+use super::mirror::Mirror;
+use super::workers::Workers;
+use crate::comm::backoff::SLEEP_MAX;
+use crate::comm::launcher;
+use crate::comm::link::Comm;
+use crate::job::options::RunOptions;
+use crate::job::round::Head;
+use crate::job::watch::Watchlist;
+use crate::os::clock::Clock;
+use crate::os::signals;
+use crate::protocol::{Down, Up};
+use crate::records::events::Emitter;
+use crate::records::trace::recorder::Recorder;
+use crate::worker::footprint::Footprint;
+use crate::worker::handle::wait_for_any;
+use crate::worker::local_output::LocalOutput;
+
+/// How long a rank sleeps while it expects nothing from the master.
+const SLEEP_BUSY: Duration = Duration::from_millis(50);
+/// How long it sleeps at first while it does.
+const SLEEP_MIN: Duration = Duration::from_micros(200);
+
+/// A rank checks the input files this often, even if it hears nothing from a worker.
+const INPUT_CHECK_S: f64 = 1.0;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Running,
+    /// The workers have until this time to commit their last chunks.
+    Stopping(f64),
+    /// They are gone, and their local outputs are being saved.
+    Saving,
+    Over,
+}
+
+/// All devices of this rank. It may have none.
+pub(crate) struct Crew<'a> {
+    context: Context<'a>,
+    stations: Vec<Station>,
+    watched: Watchlist,
+    checked_s: f64,
+    phase: Phase,
+    clock: Clock,
+    /// When an agent last did something, or the master last called on all ranks.
+    active: Instant,
+    round_started: Instant,
+    last_round: Option<Duration>,
+    /// On the master, the part of this round that is done, and the length that this promises.
+    done: f64,
+    expected_round: Option<Duration>,
+}
+
+impl<'a> Crew<'a> {
+    /// The workers start with the first step of the first round.
+    pub(crate) fn new(
+        layout: Layout,
+        devices: Vec<(DeviceId, DeviceSpec)>,
+        workers: Workers<'a>,
+        options: &'a RunOptions,
+    ) -> Result<Self, Error> {
+        let context =
+            Context { layout, round: None, workers, options, events: Emitter::new(options) };
+        let stations = devices.into_iter().map(|(id, spec)| Station::new(id, spec, &context));
+        let (stations, now) = (stations.collect::<Result<_, Error>>()?, Instant::now());
+        let (phase, clock) = (Phase::Running, Clock::start());
+        Ok(Self {
+            context,
+            stations,
+            watched: Watchlist::default(),
+            checked_s: 0.0,
+            phase,
+            clock,
+            active: now,
+            round_started: now,
+            last_round: None,
+            done: 0.0,
+            expected_round: None,
+        })
+    }
+
+    /// The crew commits nothing once one of the `watched` files has changed.
+    pub(crate) fn watching(self, watched: Watchlist) -> Self {
+        Self { watched, ..self }
+    }
+
+    pub(crate) fn check_input(&mut self) -> Result<(), Error> {
+        self.watched.check()
+    }
+
+    /// Empties the local outputs. No agent may own anything.
+    pub(crate) fn begin_round(&mut self, head: Head, state: File) -> Result<(), Error> {
+        let took = std::mem::replace(&mut self.round_started, Instant::now()).elapsed();
+        self.last_round = self.context.round.as_ref().map(|_| took);
+        self.context.layout = head.layout(&self.context.layout);
+        self.trace(|recorder| recorder.begin_round(head.number));
+        self.context.round = Some((head, state));
+        self.active = Instant::now();
+        self.stations.iter_mut().try_for_each(|station| station.begin_round(&self.context))
+    }
+
+    /// Tells the master's crew that this part of the round is `done`.
+    pub(crate) fn note_progress(&mut self, done: f64) {
+        if std::mem::replace(&mut self.done, done) != done {
+            let length_s = self.round_started.elapsed().as_secs_f64() / done;
+            self.expected_round = Duration::try_from_secs_f64(length_s).ok();
+        }
+    }
+
+    /// The layout of the current round.
+    pub(crate) fn layout(&self) -> Layout {
+        self.context.layout
+    }
+
+    pub(crate) fn store(&self) -> Option<&Mirror> {
+        self.context.workers.store()
+    }
+
+    pub(crate) fn local_outputs(&self) -> impl Iterator<Item = &LocalOutput> {
+        self.stations.iter().map(|station| &station.output)
+    }
+
+    /// Tells each device's recorder something, if a timeline is wanted.
+    pub(crate) fn trace(&mut self, note: impl FnMut(&mut Recorder)) {
+        self.stations.iter_mut().flat_map(|station| &mut station.recorder).for_each(note);
+    }
+
+    /// Whether the workers are gone, and the totals have been sent.
+    pub(crate) fn is_dismissed(&self) -> bool {
+        self.phase == Phase::Over
+    }
+
+    /// Handles all that has happened, up to a packet that is for the whole rank, which it returns.
+    pub(crate) fn step(&mut self, comm: &mut Comm) -> Option<Down> {
+        if self.context.round.is_none() {
+            return match comm.take_down()? {
+                // This rank has abandoned the broadcast of the first round, and has nothing to save.
+                Down::Stop(_) => {
+                    self.dismiss(WorkerState::Stopped, comm);
+                    None
+                }
+                Down::SaveTo(_) | Down::Agent(..) => None,
+                packet => Some(packet),
+            };
+        }
+        let now_s = self.clock.now_s();
+        if let Err(change) = self.observe(now_s, comm) {
+            comm.send_up(Up::InputChanged(change));
+            self.begin_last_save(WorkerState::Stopped, comm);
+        }
+        if let Some(name) = signals::take() {
+            comm.send_up(Up::Signalled(name.into()));
+            self.stop(now_s, launcher::signal_patience_s());
+        }
+        while let Some(packet) = comm.take_down() {
+            match packet {
+                Down::Round(_) | Down::Reduce | Down::AskTime | Down::Leave => {
+                    self.active = Instant::now();
+                    return Some(packet);
+                }
+                _ if self.phase == Phase::Over => {}
+                Down::Agent(id, message) => {
+                    let station = self.stations.iter_mut().find(|station| station.id == id);
+                    let station = station.expect("the master knows where each device is");
+                    station.agent.handle_message(now_s, message);
+                }
+                Down::SaveTo(place) => {
+                    self.stations.iter_mut().for_each(|s| s.save_to(&place, now_s))
+                }
+                Down::Stop(patience_s) => self.stop(now_s, patience_s),
+                Down::Dismiss => self.dismiss(WorkerState::Succeeded, comm),
+                Down::SaveAndDismiss => self.begin_last_save(WorkerState::Succeeded, comm),
+                other => unreachable!("{other:?} came while the devices were computing"),
+            }
+        }
+        if matches!(self.phase, Phase::Running | Phase::Stopping(_)) {
+            for station in &mut self.stations {
+                if station.carry_out_actions(now_s, &self.context, comm) {
+                    self.active = Instant::now();
+                }
+            }
+        }
+        if let Phase::Stopping(deadline_s) = self.phase
+            && (now_s >= deadline_s || self.agents().all(Agent::owns_nothing))
+        {
+            self.begin_last_save(WorkerState::Stopped, comm);
+        }
+        let is_last = self.phase == Phase::Saving;
+        let mut is_saving = false;
+        for station in &mut self.stations {
+            is_saving |= station.tend_checkpoint(now_s, is_last, &self.context, comm);
+        }
+        self.trace(|recorder| recorder.send_if_due(comm));
+        if is_last && !is_saving {
+            self.dismiss(WorkerState::Stopped, comm);
+        }
+        None
+    }
+
+    /// Tells the agents how their workers are doing. Fails if an input file has changed.
+    fn observe(&mut self, now_s: f64, comm: &mut Comm) -> Result<(), Error> {
+        if self.phase == Phase::Running && now_s >= self.checked_s + INPUT_CHECK_S {
+            self.checked_s = now_s;
+            self.watched.check()?;
+        }
+        let mut stations = self.stations.iter_mut();
+        stations.try_for_each(|it| it.observe(now_s, (&self.context, &mut self.watched), comm))
+    }
+
+    /// Sleeps until a worker replies, an agent wants waking, or it is time to look for packets.
+    pub(crate) fn sleep(&mut self, comm: &Comm) {
+        let for_packets = if comm.has_packets() {
+            Duration::ZERO
+        } else if matches!(self.phase, Phase::Stopping(_) | Phase::Saving) {
+            SLEEP_MAX / 4
+        } else if comm.size() == 1 {
+            SLEEP_BUSY
+        } else if comm.is_master() && !self.is_dismissed() {
+            // A short round must not wait long for its master, nor a long one pay for its looks.
+            let elapsed = self.round_started.elapsed();
+            let usual = self.last_round.map_or(elapsed / 16, |last| last.max(elapsed) / 100);
+            // Nor must the last grants and commits wait, since no other work hides that.
+            let from_end = self.expected_round.map(|expected| expected.abs_diff(elapsed));
+            from_end.map_or(usual, |from_end| usual.min(from_end / 16)).clamp(SLEEP_MIN, SLEEP_MAX)
+        } else if self.stations.is_empty()
+            || self.is_dismissed()
+            || self.agents().any(Agent::expects_message)
+        {
+            let since = self.active.elapsed();
+            let wanted = if self.is_dismissed() || self.agents().all(Agent::owns_nothing) {
+                // The core is free, and the round's end is near.
+                since / 16
+            } else if self.agents().all(Agent::is_computing) {
+                // Each look takes the core from a worker, whose reply ends the sleep anyway.
+                SLEEP_MAX
+            } else {
+                since / 4
+            };
+            // A device that has had nothing to do for long is unlikely to get anything.
+            wanted.clamp(SLEEP_MIN, SLEEP_MAX).max(since / 50).min(SLEEP_BUSY)
+        } else {
+            SLEEP_BUSY
+        };
+        let now_s = self.clock.now_s();
+        let until = |at_s: f64| Duration::from_secs_f64((at_s - now_s).clamp(0.0, 1.0));
+        let wakes =
+            self.stations.iter().filter(|s| s.worker.is_some()).map(|s| s.agent.wake_at_s());
+        let timeout = wakes.flatten().map(until).fold(for_packets, Ord::min);
+        wait_for_any(
+            self.stations.iter().flat_map(|station| &station.worker).map(|w| w.socket()),
+            timeout,
+        );
+    }
+
+    fn agents(&self) -> impl Iterator<Item = &Agent> {
+        self.stations.iter().map(|station| &station.agent)
+    }
+
+    fn stop(&mut self, now_s: f64, patience_s: f64) {
+        match self.phase {
+            Phase::Running => {
+                self.phase = Phase::Stopping(now_s + patience_s);
+                self.stations.iter_mut().for_each(|station| station.agent.handle_stop(now_s));
+            }
+            Phase::Stopping(deadline_s) => {
+                self.phase = Phase::Stopping(deadline_s.min(now_s + patience_s))
+            }
+            Phase::Saving | Phase::Over => {}
+        }
+    }
+
+    fn begin_last_save(&mut self, state: WorkerState, comm: &mut Comm) {
+        self.end_workers(state, comm);
+        self.phase = Phase::Saving;
+    }
+
+    fn end_workers(&mut self, state: WorkerState, comm: &mut Comm) {
+        if matches!(self.context.workers, Workers::Processes { .. }) {
+            let pids = self.stations.iter().flat_map(|s| &s.worker).map(|worker| worker.pid());
+            comm.send_up(Up::Footprint(Footprint::take(pids)));
+        }
+        // All are killed before any is waited for.
+        let ending = self.stations.iter_mut().map(|s| s.end_worker(state, &self.context, comm));
+        drop(ending.collect::<Vec<_>>());
+    }
+
+    fn dismiss(&mut self, state: WorkerState, comm: &mut Comm) {
+        self.end_workers(state, comm);
+        (self.phase, self.active) = (Phase::Over, Instant::now());
+        self.trace(|recorder| recorder.send(comm));
+        comm.send_up(Up::Totals(self.stations.iter_mut().map(Station::close).collect()));
+    }
+}

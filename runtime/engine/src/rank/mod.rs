@@ -1,0 +1,11 @@
+//! What every rank does, the master included: it runs its own devices and takes part in the reduce.
+
+pub mod device;
+pub mod devices;
+pub mod input;
+pub mod memory;
+pub mod mirror;
+pub mod reduce;
+pub mod session;
+pub mod steps;
+pub mod workers;

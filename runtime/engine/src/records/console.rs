@@ -1,0 +1,136 @@
+//! The master's progress display and warnings.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+
+use crate::comm::launcher;
+use crate::job::options::{ProgressStyle, RunOptions};
+use crate::os::format;
+use crate::os::stdio::{show, warning};
+
+const BAR_INTERVAL_S: f64 = 0.125;
+/// A log gets a line after a quarter more of the time so far, within these bounds.
+const LINE_INTERVAL_S: (f64, f64) = (2.0, 300.0);
+/// The rate is taken over this many of the latest updates.
+const RATE_SAMPLES: usize = 40;
+const ERASE_LINE: &str = "\r\x1b[K";
+
+/// The master's stderr during a job.
+pub(crate) struct Console {
+    is_quiet: bool,
+    style: ProgressStyle,
+    terminal: Option<File>,
+    pairs: f64,
+    /// `(time_s, done)` at the latest updates.
+    samples: VecDeque<(f64, f64)>,
+    next_line_s: f64,
+    is_bar_shown: bool,
+    /// A library keeps its warnings for the caller.
+    kept: Option<Vec<String>>,
+}
+
+impl Console {
+    /// For a job of so many `pairs`.
+    pub(crate) fn new(options: &RunOptions, pairs: f64) -> Self {
+        let is_silent = options.quiet && options.progress == ProgressStyle::Auto;
+        let own = || {
+            io::stderr().as_fd().try_clone_to_owned().ok().map(File::from).filter(File::is_terminal)
+        };
+        let terminal = if is_silent { None } else { own().or_else(launcher::terminal) };
+        let can_draw = terminal.is_some() && std::env::var_os("TERM").is_none_or(|t| t != "dumb");
+        let style = match options.progress {
+            ProgressStyle::Auto if options.quiet => ProgressStyle::None,
+            ProgressStyle::Auto if can_draw => ProgressStyle::Bar,
+            ProgressStyle::Auto => ProgressStyle::Lines,
+            chosen => chosen,
+        };
+        Self {
+            is_quiet: options.quiet,
+            style,
+            terminal,
+            pairs,
+            samples: VecDeque::new(),
+            // Whoever asks for lines by name gets one even from a short job.
+            next_line_s: if options.progress == style { 0.0 } else { LINE_INTERVAL_S.0 },
+            is_bar_shown: false,
+            kept: None,
+        }
+    }
+
+    /// Shows nothing but the progress that the caller has asked for.
+    pub(crate) fn for_guest(options: &RunOptions, pairs: f64) -> Self {
+        let mut console = Self::new(options, pairs);
+        console.kept = Some(Vec::new());
+        console
+    }
+
+    pub(crate) fn take_warnings(&mut self) -> Vec<String> {
+        self.kept.take().unwrap_or_default()
+    }
+
+    pub(crate) fn note(&mut self, text: &str) {
+        if !self.is_quiet {
+            self.erase_bar();
+            show(&format!("{text}\n"));
+        }
+    }
+
+    pub(crate) fn warn(&mut self, text: &str) {
+        if let Some(kept) = &mut self.kept {
+            return kept.push(text.into());
+        }
+        self.erase_bar();
+        warning(text);
+    }
+
+    /// Shows that `done` of the job, from 0 to 1, has been computed after `now_s`, if it is time.
+    pub(crate) fn progress(&mut self, now_s: f64, done: f64) {
+        let is_due = self.samples.back().is_none_or(|last| now_s >= last.0 + BAR_INTERVAL_S);
+        if self.style == ProgressStyle::None || !(is_due || done >= 1.0) {
+            return;
+        }
+        let (then_s, done_then) = self.samples.front().copied().unwrap_or((now_s, done));
+        // Old samples are kept while they are all that shows any progress.
+        if self.samples.len() >= RATE_SAMPLES {
+            self.samples.remove(usize::from(self.samples[1].1 >= done));
+        }
+        self.samples.push_back((now_s, done));
+        let rate = (done - done_then) / (now_s - then_s);
+        let mut text = format!("{:3.0}%", (100.0 * done).floor());
+        if rate > 0.0 {
+            let (pairs, left) = (format::scaled(rate * self.pairs), (1.0 - done) / rate);
+            text += &format!("  {pairs}pairs/s  {} left", format::duration(left));
+        }
+        if self.style == ProgressStyle::Bar {
+            self.draw_bar(done, &text);
+        } else if now_s >= self.next_line_s && rate > 0.0 {
+            self.next_line_s = now_s + (now_s / 4.0).clamp(LINE_INTERVAL_S.0, LINE_INTERVAL_S.1);
+            show(&format!("progress: {text}\n"));
+        }
+    }
+
+    fn draw_bar(&mut self, done: f64, text: &str) {
+        let size = self.terminal.as_ref().and_then(|t| rustix::termios::tcgetwinsize(t).ok());
+        let columns = size.map(|size| size.ws_col.into()).filter(|n| *n > 0).unwrap_or(80_usize);
+        let width = columns.saturating_sub(44).clamp(5, 50);
+        let mut line = format!("[{:width$}] {text}", "#".repeat((done * width as f64) as usize));
+        // A line that wraps cannot be erased.
+        line.truncate(columns - 1);
+        show(&format!("{ERASE_LINE}{line}"));
+        self.is_bar_shown = true;
+    }
+
+    pub(crate) fn erase_bar(&mut self) {
+        if std::mem::take(&mut self.is_bar_shown) {
+            show(ERASE_LINE);
+        }
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.erase_bar();
+    }
+}

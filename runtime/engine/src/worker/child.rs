@@ -1,0 +1,171 @@
+//! What runs inside a worker process.
+
+use std::fs::{self, File};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{env, io};
+
+use hetrun_core::Error;
+use hetrun_device::{Inventory, Kernel, bind_thread};
+use rustix::process::Signal;
+
+use super::channel::Channel;
+use super::orders::{Order, PARENT_VARIABLE, Reply};
+use super::serve::{self, failed};
+use super::stop_signals;
+use crate::job::app::App;
+use crate::job::options::RunOptions;
+use crate::os::halt::{self, describe_panic};
+use crate::os::shared_memory::SharedGauges;
+
+/// Where a signal handler can reach them.
+static GAUGES: OnceLock<SharedGauges> = OnceLock::new();
+
+/// This process, as a child of a rank.
+pub(crate) struct Worker {
+    channel: Channel,
+    first_order: Order,
+    files: Vec<File>,
+}
+
+impl Worker {
+    /// Takes up the part of a child, if this process was started as one. It must have no other
+    /// thread yet. A child that has to list the GPUs does so, and exits here.
+    pub(crate) fn attach() -> Option<Self> {
+        let parent: u32 = env::var(PARENT_VARIABLE).ok()?.parse().ok()?;
+        // SAFETY: no other thread exists that could read the environment.
+        unsafe { env::remove_var(PARENT_VARIABLE) };
+        let worker = Self::connect(parent).unwrap_or_else(|_| exit());
+        if let Order::Probe { scope, needs_compiler } = worker.first_order {
+            let discover =
+                if needs_compiler { Inventory::discover } else { Inventory::discover_hardware };
+            let _ = worker.channel.send(&Reply::Inventory(discover(scope)), &[]);
+            exit();
+        }
+        Some(worker)
+    }
+
+    fn connect(parent: u32) -> io::Result<Self> {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // A rank that died before that call will never send the signal.
+        if std::os::unix::process::parent_id() != parent {
+            exit();
+        }
+        close_inherited_files();
+        // When memory runs out, the kernel should pick a worker and not its rank.
+        let _ = fs::write("/proc/self/oom_score_adj", "1000");
+        let _ = rustix::thread::set_name(c"hetrun-worker");
+        // SAFETY: no handler is installed. A background group may now write to the terminal.
+        unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+        let channel = Channel::take_stdin()?;
+        let for_panics = channel.try_clone()?;
+        std::panic::set_hook(Box::new(move |panic| {
+            fail(&for_panics, failed(describe_panic(panic)))
+        }));
+        let (first_order, files) = channel.receive()?;
+        Ok(Self { channel, first_order, files })
+    }
+
+    /// The socket, for a command that has started this child with [`Order::Tool`].
+    pub(crate) fn into_channel(self) -> Channel {
+        self.channel
+    }
+
+    /// Carries out orders until the rank ends this process.
+    pub(crate) fn serve(self, app: &impl App, options: &RunOptions) -> ! {
+        let Err(error) = self.try_serve(app, options);
+        fail(&self.channel, error)
+    }
+
+    fn try_serve(
+        &self,
+        app: &impl App,
+        options: &RunOptions,
+    ) -> Result<std::convert::Infallible, Error> {
+        let (Order::Start(spec), [input_file, gauges, store @ ..]) =
+            (&self.first_order, &self.files[..])
+        else {
+            return Err(failed("its first order was not a start"));
+        };
+        // SAFETY: the rank wrote the input before it started this process, and never again. If a
+        // user's file changes, the rank ends this process and uses nothing more that came from it.
+        let input = unsafe { memmap2::Mmap::map(input_file) }.map_err(failed)?;
+        let gauges = GAUGES.get_or_init({
+            let mapped = SharedGauges::map(gauges).map_err(failed)?;
+            || mapped
+        });
+        note_foreign_signals();
+        stop_signals::put_off().map_err(failed)?;
+        serve::open_journal(options);
+        bind_thread(&spec.cpus);
+        let refuse = |error: Error| match error.is_input() {
+            true => Error::unsupported(error.to_string()),
+            false => failed(error),
+        };
+        let mut kernel = app.kernel(&input).map_err(refuse)?;
+        gauges.has_layers.store(kernel.model().is_some(), Relaxed);
+        // Only the kernel shows whether an app has a model.
+        if let (None, Some(option)) = (kernel.model(), options.offload.any_given()) {
+            return Err(Error::unsupported(format!(
+                "{option} has no effect on an app with no model"
+            )));
+        }
+        // Neither is dropped: a GPU driver could hang, and the rank must hear the cause first.
+        let device = Box::leak(match kernel.model() {
+            Some(model) => {
+                serve::open_for_model(spec, options, model, (input_file, store.first()))?
+            }
+            None if store.is_empty() => serve::open(spec, options)?,
+            None => return Err(Error::unsupported("the app has a store, but no model")),
+        });
+        let outcome = serve::serve(&self.channel, &mut kernel, device, &gauges.progress);
+        std::mem::forget(kernel);
+        outcome
+    }
+}
+
+/// A crash casts suspicion on the chunk, but the same signal from `kill` must not.
+fn note_foreign_signals() {
+    extern "C" fn note(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+        // SAFETY: the kernel passes a valid `info`, whose sender is set for the codes up to zero.
+        // All calls here are safe in a handler. The default action is back, so the raise kills.
+        unsafe {
+            let is_foreign = (*info).si_code <= 0 && (*info).si_pid() != libc::getpid();
+            GAUGES.get().inspect(|gauges| gauges.was_signalled.store(is_foreign, Relaxed));
+            libc::raise(signal);
+        }
+    }
+    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT, libc::SIGFPE, libc::SIGILL] {
+        // SAFETY: zeros are a valid `sigaction`, and the handler has the signature of its flags.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = note as *const () as usize;
+            action.sa_flags =
+                libc::SA_SIGINFO | libc::SA_RESETHAND | libc::SA_NODEFER | libc::SA_ONSTACK;
+            libc::sigaction(signal, &action, std::ptr::null_mut());
+        }
+    }
+}
+
+/// MPI opens its sockets without close-on-exec. A child that held them would keep a dead rank's
+/// connections open.
+fn close_inherited_files() {
+    let names = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> =
+        names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: the process has just started, so nothing in it owns these. The one that listed
+        // them is closed already, and closing it again only fails.
+        unsafe { libc::close(descriptor) };
+    }
+}
+
+fn fail(channel: &Channel, error: Error) -> ! {
+    let _ = channel.send(&Reply::from(error), &[]);
+    exit()
+}
+
+/// A GPU driver's exit handlers could hang.
+fn exit() -> ! {
+    halt::exit_now(1)
+}

@@ -1,0 +1,15 @@
+//! The worker: what does the risky work, so that its rank survives it.
+
+pub mod channel;
+pub mod child;
+pub mod death;
+pub mod footprint;
+pub mod handle;
+pub mod local_output;
+pub mod logs;
+pub mod orders;
+pub mod process;
+pub mod serve;
+pub mod stop_signals;
+pub mod sums;
+pub mod thread;

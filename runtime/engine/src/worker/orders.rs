@@ -1,0 +1,54 @@
+//! What a rank and its worker say to each other.
+
+use std::ops::Range;
+
+use hetrun_core::timeline::{Activity, Span};
+use hetrun_core::{Error, Layout};
+use hetrun_device::{DeviceSpec, Inventory, Scope};
+use serde::{Deserialize, Serialize};
+
+use super::local_output::Slots;
+
+/// A compiler's log is cut to this, so that it fits one message.
+const CAUSE_CHARS_MAX: usize = 8000;
+
+/// Set in a child, to the process ID of its rank.
+pub(crate) const PARENT_VARIABLE: &str = "HETRUN_WORKER_OF";
+
+/// From a rank to its child, which answers each with one [`Reply`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// List the GPUs, and exit.
+    Probe { scope: Scope, needs_compiler: bool },
+    /// Open the device. The input, the gauges and any store come with this. The first round follows,
+    /// and one answer serves for both.
+    Start(Box<DeviceSpec>),
+    /// Begin a round, whose state and sums come with this. Only the first is answered.
+    Round(Layout),
+    /// Add these units to the partial. With `slots`, drop that first and begin a new one there.
+    Compute { units: Range<u64>, slots: Option<Slots> },
+    /// Complete the partial in its target slot.
+    HandOver,
+    /// The command that started this child takes over its socket, and has messages of its own.
+    Tool,
+}
+
+/// From a child to its rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Inventory(Inventory),
+    Done,
+    /// The same under `--trace`, with the chunks and copies of the order.
+    Traced(Vec<(Activity, Span)>),
+    /// A message of the command that has taken over the socket.
+    Tool(Vec<u8>),
+    /// The child's last words.
+    Failed(Error),
+}
+
+impl From<Error> for Reply {
+    fn from(error: Error) -> Self {
+        let short: String = error.to_string().chars().take(CAUSE_CHARS_MAX).collect();
+        Self::Failed(Error::new(error.kind(), short))
+    }
+}

@@ -1,0 +1,133 @@
+//! A rank's handle on one of its child processes.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::time::Duration;
+use std::{env, io};
+
+use hetrun_core::Error;
+use hetrun_device::{VISIBLE_DEVICES, repeated_gpu_list};
+use rustix::process::{Pid, Signal};
+use serde::Serialize;
+
+use super::channel::Channel;
+use super::death::Death;
+use super::handle::{Handle, wait_for_any};
+use super::logs::Logs;
+use super::orders::{Order, PARENT_VARIABLE, Reply};
+use crate::comm::launcher;
+use crate::os::proc;
+
+/// A killed child that is stuck in a driver is waited for no longer than this.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How to start a child. Its entry point and its arguments are this program's own.
+#[derive(Default)]
+pub struct WorkerSpec<'a> {
+    pub(crate) visible_devices: Option<&'a str>,
+    pub(crate) logs: Option<Logs>,
+}
+
+/// A running child. Dropping it kills it, and whatever it has started.
+pub struct Process {
+    child: Child,
+    channel: Channel,
+    memory_kills_before: u64,
+    /// Why it is dying, if that is known before it has gone.
+    doom: Option<Death>,
+    /// Whether its ID has been given back to the system, and must not be signalled.
+    is_reaped: bool,
+}
+
+impl Process {
+    /// Starts this program again. Call it on the main thread: the child dies with the thread
+    /// that started it.
+    pub fn spawn(spec: WorkerSpec<'_>) -> io::Result<Self> {
+        let (channel, childs_end) = Channel::pair()?;
+        // This path still leads to the running program after a new one has been installed.
+        let mut command = Command::new("/proc/self/exe");
+        let mut arguments = env::args_os();
+        command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+        for name in launcher::variables().chain(repeated_gpu_list().map(Into::into)) {
+            command.env_remove(name);
+        }
+        command.env(PARENT_VARIABLE, std::process::id().to_string());
+        command.envs(spec.visible_devices.map(|list| (VISIBLE_DEVICES, list)));
+        spec.logs.map(|logs| logs.redirect(&mut command)).transpose()?;
+        let memory_kills_before = proc::memory_kills();
+        // In a group of its own, it gets none of the signals that mpirun passes on to its ranks.
+        // With no `pre_exec`, this is `posix_spawn`: a fork is not safe after `MPI_Init`.
+        let child = command.stdin(childs_end).process_group(0).spawn()?;
+        Ok(Self { child, channel, memory_kills_before, doom: None, is_reaped: false })
+    }
+
+    /// Sends a message of any type. If the child has gone, [`Handle::poll`] will say why.
+    pub fn send(&self, message: &impl Serialize, files: &[BorrowedFd<'_>]) {
+        if self.channel.send(message, files).is_err() {
+            self.kill();
+        }
+    }
+
+    /// Lets the child go on, if a signal has stopped it.
+    pub fn wake(&self) {
+        if !self.is_reaped && proc::state_of(self.pid()) == Some('T') {
+            let _ = rustix::process::kill_process(Pid::from_child(&self.child), Signal::CONT);
+        }
+    }
+}
+
+impl Handle for Process {
+    fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    fn order(&self, order: &Order, files: &[BorrowedFd<'_>]) {
+        self.send(order, files);
+    }
+
+    fn poll(&mut self) -> Result<Option<Reply>, Death> {
+        if !wait_for_any([self.socket()], Duration::ZERO) {
+            return Ok(None);
+        }
+        match self.channel.receive() {
+            Ok((Reply::Failed(error), _)) => self.condemn(Death::reported(error)),
+            Ok((reply, _)) => return Ok(self.doom.is_none().then_some(reply)),
+            Err(_) => {
+                self.kill();
+                self.is_reaped = true;
+                let observed = match self.child.wait() {
+                    Ok(status) => Death::observed(status, self.memory_kills_before),
+                    Err(error) => Death::reported(Error::failure(error.to_string())),
+                };
+                return Err(self.doom.take().unwrap_or(observed));
+            }
+        }
+        Ok(None)
+    }
+
+    fn condemn(&mut self, death: Death) {
+        self.doom.get_or_insert(death);
+        self.kill();
+    }
+
+    /// Its whole process group goes.
+    fn kill(&self) {
+        if !self.is_reaped {
+            let _ = rustix::process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        while !self.is_reaped && wait_for_any([self.socket()], EXIT_TIMEOUT) {
+            let _ = self.poll();
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A worker's loop, the same in a process and in a thread.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hetrun_core::timeline::Activity;
+use hetrun_core::{Chunk, Error, Layout, Partition};
+use hetrun_device::{
+    CpuDevice, Device, DeviceSpec, Kernel, LayerDevice, Model, OffloadSettings, Progress, SlowTier,
+    bind_thread, journal, open_gpu,
+};
+
+use super::channel::Channel;
+use super::orders::{Order, Reply};
+use super::sums::Sums;
+use crate::job::options::RunOptions;
+use crate::os::clock;
+
+/// The stack of a thread where `ulimit -s` sets no limit.
+const STACK_BYTES_UNLIMITED: usize = 64 << 20;
+
+pub(crate) fn failed(cause: impl ToString) -> Error {
+    Error::failure(cause.to_string())
+}
+
+/// Opens a device whose threads run where `spec` says. The calling thread must be bound there too.
+pub(crate) fn open(spec: &DeviceSpec, options: &RunOptions) -> Result<Box<dyn Device>, Error> {
+    match &spec.gpu {
+        Some(gpu) => open_gpu(gpu),
+        None => Ok(Box::new(start_threads(spec, options)?)),
+    }
+}
+
+/// The same for a model. Its weights lie in its own files, else in the job's `store`, else in `input`.
+pub(crate) fn open_for_model(
+    spec: &DeviceSpec,
+    options: &RunOptions,
+    model: &dyn Model,
+    (input, store): (&File, Option<&File>),
+) -> Result<Box<dyn Device>, Error> {
+    let of_job = || SlowTier::new(vec![store.unwrap_or(input).try_clone()?]);
+    let weights = model.slow_tier().map_or_else(of_job, Ok).map_err(failed)?;
+    let wish_bytes = spec.memory_budget_bytes.map(|bytes| bytes as usize);
+    let settings = OffloadSettings { wish_bytes, ..options.offload.settings() };
+    let host = start_threads(spec, options)?;
+    Ok(Box::new(LayerDevice::open(host, spec.gpu.as_ref(), weights, store.is_some(), settings)?))
+}
+
+fn start_threads(spec: &DeviceSpec, options: &RunOptions) -> Result<CpuDevice, Error> {
+    let pin = |thread: usize| {
+        if spec.pinned {
+            bind_thread(&spec.cpus[thread..=thread]);
+        }
+    };
+    CpuDevice::new(options.cpu_schedule(), spec.threads, stack_bytes(), pin)
+}
+
+/// The stack of a thread that runs a kernel. A kernel that works on the main thread should work there.
+pub(crate) fn stack_bytes() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Stack).current;
+    limit.map_or(STACK_BYTES_UNLIMITED, |bytes| (bytes as usize).clamp(2 << 20, 1 << 30))
+}
+
+/// Carries out the orders that follow the start, until one fails or the rank has gone.
+pub(crate) fn serve(
+    channel: &Channel,
+    kernel: &mut dyn Kernel,
+    device: &mut dyn Device,
+    progress: &Progress,
+) -> Result<Infallible, Error> {
+    let (mut message, mut earlier) = (channel.receive().map_err(failed)?, None);
+    loop {
+        let (Order::Round(layout), [state, file]) = (&message.0, &message.1[..]) else {
+            return Err(failed("it was told to compute outside a round"));
+        };
+        let is_first = earlier.is_none();
+        let sums = earlier.take().filter(|sums: &Sums| sums.is_of(file));
+        let sums =
+            earlier.insert(sums.map_or_else(|| Sums::new(file, *layout), Ok).map_err(failed)?);
+        // SAFETY: the rank wrote the state before it sent the order, and never again.
+        kernel
+            .start_round(&unsafe { memmap2::Mmap::map(state) }.map_err(failed)?)
+            .map_err(failed)?;
+        device.begin(kernel, *layout)?;
+        let first = if is_first { reply(channel) } else { channel.receive() };
+        message = serve_round(
+            channel,
+            first.map_err(failed)?,
+            (kernel, device),
+            (sums, layout),
+            progress,
+        )?;
+    }
+}
+
+type Message = (Order, Vec<File>);
+
+/// Returns the first order that is not for this round.
+fn serve_round(
+    channel: &Channel,
+    mut message: Message,
+    (kernel, device): (&dyn Kernel, &mut dyn Device),
+    (sums, layout): (&mut Sums, &Layout),
+    progress: &Progress,
+) -> Result<Message, Error> {
+    let cutting =
+        Layout { chunk_items: layout.chunk_items.filter(|_| !device.cuts_chunks()), ..*layout };
+    // Each pass is one partial.
+    while let Order::Compute { units, slots: Some(slots) } = &message.0 {
+        let mut partial =
+            sums.partial(*slots, layout.span(units.clone()).outputs, device).map_err(failed)?;
+        while let Order::Compute { units, .. } = &message.0 {
+            for chunk in
+                cutting.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
+            {
+                let (pairs, range) = (chunk.pairs() as f64, range_of(&chunk, layout));
+                let add = || device.add(kernel, &chunk, &mut partial, progress);
+                journal::time(Activity::Chunk, pairs, range, add)?;
+            }
+            message = reply(channel).map_err(failed)?;
+            if let Order::Compute { slots: Some(_), .. } = message.0 {
+                device.discard();
+                break;
+            }
+        }
+        if let Order::HandOver = message.0 {
+            device.hand_over(&mut partial)?;
+            message = reply(channel).map_err(failed)?;
+        }
+    }
+    Ok(message)
+}
+
+/// Reports the last order done, and waits for the next.
+fn reply(channel: &Channel) -> io::Result<Message> {
+    let spans = journal::take();
+    channel.send(&if spans.is_empty() { Reply::Done } else { Reply::Traced(spans) }, &[])?;
+    channel.receive()
+}
+
+/// Has this worker process record its chunks and copies, under `--trace`.
+pub(crate) fn open_journal(options: &RunOptions) {
+    if options.trace.is_some() {
+        hetrun_device::journal::open(clock::now_s);
+    }
+}
+
+/// What tells `chunk` from the others of its round.
+pub(crate) fn range_of(chunk: &Chunk, layout: &Layout) -> [u64; 2] {
+    let range = if layout.partition == Partition::Output { &chunk.outputs } else { &chunk.items };
+    [range.start as u64, range.end as u64]
+}

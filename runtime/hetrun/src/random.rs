@@ -1,8 +1,0 @@
-//! Names that no other process or job has.
-
-use std::hash::{BuildHasher, RandomState};
-
-/// Sixteen random hexadecimal digits.
-pub(crate) fn id() -> String {
-    format!("{:016x}", RandomState::new().hash_one(()))
-}

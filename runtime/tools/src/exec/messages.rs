@@ -1,0 +1,123 @@
+//! What the master, the ranks and their keepers say to each other under `exec`.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use hetrun_core::WorkerState;
+use hetrun_engine::os::codec::{decode, encode};
+use hetrun_engine::protocol::{Down, Failure, Up};
+use hetrun_engine::worker::logs::Logs;
+use hetrun_engine::worker::orders::Reply;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// One copy of the program.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Member {
+    /// Its global rank.
+    pub(crate) worker: usize,
+    /// The prefix of its lines under `--tee`.
+    pub(crate) name: String,
+    pub(crate) cpus: Vec<u32>,
+    pub(crate) threads: usize,
+    /// The variables that every attempt has.
+    pub(crate) variables: Vec<(String, String)>,
+}
+
+/// Where an attempt's workers find each other.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Endpoint {
+    pub(crate) address: String,
+    pub(crate) port: u16,
+}
+
+/// From the master to a rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Command {
+    TellRole,
+    Enrol {
+        members: Vec<Member>,
+        is_one_node: bool,
+    },
+    /// End the programs within this time, and answer with [`Report::Clear`].
+    Clear(Duration),
+    Start {
+        attempt: u32,
+        endpoint: Endpoint,
+    },
+}
+
+/// From a rank to the master.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    Role(String),
+    /// A program has ended unasked.
+    Ended {
+        attempt: u32,
+        worker: usize,
+        failure: Option<Failure>,
+    },
+    /// No program runs here. The rank of worker 0 adds a fresh endpoint.
+    Clear {
+        endpoint: Option<Endpoint>,
+        states: Vec<(usize, WorkerState)>,
+    },
+}
+
+/// One start of a program.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub(super) words: Vec<OsString>,
+    pub(super) variables: Vec<(String, String)>,
+    pub(super) cpus: Vec<u32>,
+    pub(super) threads: usize,
+    pub(super) logs: Option<Logs>,
+}
+
+/// From a rank to a keeper.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ProgramOrder {
+    /// Start a user's program. This is answered twice: at its start and at its end.
+    Run(Box<Program>),
+    /// End that program, if it still runs, and kill it after this long. This is not answered.
+    End(Duration),
+}
+
+/// From a keeper to its rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ProgramState {
+    /// The program runs, with this process ID.
+    Running(u32),
+    /// It could not be started, for this reason.
+    Unstartable(String),
+    /// It has ended, and so has all that it started. Unless it succeeded, this is why.
+    Ended(Option<String>),
+}
+
+impl Command {
+    pub(crate) fn packet(&self) -> Down {
+        Down::Tool(encode(self))
+    }
+}
+
+impl Report {
+    pub(crate) fn packet(&self) -> Up {
+        Up::Tool(encode(self))
+    }
+}
+
+impl ProgramState {
+    pub(crate) fn reply(&self) -> Reply {
+        Reply::Tool(encode(self))
+    }
+
+    /// The state in what a keeper has answered, if it has.
+    pub(crate) fn of(reply: Option<Reply>) -> Option<Self> {
+        if let Some(Reply::Tool(bytes)) = reply { Some(unpack(&bytes)) } else { None }
+    }
+}
+
+/// The message in a packet or a reply.
+pub(crate) fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> T {
+    decode(bytes).expect("all ranks have the same version, and all run exec")
+}

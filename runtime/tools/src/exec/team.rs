@@ -1,0 +1,278 @@
+//! The programs of one rank.
+
+use std::time::Duration;
+
+use hetrun_core::{Error, WorkerState, cannot};
+use hetrun_engine::comm::backoff::SLEEP_MAX;
+use hetrun_engine::comm::link::Comm;
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::os::clock::{Clock, unix_time_s};
+use hetrun_engine::os::{proc, signals, stdio};
+use hetrun_engine::protocol::{Down, Failure, Up};
+use hetrun_engine::records::events::{Emitter, Health};
+use hetrun_engine::worker::handle::{Handle, wait_for_any};
+use hetrun_engine::worker::logs::Logs;
+use hetrun_engine::worker::orders::Order;
+use hetrun_engine::worker::process::{Process, WorkerSpec};
+use serde_json::json;
+
+use super::keeper::GRACE;
+use super::messages::{
+    Command, Endpoint, Member, Program, ProgramOrder, ProgramState, Report, unpack,
+};
+use super::{ExecOptions, endpoint};
+
+/// Without `--stall-timeout`, a program may be stopped by a signal for this long.
+const SUSPENDED_S: f64 = 10.0;
+/// How long a program may take to go after SIGKILL. One that holds much GPU memory takes seconds.
+const KILL_TIMEOUT_S: f64 = 60.0;
+/// With 1, PyTorch ends a worker whose NCCL collective fails or times out, so the group restarts.
+const NCCL_ERROR_HANDLING: &str = "TORCH_NCCL_ASYNC_ERROR_HANDLING";
+
+struct Slot {
+    member: Member,
+    /// Kept from one attempt to the next, which saves a restart the time to load it.
+    keeper: Option<Process>,
+    /// Whether a program has been ordered, and has not ended.
+    is_busy: bool,
+    pid: Option<u32>,
+    health: Health,
+    awake_s: f64,
+}
+
+pub(super) struct Team<'a> {
+    exec: &'a ExecOptions,
+    options: &'a RunOptions,
+    events: Emitter,
+    slots: Vec<Slot>,
+    /// On the rank of worker 0.
+    address: Option<String>,
+    attempt: u32,
+    /// While the master waits to hear that no program runs, the time by which it is told so anyway.
+    clear_by_s: Option<f64>,
+    clock: Clock,
+    looked_s: f64,
+    commanded_s: f64,
+}
+
+impl<'a> Team<'a> {
+    pub(super) fn new(exec: &'a ExecOptions, options: &'a RunOptions) -> Self {
+        Self {
+            exec,
+            options,
+            events: Emitter::new(options),
+            slots: Vec::new(),
+            address: None,
+            attempt: 0,
+            clear_by_s: None,
+            clock: Clock::start(),
+            looked_s: 0.0,
+            commanded_s: 0.0,
+        }
+    }
+
+    /// Handles all that has happened.
+    pub(super) fn step(&mut self, comm: &mut Comm) -> Result<(), Error> {
+        let now_s = self.clock.now_s();
+        signals::take().into_iter().for_each(|name| comm.send_up(Up::Signalled(name.into())));
+        let is_look = now_s >= self.looked_s + self.options.supervision().monitor_interval_s;
+        self.looked_s = if is_look { now_s } else { self.looked_s };
+        for index in 0..self.slots.len() {
+            self.observe(index, comm)?;
+            if is_look {
+                self.look_for_stall(index, now_s, comm);
+            }
+        }
+        while let Some(packet) = comm.take_down() {
+            let Down::Tool(command) = packet else { unreachable!("{packet:?} came under exec") };
+            self.commanded_s = now_s;
+            self.obey(unpack(&command), now_s, comm)?;
+        }
+        if self.clear_by_s.is_some_and(|deadline_s| now_s > deadline_s) {
+            self.abandon_programs();
+        }
+        if self.clear_by_s.is_some() && self.slots.iter().all(|slot| !slot.is_busy) {
+            self.clear_by_s = None;
+            let endpoint = self.address.as_deref().map(endpoint::fresh).transpose()?;
+            let states =
+                self.slots.iter().map(|slot| (slot.member.worker, slot.health.state)).collect();
+            comm.send_up(Report::Clear { endpoint, states }.packet());
+        }
+        Ok(())
+    }
+
+    pub(super) fn sleep(&mut self, comm: &Comm) {
+        // A restart is a quick exchange of packets, and the rest of the time there are none.
+        let quiet = Duration::from_secs_f64(self.clock.now_s() - self.commanded_s);
+        let timeout = if comm.has_packets() {
+            Duration::ZERO
+        } else {
+            (quiet / 16).clamp(SLEEP_MAX / 8, SLEEP_MAX)
+        };
+        wait_for_any(self.slots.iter().flat_map(|slot| &slot.keeper).map(Handle::socket), timeout);
+    }
+
+    fn obey(&mut self, command: Command, now_s: f64, comm: &mut Comm) -> Result<(), Error> {
+        match command {
+            Command::TellRole => comm.send_up(Report::Role(self.exec.role.clone()).packet()),
+            Command::Enrol { members, is_one_node } => {
+                let is_first = members.iter().any(|member| member.worker == 0);
+                self.address = is_first.then(|| endpoint::address(is_one_node));
+                let slot = |member| Slot {
+                    member,
+                    keeper: None,
+                    is_busy: false,
+                    pid: None,
+                    health: Health::default(),
+                    awake_s: now_s,
+                };
+                self.slots = members.into_iter().map(slot).collect();
+            }
+            Command::Clear(grace) => {
+                self.clear_by_s = Some(now_s + grace.as_secs_f64() + KILL_TIMEOUT_S);
+                self.end_programs(grace);
+            }
+            Command::Start { attempt, endpoint } => {
+                self.attempt = attempt;
+                for index in 0..self.slots.len() {
+                    self.start(index, &endpoint, now_s, comm)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn start(
+        &mut self,
+        index: usize,
+        endpoint: &Endpoint,
+        now_s: f64,
+        comm: &mut Comm,
+    ) -> Result<(), Error> {
+        let slot = &mut self.slots[index];
+        let Member { worker, name, cpus, threads, mut variables } = slot.member.clone();
+        let logs = Logs::new(self.options, self.attempt, worker, &name);
+        let error_file =
+            logs.as_ref().map(|logs| logs.folder().join("error.json").display().to_string());
+        let own = [
+            ("MASTER_ADDR", endpoint.address.clone()),
+            ("MASTER_PORT", endpoint.port.to_string()),
+            ("TORCHELASTIC_RESTART_COUNT", self.attempt.to_string()),
+            (NCCL_ERROR_HANDLING, std::env::var(NCCL_ERROR_HANDLING).unwrap_or("1".into())),
+        ];
+        let own = own.into_iter().chain(error_file.map(|path| ("TORCHELASTIC_ERROR_FILE", path)));
+        variables.extend(own.map(|(name, value)| (name.into(), value)));
+        let keeper = match slot.keeper.take() {
+            Some(keeper) => keeper,
+            None => {
+                let child = Process::spawn(WorkerSpec::default())
+                    .map_err(cannot("start a child process"))?;
+                child.order(&Order::Tool, &[]);
+                child
+            }
+        };
+        let program = Program { words: self.exec.program.clone(), variables, cpus, threads, logs };
+        slot.keeper.insert(keeper).send(&ProgramOrder::Run(Box::new(program)), &[]);
+        (slot.is_busy, slot.pid, slot.awake_s) = (true, None, now_s);
+        slot.health.enter(WorkerState::Init, worker, &self.events, comm);
+        Ok(())
+    }
+
+    fn observe(&mut self, index: usize, comm: &mut Comm) -> Result<(), Error> {
+        let slot = &mut self.slots[index];
+        let cause = match slot.keeper.as_mut().map_or(Ok(None), Process::poll).map(ProgramState::of)
+        {
+            Ok(Some(ProgramState::Running(pid))) => {
+                slot.pid = Some(pid);
+                let fields = json!({"pid": pid, "device": slot.member.worker, "kind": "exec", "restarts": self.attempt});
+                self.events.emit(comm, "worker_started", fields);
+                slot.health.enter(WorkerState::Healthy, slot.member.worker, &self.events, comm);
+                return Ok(());
+            }
+            Ok(Some(ProgramState::Unstartable(cause))) => {
+                slot.is_busy = false;
+                let (program, host) = (self.exec.program[0].display(), proc::host());
+                return Err(Error::input(format!("cannot start {program} on {host}: {cause}")));
+            }
+            Ok(Some(ProgramState::Ended(cause))) => cause,
+            Ok(_) => return Ok(()),
+            Err(death) => {
+                slot.keeper = None;
+                Some(format!("its keeper was {}", death.cause))
+            }
+        };
+        if std::mem::take(&mut slot.is_busy) {
+            match slot.health.state {
+                WorkerState::Failed => {}
+                _ if self.clear_by_s.is_some() => {
+                    slot.health.enter(WorkerState::Stopped, slot.member.worker, &self.events, comm)
+                }
+                _ => self.report_end(index, cause, comm),
+            }
+        }
+        Ok(())
+    }
+
+    /// A program shows no progress that could be watched, so only a stopped one counts as stalled.
+    fn look_for_stall(&mut self, index: usize, now_s: f64, comm: &mut Comm) {
+        let slot = &mut self.slots[index];
+        // A keeper that is stopped could neither report its program's end nor bring it about.
+        slot.keeper.iter().filter(|_| slot.is_busy).for_each(Process::wake);
+        let is_healthy = slot.is_busy && slot.health.state == WorkerState::Healthy;
+        if !(is_healthy && slot.pid.is_some_and(|pid| proc::state_of(pid) == Some('T'))) {
+            slot.awake_s = now_s;
+        } else if now_s - slot.awake_s > self.options.stall_timeout.unwrap_or(SUSPENDED_S) {
+            let cause = format!("stalled, stopped by a signal for {:.1} s", now_s - slot.awake_s);
+            slot.health.enter(WorkerState::Unhealthy, slot.member.worker, &self.events, comm);
+            self.report_end(index, Some(cause), comm);
+        }
+    }
+
+    fn report_end(&mut self, index: usize, cause: Option<String>, comm: &mut Comm) {
+        let Slot { member: Member { worker, .. }, pid, health, .. } = &mut self.slots[index];
+        let state = if cause.is_some() { WorkerState::Failed } else { WorkerState::Succeeded };
+        health.enter(state, *worker, &self.events, comm);
+        let failure = cause.map(|cause| {
+            self.events.emit(
+                comm,
+                "worker_failed",
+                json!({"pid": pid, "device": worker, "cause": cause}),
+            );
+            Failure { time: unix_time_s(), pid: *pid, cause }
+        });
+        comm.send_up(Report::Ended { attempt: self.attempt, worker: *worker, failure }.packet());
+    }
+
+    /// Goes on without the programs that the kernel cannot end, as in a driver that hangs.
+    fn abandon_programs(&mut self) {
+        for slot in self.slots.iter_mut().filter(|slot| slot.is_busy) {
+            stdio::warning(&format!(
+                "worker {} on {} has not ended {KILL_TIMEOUT_S} s after SIGKILL, and is left behind",
+                slot.member.worker,
+                proc::host()
+            ));
+            (slot.keeper, slot.is_busy) = (None, false);
+        }
+    }
+
+    fn end_programs(&self, grace: Duration) {
+        let busy = self.slots.iter().filter(|slot| slot.is_busy);
+        busy.flat_map(|slot| &slot.keeper)
+            .for_each(|keeper| keeper.send(&ProgramOrder::End(grace), &[]));
+    }
+}
+
+impl Drop for Team<'_> {
+    /// Dropping a keeper kills it, so it must have finished its work first.
+    fn drop(&mut self) {
+        self.end_programs(GRACE);
+        for keeper in
+            self.slots.iter_mut().filter(|slot| slot.is_busy).flat_map(|slot| &mut slot.keeper)
+        {
+            while wait_for_any([keeper.socket()], 2 * GRACE)
+                && matches!(keeper.poll().map(ProgramState::of), Ok(Some(ProgramState::Running(_))))
+            {
+            }
+        }
+    }
+}

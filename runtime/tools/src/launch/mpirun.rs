@@ -1,0 +1,206 @@
+//! Tells the site's `mpirun`, `mpiexec` or `srun` what to start, in its own words.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, io};
+
+use hetrun_core::Error;
+use hetrun_engine::cluster::batch::{allocation, environment};
+use hetrun_engine::cluster::host_file::Host;
+use hetrun_engine::comm::launcher;
+use hetrun_engine::comm::launcher::table::{LAUNCHERS, Launcher, OPEN_MPI_4, SRUN};
+
+use super::LaunchOptions;
+use super::running::{Answer, Question, Running, ask};
+
+/// Without `--mpirun`, the first of these that is there.
+const PROGRAMS: [&str; 3] = ["mpirun", "mpiexec", "srun"];
+/// The most hosts that are probed at once.
+const PROBES_MAX: usize = 32;
+const PROBE_TRIES: usize = 4;
+/// Prints a host's own name, if it can see the program `$0` and the folder `$1`.
+const PROBE: &str = r#"if test -x "$0" && test -d "$1"; then uname -n; else echo "it cannot see $0 or $1" >&2; exit 1; fi"#;
+
+/// Where to start a job.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Allocation {
+    /// Wherever `mpirun` puts so many ranks.
+    Ranks(usize),
+    Hosts(Vec<Host>),
+}
+
+impl Allocation {
+    /// Whether the two differ in the order of their hosts at most.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Hosts(own), Self::Hosts(others)) => {
+                BTreeSet::from_iter(own) == BTreeSet::from_iter(others)
+            }
+            _ => self == other,
+        }
+    }
+}
+
+pub(super) struct Mpirun<'a> {
+    program: PathBuf,
+    kind: &'static Launcher,
+    /// The words of every start: hetrun's own, and the user's.
+    own: Vec<String>,
+    users: &'a [OsString],
+    /// The variables of every start.
+    settings: Vec<(&'static str, &'static str)>,
+}
+
+/// Refuses a launcher that `launch` would refuse. One that does not run here may do so in the job.
+pub(crate) fn check_mpirun(program: &Path) -> Result<(), Error> {
+    match ask(program, &["--version"]) {
+        Ok(Answer { code: 0, stdout, stderr }) => recognise(program, &(stdout + &stderr)).map(drop),
+        _ => Ok(()),
+    }
+}
+
+fn recognise(program: &Path, banner: &str) -> Result<&'static Launcher, Error> {
+    LAUNCHERS.into_iter().find(|kind| (kind.is_banner)(banner)).ok_or_else(|| {
+        let known = LAUNCHERS.map(|kind| kind.name).join(", ");
+        Error::input(format!(
+            "{} is a launcher that hetrun does not know: to --version it says {:?}; \
+             give --mpirun one of these: {known}",
+            program.display(),
+            first_line(banner).unwrap_or_default()
+        ))
+    })
+}
+
+/// The file that a shell would run for `name`.
+fn locate(name: &Path) -> Option<PathBuf> {
+    if name.components().count() > 1 {
+        return Some(name.into());
+    }
+    let folders = env::var_os("PATH")?;
+    env::split_paths(&folders).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+/// The option with which `srun` joins the ranks, unless the user or the site has chosen one.
+fn srun_pmi(srun: &Path, users: &[OsString]) -> Option<String> {
+    let is_given = users.iter().any(|word| word.as_encoded_bytes().starts_with(b"--mpi"));
+    if is_given || env::var_os("SLURM_MPI_TYPE").is_some() {
+        return None;
+    }
+    let beside = Some(srun.with_file_name("scontrol")).filter(|path| path.is_file());
+    let config = ask(&beside.unwrap_or("scontrol".into()), &["show", "config"]).ok()?.stdout;
+    let line = config.lines().find(|line| line.starts_with("MpiDefault "))?;
+    let is_unset = ["none", "(null)"].contains(&line.split_once('=')?.1.trim());
+    is_unset.then(|| format!("--mpi={}", launcher::pmi()))
+}
+
+impl<'a> Mpirun<'a> {
+    pub(super) fn find(options: &'a LaunchOptions) -> Result<Self, Error> {
+        let usual = || PROGRAMS.into_iter().map(PathBuf::from).find(|name| locate(name).is_some());
+        let program = options.mpirun.clone().or_else(usual).ok_or(Error::input(
+            "there is no mpirun, mpiexec or srun on the PATH; load your MPI's module, or give --mpirun",
+        ))?;
+        let Answer { stdout, stderr, .. } = ask(&program, &["--version"])
+            .map_err(|cause| Error::input(format!("cannot run {}: {cause}", program.display())))?;
+        let kind = recognise(&program, &(stdout + &stderr))?;
+        let (users, path) = (&options.mpirun_arg[..], locate(&program).unwrap_or_default());
+        // hetrun pins each thread itself, to the cores that the job was given.
+        let own = kind.options.iter().chain(kind.unbound(&path, users));
+        let mut own: Vec<String> = own.map(|word| String::from(*word)).collect();
+        own.extend((kind == &SRUN).then(|| srun_pmi(&path, users)).flatten());
+        // After a rank's death, nothing is worth the two seconds for which Open MPI 4 would wait.
+        // But `qdel` signals `mpirun` too, and the ranks need them to save.
+        let wait_s = if environment::batch_job_id().is_some() { "1" } else { "0" };
+        let wait = (kind == &OPEN_MPI_4).then_some(("OMPI_MCA_odls_base_sigkill_timeout", wait_s));
+        let settings = kind.oversubscription(&path, users).into_iter().chain(wait);
+        let settings = settings.filter(|(name, _)| env::var_os(name).is_none()).collect();
+        Ok(Self { program, kind, own, users, settings })
+    }
+
+    fn command(&self, allocation: &Allocation) -> Command {
+        let mut command = Command::new(&self.program);
+        command.envs(self.settings.iter().copied());
+        for name in self.kind.unset {
+            command.env_remove(name);
+        }
+        command.args(&self.own);
+        match allocation {
+            // The user's words may say where these go, and the later of two options counts.
+            Allocation::Ranks(ranks) => {
+                let nodes = allocation::listed_hosts().map_or(1, |hosts| hosts.len().max(1));
+                command.args((self.kind.count)(*ranks, nodes)).args(self.users)
+            }
+            Allocation::Hosts(hosts) => {
+                let slots: Vec<_> = hosts.iter().map(|host| (&*host.name, host.slots)).collect();
+                command.args(self.users).args((self.kind.place)(&slots))
+            }
+        };
+        command
+    }
+
+    pub(super) fn start(&self, allocation: &Allocation, words: &[OsString]) -> io::Result<Running> {
+        let mut running = Running::start(self.command(allocation).args(shield(words)))?;
+        running.may_hide_loss = self.kind.may_hide_loss;
+        Ok(running)
+    }
+
+    /// Runs a trivial job on each host. Returns each one's own name, or why it is of no use.
+    pub(super) fn probe(
+        &self,
+        names: &[String],
+        seen: [&Path; 2],
+        timeout: Duration,
+    ) -> Vec<Result<String, String>> {
+        let start = |name: &String| {
+            let mut command =
+                self.command(&Allocation::Hosts(vec![Host { name: name.clone(), slots: 1 }]));
+            Question::start(command.args(["sh", "-c", PROBE]).args(seen), timeout)
+        };
+        let judge = |answer: io::Result<Answer>| match answer.map_err(|cause| cause.to_string())? {
+            Answer { code: 0, stdout, .. } if !stdout.is_empty() => {
+                Ok(stdout.lines().last().unwrap_or_default().trim().into())
+            }
+            Answer { code, stderr, .. } => {
+                Err(first_line(&stderr).map_or(format!("mpirun exited with {code}"), String::from))
+            }
+        };
+        let mut answers = Vec::new();
+        for batch in names.chunks(PROBES_MAX) {
+            let probes: Vec<_> = batch.iter().map(start).collect();
+            for (name, probe) in batch.iter().zip(probes) {
+                let mut answer = probe.and_then(Question::finish);
+                // Hydra dies of SIGPIPE if so short a job ends before it has closed the job's input.
+                for _ in 1..PROBE_TRIES {
+                    if matches!(answer, Ok(Answer { code, .. }) if code == 128 + libc::SIGPIPE) {
+                        answer = start(name).and_then(Question::finish);
+                    }
+                }
+                answers.push(judge(answer));
+            }
+        }
+        answers
+    }
+}
+
+fn first_line(text: &str) -> Option<&str> {
+    text.lines().find(|line| line.contains(char::is_alphabetic)).map(str::trim)
+}
+
+/// The same command, with no word that `mpirun` takes for its own. It would run all that follows a
+/// lone colon as a second program, and Open MPI obeys `--mca` and the like wherever they stand.
+fn shield(words: &[OsString]) -> Vec<OsString> {
+    let is_taken = |word: &OsString| {
+        let name = word.to_str().and_then(|word| word.strip_prefix('-')).unwrap_or_default();
+        let name = name.trim_start_matches('-');
+        word == ":" || name.ends_with("mca") || ["am", "tune", "app", "configfile"].contains(&name)
+    };
+    if !words.iter().any(is_taken) {
+        return words.to_vec();
+    }
+    // Each word gets a mark in front, which the shell takes off again.
+    let unmark = r#"for word do shift; set -- "$@" "${word#+}"; done; exec "$@""#;
+    let marked = words.iter().map(|word| OsString::from_iter(["+".as_ref(), word.as_os_str()]));
+    ["sh", "-c", unmark, "sh"].into_iter().map(OsString::from).chain(marked).collect()
+}

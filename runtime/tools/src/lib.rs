@@ -1,0 +1,20 @@
+//! The commands that surround a job: `launch`, `pbs`, `plan`, `exec`, `report` and the listings.
+//!
+//! This crate is internal to hetrun and may change in any release.
+
+mod commands;
+mod devices;
+mod exec;
+mod history;
+mod launch;
+mod page;
+mod pbs;
+mod plan;
+
+pub use commands::{draw, launch, list_devices, list_history, pbs, planning, print};
+pub use exec::{ExecOptions, exec};
+pub use hetrun_engine::session::main_with_tools;
+pub use launch::LaunchOptions;
+pub use page::PageOptions;
+pub use pbs::command::PbsOptions;
+pub use plan::PlanOptions;
