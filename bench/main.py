@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import balance
-import brain
+import campaign
 import ep
 import gpt2
 import kirchhoff
@@ -46,8 +46,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "plan-gpt2": plan.run_gpt2,
     "warm-start": warm_start.run,
     "history": warm_start.run_history,
-    "brain": brain.run,
-    "scaling": brain.run_scaling,
+    "campaign": campaign.run,
+    "scaling": campaign.run_scaling,
     "scale": scale.run,
 }
 

@@ -1,7 +1,7 @@
 """`hetrun launch --deadline`. The hosts are network namespaces on one machine.
 
 The test app sleeps for its items, so a host's speed hardly depends on the load. Each test ends its
-job once it has seen the decision; bench/brain.py measures whether deadlines are met.
+job once it has seen the decision; bench/campaign.py measures whether deadlines are met.
 """
 
 import pytest

@@ -2,54 +2,54 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A worker's place among some set of workers.
+/// A worker's position among some set of workers.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Place {
+pub struct Position {
     /// Its number, from 0.
     pub rank: usize,
     /// How many there are.
     pub size: usize,
 }
 
-/// All of one worker's places.
+/// All of one worker's positions.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Places {
+pub struct Positions {
     /// Among all workers.
-    pub global: Place,
+    pub global: Position,
     /// Among those of its node.
-    pub local: Place,
+    pub local: Position,
     /// Its node's, among the nodes.
-    pub group: Place,
+    pub group: Position,
     /// Among the workers of its role.
-    pub role: Place,
+    pub role: Position,
 }
 
 /// The rendezvous. Each node is given as the roles of its workers, and the result is in that order.
-pub fn assign_places(nodes: &[Vec<&str>]) -> Vec<Places> {
+pub fn assign_positions(nodes: &[Vec<&str>]) -> Vec<Positions> {
     let mut role_sizes = std::collections::BTreeMap::new();
     let mut all = Vec::new();
     for (node, roles) in nodes.iter().enumerate() {
         for (local, role) in roles.iter().enumerate() {
             let before = role_sizes.entry(*role).or_insert(0);
-            all.push(Places {
-                global: Place { rank: all.len(), size: 0 },
-                local: Place { rank: local, size: roles.len() },
-                group: Place { rank: node, size: nodes.len() },
-                role: Place { rank: *before, size: 0 },
+            all.push(Positions {
+                global: Position { rank: all.len(), size: 0 },
+                local: Position { rank: local, size: roles.len() },
+                group: Position { rank: node, size: nodes.len() },
+                role: Position { rank: *before, size: 0 },
             });
             *before += 1;
         }
     }
     let size = all.len();
-    for (places, role) in all.iter_mut().zip(nodes.iter().flatten()) {
-        (places.global.size, places.role.size) = (size, role_sizes[role]);
+    for (positions, role) in all.iter_mut().zip(nodes.iter().flatten()) {
+        (positions.global.size, positions.role.size) = (size, role_sizes[role]);
     }
     all
 }
 
 /// What the group must do next.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Turn {
+pub enum Decision {
     /// End all workers, and start them as the next attempt.
     Restart,
     /// All have succeeded.
@@ -91,17 +91,17 @@ impl Group {
         attempt: u32,
         worker: usize,
         is_success: bool,
-    ) -> Option<Turn> {
+    ) -> Option<Decision> {
         if attempt != self.restarts {
             return None;
         }
         if is_success {
             self.has_succeeded[worker] = true;
             self.barrier_since_s.get_or_insert(now_s);
-            return self.has_succeeded.iter().all(|done| *done).then_some(Turn::Succeed);
+            return self.has_succeeded.iter().all(|done| *done).then_some(Decision::Succeed);
         }
         if self.restarts >= self.max_restarts {
-            return Some(Turn::GiveUp);
+            return Some(Decision::GiveUp);
         }
         *self = Self::new(
             self.has_succeeded.len(),
@@ -109,13 +109,14 @@ impl Group {
             self.max_restarts,
             self.exit_timeout_s,
         );
-        Some(Turn::Restart)
+        Some(Decision::Restart)
     }
 
     /// Time has passed.
-    pub fn handle_time(&self, now_s: f64) -> Option<Turn> {
+    pub fn handle_time(&self, now_s: f64) -> Option<Decision> {
         let late = (0..self.has_succeeded.len()).filter(|worker| !self.has_succeeded[*worker]);
-        (now_s > self.barrier_since_s? + self.exit_timeout_s).then(|| Turn::TimeOut(late.collect()))
+        (now_s > self.barrier_since_s? + self.exit_timeout_s)
+            .then(|| Decision::TimeOut(late.collect()))
     }
 }
 
@@ -125,8 +126,8 @@ mod tests {
 
     #[test]
     fn unlike_nodes_get_consecutive_ranks() {
-        let all = assign_places(&[vec!["a"], vec!["b", "a", "a"], vec!["b", "b"]]);
-        let row = |p: &Places| [p.global, p.local, p.group, p.role].map(|p| (p.rank, p.size));
+        let all = assign_positions(&[vec!["a"], vec!["b", "a", "a"], vec!["b", "b"]]);
+        let row = |p: &Positions| [p.global, p.local, p.group, p.role].map(|p| (p.rank, p.size));
         assert_eq!(row(&all[0]), [(0, 6), (0, 1), (0, 3), (0, 3)]);
         assert_eq!(row(&all[3]), [(3, 6), (2, 3), (1, 3), (2, 3)]);
         assert_eq!(row(&all[4]), [(4, 6), (0, 2), (2, 3), (1, 3)]);
@@ -136,11 +137,11 @@ mod tests {
     fn failures_of_one_attempt_cost_one_restart_and_void_its_successes() {
         let mut group = Group::new(3, 0, 1, 10.0);
         assert_eq!(group.handle_end(0.0, 0, 2, true), None);
-        assert_eq!(group.handle_end(1.0, 0, 0, false), Some(Turn::Restart));
+        assert_eq!(group.handle_end(1.0, 0, 0, false), Some(Decision::Restart));
         assert_eq!(group.handle_end(1.0, 0, 1, false), None);
         assert_eq!(group.handle_time(50.0), None);
         assert_eq!(group.handle_end(60.0, 1, 0, true), None);
-        assert_eq!(group.handle_time(71.0), Some(Turn::TimeOut(vec![1, 2])));
-        assert_eq!(group.handle_end(72.0, 1, 1, false), Some(Turn::GiveUp));
+        assert_eq!(group.handle_time(71.0), Some(Decision::TimeOut(vec![1, 2])));
+        assert_eq!(group.handle_end(72.0, 1, 1, false), Some(Decision::GiveUp));
     }
 }

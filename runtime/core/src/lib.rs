@@ -10,7 +10,6 @@
 #![forbid(unsafe_code)]
 
 mod agent;
-pub mod brain;
 mod error;
 mod fixed_point;
 mod fold;
@@ -18,11 +17,14 @@ pub mod group;
 mod layout;
 mod ledger;
 mod master;
+pub mod memory_guard;
 mod message;
 pub mod offload;
 mod pacing;
+pub mod perf_model;
 mod rate;
 pub mod recovery;
+pub mod scaling;
 mod schedule;
 pub mod timeline;
 
@@ -33,9 +35,9 @@ pub use error::{Error, ErrorKind, STOPPED, cannot};
 pub use fixed_point::FixedPoint;
 pub use fold::{Fold, Join, Number, Reduction};
 pub use layout::{Chunk, Layout, Partition, Shape, Work};
-pub use master::{Master, Verdict};
+pub use master::{FatalFailure, Master};
 pub use message::{Directive, Fault, Grant, Readiness, Status, ToAgent, ToMaster};
-pub use schedule::{Schedule, apportion};
+pub use schedule::{PriorRate, Schedule, apportion};
 
 /// A device's position in the job's list of devices.
 pub type DeviceId = usize;

@@ -1,6 +1,6 @@
 //! What ranks send to each other. All traffic is between the master and one other rank.
 
-use hetrun_core::brain::memory::{Reading, Remedy};
+use hetrun_core::memory_guard::{Reading, Remedy};
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{DeviceId, Error, Fault, Layout, ToAgent, ToMaster, WorkerState};
 use hetrun_device::{DeviceSpec, OffloadStats};

@@ -15,8 +15,8 @@ use crate::ledger::Ledger;
 use crate::pacing::interval_scale;
 use crate::schedule::Scheduler;
 use crate::{
-    DeviceId, Directive, Fault, Grant, Readiness, Schedule, Status, ToAgent, ToMaster, UnitSet,
-    Work, count_units,
+    DeviceId, Directive, Fault, Grant, PriorRate, Readiness, Schedule, Status, ToAgent, ToMaster,
+    UnitSet, Work, count_units,
 };
 
 /// After a worker has run out of memory, its device's chunks are this many times smaller.
@@ -30,7 +30,7 @@ const IDLE_SAMPLE: usize = 64;
 
 /// Why a job cannot be finished.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum FatalFailure {
     /// Every device is out of restarts. This one was the last.
     NoDeviceLeft(DeviceId),
     /// One unit kills every worker that it is given to.
@@ -45,7 +45,7 @@ pub enum Verdict {
 /// The master's state machine.
 ///
 /// Call [`Self::start_round`], then [`Self::handle_message`] for each message until
-/// [`Self::is_round_done`] or there is a [`Self::verdict`]. After each call, send what
+/// [`Self::is_round_done`] or there is a [`Self::fatal_failure`]. After each call, send what
 /// [`Self::poll_message`] gives. It needs no timer: a device that owns units keeps reporting.
 #[derive(Debug)]
 pub struct Master {
@@ -61,7 +61,7 @@ pub struct Master {
     idle: BTreeSet<DeviceId>,
     bisection: Bisection,
     recalls: RangeMap<u64, u8>,
-    verdict: Option<Verdict>,
+    fatal_failure: Option<FatalFailure>,
     outbox: VecDeque<(DeviceId, ToAgent)>,
 }
 
@@ -80,7 +80,7 @@ impl Master {
             idle: BTreeSet::new(),
             bisection: Bisection::default(),
             recalls: RangeMap::new(),
-            verdict: None,
+            fatal_failure: None,
             outbox: VecDeque::new(),
         }
     }
@@ -125,7 +125,7 @@ impl Master {
             self.scheduler.withdraw(device);
             self.check_devices(device);
         }
-        if self.verdict.is_some() {
+        if self.fatal_failure.is_some() {
             return;
         }
         // Idle devices come first, since the one that failed has yet to start its next worker.
@@ -151,8 +151,8 @@ impl Master {
     }
 
     /// Why the round will never be done, if that is so.
-    pub fn verdict(&self) -> Option<&Verdict> {
-        self.verdict.as_ref()
+    pub fn fatal_failure(&self) -> Option<&FatalFailure> {
+        self.fatal_failure.as_ref()
     }
 
     /// Whether every device's worker is up, or has been given up on.
@@ -172,7 +172,7 @@ impl Master {
 
     /// Takes each device's units a second, and the units in its chunks, from an earlier job.
     /// Measurement overrides both. Call it before the first round.
-    pub fn warm_start(&mut self, known: &[Option<(f64, u64)>]) {
+    pub fn warm_start(&mut self, known: &[Option<PriorRate>]) {
         self.scheduler.warm_start(known);
     }
 
@@ -241,17 +241,17 @@ impl Master {
                 self.scheduler.abandon_split();
                 let unit = units.start;
                 let confirmed = self.bisection.record_failure(units, device, &self.states);
-                self.verdict = self
-                    .verdict
+                self.fatal_failure = self
+                    .fatal_failure
                     .take()
-                    .or(confirmed.map(|failed_on| Verdict::Poison { unit, failed_on }));
+                    .or(confirmed.map(|failed_on| FatalFailure::Poison { unit, failed_on }));
             }
         }
     }
 
     fn check_devices(&mut self, latest: DeviceId) {
         if !self.is_round_done() && self.states.iter().all(|s| s.readiness == Readiness::Retired) {
-            self.verdict.get_or_insert(Verdict::NoDeviceLeft(latest));
+            self.fatal_failure.get_or_insert(FatalFailure::NoDeviceLeft(latest));
         }
     }
 

@@ -46,6 +46,15 @@ pub enum Schedule {
     Learned,
 }
 
+/// What an earlier job measured of a device, for a warm start.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PriorRate {
+    /// Units a second.
+    pub rate: f64,
+    /// The units in one of its chunks.
+    pub chunk_units: u64,
+}
+
 #[derive(Debug)]
 enum Phase {
     /// Each grant is sized when it is asked for.
@@ -140,18 +149,19 @@ impl Scheduler {
     }
 
     /// Takes each device's rate and chunk from an earlier job, until it is measured in this one.
-    pub fn warm_start(&mut self, known: &[Option<(f64, u64)>]) {
+    pub fn warm_start(&mut self, known: &[Option<PriorRate>]) {
         // A split would leave out a device that has no rate.
         if self.schedule == Schedule::Learned && known.contains(&None) {
             return;
         }
-        let total: f64 = known.iter().flatten().map(|(rate, _)| rate).sum();
+        let total: f64 = known.iter().flatten().map(|prior| prior.rate).sum();
         self.is_warm = true;
-        for (device, &(rate, chunk)) in
+        for (device, &PriorRate { rate, chunk_units }) in
             known.iter().enumerate().flat_map(|(d, k)| Some((d, k.as_ref()?)))
         {
             let most = self.units as f64 * rate / total / WARM_PARTS;
-            self.warm_units.insert(device, chunk.max(self.grain_units).min(most as u64).max(1));
+            self.warm_units
+                .insert(device, chunk_units.max(self.grain_units).min(most as u64).max(1));
             self.assume_rate(device, rate);
         }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Parser;
-use hetrun_core::brain::scaling::{Pace, Scaler};
+use hetrun_core::scaling::{JobProgress, Scaler};
 use hetrun_core::{Layout, Partition, Shape};
 use hetrun_fuzz::{Kind, fuzz};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -200,7 +200,7 @@ fn a_pipe_in_place_of_any_file_is_not_waited_for() {
 fn fuzzed_paces_choose_only_hosts_of_the_pool() {
     let sample = br#"{"items":1000.0,"outputs":8.0,"rounds":2.0,"rounds_done":0.25,"time_s":30.0,"rates":[["a",0.001],["b",0.002]]}"#;
     fuzz(JSON, vec![sample.into()], 5000, |file| {
-        let Ok(mut pace) = serde_json::from_slice::<Pace>(file) else { return false };
+        let Ok(mut pace) = serde_json::from_slice::<JobProgress>(file) else { return false };
         let (mut scaler, pool) = (Scaler::new(200.0, 2), ["a", "b", "c", "d"].map(String::from));
         for now_s in [30.0, 45.0, 60.0, 75.0] {
             scaler.nodes(&pool);

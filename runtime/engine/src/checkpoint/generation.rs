@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::{fs, io};
 
-use hetrun_core::brain::scaling::Pace;
 use hetrun_core::recovery::{self, Folder};
+use hetrun_core::scaling::JobProgress;
 use hetrun_core::{Error, Layout, UnitSet, cannot};
 use memmap2::MmapMut;
 
@@ -168,7 +168,7 @@ impl Checkpoint {
         Destination { folder, generation: self.generation(), job: self.job.clone() }
     }
 
-    pub(crate) fn set_pace(&self, pace: Pace) {
+    pub(crate) fn set_pace(&self, pace: JobProgress) {
         self.lease.set_pace(pace);
     }
 

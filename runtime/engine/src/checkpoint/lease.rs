@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use hetrun_core::brain::scaling::Pace;
+use hetrun_core::scaling::JobProgress;
 use serde::{Deserialize, Serialize};
 
 use super::json::{VERSION, read_small};
@@ -85,7 +85,7 @@ pub fn is_held(root: &Path) -> bool {
 }
 
 /// How a generation's job is doing. None also while the file is being written.
-pub fn pace(root: &Path, generation: u64) -> Option<Pace> {
+pub fn pace(root: &Path, generation: u64) -> Option<JobProgress> {
     serde_json::from_slice(&read_small(&generation_folder(root, generation).join(PACE)).ok()?).ok()
 }
 
@@ -151,7 +151,7 @@ struct Shared {
     beat: Beat,
     notice: Option<Notice>,
     /// Unless it has been written.
-    pace: Option<Pace>,
+    pace: Option<JobProgress>,
     /// Whether the generation's folder has been found gone, unless that has been told.
     was_removed: bool,
 }
@@ -227,7 +227,7 @@ impl Lease {
         std::mem::take(&mut lock(&self.shared).was_removed)
     }
 
-    pub(super) fn set_pace(&self, pace: Pace) {
+    pub(super) fn set_pace(&self, pace: JobProgress) {
         lock(&self.shared).pace = Some(pace);
     }
 

@@ -223,7 +223,7 @@ impl<'a, 'b> Lead<'a, 'b> {
             if let Some(stop) = asked.or(deadline.check(self.checkpoint.as_ref())?) {
                 return Ok(Some(stop));
             }
-            if let Some(verdict) = self.master.verdict() {
+            if let Some(verdict) = self.master.fatal_failure() {
                 return Err(self.failures.explain(
                     verdict,
                     &self.crew.layout(),

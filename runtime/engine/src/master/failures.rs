@@ -1,6 +1,6 @@
 //! What the master tells the user about workers and saves that fail.
 
-use hetrun_core::{DeviceId, Error, Fault, Layout, Partition, Verdict};
+use hetrun_core::{DeviceId, Error, FatalFailure, Fault, Layout, Partition};
 
 use crate::cluster::placement::Cluster;
 use crate::protocol::{Evidence, Failure};
@@ -89,10 +89,15 @@ impl<'a> Failures<'a> {
     }
 
     /// `has_progress` says whether any of the round has been computed.
-    pub(super) fn explain(&self, verdict: &Verdict, layout: &Layout, has_progress: bool) -> Error {
-        let (unit, failed_on) = match verdict {
-            Verdict::Poison { unit, failed_on } => (*unit, failed_on),
-            Verdict::NoDeviceLeft(last) => return self.explain_no_device(*last),
+    pub(super) fn explain(
+        &self,
+        fatal_failure: &FatalFailure,
+        layout: &Layout,
+        has_progress: bool,
+    ) -> Error {
+        let (unit, failed_on) = match fatal_failure {
+            FatalFailure::Poison { unit, failed_on } => (*unit, failed_on),
+            FatalFailure::NoDeviceLeft(last) => return self.explain_no_device(*last),
         };
         let span = layout.span(unit..unit + 1);
         let probed =

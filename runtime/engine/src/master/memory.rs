@@ -2,7 +2,7 @@
 
 use std::mem::Discriminant;
 
-use hetrun_core::brain::memory::Remedy;
+use hetrun_core::memory_guard::Remedy;
 use hetrun_core::{DeviceId, Layout};
 use serde_json::json;
 

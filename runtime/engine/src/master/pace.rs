@@ -1,6 +1,6 @@
 //! Tells `hetrun launch` how the job is doing, so that it can choose its hosts.
 
-use hetrun_core::brain::scaling::Pace;
+use hetrun_core::scaling::JobProgress;
 
 use super::coordinator::Lead;
 
@@ -38,7 +38,7 @@ impl Lead<'_, '_> {
             rates[placed.host].1 += self.pacer.rates[device];
         }
         let number = self.round.head.number;
-        let pace = Pace {
+        let pace = JobProgress {
             items: layout.shape.items as f64,
             outputs: layout.shape.outputs as f64,
             rounds: rounds.max(number).into(),

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use hetrun_core::PriorRate;
 use serde_json::json;
 
 use super::coordinator::Lead;
@@ -86,7 +87,10 @@ impl Lead<'_, '_> {
         }
         let units_per_pair = self.crew.layout().units() as f64 / subject.pairs();
         let in_units = known.iter().map(|known| {
-            known.map(|k| (k.pairs_per_s * units_per_pair, (k.chunk_pairs * units_per_pair) as u64))
+            known.map(|k| PriorRate {
+                rate: k.pairs_per_s * units_per_pair,
+                chunk_units: (k.chunk_pairs * units_per_pair) as u64,
+            })
         });
         self.master.warm_start(&in_units.collect::<Vec<_>>());
         let rates: Vec<_> = known.iter().map(|known| known.map(|k| k.pairs_per_s)).collect();

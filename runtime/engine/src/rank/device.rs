@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hetrun_core::brain::memory::Remedy;
+use hetrun_core::memory_guard::Remedy;
 use hetrun_core::timeline::Activity;
 use hetrun_core::{
     Action, Agent, DeviceId, Error, Fault, Layout, Partition, Supervision, WorkerState, cannot,

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use hetrun_core::brain::memory::{Guard, Reading};
+use hetrun_core::memory_guard::{Guard, Reading};
 use hetrun_device::memory::{Limits, Usage};
 
 use crate::job::options::MemoryLimit;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hetrun_core::group::{Group, Places, Turn, assign_places};
+use hetrun_core::group::{Decision, Group, Positions, assign_positions};
 use hetrun_core::{Error, WorkerState};
 use hetrun_device::VISIBLE_DEVICES;
 use hetrun_engine::checkpoint;
@@ -134,13 +134,13 @@ fn enrol(
 ) -> Vec<Entry> {
     let groups = local_groups(cluster, hellos);
     let roles_of = |group: &Vec<&Placed>| group.iter().map(|device| &*roles[device.rank]).collect();
-    let all_places = assign_places(&groups.iter().map(roles_of).collect::<Vec<_>>());
+    let all_positions = assign_positions(&groups.iter().map(roles_of).collect::<Vec<_>>());
     let run_id = options.attempt.as_ref().map(|attempt| attempt.launch_id().to_owned());
     let run_id = run_id.unwrap_or_else(random::id);
     let (mut members, mut entries) = (vec![Vec::new(); comm.size()], Vec::new());
-    for (device, places) in groups.iter().flatten().zip(all_places) {
-        let (role, spec, worker) = (&roles[device.rank], &device.spec, places.global.rank);
-        let mut variables = rank_variables(places);
+    for (device, positions) in groups.iter().flatten().zip(all_positions) {
+        let (role, spec, worker) = (&roles[device.rank], &device.spec, positions.global.rank);
+        let mut variables = rank_variables(positions);
         let more = [
             ("ROLE_NAME", role.clone()),
             ("TORCHELASTIC_MAX_RESTARTS", options.max_restarts.to_string()),
@@ -150,9 +150,9 @@ fn enrol(
         ];
         let more = more
             .into_iter()
-            .chain(visible_gpus(&groups[places.group.rank]).map(|list| (VISIBLE_DEVICES, list)));
+            .chain(visible_gpus(&groups[positions.group.rank]).map(|list| (VISIBLE_DEVICES, list)));
         variables.extend(more.map(|(name, value)| (name.into(), value)));
-        let (name, cpus) = (format!("{role}{}", places.role.rank), spec.cpus.clone());
+        let (name, cpus) = (format!("{role}{}", positions.role.rank), spec.cpus.clone());
         members[device.rank].push(Member { worker, name, cpus, threads: spec.threads, variables });
         entries.push(Entry {
             global_rank: worker,
@@ -171,12 +171,12 @@ fn enrol(
     entries
 }
 
-fn rank_variables(Places { global, local, group, role }: Places) -> Vec<(String, String)> {
+fn rank_variables(Positions { global, local, group, role }: Positions) -> Vec<(String, String)> {
     let pairs = [("", global), ("LOCAL_", local), ("GROUP_", group), ("ROLE_", role)].map(
-        |(prefix, place)| {
+        |(prefix, position)| {
             [
-                (format!("{prefix}RANK"), place.rank.to_string()),
-                (format!("{prefix}WORLD_SIZE"), place.size.to_string()),
+                (format!("{prefix}RANK"), position.rank.to_string()),
+                (format!("{prefix}WORLD_SIZE"), position.size.to_string()),
             ]
         },
     );
@@ -191,15 +191,15 @@ impl Leader<'_, '_> {
     ) -> Outcome {
         self.start()?;
         loop {
-            let mut turn = self.group.handle_time(self.clock.now_s());
+            let mut decision = self.group.handle_time(self.clock.now_s());
             let mut latest = String::new();
             for report in self.receive()? {
-                if let (Report::Ended { attempt, worker, failure }, None) = (report, &turn) {
+                if let (Report::Ended { attempt, worker, failure }, None) = (report, &decision) {
                     latest = failure
                         .iter()
                         .map(|f| format!("{} failed: {}", self.name(worker), f.cause))
                         .collect();
-                    turn = self.group.handle_end(
+                    decision = self.group.handle_end(
                         self.clock.now_s(),
                         attempt,
                         worker,
@@ -209,10 +209,10 @@ impl Leader<'_, '_> {
             }
             let stop =
                 self.signal.take().map(Stop::Signal).or(deadline.check(checkpoint.as_deref())?);
-            match turn {
-                Some(Turn::Succeed) => return Ok(None),
+            match decision {
+                Some(Decision::Succeed) => return Ok(None),
                 _ if stop.is_some() => return Ok(stop),
-                Some(Turn::Restart) => {
+                Some(Decision::Restart) => {
                     let (failed, restarts) = (Instant::now(), self.group.restarts());
                     stdio::warning(&format!("{latest}; restart {restarts} of the group"));
                     self.start()?;
@@ -226,12 +226,12 @@ impl Leader<'_, '_> {
                         json!({"restarts": restarts, "duration_s": failed.elapsed().as_secs_f64()}),
                     );
                 }
-                Some(Turn::GiveUp) => {
+                Some(Decision::GiveUp) => {
                     return Err(Error::failure(format!(
                         "{latest}, and the group is out of restarts"
                     )));
                 }
-                Some(Turn::TimeOut(late)) => {
+                Some(Decision::TimeOut(late)) => {
                     let (first, others) = (self.name(late[0]), late.len() - 1);
                     return Err(Error::failure(format!(
                         "{first} and {others} more were still running when --exit-timeout had passed since another succeeded"

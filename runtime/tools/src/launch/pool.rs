@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hetrun_core::brain::scaling::{Change, Pace, Reason, Scaler};
+use hetrun_core::scaling::{Change, JobProgress, Reason, Scaler};
 use hetrun_engine::checkpoint::lease;
 use hetrun_engine::cluster::host_file::Host;
 use hetrun_engine::os::{format, stdio};
@@ -17,7 +17,7 @@ pub(super) struct Pool {
     scaler: Scaler,
     /// The healthy hosts at the last look.
     names: Vec<String>,
-    /// The job that is being measured, and the time of its latest pace.
+    /// The job that is being measured, and the time of its latest report.
     followed: Option<(String, f64)>,
     is_quiet: bool,
     has_warned: bool,
@@ -45,19 +45,19 @@ impl Pool {
         now_s: f64,
         log: &mut EventLog,
     ) {
-        let Some(mut pace) = job.status(root).and_then(|own| lease::pace(root, own.generation))
+        let Some(mut progress) = job.status(root).and_then(|own| lease::pace(root, own.generation))
         else {
             return;
         };
-        match self.followed.replace((job.id.clone(), pace.time_s)) {
-            Some((id, time_s)) if id == job.id && time_s == pace.time_s => return,
+        match self.followed.replace((job.id.clone(), progress.time_s)) {
+            Some((id, time_s)) if id == job.id && time_s == progress.time_s => return,
             Some((id, _)) if id == job.id => {}
-            _ => self.scaler.handle_start((now_s - job.launched_s - pace.time_s).max(0.0)),
+            _ => self.scaler.handle_start((now_s - job.launched_s - progress.time_s).max(0.0)),
         }
         let Allocation::Hosts(hosts) = &job.allocation else { return };
-        let Some(rates) = rates_by_entry(&pace, hosts, roster) else { return };
-        pace.rates = rates;
-        if let Some(change) = self.scaler.observe(now_s, &pace, &self.names) {
+        let Some(rates) = rates_by_entry(&progress, hosts, roster) else { return };
+        progress.rates = rates;
+        if let Some(change) = self.scaler.observe(now_s, &progress, &self.names) {
             self.announce(&change, hosts.len(), log);
         }
         if let Some(overrun_s) = self.scaler.overrun_s()
@@ -87,11 +87,15 @@ impl Pool {
 }
 
 /// The job knows its nodes by their own names, and the host file may have several for one node.
-fn rates_by_entry(pace: &Pace, hosts: &[Host], roster: &Roster) -> Option<Vec<(String, f64)>> {
+fn rates_by_entry(
+    progress: &JobProgress,
+    hosts: &[Host],
+    roster: &Roster,
+) -> Option<Vec<(String, f64)>> {
     let rate = |host: &Host| {
         let own = roster.own_name(&host.name)?;
         let aliases = hosts.iter().filter(|other| roster.own_name(&other.name) == Some(own));
-        let (_, rate) = pace.rates.iter().find(|(name, _)| name == own)?;
+        let (_, rate) = progress.rates.iter().find(|(name, _)| name == own)?;
         Some((host.name.clone(), rate / aliases.count() as f64))
     };
     hosts.iter().map(rate).collect()

@@ -1,7 +1,7 @@
 //! The past runs and the probe that a plan rests on, as samples for the model.
 
 use hetrun_core::Error;
-use hetrun_core::brain::{Model, Processor, Sample, Size};
+use hetrun_core::perf_model::{Model, Processor, Sample, Size};
 use hetrun_engine::checkpoint::status::State;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::stdio;

@@ -36,7 +36,8 @@ fn fuzzed_profiles_are_skipped_or_give_finite_figures() {
                 menu::node_kinds(evidence.all_runs(), (&good.first_node, &devices), &Request::Auto);
             let offers =
                 menu::offers(&kinds, &evidence, |_| evidence.size(), &wishes, &Request::Auto);
-            for offer in menu::shortlist(&offers, brain::choose(&offers, Some(60.0)).copied()) {
+            for offer in menu::shortlist(&offers, perf_model::choose(&offers, Some(60.0)).copied())
+            {
                 assert!(offer.walltime_s().is_normal() && offer.memory_bytes().is_normal());
             }
         }

@@ -1,6 +1,6 @@
 //! The allocations on offer.
 
-use hetrun_core::brain::{Allocation, Offer, Processor, Size};
+use hetrun_core::perf_model::{Allocation, Offer, Processor, Size};
 use hetrun_device::{Entry, Request};
 use hetrun_engine::records::history::profile::{FirstNode, Hardware, Profile};
 

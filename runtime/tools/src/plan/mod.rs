@@ -7,7 +7,7 @@ pub(crate) mod menu;
 pub(crate) mod proposal;
 pub(crate) mod show;
 
-use hetrun_core::brain::{self, Allocation, GPU_COST_CORES, Offer, Prediction, Size};
+use hetrun_core::perf_model::{self, Allocation, GPU_COST_CORES, Offer, Prediction, Size};
 use hetrun_core::{Error, Layout, Partition};
 use hetrun_device::Request;
 use hetrun_engine::cluster::placement::{Cluster, Host};
@@ -165,14 +165,14 @@ fn make(
 ) -> Plan {
     let (size, devices, node) = (evidence.size(), Hardware::list(cluster), FirstNode::of(cluster));
     let mut notes = evidence.notes();
-    let mut stretches = Vec::new();
+    let mut extrapolations = Vec::new();
 
     let model = evidence.model(|then| devices.iter().any(|now| now.is_same_model(then)));
     let processors = devices.iter().map(|device| (device.processor(), 1));
     let useful: Vec<_> = processors.filter(|(own, _)| model.rate(&size, *own).is_some()).collect();
     let here = node.allocation(cluster.hosts.len());
     let at_hand = model.predict_for(&size, &here, &useful).filter(|_| obstacle.is_none());
-    stretches.extend(at_hand.map(|_| model.stretch(&size, &here)));
+    extrapolations.extend(at_hand.map(|_| model.extrapolation(&size, &here)));
     notes.extend(obstacle.map(|error| format!("the job cannot run here: {error}")));
 
     let free_bytes = cluster.hosts[0].node.memory_bytes.unwrap_or(0) as f64;
@@ -187,9 +187,9 @@ fn make(
     };
     let kinds = menu::node_kinds(evidence.all_runs(), (&node, &devices), &options.devices);
     let all = menu::offers(&kinds, evidence, in_batch, wishes, &options.devices);
-    let choice = brain::choose(&all, wishes.deadline).copied();
+    let choice = perf_model::choose(&all, wishes.deadline).copied();
     if let Some(chosen) = choice {
-        stretches.push(model.stretch(&size, &chosen.allocation));
+        extrapolations.push(model.extrapolation(&size, &chosen.allocation));
         if wishes.deadline.is_some_and(|deadline_s| !chosen.meets(deadline_s)) {
             notes.push("no allocation on offer meets the deadline; the nearest is proposed".into());
         }
@@ -200,9 +200,9 @@ fn make(
     notes.extend(stranger.filter(|_| options.devices != Request::Gpu).map(|kind| {
         format!("this job has not been timed on {}, so another CPU's rate stands in", kind.cpu)
     }));
-    stretches.retain(|stretch| stretch.is_far());
-    stretches.dedup();
-    notes.extend(stretches.iter().map(show::far_note));
+    extrapolations.retain(|extrapolation| extrapolation.is_far());
+    extrapolations.dedup();
+    notes.extend(extrapolations.iter().map(show::far_note));
     let proposal =
         choice.map(|chosen| Proposal::new(&chosen, &in_batch(&chosen.allocation), wishes));
     Plan {
@@ -215,7 +215,7 @@ fn make(
         choice,
         proposal,
         deadline_s: wishes.deadline,
-        is_far: !stretches.is_empty(),
+        is_far: !extrapolations.is_empty(),
         notes,
     }
 }

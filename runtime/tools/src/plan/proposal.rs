@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use hetrun_core::brain::{Offer, Size};
+use hetrun_core::perf_model::{Offer, Size};
 use hetrun_core::{Error, Partition, cannot};
 use rustix::process::{self, Signal};
 use serde::{Deserialize, Serialize};

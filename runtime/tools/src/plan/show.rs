@@ -1,6 +1,6 @@
 //! A plan for people, and for programs. `docs/planning.md` explains each field.
 
-use hetrun_core::brain::{Allocation, Estimate, Offer, Prediction, Stretch};
+use hetrun_core::perf_model::{Allocation, Estimate, Extrapolation, Offer, Prediction};
 use hetrun_engine::os::format;
 use serde_json::{Value, json};
 
@@ -10,7 +10,7 @@ use super::proposal::Proposal;
 /// Raise this when a field changes its meaning or goes.
 const VERSION: u32 = 1;
 
-pub(super) fn far_note(Stretch { dimension, factor }: &Stretch) -> String {
+pub(super) fn far_note(Extrapolation { dimension, factor }: &Extrapolation) -> String {
     let (times, side) = if *factor > 1.0 { (*factor, "more") } else { (1.0 / factor, "less") };
     let side = if side == "less" && *dimension != "work" { "fewer" } else { side };
     format!(

@@ -1,6 +1,6 @@
-//! Prints simulated figures for `bench/brain.py` and `bench/scale.py`, one `name: value` a line.
+//! Prints simulated figures for `bench/campaign.py` and `bench/scale.py`, one `name: value` a line.
 
-use hetrun_core::brain::scaling::Reason;
+use hetrun_core::scaling::Reason;
 use hetrun_sim::campaign::{
     Job, Outcome, Spread, Strategy, follow_deadline, quantile, submit_all, workload,
 };
@@ -46,7 +46,7 @@ fn show_job(message_s: f64, scenario: Scenario) {
 
 fn show_campaign(spread: Spread) {
     let jobs = workload(SEED, JOBS, spread);
-    for strategy in [Strategy::Static, Strategy::Dynamic, Strategy::Rescue, Strategy::Brain] {
+    for strategy in [Strategy::Static, Strategy::Dynamic, Strategy::Rescue, Strategy::Planner] {
         show_batch(&jobs, strategy);
     }
     show_pool(&jobs);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hetrun_core::{Fault, Schedule, Supervision, Work};
+use hetrun_core::{Fault, PriorRate, Schedule, Supervision, Work};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -85,7 +85,7 @@ pub struct Scenario {
     /// The devices.
     pub devices: Vec<Device>,
     /// For a warm start, the rate and the chunk that each device had in an earlier job.
-    pub history: Vec<Option<(f64, u64)>>,
+    pub history: Vec<Option<PriorRate>>,
     /// Each message takes a random time up to this.
     pub delay_max_s: f64,
     /// The master's time for each message that it takes or sends. Others wait meanwhile.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use hetrun_core::{
-    Action, Agent, DeviceId, Fault, Master, Schedule, ToAgent, ToMaster, UnitSet, Verdict,
+    Action, Agent, DeviceId, FatalFailure, Fault, Master, Schedule, ToAgent, ToMaster, UnitSet,
     count_units, recovery,
 };
 use rand::rngs::SmallRng;
@@ -200,19 +200,26 @@ impl<'a> Simulation<'a> {
     }
 
     fn heed_verdict(&mut self) {
-        match self.master.verdict() {
+        match self.master.fatal_failure() {
             None => {}
-            Some(Verdict::Poison { unit, .. }) if Some(*unit) == self.scenario.faults.poison => {
+            Some(FatalFailure::Poison { unit, .. })
+                if Some(*unit) == self.scenario.faults.poison =>
+            {
                 self.record.poison = Some(*unit);
                 self.post(self.now_s, 0, Event::Wake);
             }
-            Some(verdict) => {
+            Some(fatal_failure) => {
                 // An innocent unit can be blamed only if chance struck it again and again.
                 let strikes = self.scenario.faults.injections.iter().filter(|m| m.0 <= self.now_s);
-                let is_fair = matches!(verdict, Verdict::NoDeviceLeft(_)) || strikes.count() >= 2;
-                assert!(is_fair, "{verdict:?} is unfounded");
+                let is_fair =
+                    matches!(fatal_failure, FatalFailure::NoDeviceLeft(_)) || strikes.count() >= 2;
+                assert!(is_fair, "{fatal_failure:?} is unfounded");
                 self.record.give_ups += 1;
-                assert!(self.record.give_ups < 1000, "{verdict:?} again in {:?}", self.scenario);
+                assert!(
+                    self.record.give_ups < 1000,
+                    "{fatal_failure:?} again in {:?}",
+                    self.scenario
+                );
                 self.crash(0, false, self.scenario.devices.len());
                 self.post(self.now_s, 0, Event::Wake);
             }

@@ -1,12 +1,14 @@
 //! Jobs that begin with the rates and chunks of an earlier one.
 
-use hetrun_core::Schedule;
+use hetrun_core::{PriorRate, Schedule};
 use hetrun_sim::{Device, Scenario};
 use proptest::prelude::*;
 
 /// A job of `length_s` at best, whose devices are believed to have their rates times `errors`.
 fn job(schedule: Schedule, rates: &[f64], errors: &[f64], length_s: f64) -> Scenario {
-    let known = |(rate, error): (&f64, &f64)| Some((rate * error, (0.25 * rate * error) as u64));
+    let known = |(rate, error): (&f64, &f64)| {
+        Some(PriorRate { rate: rate * error, chunk_units: (0.25 * rate * error) as u64 })
+    };
     let units = (length_s * rates.iter().sum::<f64>()) as u64;
     Scenario {
         schedule,
@@ -83,7 +85,10 @@ fn any_history_leaves_each_unit_counted_once() {
         for mut job in [Scenario::random(seed), Scenario::random_with_faults(seed)] {
             let known = |device: u64| {
                 let draw = (seed + 1) * (device + 3) % 23;
-                (draw > 0).then(|| (10_f64.powi(draw as i32 - 8), 1 << (2 * draw)))
+                (draw > 0).then(|| PriorRate {
+                    rate: 10_f64.powi(draw as i32 - 8),
+                    chunk_units: 1 << (2 * draw),
+                })
             };
             job.history = (0..job.devices.len() as u64).map(known).collect();
             // The simulator checks every round's sum.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hetrun_core::brain::{Allocation, Processor, Sample, Size, Timing};
+use hetrun_core::perf_model::{Allocation, Processor, Sample, Size, Timing};
 use hetrun_core::{Layout, Partition};
 use hetrun_device::DeviceSpec;
 use serde::{Deserialize, Serialize};

@@ -1,7 +1,7 @@
 //! Jobs under a batch system that kills at the walltime and at the memory limit.
 
-use hetrun_core::brain::memory::{Guard, Reading, Remedy};
-use hetrun_core::brain::{
+use hetrun_core::memory_guard::{Guard, Reading, Remedy};
+use hetrun_core::perf_model::{
     Allocation, GPU_COST_CORES, Model, Offer, Processor, Sample, Size, Timing,
 };
 
@@ -27,7 +27,7 @@ pub enum Strategy {
     /// The user's requests, but the job saves and submits itself again when they fall short.
     Rescue,
     /// That, with the requests that the model makes from the app's earlier runs.
-    Brain,
+    Planner,
 }
 
 /// What became of a job.
@@ -62,12 +62,12 @@ pub fn submit_all(jobs: &[Job], strategy: Strategy) -> Vec<Outcome> {
         let history = &mut histories[job.app];
         let compute_s = if strategy == Strategy::Static { job.static_s() } else { job.dynamic_s() };
         let (request, probe_s) = match strategy {
-            Strategy::Brain => plan(job, history),
+            Strategy::Planner => plan(job, history),
             _ => (guess(job, compute_s), 0.0),
         };
         let outcome = match strategy {
             Strategy::Static | Strategy::Dynamic => retry_by_hand(job, request, compute_s),
-            Strategy::Rescue | Strategy::Brain => resubmit(job, request, history),
+            Strategy::Rescue | Strategy::Planner => resubmit(job, request, history),
         };
         Outcome {
             time_s: probe_s + outcome.time_s,

@@ -1,4 +1,4 @@
-//! A site's jobs from submission to end, under the real brain and without it.
+//! A site's jobs from submission to end, under the real planner and without it.
 //!
 //! Hours on hundreds of devices are too many events for [`crate::Scenario`], so work flows here at
 //! the sum of the devices' rates. What the real master and agents lose against that is measured for

@@ -1,6 +1,6 @@
 //! Jobs under `hetrun launch --deadline`, on a pool of 64 nodes.
 
-use hetrun_core::brain::scaling::{Pace, Reason, Scaler};
+use hetrun_core::scaling::{JobProgress, Reason, Scaler};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
@@ -33,21 +33,21 @@ pub fn follow_deadline(job: &Job) -> PoolRun {
     };
     let (mut scaler, mut changes) = (Scaler::new(deadline_s, 1), Vec::new());
     let (items, outputs) = (job.size.items, job.size.outputs);
-    let mut pace = Pace { items, outputs, rounds: 1.0, ..Pace::default() };
+    let mut progress = JobProgress { items, outputs, rounds: 1.0, ..JobProgress::default() };
     let (mut now_s, mut node_s, mut nodes) = (0.0, 0.0, Vec::new());
     loop {
         // The old job computes while the new one starts. Then all wait for its last save.
         let old = std::mem::replace(&mut nodes, scaler.nodes(&pool));
         let start_s = job.start_s(nodes.len());
-        pace.rounds_done += old.iter().map(|name| work_in(name, now_s, start_s)).sum::<f64>();
+        progress.rounds_done += old.iter().map(|name| work_in(name, now_s, start_s)).sum::<f64>();
         let took_s =
             start_s + job.scheduling_s + if old.is_empty() { 0.0 } else { 0.5 + job.write_s() };
         let held = nodes.len() + old.iter().filter(|name| !nodes.contains(name)).count();
-        (now_s, node_s, pace.time_s) = (now_s + took_s, node_s + took_s * held as f64, 0.0);
+        (now_s, node_s, progress.time_s) = (now_s + took_s, node_s + took_s * held as f64, 0.0);
         scaler.handle_start(took_s);
         changes.push(loop {
             let parts: Vec<f64> = nodes.iter().map(|name| work_in(name, now_s, step_s)).collect();
-            let (all, left) = (parts.iter().sum::<f64>(), 1.0 - pace.rounds_done);
+            let (all, left) = (parts.iter().sum::<f64>(), 1.0 - progress.rounds_done);
             if all >= left {
                 let last_s =
                     (step_s * left / all).max(0.0) + job.reduce_s(nodes.len()) + job.write_s();
@@ -55,10 +55,11 @@ pub fn follow_deadline(job: &Job) -> PoolRun {
                 return PoolRun { time_part: (now_s + last_s) / deadline_s, node_time, changes };
             }
             (now_s, node_s) = (now_s + step_s, node_s + step_s * nodes.len() as f64);
-            (pace.rounds_done, pace.time_s) = (pace.rounds_done + all, pace.time_s + step_s);
+            (progress.rounds_done, progress.time_s) =
+                (progress.rounds_done + all, progress.time_s + step_s);
             let measure = |part: f64| part / step_s * log_normal(rng, RATE_SIGMA);
-            pace.rates = nodes.iter().cloned().zip(parts.into_iter().map(measure)).collect();
-            if let Some(change) = scaler.observe(now_s, &pace, &pool) {
+            progress.rates = nodes.iter().cloned().zip(parts.into_iter().map(measure)).collect();
+            if let Some(change) = scaler.observe(now_s, &progress, &pool) {
                 break change.reason;
             }
         });

@@ -1,9 +1,9 @@
-//! The jobs and their nodes as they truly are. Of a job that has not run, the brain sees only its
+//! The jobs and their nodes as they truly are. Of a job that has not run, the planner sees only its
 //! app, its size and its counts of nodes and devices.
 
 use std::f64::consts::TAU;
 
-use hetrun_core::brain::{Allocation, Size};
+use hetrun_core::perf_model::{Allocation, Size};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 

@@ -116,10 +116,14 @@ fn gpus_and_nodes_add_their_rates() {
 fn far_from_the_history_the_bar_is_wider_and_the_model_says_so() {
     let model = Model::fit(&five_runs(|| 1.0));
     let [near, far] = [4.0, 1000.0].map(|factor| Size::new(6e4 * factor, 2e6));
-    assert!(!model.stretch(&near, &NODE).is_far());
-    let stretch = model.stretch(&far, &NODE);
-    assert!(stretch.is_far() && stretch.dimension == "work" && error(stretch.factor, 1e3) < 1e-9);
-    assert_eq!(model.stretch(&near, &Allocation::new(64, 8, 0)).dimension, "nodes");
+    assert!(!model.extrapolation(&near, &NODE).is_far());
+    let extrapolation = model.extrapolation(&far, &NODE);
+    assert!(
+        extrapolation.is_far()
+            && extrapolation.dimension == "work"
+            && error(extrapolation.factor, 1e3) < 1e-9
+    );
+    assert_eq!(model.extrapolation(&near, &Allocation::new(64, 8, 0)).dimension, "nodes");
     let [near, far] = [near, far].map(|size| model.predict(&size, &NODE).unwrap().wall_s);
     assert!(far.high() / far.value > 1.2 * near.high() / near.value);
 }

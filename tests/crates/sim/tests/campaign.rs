@@ -1,4 +1,4 @@
-//! The brain over a simulated campaign. `bench/brain.py` prints all the figures.
+//! The planner over a simulated campaign. `bench/campaign.py` prints all the figures.
 
 use hetrun_core::Schedule;
 use hetrun_sim::Scenario;
@@ -7,7 +7,7 @@ use hetrun_sim::campaign::{
 };
 
 #[test]
-fn the_brain_is_near_the_oracle_and_loses_no_job() {
+fn the_planner_is_near_the_oracle_and_loses_no_job() {
     let jobs = workload(0, 1000, Spread::Uniform);
     let judge = |strategy| {
         let outcomes = submit_all(&jobs, strategy);
@@ -17,7 +17,7 @@ fn the_brain_is_near_the_oracle_and_loses_no_job() {
         let is_lost = |outcome: &&Outcome| outcome.is_lost_to_walltime || outcome.is_lost_to_memory;
         (quantile(ratios(), 0.5), outcomes.iter().filter(is_lost).count())
     };
-    let (median, lost) = judge(Strategy::Brain);
+    let (median, lost) = judge(Strategy::Planner);
     assert!(median <= 1.1 && lost == 0, "{median} {lost}");
     // Each of the user's two requests is too small for every other job.
     assert!((700..800).contains(&judge(Strategy::Dynamic).1));

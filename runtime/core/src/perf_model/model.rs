@@ -129,14 +129,14 @@ pub struct Prediction {
 
 /// How far one dimension of a job lies outside the runs that a model was fitted to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stretch {
+pub struct Extrapolation {
     /// `work`, `items`, `outputs`, `nodes` or `threads`.
     pub dimension: &'static str,
     /// Over the greatest of those runs if above 1, and over the least if below.
     pub factor: f64,
 }
 
-impl Stretch {
+impl Extrapolation {
     /// Whether the user should be told.
     pub fn is_far(&self) -> bool {
         self.doublings() > 3.0
@@ -253,13 +253,13 @@ impl Model {
     }
 
     /// The dimension in which the job is furthest from all samples. Its factor is 1 if it is among them.
-    pub fn stretch(&self, size: &Size, on: &Allocation) -> Stretch {
-        let stretch = |(k, own): (usize, f64)| {
+    pub fn extrapolation(&self, size: &Size, on: &Allocation) -> Extrapolation {
+        let extrapolation = |(k, own): (usize, f64)| {
             let (low, high) = self.ranges[k];
             let factor = if low <= high { own / own.clamp(low, high) } else { 1.0 };
-            Stretch { dimension: DIMENSIONS[k], factor }
+            Extrapolation { dimension: DIMENSIONS[k], factor }
         };
-        let all = dimensions(size, on).into_iter().enumerate().map(stretch);
+        let all = dimensions(size, on).into_iter().enumerate().map(extrapolation);
         all.reduce(|far, next| if next.doublings() > far.doublings() { next } else { far })
             .expect("there are dimensions")
     }
@@ -272,7 +272,7 @@ impl Model {
         let start_s = self.start.predict(&start(size, on));
         let reduce_s = self.reduce.predict(&reduce(size, on, work_s.value));
         let finish_s = self.finish.predict(&finish(size));
-        let doubt = DOUBT_PER_DOUBLING * self.stretch(size, on).doublings();
+        let doubt = DOUBT_PER_DOUBLING * self.extrapolation(size, on).doublings();
         let rounds_s = (work_s + reduce_s).with_doubt(size.rounds_deviation / size.rounds);
         Prediction {
             wall_s: (start_s + rounds_s + finish_s).with_doubt(doubt),

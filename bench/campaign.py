@@ -1,4 +1,4 @@
-"""The brain over a thousand simulated jobs, and real launches that follow a deadline."""
+"""The planner over a thousand simulated jobs, and real launches that follow a deadline."""
 
 import subprocess
 from pathlib import Path
@@ -8,9 +8,9 @@ from common import HETRUN, WORK, Bench, events, timed
 SIM = Path(HETRUN).with_name("hetrun-sim")
 TEST_APP = str(Path(HETRUN).with_name("hetrun-test-app"))
 LIMITS = {
-    "Brain, median time over the oracle's": 1.1,
-    "Brain, lost to walltime": 0,
-    "Brain, lost to memory": 0,
+    "Planner, median time over the oracle's": 1.1,
+    "Planner, lost to walltime": 0,
+    "Planner, lost to memory": 0,
 }
 
 HOSTS = 8

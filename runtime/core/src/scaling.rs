@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocation, Model, Processor, Sample, Size, Timing};
+use crate::perf_model::{Allocation, Model, Processor, Sample, Size, Timing};
 
 /// Rates are averaged over this part of the deadline, within these bounds.
 const WINDOW_PART: f64 = 0.01;
@@ -38,7 +38,7 @@ const SAMPLES_MAX: usize = 16;
 
 /// How a running job is doing, as its master sees it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pace {
+pub struct JobProgress {
     /// The job's items.
     pub items: f64,
     /// Its outputs.
@@ -93,8 +93,8 @@ struct Node {
 struct Start {
     /// How long it took until the job computed.
     took_s: f64,
-    /// The first pace of the current window, and the sum of each node's rates since.
-    opening: Option<Pace>,
+    /// The first report of the current window, and the sum of each node's rates since.
+    opening: Option<JobProgress>,
     rate_sums: Vec<f64>,
     paces: f64,
     /// Totals over its windows.
@@ -108,7 +108,7 @@ struct Start {
 /// The state machine that sizes one job.
 ///
 /// Run the job on [`Self::nodes`], call [`Self::handle_start`] when it computes there, and give
-/// [`Self::observe`] each new [`Pace`].
+/// [`Self::observe`] each new [`JobProgress`].
 #[derive(Debug)]
 pub struct Scaler {
     deadline_s: f64,
@@ -160,13 +160,18 @@ impl Scaler {
         self.overrun_s
     }
 
-    /// Takes in the job's latest `pace`. After a change, call it only for the next start.
-    pub fn observe(&mut self, now_s: f64, pace: &Pace, pool: &[String]) -> Option<Change> {
-        self.measure(pace)?;
-        let current: Vec<String> = pace.rates.iter().map(|(name, _)| name.clone()).collect();
+    /// Takes in the job's latest `progress`. After a change, call it only for the next start.
+    pub fn observe(
+        &mut self,
+        now_s: f64,
+        progress: &JobProgress,
+        pool: &[String],
+    ) -> Option<Change> {
+        self.measure(progress)?;
+        let current: Vec<String> = progress.rates.iter().map(|(name, _)| name.clone()).collect();
         let model = Model::fit(&self.samples);
-        let rounds = (pace.rounds - pace.rounds_done).max(1e-12);
-        let size = Size { rounds, ..Size::new(pace.items, pace.outputs) };
+        let rounds = (progress.rounds - progress.rounds_done).max(1e-12);
+        let size = Size { rounds, ..Size::new(progress.items, progress.outputs) };
         let predict = |nodes, rate: f64| {
             let all = model.predict_at_rate(&size, &Allocation::new(nodes, 1, 0), rate.max(1e-30));
             (all.start_s, all.wall_s.value - all.start_s)
@@ -227,38 +232,38 @@ impl Scaler {
         Some(Change { reason, added, released, before_s, after_s })
     }
 
-    /// Adds `pace` to the window. Some if that has closed it.
-    fn measure(&mut self, pace: &Pace) -> Option<()> {
+    /// Adds `progress` to the window. Some if that has closed it.
+    fn measure(&mut self, progress: &JobProgress) -> Option<()> {
         let start = &mut self.start;
         let Some(opening) =
-            start.opening.as_ref().filter(|first| first.rates.len() == pace.rates.len())
+            start.opening.as_ref().filter(|first| first.rates.len() == progress.rates.len())
         else {
-            start.open(pace);
+            start.open(progress);
             return None;
         };
-        start.rate_sums.iter_mut().zip(&pace.rates).for_each(|(sum, (_, rate))| *sum += rate);
+        start.rate_sums.iter_mut().zip(&progress.rates).for_each(|(sum, (_, rate))| *sum += rate);
         start.paces += 1.0;
-        let time_s = pace.time_s - opening.time_s;
+        let time_s = progress.time_s - opening.time_s;
         let total = start.rate_sums.iter().sum::<f64>() / start.paces;
         if time_s < (WINDOW_PART * self.deadline_s).clamp(WINDOW_S.0, WINDOW_S.1) || total <= 0.0 {
             return None;
         }
-        let rounds = (pace.rounds_done - opening.rounds_done).max(1e-12);
+        let rounds = (progress.rounds_done - opening.rounds_done).max(1e-12);
         if start.time_s > 0.0 {
             self.samples.pop();
         }
         start.rounds += rounds;
         start.time_s += time_s;
         start.work_s += rounds / total;
-        self.samples.push(start.sample(pace));
-        for ((name, _), sum) in pace.rates.iter().zip(&start.rate_sums) {
+        self.samples.push(start.sample(progress));
+        for ((name, _), sum) in progress.rates.iter().zip(&start.rate_sums) {
             let node = self.known.entry(name.clone()).or_default();
             node.rate = sum / start.paces;
             node.best_rate = node.best_rate.max(node.rate);
         }
-        start.open(pace);
-        let typical = self.typical_rate(pace.rates.iter().map(|(name, _)| name))?;
-        for (name, _) in &pace.rates {
+        start.open(progress);
+        let typical = self.typical_rate(progress.rates.iter().map(|(name, _)| name))?;
+        for (name, _) in &progress.rates {
             let node = self.known.get_mut(name)?;
             node.slow_windows = if node.rate < SLOW * typical { node.slow_windows + 1 } else { 0 };
         }
@@ -292,16 +297,16 @@ impl Scaler {
 }
 
 impl Start {
-    fn open(&mut self, pace: &Pace) {
-        (self.rate_sums, self.paces) = (vec![0.0; pace.rates.len()], 0.0);
-        self.opening = Some(pace.clone());
+    fn open(&mut self, progress: &JobProgress) {
+        (self.rate_sums, self.paces) = (vec![0.0; progress.rates.len()], 0.0);
+        self.opening = Some(progress.clone());
     }
 
-    fn sample(&self, pace: &Pace) -> Sample {
+    fn sample(&self, progress: &JobProgress) -> Sample {
         let Self { rounds, work_s: busy_s, .. } = *self;
         Sample {
-            size: Size { rounds, ..Size::new(pace.items, pace.outputs) },
-            allocation: Allocation::new(pace.rates.len(), 1, 0),
+            size: Size { rounds, ..Size::new(progress.items, progress.outputs) },
+            allocation: Allocation::new(progress.rates.len(), 1, 0),
             weight: 1.0,
             timings: vec![Timing { processor: Processor::Cpu(1), rounds, busy_s, weight: 1.0 }],
             start_s: Some(self.took_s),
@@ -323,21 +328,22 @@ mod tests {
     fn run(deadline_s: f64, serial: f64, speed: impl Fn(usize, f64) -> f64) -> (f64, Vec<Change>) {
         let pool: Vec<String> = (0..16).map(|node| node.to_string()).collect();
         let (mut scaler, mut changes, mut now_s) = (Scaler::new(deadline_s, 1), Vec::new(), 0.0);
-        let mut pace = Pace { items: 1e6, outputs: 1e3, rounds: 100.0, ..Pace::default() };
+        let mut progress =
+            JobProgress { items: 1e6, outputs: 1e3, rounds: 100.0, ..JobProgress::default() };
         loop {
             let nodes = scaler.nodes(&pool);
-            (now_s, pace.time_s) = (now_s + START_S, 0.0);
+            (now_s, progress.time_s) = (now_s + START_S, 0.0);
             scaler.handle_start(START_S);
             changes.push(loop {
                 let rate = |name: &String| speed(name.parse().unwrap(), now_s) / 36.0;
-                pace.rates = nodes.iter().map(|name| (name.clone(), rate(name))).collect();
-                pace.rounds_done +=
+                progress.rates = nodes.iter().map(|name| (name.clone(), rate(name))).collect();
+                progress.rounds_done +=
                     1.0 / (1.0 / nodes.iter().map(rate).sum::<f64>() + 36.0 * serial);
-                (now_s, pace.time_s) = (now_s + 1.0, pace.time_s + 1.0);
-                if pace.rounds_done >= pace.rounds {
+                (now_s, progress.time_s) = (now_s + 1.0, progress.time_s + 1.0);
+                if progress.rounds_done >= progress.rounds {
                     return (now_s, changes);
                 }
-                if let Some(change) = scaler.observe(now_s, &pace, &pool) {
+                if let Some(change) = scaler.observe(now_s, &progress, &pool) {
                     break change;
                 }
             });
