@@ -6,10 +6,11 @@ use std::path::Path;
 use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 
+use super::cuda::discovery as cuda;
 use super::identity::{Api, Gpu};
+use super::opencl::discovery as opencl;
 use super::visibility::{Lists, VISIBLE_DEVICES, entries};
-use super::{cuda, opencl};
-use crate::sysfs;
+use crate::host::sysfs;
 
 /// Which drivers a search loads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,7 +88,7 @@ impl Inventory {
             };
             let peers = || opencl.iter().filter(is_peer);
             let place = peers().take_while(|other| other.ordinal != gpu.ordinal).count();
-            match lists.objection(gpu, (place, peers().count()), cuda.as_deref().ok()) {
+            match lists.objection(gpu, place, peers().count(), cuda.as_deref().ok()) {
                 Some(objection) => found.lacks(Api::OpenCl, objection),
                 None => found.gpus.push(Gpu { origin: lists.origin(gpu, place), ..gpu.clone() }),
             }

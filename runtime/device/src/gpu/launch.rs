@@ -1,4 +1,4 @@
-//! Fits a kernel's wish for threads to the limits of a device.
+//! Fits the threads that a kernel asks for to the limits of a device.
 
 use hetrun_core::Error;
 
@@ -11,39 +11,41 @@ const GROUP_THREADS: usize = 256;
 /// *copies*, each with sums of its own at `sums + copy * output_count`, which hetrun joins. The
 /// kernel divides its items among them. There are never more copies than blocks of items.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Launch(Wish);
+pub struct Launch(Geometry);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Wish {
+enum Geometry {
     Groups { groups: usize, group_threads: usize, has_copies: bool },
     Threads(usize),
 }
 
 /// What a device allows one compiled kernel.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Limits {
-    pub(super) group_threads_max: usize,
-    pub(super) groups_max: usize,
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LaunchLimits {
+    pub(crate) group_threads_max: usize,
+    pub(crate) groups_max: usize,
     /// The threads that keep the whole device busy.
-    pub(super) filling_threads: usize,
+    pub(crate) filling_threads: usize,
+    /// The parameters that the kernel declares, where the driver refuses more.
+    pub(crate) parameters_max: usize,
 }
 
 /// The threads of one launch.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Grid {
-    pub(super) groups: usize,
-    pub(super) group_threads: usize,
+pub(crate) struct Grid {
+    pub(crate) groups: usize,
+    pub(crate) group_threads: usize,
 }
 
 impl Launch {
     /// `groups` blocks (CUDA) or work-groups (OpenCL), of `group_threads` each.
     pub fn new(groups: usize, group_threads: usize) -> Self {
-        Self(Wish::Groups { groups, group_threads, has_copies: false })
+        Self(Geometry::Groups { groups, group_threads, has_copies: false })
     }
 
     /// Those groups once for each copy, with as many copies as fill the device.
     pub fn copied(mut self) -> Self {
-        if let Wish::Groups { has_copies, .. } = &mut self.0 {
+        if let Geometry::Groups { has_copies, .. } = &mut self.0 {
             *has_copies = true;
         }
         self
@@ -52,26 +54,26 @@ impl Launch {
     /// `threads` for each copy, in groups of a size that suits the device. There may be more
     /// threads than that: always enough to fill the device.
     pub fn covering(threads: usize) -> Self {
-        Self(Wish::Threads(threads))
+        Self(Geometry::Threads(threads))
     }
 
     /// The copies that would fill the device.
-    pub(super) fn copies(self, limits: &Limits) -> usize {
+    pub(crate) fn copies(self, limits: &LaunchLimits) -> usize {
         let threads = match self.0 {
-            Wish::Groups { has_copies: false, .. } => return 1,
-            Wish::Groups { groups, group_threads, .. } => groups.saturating_mul(group_threads),
-            Wish::Threads(threads) => threads,
+            Geometry::Groups { has_copies: false, .. } => return 1,
+            Geometry::Groups { groups, group_threads, .. } => groups.saturating_mul(group_threads),
+            Geometry::Threads(threads) => threads,
         };
         (limits.filling_threads / threads.max(1)).max(1)
     }
 
-    pub(super) fn grid(self, copies: usize, limits: &Limits) -> Result<Grid, Error> {
-        let Limits { group_threads_max, groups_max, filling_threads } = *limits;
+    pub(crate) fn grid(self, copies: usize, limits: &LaunchLimits) -> Result<Grid, Error> {
+        let LaunchLimits { group_threads_max, groups_max, filling_threads, .. } = *limits;
         let (groups, group_threads) = match self.0 {
-            Wish::Groups { groups, group_threads, .. } => {
+            Geometry::Groups { groups, group_threads, .. } => {
                 (groups.saturating_mul(copies), group_threads)
             }
-            Wish::Threads(threads) => {
+            Geometry::Threads(threads) => {
                 let group_threads = GROUP_THREADS.min(group_threads_max).max(1);
                 let threads = threads.saturating_mul(copies).max(filling_threads);
                 (threads.div_ceil(group_threads), group_threads)
@@ -92,8 +94,12 @@ impl Launch {
 mod tests {
     use super::*;
 
-    const LIMITS: Limits =
-        Limits { group_threads_max: 64, groups_max: 1000, filling_threads: 4096 };
+    const LIMITS: LaunchLimits = LaunchLimits {
+        group_threads_max: 64,
+        groups_max: 1000,
+        filling_threads: 4096,
+        parameters_max: 9,
+    };
 
     #[test]
     fn few_outputs_fill_the_device_through_copies() {

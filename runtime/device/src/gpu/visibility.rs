@@ -126,7 +126,8 @@ impl Lists {
     pub(super) fn objection(
         &self,
         gpu: &Gpu,
-        (place, count): (usize, usize),
+        place: usize,
+        count: usize,
         cuda: Option<&[Gpu]>,
     ) -> Option<String> {
         if gpu.is_cpu {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Tensor;
+use super::tensor::Tensor;
 
 /// How the weights in a file are stored, little-endian. A device always gets `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! The engine of a CPU device, whose fast tier is memory and whose slow tier is files.
+//! The executor of a CPU device, whose fast tier is memory and whose slow tier is files.
 //!
 //! A thread of its own makes the copies. A buffer is moved to that thread and back, so nothing can
 //! use one while it is being filled.
@@ -13,9 +13,14 @@ use hetrun_core::{Error, ErrorKind, Layout, cannot};
 use memmap2::{Advice, MmapMut, MmapRaw};
 use rayon::prelude::*;
 
-use super::engine::{Destination, Engine, Product, Timing};
-use super::{Argument, Matrix, SlowTier, Sums, Tensor, Weights, scratch_file};
-use crate::{Launch, journal};
+use super::accumulator::Accumulator;
+use super::blueprint::Weights;
+use super::executor::{CopyTimes, Executor, Product, SendTarget};
+use super::files::{SlowTier, scratch_file};
+use super::tensor::{Argument, Matrix, Tensor};
+use crate::gpu::launch::Launch;
+use crate::host::memory::available_memory_bytes;
+use crate::journal;
 
 /// The rows and columns of the result that a thread takes at a time. They are the same for any number
 /// of threads, and so are the bits.
@@ -24,58 +29,64 @@ const TILE: [usize; 2] = [512, 192];
 const PIECE_VALUES: usize = 1 << 16;
 const COPIER_GONE: &str = "the thread that copies layers has ended";
 
-struct Order {
+struct LayerCopy {
     layer: usize,
     buffer: usize,
     memory: MmapRaw,
     pieces: Vec<Weights>,
 }
 
-pub(super) struct CpuEngine {
+pub(super) struct CpuExecutor {
     /// None while the copier has it.
     buffers: Vec<Option<MmapRaw>>,
     saved: Option<File>,
-    orders: Sender<Order>,
-    /// With the time that each took.
-    arrivals: Receiver<(Order, Result<f64, Error>)>,
-    timing: Timing,
+    requests: Sender<LayerCopy>,
+    /// The copies that are over, each with the seconds that it took.
+    arrivals: Receiver<(LayerCopy, Result<f64, Error>)>,
+    timing: CopyTimes,
 }
 
 fn copy_layers(
     weights: &SlowTier,
-    orders: Receiver<Order>,
-    done: &Sender<(Order, Result<f64, Error>)>,
+    requests: Receiver<LayerCopy>,
+    done: &Sender<(LayerCopy, Result<f64, Error>)>,
 ) {
-    for order in orders {
-        let (started, count) = (Instant::now(), order.memory.len() / size_of::<f32>());
+    for copy in requests {
+        let (started, count) = (Instant::now(), copy.memory.len() / size_of::<f32>());
         // SAFETY: the mapping is aligned and this long, and this thread owns it.
         let values =
-            unsafe { std::slice::from_raw_parts_mut(order.memory.as_mut_ptr().cast(), count) };
+            unsafe { std::slice::from_raw_parts_mut(copy.memory.as_mut_ptr().cast(), count) };
         let (bytes, layer) = (
-            order.pieces.iter().map(|piece| piece.values()).sum::<usize>() * size_of::<f32>(),
-            journal::layer(order.layer),
+            copy.pieces.iter().map(|piece| piece.values()).sum::<usize>() * size_of::<f32>(),
+            journal::layer(copy.layer),
         );
-        let read = || weights.read(&order.pieces, values).map_err(Error::failure);
+        let read = || weights.read(&copy.pieces, values).map_err(Error::failure);
         let outcome = journal::time(Activity::LayerFetch, bytes as f64, layer, read);
-        let _ = done.send((order, outcome.map(|()| started.elapsed().as_secs_f64())));
+        let _ = done.send((copy, outcome.map(|()| started.elapsed().as_secs_f64())));
     }
 }
 
-impl CpuEngine {
+impl CpuExecutor {
     pub(super) fn new(weights: SlowTier) -> Result<Self, Error> {
-        let ((orders, taken), (done, arrivals)) = (mpsc::channel(), mpsc::channel());
+        let ((requests, taken), (done, arrivals)) = (mpsc::channel(), mpsc::channel());
         let copier = std::thread::Builder::new().name("hetrun-copier".into());
         let started = copier.spawn(move || copy_layers(&weights, taken, &done));
         started.map_err(cannot("start a thread"))?;
-        Ok(Self { buffers: Vec::new(), saved: None, orders, arrivals, timing: Timing::default() })
+        Ok(Self {
+            buffers: Vec::new(),
+            saved: None,
+            requests,
+            arrivals,
+            timing: CopyTimes::default(),
+        })
     }
 
     fn await_buffer(&mut self, buffer: usize) -> Result<(), Error> {
         while self.buffers[buffer].is_none() {
             let started = Instant::now();
             let arrival = journal::time(Activity::LayerWait, 0.0, [0; 2], || self.arrivals.recv());
-            let (order, outcome) = arrival.map_err(|_| Error::failure(COPIER_GONE))?;
-            self.buffers[order.buffer] = Some(order.memory);
+            let (copy, outcome) = arrival.map_err(|_| Error::failure(COPIER_GONE))?;
+            self.buffers[copy.buffer] = Some(copy.memory);
             self.timing.stall_s += started.elapsed().as_secs_f64();
             self.timing.copy_s += outcome?;
         }
@@ -90,7 +101,8 @@ impl CpuEngine {
     /// Moves a tensor's bytes to or from the saved activations.
     fn exchange(
         &mut self,
-        (activity, tensor): (Activity, Tensor),
+        activity: Activity,
+        tensor: Tensor,
         start: usize,
         transfer: impl FnOnce(&File, &mut [u8], u64) -> std::io::Result<()>,
     ) -> Result<(), Error> {
@@ -104,13 +116,13 @@ impl CpuEngine {
     }
 }
 
-impl Engine for CpuEngine {
+impl Executor for CpuExecutor {
     fn enter(&mut self) -> Result<(), Error> {
         Ok(())
     }
 
     fn free_bytes(&mut self) -> Result<usize, Error> {
-        Ok(crate::limits::available_memory_bytes().map_or(usize::MAX, |bytes| bytes as usize))
+        Ok(available_memory_bytes().map_or(usize::MAX, |bytes| bytes as usize))
     }
 
     fn load(&mut self, _: &str, _: &Layout) -> Result<(), Error> {
@@ -135,11 +147,17 @@ impl Engine for CpuEngine {
 
     fn forget_weights(&mut self) {}
 
-    fn fetch(&mut self, layer: (usize, &[Weights]), buffer: usize, _: bool) -> Result<(), Error> {
+    fn fetch(
+        &mut self,
+        layer: usize,
+        pieces: &[Weights],
+        buffer: usize,
+        _: bool,
+    ) -> Result<(), Error> {
         self.await_buffer(buffer)?;
         let memory = self.buffers[buffer].take().expect("it has just been awaited");
-        self.orders
-            .send(Order { layer: layer.0, buffer, memory, pieces: layer.1.into() })
+        self.requests
+            .send(LayerCopy { layer, buffer, memory, pieces: pieces.into() })
             .map_err(|_| Error::failure(COPIER_GONE))
     }
 
@@ -155,23 +173,33 @@ impl Engine for CpuEngine {
         self.values(to).map(|own| own.copy_from_slice(values))
     }
 
-    fn read(&mut self, from: Tensor, values: &mut [f32], _: &mut Sums<'_>) -> Result<(), Error> {
+    fn read(
+        &mut self,
+        from: Tensor,
+        values: &mut [f32],
+        _: &mut Accumulator<'_>,
+    ) -> Result<(), Error> {
         self.values(from).map(|own| values.copy_from_slice(own))
     }
 
-    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), Error> {
+    fn send(
+        &mut self,
+        from: Tensor,
+        to: SendTarget,
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error> {
         match to {
-            Destination::Sums(output) => sums.add(output, self.values(from)?),
-            Destination::Saved(start) => {
-                self.exchange((Activity::Download, from), start, |file, bytes, at| {
+            SendTarget::Sums(output) => sums.add(output, self.values(from)?),
+            SendTarget::Saved(start) => {
+                self.exchange(Activity::Download, from, start, |file, bytes, at| {
                     file.write_all_at(bytes, at)
                 })
             }
         }
     }
 
-    fn restore(&mut self, to: Tensor, start: usize, _: &mut Sums<'_>) -> Result<(), Error> {
-        self.exchange((Activity::Upload, to), start, File::read_exact_at)
+    fn restore(&mut self, to: Tensor, start: usize, _: &mut Accumulator<'_>) -> Result<(), Error> {
+        self.exchange(Activity::Upload, to, start, File::read_exact_at)
     }
 
     fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), Error> {
@@ -235,7 +263,7 @@ impl Engine for CpuEngine {
         false
     }
 
-    fn finish(&mut self, _: &mut Sums<'_>) -> Result<Timing, Error> {
+    fn finish(&mut self, _: &mut Accumulator<'_>) -> Result<CopyTimes, Error> {
         Ok(std::mem::take(&mut self.timing))
     }
 }

@@ -11,7 +11,7 @@ use half::{bf16, f16};
 use hetrun_core::Error;
 use rustix::fs::{Advice, FallocateFlags};
 
-use super::{Format, Weights};
+use super::blueprint::{Format, Weights};
 
 /// Halves are widened so many at a time, which stay in cache.
 const WIDENED_VALUES: usize = 1 << 15;

@@ -1,10 +1,13 @@
-//! Joins the policy to an engine: lays out a blueprint's buffers, and makes the copies.
+//! Joins the policy to an executor: lays out a blueprint's buffers, and makes the copies.
 
 use hetrun_core::offload::{Direction, Fetch, Needs, Place, Plan, Room, Window, depth_for};
 use hetrun_core::{Error, ErrorKind, Layout};
 
-use super::engine::{Engine, Timing};
-use super::{Blueprint, OffloadStats, Saved, SlowTier, Tensor};
+use super::blueprint::{Blueprint, Saved};
+use super::executor::{CopyTimes, Executor};
+use super::files::SlowTier;
+use super::tensor::Tensor;
+use crate::offload_stats::OffloadStats;
 
 const VALUE_BYTES: usize = size_of::<f32>();
 
@@ -19,14 +22,14 @@ pub struct OffloadSettings {
     pub depth: Option<usize>,
     /// `--device-memory`.
     pub budget_bytes: Option<usize>,
-    /// A size to keep under if that can be done.
-    pub wish_bytes: Option<usize>,
+    /// A size to keep under, unless the model needs more.
+    pub soft_limit_bytes: Option<usize>,
 }
 
 /// A blueprint's buffers: its tensors, then its saved activations, its layers, and the slots. Those
 /// that are not on the device are empty.
 pub(super) struct Manager {
-    pub(super) engine: Box<dyn Engine>,
+    pub(super) executor: Box<dyn Executor>,
     pub(super) weights: SlowTier,
     weights_change: bool,
     settings: OffloadSettings,
@@ -36,22 +39,21 @@ pub(super) struct Manager {
     window: Option<Window>,
     /// What `auto` has asked for so far, which only grows.
     wanted_depth: usize,
-    /// Of the current pass.
+    /// These two are of the current pass.
     pub(super) stats: OffloadStats,
-    /// The layers that it has entered, and those that it has fetched.
-    visits: [usize; 2],
+    layers_entered: usize,
 }
 
 impl Manager {
     pub(super) fn new(
-        mut engine: Box<dyn Engine>,
+        mut executor: Box<dyn Executor>,
         weights: SlowTier,
         weights_change: bool,
         settings: OffloadSettings,
     ) -> Result<Self, Error> {
         Ok(Self {
-            device_bytes: engine.free_bytes()?,
-            engine,
+            device_bytes: executor.free_bytes()?,
+            executor,
             weights,
             weights_change,
             settings,
@@ -60,20 +62,20 @@ impl Manager {
             window: None,
             wanted_depth: settings.depth.unwrap_or(1),
             stats: OffloadStats::default(),
-            visits: [0; 2],
+            layers_entered: 0,
         })
     }
 
     pub(super) fn begin(&mut self, blueprint: &Blueprint, layout: &Layout) -> Result<(), Error> {
-        self.engine.enter()?;
+        self.executor.enter()?;
         if self.window.is_some() && self.blueprint == *blueprint {
             if self.weights_change {
-                self.engine.forget_weights();
+                self.executor.forget_weights();
                 self.window().forget();
             }
             return Ok(());
         }
-        self.engine.load(&blueprint.gpu_source, layout)?;
+        self.executor.load(&blueprint.gpu_source, layout)?;
         self.blueprint = blueprint.clone();
         let bytes = |layer| blueprint.layer_values(layer) * VALUE_BYTES;
         self.layer_bytes = (0..blueprint.layers.len()).map(bytes).collect();
@@ -101,11 +103,12 @@ impl Manager {
     }
 
     fn plan(&self, depth: usize) -> Result<Plan, usize> {
-        let (needs, OffloadSettings { is_forced, budget_bytes, wish_bytes, .. }) =
+        let (needs, OffloadSettings { is_forced, budget_bytes, soft_limit_bytes, .. }) =
             (self.needs(), self.settings);
-        let wish_bytes = wish_bytes.filter(|_| !is_forced || budget_bytes.is_some());
-        let wish_bytes = wish_bytes.map(|bytes| bytes.max(needs.bytes(&needs.least(depth))));
-        let budget_bytes = budget_bytes.into_iter().chain(wish_bytes).min();
+        let soft_limit_bytes = soft_limit_bytes.filter(|_| !is_forced || budget_bytes.is_some());
+        let soft_limit_bytes =
+            soft_limit_bytes.map(|bytes| bytes.max(needs.bytes(&needs.least(depth))));
+        let budget_bytes = budget_bytes.into_iter().chain(soft_limit_bytes).min();
         needs.plan(Room { is_forced, budget_bytes, device_bytes: self.device_bytes }, depth)
     }
 
@@ -132,7 +135,7 @@ impl Manager {
         buffers.extend(layers.map(|(bytes, stays)| only_if(*stays, bytes / VALUE_BYTES)));
         buffers.extend(vec![plan.slot_bytes / VALUE_BYTES; plan.slots]);
         self.window = None;
-        self.engine.allocate(&buffers, only_if(!plan.keeps_saved, saved.iter().sum()))?;
+        self.executor.allocate(&buffers, only_if(!plan.keeps_saved, saved.iter().sum()))?;
         self.window = Some(Window::new(&self.needs(), plan));
         Ok(())
     }
@@ -162,9 +165,8 @@ impl Manager {
     pub(super) fn fetch(&mut self, Fetch { layer, place }: Fetch) -> Result<(), Error> {
         self.stats.prefetch_bytes += self.layer_bytes[layer] as u64;
         self.stats.prefetch_ops += 1;
-        self.visits[1] += 1;
         let (buffer, comes_again) = (self.buffer(place), matches!(place, Place::Slot(_)));
-        self.engine.fetch((layer, &self.blueprint.layers[layer]), buffer, comes_again)
+        self.executor.fetch(layer, &self.blueprint.layers[layer], buffer, comes_again)
     }
 
     /// Returns the layer's weights, which computing that is queued from now on may use.
@@ -172,24 +174,25 @@ impl Manager {
         let (place, fetches) = self.window().enter(layer, direction);
         fetches.into_iter().try_for_each(|fetch| self.fetch(fetch))?;
         let buffer = self.buffer(place);
-        self.visits[0] += 1;
-        self.engine.acquire(buffer)?;
+        self.layers_entered += 1;
+        self.executor.acquire(buffer)?;
         Ok(Tensor { buffer, start: 0, values: self.layer_bytes[layer] / VALUE_BYTES })
     }
 
     /// Deepens the prefetch if the last pass showed the need, and the budget allows it.
     pub(super) fn begin_pass(&mut self) -> Result<(), Error> {
-        self.engine.enter()?;
-        (self.stats, self.visits) = Default::default();
+        self.executor.enter()?;
+        (self.stats, self.layers_entered) = Default::default();
         let depth = self.window().plan().depth;
         let deeper = (depth + 1..=self.wanted_depth).rev().find_map(|depth| self.plan(depth).ok());
         deeper.map_or(Ok(()), |plan| self.follow(plan))
     }
 
     /// The figures of a pass that took `duration_s`, if offload is on.
-    pub(super) fn end_pass(&mut self, timing: Timing, duration_s: f64) -> Option<OffloadStats> {
-        let (plan, Timing { copy_s, stall_s }) = (self.window().plan().clone(), timing);
-        let [entered, fetched] = self.visits.map(|count| count.max(1) as f64);
+    pub(super) fn end_pass(&mut self, timing: CopyTimes, duration_s: f64) -> Option<OffloadStats> {
+        let (plan, CopyTimes { copy_s, stall_s }) = (self.window().plan().clone(), timing);
+        let entered = self.layers_entered.max(1) as f64;
+        let fetched = self.stats.prefetch_ops.max(1) as f64;
         if self.settings.depth.is_none() && plan.slots > 0 {
             let depth = depth_for(copy_s / fetched, (duration_s - stall_s) / entered);
             self.wanted_depth = self.wanted_depth.max(depth);

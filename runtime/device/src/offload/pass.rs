@@ -7,10 +7,13 @@ use std::time::Instant;
 use hetrun_core::offload::Direction;
 use hetrun_core::{Error, ErrorKind};
 
-use super::engine::{Destination, Product};
+use super::accumulator::Accumulator;
+use super::blueprint::{Saved, Weights};
+use super::executor::{Product, SendTarget};
 use super::manager::Manager;
-use super::{Argument, Matrix, Saved, Sums, Tensor, Weights};
-use crate::{Launch, Progress};
+use super::tensor::{Argument, Matrix, Tensor};
+use crate::gpu::launch::Launch;
+use crate::progress::Progress;
 
 /// For showing progress, a layer's backward step counts as this many forward steps.
 const BACKWARD_COST: u64 = 3;
@@ -21,13 +24,15 @@ const BACKWARD_COST: u64 = 3;
 /// it from [`Model::pass`](crate::Model::pass). A layer that the blueprint lacks is a panic.
 pub struct Pass<'a> {
     manager: &'a mut Manager,
-    sums: Sums<'a>,
+    sums: Accumulator<'a>,
     progress: &'a Progress,
     started: Instant,
-    /// The pairs that this pass stands for, and those that have been shown as done.
-    pairs: [u64; 2],
-    /// The expected work, and what has been done of it.
-    work: [u64; 2],
+    /// The pairs that this pass stands for, and those that the progress counts already.
+    pairs: u64,
+    pairs_shown: u64,
+    /// The work of the whole pass, in weights that it goes through, and the part that is done.
+    work: u64,
+    work_done: u64,
     is_in_layer: bool,
     /// How the guards released their layers, since a drop cannot return an error.
     released: Result<(), Error>,
@@ -38,7 +43,7 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     pub(super) fn begin(
         manager: &'a mut Manager,
-        sums: Sums<'a>,
+        sums: Accumulator<'a>,
         progress: &'a Progress,
         pairs: u64,
     ) -> Result<Self, Error> {
@@ -47,12 +52,14 @@ impl<'a> Pass<'a> {
         let forward: usize = (0..blueprint.layers.len()).map(|l| blueprint.layer_values(l)).sum();
         let cost = if blueprint.saved.is_empty() { 1 } else { 1 + BACKWARD_COST };
         Ok(Self {
-            work: [(forward as u64 * cost).max(1), 0],
+            work: (forward as u64 * cost).max(1),
+            work_done: 0,
             manager,
             sums,
             progress,
             started: Instant::now(),
-            pairs: [pairs, 0],
+            pairs,
+            pairs_shown: 0,
             is_in_layer: false,
             released: Ok(()),
             error_kind: ErrorKind::Failure,
@@ -60,10 +67,10 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn end(mut self) -> Result<(), Error> {
-        let timing = self.manager.engine.finish(&mut self.sums)?;
+        let timing = self.manager.executor.finish(&mut self.sums)?;
         let stats = self.manager.end_pass(timing, self.started.elapsed().as_secs_f64());
         stats.inspect(|stats| self.progress.offload.add(stats));
-        self.advance(self.work[0]);
+        self.advance(self.work);
         self.released
     }
 
@@ -75,7 +82,7 @@ impl<'a> Pass<'a> {
     /// Does `work` for the model. If it fails, the model gets the message and the kind stays here.
     fn attempt<T>(
         &mut self,
-        work: impl FnOnce(&mut Manager, &mut Sums<'a>) -> Result<T, Error>,
+        work: impl FnOnce(&mut Manager, &mut Accumulator<'a>) -> Result<T, Error>,
     ) -> Result<T, String> {
         work(self.manager, &mut self.sums).map_err(|error| {
             self.error_kind = error.kind();
@@ -84,10 +91,10 @@ impl<'a> Pass<'a> {
     }
 
     fn advance(&mut self, work: u64) {
-        self.work[1] = (self.work[1] + work).min(self.work[0]);
-        let [total, done] = self.work.map(u128::from);
-        let pairs = (u128::from(self.pairs[0]) * done / total) as u64;
-        let shown = std::mem::replace(&mut self.pairs[1], pairs);
+        self.work_done = (self.work_done + work).min(self.work);
+        let [all_pairs, total, done] = [self.pairs, self.work, self.work_done].map(u128::from);
+        let pairs = (all_pairs * done / total) as u64;
+        let shown = std::mem::replace(&mut self.pairs_shown, pairs);
         self.progress.pairs_done.fetch_add(pairs - shown, Relaxed);
     }
 
@@ -143,7 +150,7 @@ impl<'a> Pass<'a> {
     pub fn save(&mut self, to: Saved, from: Tensor) -> Result<(), String> {
         match self.manager.find(to, from.values) {
             Ok(kept) => self.copy(kept, from),
-            Err(start) => self.send(from, Destination::Saved(start)),
+            Err(start) => self.send(from, SendTarget::Saved(start)),
         }
     }
 
@@ -151,7 +158,7 @@ impl<'a> Pass<'a> {
     pub fn restore(&mut self, to: Tensor, from: Saved) -> Result<(), String> {
         match self.manager.find(from, to.values) {
             Ok(kept) => self.copy(to, kept),
-            Err(start) => self.attempt(|manager, sums| manager.engine.restore(to, start, sums)),
+            Err(start) => self.attempt(|manager, sums| manager.executor.restore(to, start, sums)),
         }
     }
 
@@ -162,7 +169,7 @@ impl<'a> Pass<'a> {
 
     /// Adds `terms`, such as a layer's gradient, to consecutive outputs from `output` on.
     pub fn add_tensor(&mut self, output: usize, terms: Tensor) -> Result<(), String> {
-        self.send(terms, Destination::Sums(output))
+        self.send(terms, SendTarget::Sums(output))
     }
 
     /// As [`Self::add_tensor`], for terms on the host.
@@ -174,33 +181,34 @@ impl<'a> Pass<'a> {
         self.attempt(|_, sums| sums.add(output, terms))
     }
 
-    fn send(&mut self, from: Tensor, to: Destination) -> Result<(), String> {
+    fn send(&mut self, from: Tensor, to: SendTarget) -> Result<(), String> {
         self.manager.stats.offload_bytes += (from.values * size_of::<f32>()) as u64;
         self.manager.stats.offload_ops += 1;
-        self.attempt(|manager, sums| manager.engine.send(from, to, sums))
+        self.attempt(|manager, sums| manager.executor.send(from, to, sums))
     }
 
     /// Copies `values` from the host.
     pub fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), String> {
         require(to.values == values.len(), "a write has another length than its tensor")?;
-        self.attempt(|manager, _| manager.engine.write(to, values))
+        self.attempt(|manager, _| manager.executor.write(to, values))
     }
 
     /// Waits for the values of `from`.
     pub fn read(&mut self, from: Tensor) -> Result<Vec<f32>, String> {
         let mut values = vec![0.0; from.values];
-        self.attempt(|manager, sums| manager.engine.read(from, &mut values, sums)).map(|()| values)
+        self.attempt(|manager, sums| manager.executor.read(from, &mut values, sums))
+            .map(|()| values)
     }
 
     /// Sets all values to zero.
     pub fn zero(&mut self, tensor: Tensor) -> Result<(), String> {
-        self.attempt(|manager, _| manager.engine.set(tensor, None))
+        self.attempt(|manager, _| manager.executor.set(tensor, None))
     }
 
     /// Copies between tensors of one length, which do not overlap.
     pub fn copy(&mut self, to: Tensor, from: Tensor) -> Result<(), String> {
         require(to.values == from.values && !to.overlaps(from), "a copy's ends do not suit")?;
-        self.attempt(|manager, _| manager.engine.set(to, Some(from)))
+        self.attempt(|manager, _| manager.executor.set(to, Some(from)))
     }
 
     /// Sets the rows of `result` to `left × right`. The bits do not depend on the number of threads.
@@ -224,12 +232,12 @@ impl<'a> Pass<'a> {
         let fits = left.columns == right.rows
             && left.rows.checked_mul(right.columns) == Some(result.values);
         require(is_apart && fits, "a product's matrices do not suit")?;
-        self.attempt(|manager, _| manager.engine.multiply(product))
+        self.attempt(|manager, _| manager.executor.multiply(product))
     }
 
     /// Whether the model's own operations go through [`Self::launch`], and not [`Self::on_cpu`].
     pub fn is_gpu(&self) -> bool {
-        self.manager.engine.is_gpu()
+        self.manager.executor.is_gpu()
     }
 
     /// Runs the kernel `name` of the blueprint's GPU source. Its launch has no copies.
@@ -239,7 +247,7 @@ impl<'a> Pass<'a> {
         launch: Launch,
         arguments: &[Argument],
     ) -> Result<(), String> {
-        self.attempt(|manager, _| manager.engine.launch(name, launch, arguments))
+        self.attempt(|manager, _| manager.executor.launch(name, launch, arguments))
     }
 
     /// Calls `work` with the values of tensors on a CPU device, inside its rayon pool. A tensor that
@@ -255,7 +263,9 @@ impl<'a> Pass<'a> {
             |index: usize| all[index + 1..].iter().any(|other| other.overlaps(all[index]));
         require(!(0..W).any(overlaps), "a tensor that is written overlaps another")?;
         let addresses = self.attempt(|manager, _| {
-            all.iter().map(|tensor| manager.engine.address(*tensor)).collect::<Result<Vec<_>, _>>()
+            all.iter()
+                .map(|tensor| manager.executor.address(*tensor))
+                .collect::<Result<Vec<_>, _>>()
         })?;
         // SAFETY: each address has its tensor's values, which nothing else uses until `work` returns.
         // Those that are written have just been found apart from all others.
@@ -310,7 +320,8 @@ impl Drop for LayerGuard<'_, '_> {
         let pass = &mut *self.pass;
         pass.manager.window().leave();
         pass.is_in_layer = false;
-        pass.released = pass.released.clone().and(pass.manager.engine.release(self.weights.buffer));
+        pass.released =
+            pass.released.clone().and(pass.manager.executor.release(self.weights.buffer));
         pass.advance(self.work);
     }
 }

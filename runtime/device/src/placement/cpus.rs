@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use crate::{Cpu, Gpu};
+use crate::gpu::identity::Gpu;
+use crate::host::topology::Cpu;
 
 /// One CPU device's part of the node.
 pub(super) struct Share {

@@ -4,9 +4,10 @@
 
 use std::collections::HashSet;
 
-use super::Node;
-use crate::allowance::Source;
-use crate::{Entry, Request, VISIBLE_DEVICES};
+use super::limits::Source;
+use super::node::Node;
+use super::request::{Entry, Request};
+use crate::gpu::visibility::VISIBLE_DEVICES;
 
 /// One reason for idle hardware.
 pub(super) struct Idle {
@@ -72,7 +73,7 @@ pub(super) fn cores(node: &Node, request: &Request) -> Option<Idle> {
     })
 }
 
-/// For a job that wants all GPUs, and has `used` so many, of which no warning speaks yet.
+/// For a job that asks for all GPUs and gets `used` of them, where no warning has said why yet.
 pub(super) fn gpus(node: &Node, used: usize) -> Option<Idle> {
     let Node { allowance, inventory, host, .. } = node;
     let is_surprise = used < allowance.granted_gpus;

@@ -1,32 +1,21 @@
 //! Turns `--devices` into one node's devices, each with its threads and CPUs.
 
+pub(crate) mod allowance;
 mod cpus;
 mod idle;
+pub(crate) mod limits;
+pub(crate) mod node;
+pub(crate) mod request;
 #[cfg(test)]
 mod tests;
 
 use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 
-use crate::request::Entry;
-use crate::{Allowance, Api, Cpu, Gpu, Inventory, Request};
-
-/// What the job may use on one node.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Node {
-    /// Its host name.
-    pub host: String,
-    /// The processor's model.
-    pub cpu_name: String,
-    /// The job's CPUs, in order.
-    pub cpus: Vec<Cpu>,
-    /// The caps on the job, and what the whole machine has.
-    pub allowance: Allowance,
-    /// Its free memory.
-    pub memory_bytes: Option<u64>,
-    /// Its GPUs.
-    pub inventory: Inventory,
-}
+use self::node::Node;
+use self::request::{Entry, Request};
+use crate::gpu::identity::{Api, Gpu};
+use crate::gpu::inventory::Inventory;
 
 /// One device of the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,7 +57,7 @@ pub struct Placement {
     pub notes: Vec<String>,
 }
 
-enum Choice<'a> {
+enum ChosenDevice<'a> {
     Cpu(Option<usize>),
     Gpu(&'a Gpu),
 }
@@ -80,8 +69,8 @@ pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, 
     let (mut gpus, mut asked) = (Vec::new(), Vec::new());
     for choice in &choices {
         match choice {
-            Choice::Gpu(gpu) => gpus.push(*gpu),
-            Choice::Cpu(threads) => asked.push(*threads),
+            ChosenDevice::Gpu(gpu) => gpus.push(*gpu),
+            ChosenDevice::Cpu(threads) => asked.push(*threads),
         }
     }
     let wants_gpus = warnings.is_empty() && !matches!(request, Request::List(_));
@@ -121,7 +110,7 @@ pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, 
     let mut devices = Vec::new();
     for choice in choices {
         match choice {
-            Choice::Cpu(_) => {
+            ChosenDevice::Cpu(_) => {
                 let own = shares.by_ref().take(parts.next().map_or(0, Vec::len));
                 devices.extend(own.map(|share| DeviceSpec {
                     gpu: None,
@@ -132,7 +121,7 @@ pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, 
                     cpus: share.cpus,
                 }));
             }
-            Choice::Gpu(gpu) => {
+            ChosenDevice::Gpu(gpu) => {
                 let feeder = feeders.next().filter(|_| limit.is_none());
                 devices.push(DeviceSpec {
                     gpu: Some(gpu.clone()),
@@ -152,10 +141,10 @@ fn choose<'a>(
     node: &'a Node,
     request: &Request,
     warnings: &mut Vec<String>,
-) -> Result<Vec<Choice<'a>>, Error> {
+) -> Result<Vec<ChosenDevice<'a>>, Error> {
     let Node { inventory, host, .. } = node;
     let usable = inventory.gpus.iter().filter(|gpu| inventory.reason_to_skip(gpu).is_none());
-    let usable: Vec<Choice<'a>> = usable.map(Choice::Gpu).collect();
+    let usable: Vec<ChosenDevice<'a>> = usable.map(ChosenDevice::Gpu).collect();
     match request {
         Request::List(entries) => entries.iter().map(|entry| choose_entry(node, *entry)).collect(),
         Request::Gpu if usable.is_empty() => {
@@ -172,22 +161,22 @@ fn choose<'a>(
                 let verb = if alike.len() == 1 { "is" } else { "are" };
                 warnings.push(format!("{names} on {host} {verb} unusable: {cause}"));
             }
-            let cpu = (*request == Request::Auto).then_some(Choice::Cpu(None));
+            let cpu = (*request == Request::Auto).then_some(ChosenDevice::Cpu(None));
             Ok(cpu.into_iter().chain(usable).collect())
         }
     }
 }
 
-fn choose_entry(node: &Node, entry: Entry) -> Result<Choice<'_>, Error> {
+fn choose_entry(node: &Node, entry: Entry) -> Result<ChosenDevice<'_>, Error> {
     let (api, index) = match entry {
-        Entry::Cpu(threads) => return Ok(Choice::Cpu(threads)),
+        Entry::Cpu(threads) => return Ok(ChosenDevice::Cpu(threads)),
         Entry::Gpu(api, index) => (api, index),
     };
     let Node { inventory, host, .. } = node;
     match inventory.gpus.iter().find(|gpu| gpu.api == api && gpu.index == index) {
         Some(gpu) => match &gpu.problem {
             Some(problem) => Err(Error::input(format!("{gpu} on {host} is unusable: {problem}"))),
-            None => Ok(Choice::Gpu(gpu)),
+            None => Ok(ChosenDevice::Gpu(gpu)),
         },
         None => {
             let found = explain(inventory, Some(api));

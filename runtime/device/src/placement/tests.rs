@@ -1,7 +1,9 @@
 use proptest::prelude::*;
 
+use super::allowance::Allowance;
+use super::limits::{Source, ThreadLimit};
 use super::*;
-use crate::{Source, ThreadLimit};
+use crate::host::topology::Cpu;
 
 /// Two hardware threads to a core, four cores to a cache, two caches to a NUMA node.
 fn node(cpus: u32, gpus: usize) -> Node {

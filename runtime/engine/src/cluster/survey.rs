@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use hetrun_core::{Error, cannot};
-use hetrun_device::{Allowance, Api, Cpu, Inventory, Topology, bind_thread, limits};
+use hetrun_device::{Allowance, Api, Cpu, Inventory, Topology, bind_thread, memory};
 use serde::{Deserialize, Serialize};
 
 use super::hello::Search;
@@ -38,7 +38,7 @@ impl Survey {
             cpu_name: hetrun_device::cpu_name(),
             cpus,
             allowance: Allowance::find(&host()),
-            memory_bytes: limits::available_memory_bytes(),
+            memory_bytes: memory::available_memory_bytes(),
             inventory,
         })
     }

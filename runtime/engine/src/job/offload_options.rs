@@ -48,7 +48,7 @@ impl OffloadOptions {
             pins_memory: self.tensor_offload_pin_memory.unwrap_or(true),
             depth: self.tensor_offload_num_prefetch_layers.map_or(Some(1), |depth| depth.0),
             budget_bytes: self.device_memory.map(|bytes| bytes as usize),
-            wish_bytes: None,
+            soft_limit_bytes: None,
         }
     }
 }

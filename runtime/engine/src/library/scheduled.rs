@@ -5,6 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use hetrun_core::{Error, ErrorKind, cannot, cut};
+use hetrun_device::Workload;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -71,7 +72,11 @@ pub(super) fn run(
             let thread = Thread::spawn(scope, move |channel| {
                 isolation::settle_thread(&own.spec.cpus);
                 let Err(error) = own.with(options, |device| {
-                    serve::serve(channel, &mut Shared(kernel), device, &gauges.progress)
+                    serve::serve(
+                        channel,
+                        Workload::Sum(&mut Shared(kernel), device),
+                        &gauges.progress,
+                    )
                 });
                 // Every worker ends with an error: that of its socket, if it was dismissed.
                 if error.kind() != ErrorKind::Unsupported

@@ -108,7 +108,7 @@ pub(crate) fn memory_file_bytes(pids: &[u32]) -> u64 {
 
 /// How many processes the kernel has killed on this node for want of memory, in any cgroup.
 pub fn memory_kills() -> u64 {
-    hetrun_device::limits::read_field(Path::new("/proc/vmstat"), "oom_kill").unwrap_or(0)
+    hetrun_device::memory::read_field(Path::new("/proc/vmstat"), "oom_kill").unwrap_or(0)
 }
 
 /// The letter for a process's state: `T` if a signal has stopped it, `Z` if it has died.

@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicBool;
 
 use hetrun_core::{Error, cannot};
-use hetrun_device::{Device, Progress};
+use hetrun_device::{Progress, Workload};
 use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::MemfdFlags;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
@@ -140,7 +140,7 @@ impl AlignedMap {
     ///
     /// Most systems give shared memory small pages unless asked in this way, and faulting those
     /// in takes four times as long. Before Linux 6.1 the request fails, which harms nothing.
-    pub(crate) fn prefer_huge_pages(&self, bytes: Range<usize>, device: &dyn Device) {
+    pub(crate) fn prefer_huge_pages(&self, bytes: Range<usize>, workload: &Workload<'_>) {
         const MADV_COLLAPSE: i32 = 25;
         let collapse = |page: usize| {
             let start = self.address(page * HUGE_PAGE_BYTES).cast();
@@ -153,7 +153,7 @@ impl AlignedMap {
         };
         let pages = bytes.start.div_ceil(HUGE_PAGE_BYTES)..bytes.end / HUGE_PAGE_BYTES;
         if !pages.is_empty() {
-            device.on_each_thread(&|thread, threads| {
+            workload.on_each_thread(&|thread, threads| {
                 pages.clone().skip(thread).step_by(threads).all(collapse);
             });
         }

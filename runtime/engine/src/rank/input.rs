@@ -106,7 +106,7 @@ impl Offer {
             if self.is_mapped && index == 0 {
                 found = found.filter(|found| found.stamp == *stamp);
                 has_mapped = found.is_some();
-                let free_bytes = hetrun_device::limits::available_memory_bytes();
+                let free_bytes = hetrun_device::memory::available_memory_bytes();
                 if let Some(free) = free_bytes.filter(|free| !has_mapped && stamp.bytes > *free) {
                     return Err(Error::input(format!(
                         "{host} cannot see {}, and has only {} of memory free for a copy; put it on a shared file system",

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, io};
 
 use hetrun_core::Error;
-use hetrun_device::{Inventory, Kernel, bind_thread};
+use hetrun_device::{Inventory, Kernel, Workload, bind_thread};
 use rustix::process::Signal;
 
 use super::channel::Channel;
@@ -102,25 +102,29 @@ impl Worker {
             true => Error::unsupported(error.to_string()),
             false => failed(error),
         };
-        let mut kernel = app.kernel(&input).map_err(refuse)?;
-        gauges.has_layers.store(kernel.model().is_some(), Relaxed);
-        // Only the kernel shows whether an app has a model.
-        if let (None, Some(option)) = (kernel.model(), options.offload.any_given()) {
-            return Err(Error::unsupported(format!(
-                "{option} has no effect on an app with no model"
-            )));
-        }
-        // Neither is dropped: a GPU driver could hang, and the rank must hear the cause first.
-        let device = Box::leak(match kernel.model() {
+        // Neither kernel nor device is dropped: a GPU driver could hang, and the rank must hear the
+        // cause first.
+        let mut kernel = std::mem::ManuallyDrop::new(app.kernel(&input).map_err(refuse)?);
+        let workload = match kernel.as_model() {
             Some(model) => {
-                serve::open_for_model(spec, options, model, (input_file, store.first()))?
+                gauges.has_layers.store(true, Relaxed);
+                let device =
+                    serve::open_for_model(spec, options, model, (input_file, store.first()))?;
+                Workload::Model(model, Box::leak(Box::new(device)))
             }
-            None if store.is_empty() => serve::open(spec, options)?,
-            None => return Err(Error::unsupported("the app has a store, but no model")),
-        });
-        let outcome = serve::serve(&self.channel, &mut kernel, device, &gauges.progress);
-        std::mem::forget(kernel);
-        outcome
+            None => {
+                // Only the kernel shows whether an app has a model.
+                if let Some(option) = options.offload.any_given() {
+                    return Err(Error::unsupported(format!(
+                        "{option} has no effect on an app with no model"
+                    )));
+                } else if !store.is_empty() {
+                    return Err(Error::unsupported("the app has a store, but no model"));
+                }
+                Workload::Sum(&mut *kernel, Box::leak(serve::open(spec, options)?))
+            }
+        };
+        serve::serve(&self.channel, workload, &gauges.progress)
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use hetrun_core::timeline::Activity;
 use hetrun_core::{Chunk, Error, Layout, Partition};
 use hetrun_device::{
-    CpuDevice, Device, DeviceSpec, Kernel, LayerDevice, Model, OffloadSettings, Progress, SlowTier,
-    bind_thread, journal, open_gpu,
+    CpuDevice, Device, DeviceSpec, LayerDevice, Model, OffloadSettings, Progress, SlowTier,
+    ThreadPool, Workload, bind_thread, journal, open_gpu, start_pool,
 };
 
 use super::channel::Channel;
@@ -29,7 +29,7 @@ pub(crate) fn failed(cause: impl ToString) -> Error {
 pub(crate) fn open(spec: &DeviceSpec, options: &RunOptions) -> Result<Box<dyn Device>, Error> {
     match &spec.gpu {
         Some(gpu) => open_gpu(gpu),
-        None => Ok(Box::new(start_threads(spec, options)?)),
+        None => Ok(Box::new(CpuDevice::new(options.cpu_schedule(), start_threads(spec)?))),
     }
 }
 
@@ -39,22 +39,21 @@ pub(crate) fn open_for_model(
     options: &RunOptions,
     model: &dyn Model,
     (input, store): (&File, Option<&File>),
-) -> Result<Box<dyn Device>, Error> {
+) -> Result<LayerDevice, Error> {
     let of_job = || SlowTier::new(vec![store.unwrap_or(input).try_clone()?]);
     let weights = model.slow_tier().map_or_else(of_job, Ok).map_err(failed)?;
-    let wish_bytes = spec.memory_budget_bytes.map(|bytes| bytes as usize);
-    let settings = OffloadSettings { wish_bytes, ..options.offload.settings() };
-    let host = start_threads(spec, options)?;
-    Ok(Box::new(LayerDevice::open(host, spec.gpu.as_ref(), weights, store.is_some(), settings)?))
+    let soft_limit_bytes = spec.memory_budget_bytes.map(|bytes| bytes as usize);
+    let settings = OffloadSettings { soft_limit_bytes, ..options.offload.settings() };
+    LayerDevice::open(start_threads(spec)?, spec.gpu.as_ref(), weights, store.is_some(), settings)
 }
 
-fn start_threads(spec: &DeviceSpec, options: &RunOptions) -> Result<CpuDevice, Error> {
+fn start_threads(spec: &DeviceSpec) -> Result<ThreadPool, Error> {
     let pin = |thread: usize| {
         if spec.pinned {
             bind_thread(&spec.cpus[thread..=thread]);
         }
     };
-    CpuDevice::new(options.cpu_schedule(), spec.threads, stack_bytes(), pin)
+    start_pool(spec.threads, stack_bytes(), pin)
 }
 
 /// The stack of a thread that runs a kernel. A kernel that works on the main thread should work there.
@@ -66,8 +65,7 @@ pub(crate) fn stack_bytes() -> usize {
 /// Carries out the orders that follow the start, until one fails or the rank has gone.
 pub(crate) fn serve(
     channel: &Channel,
-    kernel: &mut dyn Kernel,
-    device: &mut dyn Device,
+    mut workload: Workload<'_>,
     progress: &Progress,
 ) -> Result<Infallible, Error> {
     let (mut message, mut earlier) = (channel.receive().map_err(failed)?, None);
@@ -80,18 +78,10 @@ pub(crate) fn serve(
         let sums =
             earlier.insert(sums.map_or_else(|| Sums::new(file, *layout), Ok).map_err(failed)?);
         // SAFETY: the rank wrote the state before it sent the order, and never again.
-        kernel
-            .start_round(&unsafe { memmap2::Mmap::map(state) }.map_err(failed)?)
-            .map_err(failed)?;
-        device.begin(kernel, *layout)?;
+        workload.begin(&unsafe { memmap2::Mmap::map(state) }.map_err(failed)?, *layout)?;
         let first = if is_first { reply(channel) } else { channel.receive() };
-        message = serve_round(
-            channel,
-            first.map_err(failed)?,
-            (kernel, device),
-            (sums, layout),
-            progress,
-        )?;
+        message =
+            serve_round(channel, first.map_err(failed)?, &mut workload, (sums, layout), progress)?;
     }
 }
 
@@ -101,32 +91,32 @@ type Message = (Order, Vec<File>);
 fn serve_round(
     channel: &Channel,
     mut message: Message,
-    (kernel, device): (&dyn Kernel, &mut dyn Device),
+    workload: &mut Workload<'_>,
     (sums, layout): (&mut Sums, &Layout),
     progress: &Progress,
 ) -> Result<Message, Error> {
     let cutting =
-        Layout { chunk_items: layout.chunk_items.filter(|_| !device.cuts_chunks()), ..*layout };
+        Layout { chunk_items: layout.chunk_items.filter(|_| !workload.cuts_chunks()), ..*layout };
     // Each pass is one partial.
     while let Order::Compute { units, slots: Some(slots) } = &message.0 {
         let mut partial =
-            sums.partial(*slots, layout.span(units.clone()).outputs, device).map_err(failed)?;
+            sums.partial(*slots, layout.span(units.clone()).outputs, workload).map_err(failed)?;
         while let Order::Compute { units, .. } = &message.0 {
             for chunk in
                 cutting.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
             {
                 let (pairs, range) = (chunk.pairs() as f64, range_of(&chunk, layout));
-                let add = || device.add(kernel, &chunk, &mut partial, progress);
+                let add = || workload.add(&chunk, &mut partial, progress);
                 journal::time(Activity::Chunk, pairs, range, add)?;
             }
             message = reply(channel).map_err(failed)?;
             if let Order::Compute { slots: Some(_), .. } = message.0 {
-                device.discard();
+                workload.discard();
                 break;
             }
         }
         if let Order::HandOver = message.0 {
-            device.hand_over(&mut partial)?;
+            workload.hand_over(&mut partial)?;
             message = reply(channel).map_err(failed)?;
         }
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::{io, slice};
 
 use hetrun_core::{Layout, Partition};
-use hetrun_device::{Device, OnDisk, Partial};
+use hetrun_device::{OnDisk, Partial, Workload};
 
 use super::local_output::{Slots, item_output_bytes, slot_bytes};
 use crate::os::shared_memory::AlignedMap;
@@ -39,7 +39,7 @@ impl Sums {
         &mut self,
         slots: Slots,
         outputs: Range<usize>,
-        device: &dyn Device,
+        workload: &Workload<'_>,
     ) -> io::Result<Partial<'_>> {
         let count = self.layout.shape.outputs;
         let whole = |slot| slot_bytes(&self.layout, slot, 0..count);
@@ -55,7 +55,7 @@ impl Sums {
             self.layout.partition == Partition::Output || !self.backed.contains(&slots.target);
         if is_new && !is_on_disk {
             let bytes = slot_bytes(&self.layout, slots.target, outputs);
-            self.map.prefer_huge_pages(bytes, device);
+            self.map.prefer_huge_pages(bytes, workload);
             self.backed.retain(|slot| *slot != slots.target);
             self.backed.push(slots.target);
         }

@@ -167,6 +167,9 @@ export! {
     fn cuMemHostAlloc(out: Out<usize>, bytes: usize, _flags: u32) {
         in_context(|call| {
             check(bytes > 0)?;
+            if call.is_struck(FaultKind::OutOfPinnedMemory) {
+                return Err(Status::OutOfMemory);
+            }
             call.log(format_args!("cuMemHostAlloc bytes={bytes}"));
             put(out, call.context.pinned.allocate(bytes)?)
         })

@@ -23,6 +23,7 @@ pub struct Device {
     pub flags: u32,
     launches: u64,
     allocations: u64,
+    pinnings: u64,
     /// Only a new process gets over a failed kernel.
     broken: Option<Status>,
 }
@@ -133,6 +134,7 @@ impl Call<'_> {
         let count = match kind {
             FaultKind::Sticky => &mut self.device.launches,
             FaultKind::OutOfMemory => &mut self.device.allocations,
+            FaultKind::OutOfPinnedMemory => &mut self.device.pinnings,
         };
         *count += 1;
         let (gpu, number) = (self.device.gpu, *count);

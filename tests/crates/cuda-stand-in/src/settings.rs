@@ -115,6 +115,7 @@ impl Settings {
 pub enum FaultKind {
     Sticky,
     OutOfMemory,
+    OutOfPinnedMemory,
 }
 
 pub struct Fault {
@@ -134,6 +135,7 @@ impl FromStr for Fault {
         let kind = match kind {
             "sticky" => FaultKind::Sticky,
             "oom" => FaultKind::OutOfMemory,
+            "pin" => FaultKind::OutOfPinnedMemory,
             _ => return Err(()),
         };
         let (gpu, number) = (gpu.parse().map_err(drop)?, number.parse().map_err(drop)?);

@@ -3,28 +3,38 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUdeviceptr, CUstream, cuMemGetInfo_v2};
+use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use hetrun_core::{Error, ErrorKind};
 
-use super::{check, libraries};
-use crate::Matrix;
-use crate::offload::engine::Product;
+use super::libraries;
 
 const ALLOC_FAILED: c_int = 3;
 
-type Handle = *mut c_void;
+type CublasHandle = *mut c_void;
 #[rustfmt::skip]
 type Sgemm = unsafe extern "C" fn(
-    Handle, c_int, c_int, c_int, c_int, c_int, *const f32, CUdeviceptr, c_int, CUdeviceptr, c_int,
+    CublasHandle, c_int, c_int, c_int, c_int, c_int, *const f32, CUdeviceptr, c_int, CUdeviceptr, c_int,
     *const f32, CUdeviceptr, c_int,
 ) -> c_int;
 
+/// A matrix of `f32` that is stored by rows, with its sizes after any transposing.
+#[derive(Clone, Copy)]
+pub(super) struct DeviceMatrix {
+    pub(super) address: CUdeviceptr,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    pub(super) is_transposed: bool,
+}
+
 /// A handle in the default mode, which keeps to `f32` and gives the same bits in every run.
 pub(super) struct Cublas {
-    handle: Handle,
+    handle: CublasHandle,
     sgemm: Sgemm,
-    destroy: unsafe extern "C" fn(Handle) -> c_int,
+    destroy: unsafe extern "C" fn(CublasHandle) -> c_int,
 }
+
+// SAFETY: one thread at a time may use a handle, and this one has a single owner.
+unsafe impl Send for Cublas {}
 
 impl Cublas {
     /// The first library that starts in the current context, set to work in `stream`.
@@ -33,10 +43,11 @@ impl Cublas {
             |(library, _)| {
                 // SAFETY: these are the documented signatures, and the library stays loaded.
                 unsafe {
-                    let create = library
-                        .get::<unsafe extern "C" fn(*mut Handle) -> c_int>(b"cublasCreate_v2");
+                    let create = library.get::<unsafe extern "C" fn(*mut CublasHandle) -> c_int>(
+                        b"cublasCreate_v2",
+                    );
                     let set_stream = library
-                        .get::<unsafe extern "C" fn(Handle, CUstream) -> c_int>(
+                        .get::<unsafe extern "C" fn(CublasHandle, CUstream) -> c_int>(
                             b"cublasSetStream_v2",
                         );
                     let sgemm = *library.get(b"cublasSgemm_v2").ok()?;
@@ -53,20 +64,22 @@ impl Cublas {
         )
     }
 
-    /// Tells whether the sizes are ones that cuBLAS can count.
+    /// Queues `result = left × right`, or adds that to it. Returns false if a size exceeds an `int`.
     ///
     /// # Safety
     ///
-    /// The result and the factors must lie at `addresses`, until the stream has been waited for.
+    /// Each matrix must lie in one of the context's buffers.
     pub(super) unsafe fn multiply(
         &self,
-        Product { left, right, adds, .. }: Product,
-        [result, left_at, right_at]: [CUdeviceptr; 3],
+        result: DeviceMatrix,
+        left: DeviceMatrix,
+        right: DeviceMatrix,
+        adds: bool,
     ) -> Result<bool, Error> {
         let sizes = [left.rows, right.columns, left.columns].map(c_int::try_from);
         let [Ok(m), Ok(n), Ok(k)] = sizes else { return Ok(false) };
         // cuBLAS reads by columns, and so sees every matrix transposed: (AB)ᵀ = BᵀAᵀ.
-        let describe = |it: Matrix| {
+        let describe = |it: DeviceMatrix| {
             (
                 c_int::from(it.is_transposed),
                 if it.is_transposed { it.rows } else { it.columns } as c_int,
@@ -77,8 +90,8 @@ impl Cublas {
         #[rustfmt::skip]
         let status = unsafe {
             (self.sgemm)(
-                self.handle, right_op, left_op, n, m, k, &1.0, right_at, right_pitch, left_at, left_pitch,
-                &f32::from(adds), result, n,
+                self.handle, right_op, left_op, n, m, k, &1.0, right.address, right_pitch,
+                left.address, left_pitch, &f32::from(adds), result.address, n,
             )
         };
         let kind = match status {
@@ -86,9 +99,6 @@ impl Cublas {
             ALLOC_FAILED => ErrorKind::OutOfMemory,
             _ => ErrorKind::Failure,
         };
-        // cuBLAS has no status for a lost context, so the driver is asked.
-        // SAFETY: the driver writes two sizes.
-        check("multiplying matrices", unsafe { cuMemGetInfo_v2(&mut 0, &mut 0) })?;
         Err(Error::new(kind, format!("cuBLAS failed with status {status}")))
     }
 }

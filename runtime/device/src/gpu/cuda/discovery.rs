@@ -7,18 +7,18 @@ use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUres
 use hetrun_core::Error;
 
 use super::nvrtc::{Nvrtc, old_driver};
-use super::{check, failure, fetch};
+use super::status::{check, failure, fetch};
 use crate::gpu::identity::{Api, Gpu, NVIDIA};
-use crate::sysfs;
+use crate::host::sysfs;
 
 /// The oldest driver that has every function used here.
 const DRIVER_VERSION_MIN: i32 = 11040;
 
-pub(in crate::gpu) const NO_DRIVER: &str = "the driver library (libcuda.so.1) was not found; install NVIDIA's driver, or in a container \
+pub(crate) const NO_DRIVER: &str = "the driver library (libcuda.so.1) was not found; install NVIDIA's driver, or in a container \
      pass the GPUs in (--gpus all, --nv)";
 
 /// Whether the node has an NVIDIA GPU, whatever its driver says.
-pub(in crate::gpu) fn has_card() -> bool {
+pub(crate) fn has_card() -> bool {
     sysfs::cards(Path::new("/")).any(|card| card.vendor == NVIDIA && card.class.starts_with("0x03"))
 }
 
@@ -55,7 +55,7 @@ fn start() -> Result<bool, Error> {
 }
 
 /// The GPUs that the driver shows, which is after `CUDA_VISIBLE_DEVICES`.
-pub(in crate::gpu) fn list() -> Result<Vec<Gpu>, Error> {
+pub(crate) fn list() -> Result<Vec<Gpu>, Error> {
     if !start()? {
         return Ok(Vec::new());
     }
@@ -82,7 +82,7 @@ fn capability(device: CUdevice) -> Result<i32, Error> {
 }
 
 /// The NVRTC that suits a GPU and its driver.
-pub(in crate::gpu) fn find_compiler(ordinal: usize) -> Result<Nvrtc, Error> {
+pub(crate) fn find_compiler(ordinal: usize) -> Result<Nvrtc, Error> {
     let capability = capability(device(ordinal)?)?;
     Nvrtc::find(driver_version()?, capability)
 }

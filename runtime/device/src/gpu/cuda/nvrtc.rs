@@ -10,8 +10,9 @@ use hetrun_core::Error;
 use libloading::Library;
 
 use super::libraries;
-use crate::gpu::shows_compiler_log;
-use crate::{Arithmetic, cached};
+use crate::cache::cached;
+use crate::gpu::arithmetic::Arithmetic;
+use crate::gpu::source::shows_compiler_log;
 
 /// NVRTC 11 rejects `-std=c++20`.
 const MAJOR_MIN: c_int = 12;
@@ -29,7 +30,7 @@ const OPTIONS: [&CStr; 5] = [
     c"-std=c++20",
 ];
 
-type Program = *mut c_void;
+type NvrtcProgram = *mut c_void;
 
 pub(super) fn old_driver(version: i32) -> Error {
     Error::unsupported(format!(
@@ -39,15 +40,25 @@ pub(super) fn old_driver(version: i32) -> Error {
     ))
 }
 
+/// Compiles plain CUDA `source` to machine code for a compute capability, as hetrun's own kernels
+/// are, for a driver of `driver_version`.
+pub fn compile_for_cuda(
+    source: &str,
+    capability: i32,
+    driver_version: i32,
+) -> Result<Vec<u8>, Error> {
+    Nvrtc::find(driver_version, capability)?.compile(source)
+}
+
 /// A compiler that suits one GPU and its driver.
-pub(in crate::gpu) struct Nvrtc {
+pub(crate) struct Nvrtc {
     library: &'static Library,
     version: [c_int; 2],
     capability: i32,
 }
 
 impl Nvrtc {
-    pub(in crate::gpu) fn find(driver_version: i32, capability: i32) -> Result<Self, Error> {
+    pub(super) fn find(driver_version: i32, capability: i32) -> Result<Self, Error> {
         if driver_version / 1000 < MAJOR_MIN {
             return Err(old_driver(driver_version));
         }
@@ -118,7 +129,7 @@ impl Nvrtc {
     }
 
     /// Compiles to machine code and not to PTX, which a driver of an earlier minor version would refuse.
-    pub(in crate::gpu) fn compile(&self, source: &str) -> Result<Vec<u8>, Error> {
+    pub(super) fn compile(&self, source: &str) -> Result<Vec<u8>, Error> {
         if shows_compiler_log() {
             return self.run(source);
         }
@@ -127,14 +138,14 @@ impl Nvrtc {
     }
 
     fn run(&self, source: &str) -> Result<Vec<u8>, Error> {
-        type Names = *const *const c_char;
+        type CStrings = *const *const c_char;
         type Create = unsafe extern "C" fn(
-            *mut Program,
+            *mut NvrtcProgram,
             *const c_char,
             *const c_char,
             c_int,
-            Names,
-            Names,
+            CStrings,
+            CStrings,
         ) -> c_int;
         let arithmetic = match Arithmetic::of(source) {
             Arithmetic::Strict => c"--fmad=false",
@@ -164,18 +175,19 @@ impl Nvrtc {
             {
                 return Err(Error::unsupported("NVRTC failed to start"));
             }
-            let compile = self.symbol::<unsafe extern "C" fn(Program, c_int, Names) -> c_int>(
-                "nvrtcCompileProgram",
-            )?;
+            let compile = self
+                .symbol::<unsafe extern "C" fn(NvrtcProgram, c_int, CStrings) -> c_int>(
+                    "nvrtcCompileProgram",
+                )?;
             let status = compile(program, options.len() as c_int, options.as_ptr());
             let read = |name: &str| {
                 let mut size = 0;
-                self.symbol::<unsafe extern "C" fn(Program, *mut usize) -> c_int>(&format!(
+                self.symbol::<unsafe extern "C" fn(NvrtcProgram, *mut usize) -> c_int>(&format!(
                     "{name}Size"
                 ))?(program, &raw mut size);
                 let mut bytes = vec![0_u8; size];
                 if size > 0 {
-                    self.symbol::<unsafe extern "C" fn(Program, *mut u8) -> c_int>(name)?(
+                    self.symbol::<unsafe extern "C" fn(NvrtcProgram, *mut u8) -> c_int>(name)?(
                         program,
                         bytes.as_mut_ptr(),
                     );
@@ -183,7 +195,7 @@ impl Nvrtc {
                 Ok::<_, Error>(bytes)
             };
             let (log, cubin) = (read("nvrtcGetProgramLog"), read("nvrtcGetCUBIN"));
-            self.symbol::<unsafe extern "C" fn(*mut Program) -> c_int>("nvrtcDestroyProgram")?(
+            self.symbol::<unsafe extern "C" fn(*mut NvrtcProgram) -> c_int>("nvrtcDestroyProgram")?(
                 &raw mut program,
             );
             (status, log?, cubin?)

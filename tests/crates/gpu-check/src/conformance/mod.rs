@@ -1,5 +1,6 @@
 //! What every device must do, whatever it is. The expected values come from plain loops here.
 
+mod model;
 mod probe;
 
 use std::ops::Range;
@@ -9,7 +10,7 @@ use hetrun_core::{
     Chunk, Error, ErrorKind, Fold, Layout, Number, Partition, Reduction, Shape, cut,
 };
 use hetrun_device::{
-    CpuDevice, CpuSchedule, Device, Gpu, Inventory, Partial, Progress, Scope, open_gpu,
+    CpuDevice, CpuSchedule, Device, Gpu, Inventory, Partial, Progress, Scope, open_gpu, start_pool,
 };
 
 use self::probe::{POISON, Probe, Style};
@@ -17,7 +18,7 @@ use crate::outcome::Outcome;
 
 type Case = fn(&mut Subject) -> Outcome;
 
-const CASES: [(&str, Case); 12] = [
+const CASES: [(&str, Case); 14] = [
     ("shapes", any_shape_and_any_chunks_add_up),
     ("partials", a_partial_starts_from_its_base_and_is_handed_over_once),
     ("discard", discarded_and_cancelled_work_leaves_no_trace),
@@ -29,7 +30,9 @@ const CASES: [(&str, Case); 12] = [
     ("reproducible", terms_are_rounded_alike_and_nan_is_flagged),
     ("item-outputs", each_item_gets_its_own_outputs),
     ("rounds", one_kernel_follows_another),
+    ("repeats", a_few_kernels_take_turns),
     ("refusal", a_bad_source_is_refused_and_does_no_harm),
+    ("model", |subject| model::a_pass_multiplies_by_its_layer(subject.gpu.as_ref())),
 ];
 
 /// The device under test. It stays open from case to case, as in a library's time-step loop.
@@ -42,7 +45,7 @@ struct Subject {
 fn open(gpu: Option<&Gpu>) -> Outcome<Box<dyn Device>> {
     Ok(match gpu {
         Some(gpu) => open_gpu(gpu)?,
-        None => Box::new(CpuDevice::new(CpuSchedule::Guided, 3, 1 << 20, |_| {})?),
+        None => Box::new(CpuDevice::new(CpuSchedule::Guided, start_pool(3, 1 << 20, |_| {})?)),
     })
 }
 
@@ -306,6 +309,28 @@ fn one_kernel_follows_another(subject: &mut Subject) -> Outcome {
         let (items, outputs) = (50 + round, 90 - 20 * round);
         let probe = Probe { style, params: vec![2, round as i32], ..Probe::new(items, 1) };
         subject.check_round(&probe, layout(Shape::new(items, outputs), Partition::Both), 2)?;
+    }
+    Ok(())
+}
+
+/// Four turns of three sources that compile and two that do not. The drivers' logs show whether any
+/// turn after the first compiles or allocates.
+fn a_few_kernels_take_turns(subject: &mut Subject) -> Outcome {
+    let layout = layout(Shape::new(9, 9), Partition::Both);
+    for turn in 0..4 {
+        for style in [Style::Covering, Style::Covering, Style::Fixed, Style::Scatter] {
+            subject.check_round(
+                &Probe { style, params: vec![2, turn], ..Probe::new(9, 1) },
+                layout,
+                1,
+            )?;
+        }
+        for preamble in ["no_such_type x;", "no_such_type y;"] {
+            let begun = subject.device.begin(&Probe { preamble, ..Probe::new(9, 1) }, layout);
+            if begun.is_ok() && subject.gpu.is_some() {
+                return Err(format!("a bad source was accepted in turn {turn}").into());
+            }
+        }
     }
     Ok(())
 }

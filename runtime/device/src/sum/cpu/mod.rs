@@ -1,20 +1,22 @@
 //! The CPU device: a rayon pool over some of a node's cores.
 
-mod pieces;
+pub(crate) mod pieces;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Instant;
 
-use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, cannot, cut};
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, cut};
+use rayon::ThreadPool;
 
-pub use self::pieces::CpuSchedule;
-use self::pieces::Pieces;
-use crate::partial::Section;
-use crate::progress::Slicer;
-use crate::{Device, Kernel, Partial, Progress, Tile};
+use self::pieces::{CpuSchedule, Pieces};
+use super::device::Device;
+use super::kernel::Kernel;
+use super::slicer::Slicer;
+use super::tile::Tile;
+use crate::partial::{Partial, Section};
+use crate::progress::Progress;
 
 /// How long one call of the kernel should take.
 const SLICE_S: f64 = 0.03;
@@ -51,39 +53,22 @@ pub fn add_on_this_thread(
 }
 
 impl CpuDevice {
-    /// Starts `threads` threads, each of which first calls `bind` with its index.
-    pub fn new(
-        schedule: CpuSchedule,
-        threads: usize,
-        stack_bytes: usize,
-        bind: impl Fn(usize) + Sync,
-    ) -> Result<Self, Error> {
-        let pool = ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .stack_size(stack_bytes)
-            .thread_name(|index| format!("hetrun-cpu-{index}"))
-            .build()
-            .map_err(cannot(&format!("start {threads} threads")))?;
-        let private = pool.broadcast(|thread| {
-            bind(thread.index());
-            Mutex::default()
-        });
-        Ok(Self { schedule, pool, round: None, private })
-    }
-
-    pub(crate) fn into_pool(self) -> ThreadPool {
-        self.pool
+    /// Computes on the threads of `pool`.
+    pub fn new(schedule: CpuSchedule, pool: ThreadPool) -> Self {
+        let private = (0..pool.current_num_threads()).map(|_| Mutex::default()).collect();
+        Self { schedule, pool, round: None, private }
     }
 
     fn round(&self) -> &(Layout, Slicer) {
         self.round.as_ref().expect("a round has begun")
     }
 
-    /// Cuts `length` steps into pieces with `cut`, which gets each size in turn, and has the
-    /// threads call `work` on them, until that fails.
+    /// Cuts `length` steps into pieces of `most` at most with `cut`, which gets each size in turn, and
+    /// has the threads call `work` on them, until that fails.
     fn share_out<T: Send>(
         &self,
-        (length, most): (usize, usize),
+        length: usize,
+        most: usize,
         cut: impl FnMut(usize) -> Option<T>,
         work: impl Fn(usize, T) -> Result<(), Error> + Sync,
     ) -> Result<(), Error> {
@@ -108,7 +93,8 @@ impl CpuDevice {
         let layout = &self.round().0;
         let (granule, tile_outputs) = (layout.shape.granule_outputs, layout.cache_tile_outputs());
         self.share_out(
-            (section.outputs().len().div_ceil(granule), tile_outputs / granule),
+            section.outputs().len().div_ceil(granule),
+            tile_outputs / granule,
             |granules| section.take_front(granules * granule),
             |_, mut piece| {
                 while let Some(tile) = piece.take_front(tile_outputs) {
@@ -129,7 +115,7 @@ impl CpuDevice {
         let (slicer, most) = (&self.round().1, self.call_items().unwrap_or(items.len().max(1)));
         for items in cut(items, most).take_while(|_| !progress.is_cancelled.load(Relaxed)) {
             let mut chunk = Chunk { items, outputs: tile.outputs() };
-            while let Some(slice) = slicer.take(&mut chunk, (1, usize::MAX), progress) {
+            while let Some(slice) = slicer.take(&mut chunk, 1, usize::MAX, progress) {
                 let started = Instant::now();
                 kernel.add(slice.items.clone(), &mut tile);
                 tile.check()?;
@@ -161,7 +147,8 @@ impl CpuDevice {
         let (tile_outputs, blocks) = (layout.cache_tile_outputs(), items.len().div_ceil(block));
         let mut item_outputs = &mut item_outputs[items.start * per_item..];
         self.share_out(
-            (blocks, blocks.div_ceil(ITEM_PIECES_PER_THREAD * self.pool.current_num_threads())),
+            blocks,
+            blocks.div_ceil(ITEM_PIECES_PER_THREAD * self.pool.current_num_threads()),
             |blocks| {
                 let end = (items.start + blocks * block).min(items.end);
                 let piece = std::mem::replace(&mut items.start, end)..end;

@@ -2,21 +2,23 @@
 
 use hetrun_core::{Error, Layout};
 
-use super::{Argument, Matrix, Sums, Tensor, Weights};
-use crate::Launch;
+use super::accumulator::Accumulator;
+use super::blueprint::Weights;
+use super::tensor::{Argument, Matrix, Tensor};
+use crate::gpu::launch::Launch;
 
-/// `result = left × right`, or that added to it. The shapes agree, and the result is no factor.
+/// `result = left × right`, or that added to it. The shapes agree, and the result overlaps neither factor.
 #[derive(Clone, Copy)]
-pub(crate) struct Product {
-    pub(crate) result: Tensor,
-    pub(crate) left: Matrix,
-    pub(crate) right: Matrix,
-    pub(crate) adds: bool,
+pub(super) struct Product {
+    pub(super) result: Tensor,
+    pub(super) left: Matrix,
+    pub(super) right: Matrix,
+    pub(super) adds: bool,
 }
 
 /// Where a tensor goes when it leaves the device.
 #[derive(Clone, Copy)]
-pub(crate) enum Destination {
+pub(super) enum SendTarget {
     /// It is added to the sums, from this output on.
     Sums(usize),
     /// It is kept in the slow tier, from this value of the saved activations on.
@@ -25,14 +27,14 @@ pub(crate) enum Destination {
 
 /// How long the copies of layers took, and how long the computing waited for them.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Timing {
-    pub(crate) copy_s: f64,
-    pub(crate) stall_s: f64,
+pub(super) struct CopyTimes {
+    pub(super) copy_s: f64,
+    pub(super) stall_s: f64,
 }
 
 /// Buffers, a queue of copies into them, and a queue of computing. Calls may only queue their work,
 /// but all except the copies take effect in order.
-pub(crate) trait Engine: Send {
+pub(super) trait Executor: Send {
     /// Lets the calling thread use the device.
     fn enter(&mut self) -> Result<(), Error>;
     /// The memory that it has free.
@@ -49,7 +51,8 @@ pub(crate) trait Engine: Send {
     /// `comes_again` may be kept nearer to the device.
     fn fetch(
         &mut self,
-        layer: (usize, &[Weights]),
+        layer: usize,
+        pieces: &[Weights],
         buffer: usize,
         comes_again: bool,
     ) -> Result<(), Error>;
@@ -59,10 +62,25 @@ pub(crate) trait Engine: Send {
     fn release(&mut self, buffer: usize) -> Result<(), Error>;
 
     fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), Error>;
-    fn read(&mut self, from: Tensor, values: &mut [f32], sums: &mut Sums<'_>) -> Result<(), Error>;
-    fn send(&mut self, from: Tensor, to: Destination, sums: &mut Sums<'_>) -> Result<(), Error>;
-    /// The reverse of sending to [`Destination::Saved`].
-    fn restore(&mut self, to: Tensor, start: usize, sums: &mut Sums<'_>) -> Result<(), Error>;
+    fn read(
+        &mut self,
+        from: Tensor,
+        values: &mut [f32],
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error>;
+    fn send(
+        &mut self,
+        from: Tensor,
+        to: SendTarget,
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error>;
+    /// The reverse of sending to [`SendTarget::Saved`].
+    fn restore(
+        &mut self,
+        to: Tensor,
+        start: usize,
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error>;
     /// Zeroes `to`, or copies into it from a tensor of its length that does not overlap it.
     fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), Error>;
     fn multiply(&mut self, product: Product) -> Result<(), Error>;
@@ -73,5 +91,5 @@ pub(crate) trait Engine: Send {
     fn is_gpu(&self) -> bool;
 
     /// Waits for all computing, and returns the times since the last call.
-    fn finish(&mut self, sums: &mut Sums<'_>) -> Result<Timing, Error>;
+    fn finish(&mut self, sums: &mut Accumulator<'_>) -> Result<CopyTimes, Error>;
 }

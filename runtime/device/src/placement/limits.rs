@@ -1,10 +1,72 @@
-//! What the job's cgroup and its batch scheduler allow on this node.
+//! The caps that the job's cgroup and its batch scheduler put on its threads on this node.
 
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fmt, fs};
 
-use crate::allowance::{Source, ThreadLimit};
-use crate::memory;
+use serde::{Deserialize, Serialize};
+
+use crate::host::cgroup::{cgroup_folders, read_numbers};
+
+/// Who has set a [`ThreadLimit`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Source {
+    /// Slurm.
+    Slurm,
+    /// OpenPBS, PBS Pro or Torque, as the job asked.
+    Pbs,
+    /// OpenPBS or PBS Pro, for a job that named no `ncpus`.
+    PbsDefault,
+    /// The same, for a job that has some of a host's vnodes to itself.
+    PbsVnodes,
+    /// The least that PBS can have granted, by the job's variables.
+    PbsVariables,
+    /// LSF.
+    Lsf,
+    /// Grid Engine.
+    GridEngine,
+    /// The cgroup's CPU quota.
+    Quota,
+    /// A library call, whose communicator has only some of the node's ranks.
+    Communicator,
+    /// The user, in place of a limit that was not firm.
+    Request,
+}
+
+impl Source {
+    /// Whether one of the dialects of PBS has set it.
+    pub fn is_pbs(self) -> bool {
+        self == Self::Pbs || !self.is_firm()
+    }
+
+    /// Whether it holds even against a thread count in `--devices`.
+    pub(super) fn is_firm(self) -> bool {
+        !matches!(self, Self::PbsDefault | Self::PbsVnodes | Self::PbsVariables)
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Slurm => "the Slurm allocation",
+            Self::Pbs | Self::PbsVnodes | Self::PbsVariables => "the PBS allocation",
+            Self::PbsDefault => "PBS's default for ncpus",
+            Self::Lsf => "the LSF allocation",
+            Self::GridEngine => "the Grid Engine allocation",
+            Self::Quota => "the cgroup's CPU quota",
+            Self::Communicator => "the communicator's part of the node",
+            Self::Request => "--devices",
+        })
+    }
+}
+
+/// A cap on the threads that compute on a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ThreadLimit {
+    /// The cap, one at least.
+    pub threads: usize,
+    /// Who set it.
+    pub source: Source,
+}
 
 /// The cgroup's CPU quota, and the scheduler's allocation on `host`.
 pub(crate) fn thread_limits(host: &str) -> Vec<ThreadLimit> {
@@ -12,41 +74,6 @@ pub(crate) fn thread_limits(host: &str) -> Vec<ThreadLimit> {
     let allocation = allocated_threads(host, |name| env::var(name).ok());
     let limit = |(threads, source): (usize, _)| ThreadLimit { threads: threads.max(1), source };
     quota.into_iter().chain(allocation).map(limit).collect()
-}
-
-/// The memory that this process and its children can still take, if that can be told.
-pub fn available_memory_bytes() -> Option<u64> {
-    memory_headroom(Path::new("/"))
-}
-
-/// The number that follows `key` at the start of a line, as in `/proc/meminfo`.
-pub fn read_field(path: &Path, key: &str) -> Option<u64> {
-    memory::field(&fs::read_to_string(path).ok()?, key)
-}
-
-/// The numbers in a cgroup file. `max` and `-1`, which mean no limit, give none.
-pub(crate) fn read_numbers<const N: usize>(path: PathBuf) -> Option<[u64; N]> {
-    let text = fs::read_to_string(path).ok()?;
-    let numbers: Option<Vec<u64>> = text.split_whitespace().map(|word| word.parse().ok()).collect();
-    numbers?.try_into().ok()
-}
-
-/// The folders of this process's cgroup and of all above it, version 1 or 2: each may set a limit.
-pub(crate) fn cgroup_folders(root: &Path, controller: &str) -> Vec<PathBuf> {
-    let membership = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let mut folders = Vec::new();
-    for line in membership.lines() {
-        let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
-            continue;
-        };
-        if controllers.is_empty() || controllers.split(',').any(|name| name == controller) {
-            let mount = root.join("sys/fs/cgroup").join(controllers);
-            // A container sees its own group at the mount, which is the last of these.
-            let groups = Path::new(group.trim_start_matches('/')).ancestors();
-            folders.extend(groups.map(|group| mount.join(group)));
-        }
-    }
-    folders
 }
 
 fn quota_threads(root: &Path) -> Option<usize> {
@@ -60,10 +87,6 @@ fn quota_threads(root: &Path) -> Option<usize> {
         quota.checked_div(period)
     };
     cgroup_folders(root, "cpu").iter().filter_map(quota).min().map(|threads| threads as usize)
-}
-
-fn memory_headroom(root: &Path) -> Option<u64> {
-    memory::Limits::find(root).tightest().map(|usage| usage.headroom_bytes())
 }
 
 /// The cores that a batch scheduler gave the job on `host`, and that scheduler.
@@ -94,18 +117,10 @@ fn allocated_threads(host: &str, var: impl Fn(&str) -> Option<String>) -> Option
 }
 
 #[cfg(test)]
-pub(crate) mod tests {
+mod tests {
     use super::*;
-
-    pub(crate) fn tree(files: &[(&str, &str)]) -> tempfile::TempDir {
-        let root = tempfile::tempdir().unwrap();
-        for (path, text) in files {
-            let path = root.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        root
-    }
+    use crate::host::fixture::tree;
+    use crate::host::memory::memory_headroom;
 
     fn allocation(variables: &[(&str, &str)]) -> Option<usize> {
         let var = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());

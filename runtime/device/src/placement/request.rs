@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use hetrun_core::Error;
 
-use crate::{Api, Scope};
+use crate::gpu::identity::Api;
+use crate::gpu::inventory::Scope;
 
 /// The most threads that one list may ask for.
 const THREADS_MAX: usize = 4096;

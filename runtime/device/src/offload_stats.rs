@@ -30,7 +30,7 @@ pub struct OffloadCounters {
 
 impl OffloadCounters {
     /// Takes in the figures of one pass.
-    pub(super) fn add(&self, pass: &OffloadStats) {
+    pub(crate) fn add(&self, pass: &OffloadStats) {
         let peaks = [pass.peak_resident_bytes, pass.peak_device_bytes, pass.prefetch_layers];
         self.peaks.iter().zip(peaks).for_each(|(peak, value)| _ = peak.fetch_max(value, Relaxed));
         let [stall_ns, copy_ns] = [pass.stall_s, pass.copy_s].map(|time_s| (time_s * 1e9) as u64);

@@ -9,8 +9,7 @@ use hetrun_core::{Error, FixedPoint, cannot};
 use rangemap::RangeSet;
 use rayon::prelude::*;
 
-use crate::Partial;
-use crate::partial::OnDisk;
+use crate::partial::{OnDisk, Partial};
 
 /// The sums that a thread takes at a time, which stay in its cache.
 const PIECE_SUMS: usize = 1 << 15;
@@ -19,7 +18,7 @@ thread_local! {
     static PIECE: RefCell<Vec<f64>> = RefCell::new(vec![0.0; PIECE_SUMS]);
 }
 
-pub(crate) struct Sums<'a> {
+pub(super) struct Accumulator<'a> {
     sums: &'a mut [f64],
     base: Option<&'a [f64]>,
     on_disk: Option<OnDisk<'a>>,
@@ -27,7 +26,7 @@ pub(crate) struct Sums<'a> {
     rounding: Option<FixedPoint>,
 }
 
-impl<'a> Sums<'a> {
+impl<'a> Accumulator<'a> {
     pub(super) fn new(partial: &'a mut Partial<'_>, rounding: Option<FixedPoint>) -> Self {
         let Partial { sums, base, on_disk, started, .. } = partial;
         Self { sums, base: *base, on_disk: *on_disk, started, rounding }
@@ -38,7 +37,7 @@ impl<'a> Sums<'a> {
     }
 
     /// Adds `terms` to consecutive outputs, from `first` on.
-    pub(crate) fn add<T: Copy + Into<f64> + Sync>(
+    pub(super) fn add<T: Copy + Into<f64> + Sync>(
         &mut self,
         first: usize,
         terms: &[T],
@@ -68,6 +67,7 @@ impl<'a> Sums<'a> {
         self.start(0..self.sums.len(), |_, _| {})
     }
 
+    /// Calls `add` on those of `outputs` that have no term yet.
     fn start(
         &mut self,
         outputs: Range<usize>,
@@ -80,7 +80,8 @@ impl<'a> Sums<'a> {
         Ok(())
     }
 
-    /// Calls `add` on pieces of `outputs`, each with its first output.
+    /// Calls `add` on pieces of `outputs`, each with its first output. Unless they are started, they
+    /// are first set to the base.
     fn change(
         &mut self,
         outputs: Range<usize>,

@@ -3,7 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::{Arithmetic, Launch, Model, Tile};
+use super::tile::Tile;
+use crate::gpu::arithmetic::Arithmetic;
+use crate::gpu::launch::Launch;
+use crate::offload::model::Model;
 
 /// Computes the terms of a job's sum.
 pub trait Kernel: Sync {
@@ -32,9 +35,9 @@ pub trait Kernel: Sync {
         Ok(())
     }
 
-    /// Only for [`layered`](crate::layered).
+    /// The model that [`layered`](crate::layered) has wrapped, which a worker runs in place of this.
     #[doc(hidden)]
-    fn model(&self) -> Option<&dyn Model> {
+    fn as_model(&mut self) -> Option<&mut dyn Model> {
         None
     }
 }

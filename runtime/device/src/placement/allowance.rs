@@ -1,75 +1,15 @@
 //! How much of a node a job may use, who says so, and how much the node has.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::limits::{self, Source, ThreadLimit};
+use super::request::{Entry, Request};
 use crate::gpu::identity::{AMD, INTEL, NVIDIA};
-use crate::sysfs::{self, Card};
-use crate::{Entry, Request, limits};
-
-/// Who has set a [`ThreadLimit`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Source {
-    /// Slurm.
-    Slurm,
-    /// OpenPBS, PBS Pro or Torque, as the job asked.
-    Pbs,
-    /// OpenPBS or PBS Pro, for a job that named no `ncpus`.
-    PbsDefault,
-    /// The same, for a job that has some of a host's vnodes to itself.
-    PbsVnodes,
-    /// The least that PBS can have granted, by the job's variables.
-    PbsVariables,
-    /// LSF.
-    Lsf,
-    /// Grid Engine.
-    GridEngine,
-    /// The cgroup's CPU quota.
-    Quota,
-    /// A library call, whose communicator has only some of the node's ranks.
-    Communicator,
-    /// The user, in place of a limit that was not firm.
-    Request,
-}
-
-impl Source {
-    /// Whether one of the dialects of PBS has set it.
-    pub fn is_pbs(self) -> bool {
-        self == Self::Pbs || !self.is_firm()
-    }
-
-    /// Whether it holds even against a thread count in `--devices`.
-    fn is_firm(self) -> bool {
-        !matches!(self, Self::PbsDefault | Self::PbsVnodes | Self::PbsVariables)
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Slurm => "the Slurm allocation",
-            Self::Pbs | Self::PbsVnodes | Self::PbsVariables => "the PBS allocation",
-            Self::PbsDefault => "PBS's default for ncpus",
-            Self::Lsf => "the LSF allocation",
-            Self::GridEngine => "the Grid Engine allocation",
-            Self::Quota => "the cgroup's CPU quota",
-            Self::Communicator => "the communicator's part of the node",
-            Self::Request => "--devices",
-        })
-    }
-}
-
-/// A cap on the threads that compute on a node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ThreadLimit {
-    /// The cap, one at least.
-    pub threads: usize,
-    /// Who set it.
-    pub source: Source,
-}
+use crate::host::cgroup::cgroup_folders;
+use crate::host::sysfs::{self, Card};
 
 /// What a job may use of one node.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -97,7 +37,7 @@ impl Allowance {
         Self {
             limits: limits::thread_limits(host),
             granted_gpus: 0,
-            cpuset_cpus: limits::cgroup_folders(root, "cpuset").iter().find_map(in_cpuset),
+            cpuset_cpus: cgroup_folders(root, "cpuset").iter().find_map(in_cpuset),
             machine_cores: count_cores(root).unwrap_or(0),
             machine_gpus: count_gpus(root),
         }
@@ -156,7 +96,7 @@ fn count_gpus(root: &Path) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::limits::tests::tree;
+    use crate::host::fixture::tree;
 
     #[test]
     fn the_machine_is_counted_in_cores_and_cards() {

@@ -1,0 +1,432 @@
+//! The executor of a GPU, whose slow tier is the host's memory.
+//!
+//! ```text
+//! copy     | layer 0 | layer 1 |     | layer 2 |       | layer 3 |
+//! compute            | layer 0       | layer 1         | layer 2 ...
+//! ```
+//!
+//! The host runs up to two layers ahead, and events keep the order. Computing waits until its layer has
+//! arrived. A copy waits until the layer before it in that buffer has been released.
+
+use std::collections::{HashMap, VecDeque};
+
+use hetrun_core::timeline::Activity;
+use hetrun_core::{Error, Layout, cut};
+
+use super::accumulator::Accumulator;
+use super::blueprint::Weights;
+use super::executor::{CopyTimes, Executor, Product, SendTarget};
+use super::files::SlowTier;
+use super::tensor::{Argument, Tensor};
+use crate::gpu::arithmetic::Arithmetic;
+use crate::gpu::driver::{Driver, Gemm, Operand, Parameter, Stream};
+use crate::gpu::launch::{Launch, LaunchLimits};
+use crate::gpu::modules::Modules;
+use crate::gpu::source::full_source;
+use crate::gpu::staging::Staging;
+use crate::gpu::stopwatch::{Lap, Stopwatch};
+
+const VALUE_BYTES: usize = size_of::<f32>();
+/// Tensors pass through pinned memory in pieces of this many values.
+const PIECE_VALUES: usize = 2 << 20;
+/// The most pieces that are under way in each direction.
+const PIECES: usize = 8;
+/// The side of the square of a product that one group of `kernels.c` computes, and its threads.
+const PRODUCT_TILE: usize = 64;
+const PRODUCT_THREADS: usize = 256;
+
+pub(super) struct GpuExecutor<D: Driver> {
+    memory: ModelMemory<D>,
+    modules: Modules<D>,
+    stopwatch: Stopwatch<D>,
+    driver: D,
+    weights: SlowTier,
+    pins_layers: bool,
+    /// If so the vendor's library is not used, since it rounds differently from one version to the next.
+    is_reproducible: bool,
+}
+
+/// A blueprint's buffers, and all that is replaced with them.
+struct ModelMemory<D: Driver> {
+    /// The pinned copy of each layer that comes again, and whether that is up to date.
+    pinned_layers: HashMap<usize, (Staging<D>, bool)>,
+    /// Shared in turn by the other layers, oldest first.
+    layer_stagings: VecDeque<Staging<D>>,
+    /// Oldest first.
+    uploads: VecDeque<Staging<D>>,
+    downloads: VecDeque<Download<D>>,
+    buffers: Vec<D::Buffer>,
+    buffer_values: Vec<usize>,
+    /// By buffer, the events that no stream has been told to wait for yet.
+    arrived: HashMap<usize, D::Event>,
+    released: HashMap<usize, D::Event>,
+    /// The ends of the layers that may still be computing, oldest first.
+    queued: VecDeque<D::Event>,
+    /// The saved activations that have left the device.
+    saved: Vec<f32>,
+    /// The start and end of each copy of a layer in this pass, and of each wait for one.
+    copies: Vec<[D::Event; 2]>,
+    stalls: Vec<[D::Event; 2]>,
+}
+
+impl<D: Driver> ModelMemory<D> {
+    fn empty() -> Self {
+        Self {
+            pinned_layers: HashMap::new(),
+            layer_stagings: VecDeque::new(),
+            uploads: VecDeque::new(),
+            downloads: VecDeque::new(),
+            buffers: Vec::new(),
+            buffer_values: Vec::new(),
+            arrived: HashMap::new(),
+            released: HashMap::new(),
+            queued: VecDeque::new(),
+            saved: Vec::new(),
+            copies: Vec::new(),
+            stalls: Vec::new(),
+        }
+    }
+
+    /// The buffer that holds `tensor`.
+    fn find(&self, tensor: Tensor) -> Result<&D::Buffer, Error> {
+        match self.buffer_values.get(tensor.buffer) {
+            Some(values) if tensor.range().end <= *values => Ok(&self.buffers[tensor.buffer]),
+            _ => Err(Error::failure("the model uses a tensor that is not on the device")),
+        }
+    }
+
+    fn piece_values(&self) -> usize {
+        self.buffer_values.iter().fold(1, |most, values| most.max(*values)).min(PIECE_VALUES)
+    }
+
+    /// Pinned memory for a layer that has none of its own. With two that fit, the host fills one
+    /// while the other is being copied, so a lone one is not taken.
+    fn take_layer_staging(&mut self, bytes: usize) -> Option<Staging<D>> {
+        let stagings = self.layer_stagings.iter().enumerate();
+        let mut fitting = stagings.filter(|(_, staging)| staging.bytes() >= bytes);
+        let ((oldest, _), _) = (fitting.next()?, fitting.next()?);
+        self.layer_stagings.remove(oldest)
+    }
+}
+
+/// A piece on its way to the host.
+struct Download<D: Driver> {
+    staging: Staging<D>,
+    /// Where its values go and how many they are, until they have been delivered.
+    pending: Option<(SendTarget, usize)>,
+}
+
+impl<D: Driver> Download<D> {
+    /// Waits for the values, and puts them where they belong.
+    fn deliver(&mut self, saved: &mut [f32], sums: &mut Accumulator<'_>) -> Result<(), Error> {
+        let values = wait_for_values(&mut self.staging)?;
+        match self.pending.take() {
+            Some((SendTarget::Sums(output), count)) => sums.add(output, &values[..count])?,
+            Some((SendTarget::Saved(start), count)) => {
+                saved[start..][..count].copy_from_slice(&values[..count]);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+fn wait_for_values<D: Driver>(staging: &mut Staging<D>) -> Result<&mut [f32], Error> {
+    staging.wait().map(bytemuck::cast_slice_mut)
+}
+
+impl<D: Driver> GpuExecutor<D> {
+    /// Keeps the layers that come again in pinned memory if it `pins_layers`.
+    pub(super) fn open(
+        ordinal: usize,
+        weights: SlowTier,
+        pins_layers: bool,
+    ) -> Result<Self, Error> {
+        // The depth of the prefetch is chosen by the times of the copies.
+        let mut driver = D::open(ordinal, true)?;
+        driver.load_blas();
+        Ok(Self {
+            memory: ModelMemory::empty(),
+            modules: Modules::new(),
+            stopwatch: Stopwatch::new(),
+            driver,
+            weights,
+            pins_layers,
+            is_reproducible: false,
+        })
+    }
+
+    fn pin(&self, values: usize) -> Result<Staging<D>, Error> {
+        Staging::new(&self.driver, values * VALUE_BYTES).map_err(|error| {
+            Error::new(error.kind(), format!("{error} (see --tensor-offload-pin-memory)"))
+        })
+    }
+
+    /// Queues the download of a piece. If too many are under way, it delivers the oldest first.
+    fn download(&mut self, piece: Tensor, sums: &mut Accumulator<'_>) -> Result<Staging<D>, Error> {
+        let is_full = self.memory.downloads.len() >= PIECES;
+        let mut staging = match is_full.then(|| self.memory.downloads.pop_front()).flatten() {
+            Some(mut oldest) => {
+                oldest.deliver(&mut self.memory.saved, sums).map(|()| oldest.staging)
+            }
+            None => self.pin(self.memory.piece_values()),
+        }?;
+        let (buffer, bytes) = (self.memory.find(piece)?, piece.values * VALUE_BYTES);
+        let lap = Lap::new(Activity::Download, Stream::Compute, bytes);
+        self.stopwatch.time(&self.driver, lap, || {
+            staging.download(&self.driver, bytes, buffer, piece.start * VALUE_BYTES)
+        })?;
+        Ok(staging)
+    }
+
+    fn deliver_where(
+        &mut self,
+        is_due: impl Fn(SendTarget) -> bool,
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error> {
+        let ModelMemory { downloads, saved, .. } = &mut self.memory;
+        downloads
+            .iter_mut()
+            .filter(|download| download.pending.is_some_and(|(target, _)| is_due(target)))
+            .try_for_each(|download| download.deliver(saved, sums))
+    }
+
+    /// Waits until both streams are empty.
+    fn drain(&self) -> Result<(), Error> {
+        [Stream::Copy, Stream::Compute]
+            .into_iter()
+            .try_for_each(|stream| D::wait(&self.driver.mark(stream)?))
+    }
+}
+
+impl<D: Driver> Executor for GpuExecutor<D> {
+    fn enter(&mut self) -> Result<(), Error> {
+        self.driver.enter()?;
+        self.stopwatch.start(&self.driver)
+    }
+
+    fn free_bytes(&mut self) -> Result<usize, Error> {
+        self.driver.free_bytes()
+    }
+
+    fn load(&mut self, source: &str, layout: &Layout) -> Result<(), Error> {
+        self.is_reproducible = layout.reproducible;
+        let source = format!("{}\n#line 1\n{source}", include_str!("kernels.c"));
+        self.modules.load(&self.driver, full_source(&source, layout, Arithmetic::Strict))
+    }
+
+    fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), Error> {
+        if !self.memory.buffers.is_empty() {
+            self.drain()?;
+        }
+        // The old buffers are freed first, since there may not be room for both.
+        self.memory = ModelMemory::empty();
+        let allocate = |values: &usize| self.driver.allocate(values * VALUE_BYTES);
+        self.memory.buffers = buffers.iter().map(allocate).collect::<Result<_, _>>()?;
+        self.memory.buffer_values = buffers.into();
+        self.memory.saved = vec![0.0; saved_values];
+        Ok(())
+    }
+
+    fn forget_weights(&mut self) {
+        self.memory.pinned_layers.values_mut().for_each(|(_, is_current)| *is_current = false);
+    }
+
+    fn fetch(
+        &mut self,
+        layer: usize,
+        pieces: &[Weights],
+        buffer: usize,
+        comes_again: bool,
+    ) -> Result<(), Error> {
+        let values: usize = pieces.iter().map(|piece| piece.values()).sum();
+        let (bytes, is_kept) = (values * VALUE_BYTES, comes_again && self.pins_layers);
+        let known = match is_kept {
+            true => self.memory.pinned_layers.remove(&layer),
+            false => self.memory.take_layer_staging(bytes).map(|staging| (staging, false)),
+        };
+        let (mut staging, is_current) = match known {
+            Some(known) => known,
+            None => (self.pin(values)?, false),
+        };
+        if !is_current {
+            self.weights.read(pieces, wait_for_values(&mut staging)?).map_err(Error::failure)?;
+        }
+        let Self { driver, memory, stopwatch, .. } = self;
+        if let Some(released) = memory.released.remove(&buffer) {
+            driver.stream_wait(Stream::Copy, &released)?;
+        }
+        let began = driver.mark(Stream::Copy)?;
+        let lap = Lap::new(Activity::LayerFetch, Stream::Copy, bytes).of_layer(layer);
+        stopwatch.time(driver, lap, || {
+            staging.upload(driver, Stream::Copy, bytes, &mut memory.buffers[buffer], 0)
+        })?;
+        memory.copies.push([began, driver.mark(Stream::Copy)?]);
+        memory.arrived.insert(buffer, driver.mark(Stream::Copy)?);
+        match is_kept {
+            true => drop(memory.pinned_layers.insert(layer, (staging, true))),
+            false => memory.layer_stagings.push_back(staging),
+        }
+        Ok(())
+    }
+
+    fn acquire(&mut self, buffer: usize) -> Result<(), Error> {
+        let Self { driver, memory, stopwatch, .. } = self;
+        // One queued layer keeps the device busy. With more, progress would stand still while the
+        // host waited for them all, and the worker would be taken for hung.
+        while memory.queued.len() > 1 {
+            memory.queued.pop_front().map_or(Ok(()), |end| D::wait(&end))?;
+        }
+        if let Some(arrived) = memory.arrived.remove(&buffer) {
+            let idle = driver.mark(Stream::Compute)?;
+            let lap = Lap::new(Activity::LayerWait, Stream::Compute, 0);
+            stopwatch.time(driver, lap, || driver.stream_wait(Stream::Compute, &arrived))?;
+            memory.stalls.push([idle, driver.mark(Stream::Compute)?]);
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, buffer: usize) -> Result<(), Error> {
+        self.memory.released.insert(buffer, self.driver.mark(Stream::Compute)?);
+        self.memory.queued.push_back(self.driver.mark(Stream::Compute)?);
+        Ok(())
+    }
+
+    fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), Error> {
+        self.memory.find(to)?;
+        let piece_values = self.memory.piece_values();
+        for part in cut(0..to.values, piece_values) {
+            let is_full = self.memory.uploads.len() >= PIECES;
+            let oldest = is_full.then(|| self.memory.uploads.pop_front()).flatten();
+            let mut staging = oldest.map_or_else(|| self.pin(piece_values), Ok)?;
+            wait_for_values(&mut staging)?[..part.len()].copy_from_slice(&values[part.clone()]);
+            let (bytes, at) = (part.len() * VALUE_BYTES, (to.start + part.start) * VALUE_BYTES);
+            let buffer = &mut self.memory.buffers[to.buffer];
+            let lap = Lap::new(Activity::Upload, Stream::Compute, bytes);
+            self.stopwatch.time(&self.driver, lap, || {
+                staging.upload(&self.driver, Stream::Compute, bytes, buffer, at)
+            })?;
+            self.memory.uploads.push_back(staging);
+        }
+        Ok(())
+    }
+
+    fn read(
+        &mut self,
+        from: Tensor,
+        values: &mut [f32],
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error> {
+        for part in cut(0..from.values, self.memory.piece_values()) {
+            let mut staging = self.download(from.part(part.start, part.len()), sums)?;
+            values[part.clone()].copy_from_slice(&wait_for_values(&mut staging)?[..part.len()]);
+            self.memory.downloads.push_back(Download { staging, pending: None });
+        }
+        Ok(())
+    }
+
+    fn send(
+        &mut self,
+        from: Tensor,
+        to: SendTarget,
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error> {
+        for part in cut(0..from.values, self.memory.piece_values()) {
+            let staging = self.download(from.part(part.start, part.len()), sums)?;
+            let to = match to {
+                SendTarget::Sums(output) => SendTarget::Sums(output + part.start),
+                SendTarget::Saved(start) => SendTarget::Saved(start + part.start),
+            };
+            self.memory.downloads.push_back(Download { staging, pending: Some((to, part.len())) });
+        }
+        Ok(())
+    }
+
+    fn restore(
+        &mut self,
+        to: Tensor,
+        start: usize,
+        sums: &mut Accumulator<'_>,
+    ) -> Result<(), Error> {
+        self.deliver_where(|target| matches!(target, SendTarget::Saved(_)), sums)?;
+        let saved = std::mem::take(&mut self.memory.saved);
+        let outcome = self.write(to, &saved[start..][..to.values]);
+        self.memory.saved = saved;
+        outcome
+    }
+
+    fn set(&mut self, to: Tensor, from: Option<Tensor>) -> Result<(), Error> {
+        let (source, copies) = (from.unwrap_or(to), usize::from(from.is_some()));
+        let arguments = [to.into(), source.into(), to.values.into(), copies.into()];
+        self.launch("hetrun_set", Launch::covering(to.values), &arguments)
+    }
+
+    fn multiply(&mut self, Product { result, left, right, adds }: Product) -> Result<(), Error> {
+        let operand = |tensor: Tensor, is_transposed| {
+            let offset_bytes = tensor.start * VALUE_BYTES;
+            self.memory.find(tensor).map(|buffer| Operand { buffer, offset_bytes, is_transposed })
+        };
+        let (m, n, k) = (left.rows, right.columns, left.columns);
+        let gemm = Gemm {
+            result: operand(result, false)?,
+            left: operand(left.tensor, left.is_transposed)?,
+            right: operand(right.tensor, right.is_transposed)?,
+            m,
+            n,
+            k,
+            adds,
+        };
+        if !self.is_reproducible && self.driver.multiply(&gemm)? {
+            return Ok(());
+        }
+        let counts =
+            [m, n, k, adds.into()].into_iter().chain(left.strides()).chain(right.strides());
+        let tensors = [result, left.tensor, right.tensor].map(Argument::from);
+        let arguments: Vec<_> = tensors.into_iter().chain(counts.map(Argument::from)).collect();
+        let groups = m.div_ceil(PRODUCT_TILE) * n.div_ceil(PRODUCT_TILE);
+        self.launch("hetrun_multiply", Launch::new(groups, PRODUCT_THREADS), &arguments)
+    }
+
+    fn launch(&mut self, name: &str, launch: Launch, arguments: &[Argument]) -> Result<(), Error> {
+        let mut parameters = Vec::with_capacity(2 * arguments.len());
+        for argument in arguments {
+            match *argument {
+                // The two parameters that `TENSOR` in `kernels.c` declares.
+                Argument::Tensor(tensor) => parameters.extend([
+                    Parameter::Buffer(self.memory.find(tensor)?),
+                    Parameter::Count(tensor.start),
+                ]),
+                Argument::Count(count) => parameters.push(Parameter::Count(count)),
+                Argument::Number(number) => parameters.push(Parameter::Number(number)),
+            }
+        }
+        let (function, limits) = self.modules.function(&self.driver, name)?;
+        // A model's launch has no copies, so threads beyond those it asks for would only idle.
+        let grid = launch.grid(1, &LaunchLimits { filling_threads: 1, ..*limits })?;
+        self.driver.launch(function, grid, &parameters)
+    }
+
+    fn address(&mut self, _: Tensor) -> Result<*mut f32, Error> {
+        Err(Error::failure("the model has no GPU kernel for one of its steps"))
+    }
+
+    fn is_gpu(&self) -> bool {
+        true
+    }
+
+    fn finish(&mut self, sums: &mut Accumulator<'_>) -> Result<CopyTimes, Error> {
+        self.deliver_where(|_| true, sums)?;
+        self.drain()?;
+        self.stopwatch.finish()?;
+        let [copy_s, stall_s] = [&mut self.memory.copies, &mut self.memory.stalls]
+            .map(|spans| spans.drain(..).map(|[start, end]| D::elapsed_s(&start, &end)).sum());
+        Ok(CopyTimes { copy_s, stall_s })
+    }
+}
+
+impl<D: Driver> Drop for GpuExecutor<D> {
+    fn drop(&mut self) {
+        // The fields are freed next, which needs the context and no queued launch.
+        let _ = self.driver.enter().and_then(|()| self.drain());
+    }
+}

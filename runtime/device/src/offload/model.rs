@@ -1,0 +1,30 @@
+//! What an app gives a device to take through layers.
+
+use std::ops::Range;
+
+use super::blueprint::Blueprint;
+use super::files::SlowTier;
+use super::pass::Pass;
+
+/// Computes a job's terms by taking items through layers, which need not fit the device.
+///
+/// `examples/layers.rs` is a whole one. Give it to hetrun through [`layered`](crate::layered).
+pub trait Model: Sync {
+    /// Takes in a round's state, as [`Kernel::start_round`](crate::Kernel::start_round) does.
+    fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
+        let _ = state;
+        Ok(())
+    }
+
+    /// The files that hold the weights, if the job's input or store does not. Asked once, at the start.
+    fn slow_tier(&self) -> Option<SlowTier> {
+        None
+    }
+
+    /// The layers and tensors of this round. The device keeps its buffers while these stay the same.
+    fn blueprint(&self) -> &Blueprint;
+
+    /// Takes `items` through the layers together, and adds their terms. In a reproducible job they
+    /// start at a multiple of the job's block, and each block's terms must be added on their own.
+    fn pass(&self, items: Range<usize>, pass: &mut Pass<'_>) -> Result<(), String>;
+}

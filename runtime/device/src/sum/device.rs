@@ -1,0 +1,44 @@
+//! What a worker asks of a device that computes sums.
+
+use hetrun_core::{Chunk, Error, Layout};
+
+use super::kernel::Kernel;
+use crate::partial::Partial;
+use crate::progress::Progress;
+
+/// Something that adds chunks to a partial. It may serve one kernel after another.
+///
+/// `tests/crates/gpu-check/src/conformance` holds every device to the same behaviour.
+pub trait Device: Send {
+    /// Gets ready for a round of `kernel`, and forgets the sums that it has not handed over.
+    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error>;
+
+    /// Adds `chunk` to `partial`, or to a sum of its own that it keeps until the hand-over.
+    /// `kernel` is the one that the round began with.
+    fn add(
+        &mut self,
+        kernel: &dyn Kernel,
+        chunk: &Chunk,
+        partial: &mut Partial<'_>,
+        progress: &Progress,
+    ) -> Result<(), Error>;
+
+    /// Whether [`Self::add`] takes several chunks as one, and keeps to their fixed size itself.
+    fn cuts_chunks(&self) -> bool {
+        false
+    }
+
+    /// Adds to `partial` the sums that the device holds.
+    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error>;
+
+    /// Forgets the sums that the device holds.
+    fn discard(&mut self);
+
+    /// Frees the copies of the output that the device keeps in the host's memory for its next chunk.
+    fn free_host_sums(&mut self) {}
+
+    /// Calls `work` on each of the device's host threads, with its index and their number.
+    fn on_each_thread(&self, work: &(dyn Fn(usize, usize) + Sync)) {
+        work(0, 1);
+    }
+}

@@ -1,0 +1,442 @@
+//! The GPU device for sums. While one launch runs, the items of the next are packed and uploaded.
+//!
+//! ```text
+//! host     pack 0 | pack 1 | wait 0 ....... | pack 2 | wait 1 ..... |
+//! copy            | up 0   | up 1 |                  | up 2 |
+//! compute                  | kernel 0       | kernel 1              | kernel 2
+//! ```
+//!
+//! Launches alternate between two sets of buffers. A kernel waits for its upload. The host waits for
+//! a set's launch before it touches that set again, and for both before it returns.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use hetrun_core::timeline::Activity;
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, cut};
+
+use super::device::Device;
+use super::kernel::{GpuKernel, Kernel};
+use super::slicer::{Slice, Slicer};
+use crate::gpu::cuda::Cuda;
+use crate::gpu::driver::{Driver, Parameter, Stream};
+use crate::gpu::identity::{Api, Gpu};
+use crate::gpu::launch::LaunchLimits;
+use crate::gpu::modules::Modules;
+use crate::gpu::opencl::OpenCl;
+use crate::gpu::source::full_source;
+use crate::gpu::staging::Staging;
+use crate::gpu::stopwatch::{Lap, Stopwatch};
+use crate::journal;
+use crate::partial::Partial;
+use crate::progress::Progress;
+
+/// The name of the kernel in every GPU source.
+const ENTRY: &str = "add_items";
+/// The sets of buffers, and so the most launches that are queued at once.
+const SETS: usize = 2;
+/// How long one launch should take.
+const LAUNCH_S: f64 = 0.05;
+/// The most that one copy moves, unless a single block of items is larger.
+const TRANSFER_BYTES: usize = 8 << 20;
+/// Kernels may count the items of a launch in an `int`.
+const LAUNCH_ITEMS_MAX: usize = 1 << 30;
+/// The most sums in all copies of a small output. Each hand-over downloads them.
+const COPIED_SUMS_MAX: usize = 1 << 21;
+const SUM_BYTES: usize = size_of::<f64>();
+/// The word in which a kernel reports a bad item; see [`GpuKernel::failure`].
+const FAILURE_BYTES: usize = size_of::<u64>();
+
+/// Creates a context on `gpu`, for sums.
+pub fn open_gpu(gpu: &Gpu) -> Result<Box<dyn Device>, Error> {
+    Ok(match gpu.api {
+        Api::Cuda => Box::new(Pipeline::<Cuda>::open(gpu)?),
+        Api::OpenCl => Box::new(Pipeline::<OpenCl>::open(gpu)?),
+    })
+}
+
+/// Its memory only grows and its modules stay loaded, so a kernel that it has run before costs neither
+/// an allocation nor a compilation.
+struct Pipeline<D: Driver> {
+    sets: [BufferSet<D>; SETS],
+    params: GrowingBuffer<D>,
+    sums: GrowingBuffer<D>,
+    modules: Modules<D>,
+    stopwatch: Stopwatch<D>,
+    driver: D,
+    /// The largest buffer that the device is to have.
+    buffer_bytes_max: usize,
+    round: Option<RoundPlan>,
+    resident: Option<ResidentSums>,
+}
+
+/// The memory of one launch.
+struct BufferSet<D: Driver> {
+    /// It stays busy until the launch, and any download behind it, is over.
+    staging: Staging<D>,
+    items: GrowingBuffer<D>,
+    item_outputs: GrowingBuffer<D>,
+}
+
+impl<D: Driver> BufferSet<D> {
+    /// Pinning memory stalls the device, so the staging gets its usual size at once.
+    fn new(driver: &D) -> Result<Self, Error> {
+        let staging = Staging::new(driver, TRANSFER_BYTES)?;
+        Ok(Self { staging, items: GrowingBuffer::empty(), item_outputs: GrowingBuffer::empty() })
+    }
+}
+
+/// Device memory that is replaced when it is too short.
+struct GrowingBuffer<D: Driver> {
+    buffer: Option<D::Buffer>,
+    bytes: usize,
+}
+
+impl<D: Driver> GrowingBuffer<D> {
+    fn empty() -> Self {
+        Self { buffer: None, bytes: 0 }
+    }
+
+    /// Makes it this long at least, and never empty. If it grows, its contents are lost.
+    fn reserve(&mut self, driver: &D, bytes: usize) -> Result<&mut D::Buffer, Error> {
+        let bytes = bytes.max(1);
+        if self.bytes < bytes {
+            // The old one is freed first, since there may not be room for both.
+            *self = Self::empty();
+            *self = Self { buffer: Some(driver.allocate(bytes)?), bytes };
+        }
+        Ok(self.get())
+    }
+
+    fn get(&mut self) -> &mut D::Buffer {
+        self.buffer.as_mut().expect("the buffer has been reserved")
+    }
+}
+
+/// How the current round is cut into launches.
+struct RoundPlan {
+    layout: Layout,
+    limits: LaunchLimits,
+    slicer: Slicer,
+    /// The most outputs that the device holds at once: whole granules.
+    window_outputs: usize,
+    /// The most items in a launch, by the size of those that were packed last.
+    items_max: usize,
+}
+
+/// The sums that are in device memory, and in no partial yet.
+struct ResidentSums {
+    outputs: Range<usize>,
+    /// How many copies have been cleared, and how many of those may have terms.
+    copies: usize,
+    copies_used: usize,
+}
+
+impl<D: Driver> Pipeline<D> {
+    fn open(gpu: &Gpu) -> Result<Self, Error> {
+        let driver = D::open(gpu.ordinal, journal::now_s().is_some())?;
+        Ok(Self {
+            sets: [BufferSet::new(&driver)?, BufferSet::new(&driver)?],
+            params: GrowingBuffer::empty(),
+            sums: GrowingBuffer::empty(),
+            modules: Modules::new(),
+            stopwatch: Stopwatch::new(),
+            driver,
+            buffer_bytes_max: gpu.buffer_bytes as usize,
+            round: None,
+            resident: None,
+        })
+    }
+
+    /// Lets this thread use the device, and waits for what a failure or a panic has left queued.
+    fn enter(&mut self) -> Result<(), Error> {
+        self.driver.enter()?;
+        self.sets.iter_mut().try_for_each(|set| set.staging.wait().map(drop))?;
+        self.stopwatch.start(&self.driver)
+    }
+
+    fn round(&self) -> &RoundPlan {
+        self.round.as_ref().expect("a round has begun")
+    }
+
+    /// Uploads the parameters, and clears the words in which the kernel reports a bad item.
+    fn upload_settings(&mut self, kernel: &dyn GpuKernel) -> Result<(), Error> {
+        let Self { sets, params, stopwatch, driver, .. } = self;
+        let mut upload = |staging: &mut Staging<D>, from: &[u8], to: &mut GrowingBuffer<D>| {
+            let to = to.reserve(driver, from.len())?;
+            cut(0..from.len(), TRANSFER_BYTES).try_for_each(|part| {
+                staging.wait()?[..part.len()].copy_from_slice(&from[part.clone()]);
+                let lap = Lap::new(Activity::Upload, Stream::Copy, part.len());
+                stopwatch.time(driver, lap, || {
+                    staging.upload(driver, Stream::Copy, part.len(), to, part.start)
+                })?;
+                staging.wait().map(drop)
+            })
+        };
+        upload(&mut sets[0].staging, kernel.params(), params)?;
+        sets.iter_mut().filter(|_| kernel.failure().is_some()).try_for_each(|set| {
+            upload(&mut set.staging, &[0; FAILURE_BYTES], &mut set.item_outputs)
+        })
+    }
+
+    fn capacity_sums(&self) -> usize {
+        self.sums.bytes / SUM_BYTES
+    }
+
+    /// Takes room for the whole output and its copies, or else for as much of it as fits. Returns the
+    /// outputs that the device can hold at once.
+    fn reserve_sums(&mut self, layout: &Layout) -> Result<usize, Error> {
+        let (outputs, granule) = (layout.shape.outputs, layout.shape.granule_outputs);
+        let (least, wanted) = (granule.min(outputs), outputs.max(COPIED_SUMS_MAX));
+        if self.capacity_sums() < wanted {
+            let room_bytes = self.driver.free_bytes()?.min(self.buffer_bytes_max);
+            // The other half is left for items, the driver and displays.
+            let room = self.capacity_sums().max(room_bytes / 2 / SUM_BYTES);
+            let mut count = wanted.min(room).max(least);
+            while let Err(error) = self.sums.reserve(&self.driver, count * SUM_BYTES) {
+                if count == least || error.kind() != ErrorKind::OutOfMemory {
+                    return Err(error);
+                }
+                count = (count / 2).max(least);
+            }
+        }
+        let capacity = self.capacity_sums();
+        Ok(if capacity >= outputs { outputs } else { capacity / granule * granule })
+    }
+
+    /// Makes `outputs` the resident ones, with no term yet.
+    fn clear(&mut self, kernel: &dyn GpuKernel, outputs: Range<usize>) -> Result<(), Error> {
+        let room = self.capacity_sums().min(COPIED_SUMS_MAX) / outputs.len();
+        let copies = kernel.launch(outputs.len()).copies(&self.round().limits).min(room).max(1);
+        self.driver.zero(self.sums.get(), copies * outputs.len() * SUM_BYTES)?;
+        self.resident = Some(ResidentSums { outputs, copies, copies_used: 1 });
+        Ok(())
+    }
+
+    /// Adds `chunk`, whose outputs are the resident ones.
+    fn add_to_resident(
+        &mut self,
+        kernel: &dyn GpuKernel,
+        mut chunk: Chunk,
+        partial: &mut Partial<'_>,
+        progress: &Progress,
+    ) -> Result<(), Error> {
+        let depth = if progress.is_probing.load(Relaxed) { 1 } else { SETS };
+        let (mut queued, mut next_set) = (VecDeque::<(usize, Slice)>::new(), 0);
+        // The copies work side by side, so a block for each takes no longer than a single block.
+        let blocks_min = self.resident.as_ref().map_or(1, |resident| resident.copies);
+        let mut started = Instant::now();
+        loop {
+            let RoundPlan { layout, slicer, items_max, .. } =
+                self.round.as_ref().expect("a round has begun");
+            if queued.len() < depth
+                && let Some(slice) = slicer.take(&mut chunk, blocks_min, *items_max, progress)
+            {
+                self.submit(kernel, next_set, slice.items.clone())?;
+                queued.push_back((next_set, slice));
+                next_set = (next_set + 1) % SETS;
+            } else if let Some((set, slice)) = queued.pop_front() {
+                let returned = self.sets[set].staging.wait()?;
+                if let Some(describe) = kernel.failure() {
+                    let word: u64 = bytemuck::pod_read_unaligned(&returned[..FAILURE_BYTES]);
+                    if let Some(item) = word.checked_sub(1) {
+                        return Err(Error::failure(describe(item as usize)));
+                    }
+                }
+                let (Range { start, end }, per_item) = (&slice.items, layout.shape.item_outputs);
+                let values = &mut partial.item_outputs[start * per_item..end * per_item];
+                let bytes: &mut [u8] = bytemuck::cast_slice_mut(values);
+                bytes.copy_from_slice(&returned[..bytes.len()]);
+                slicer.finish(&slice, std::mem::replace(&mut started, Instant::now()), progress);
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Queues one launch, with the copies before and after it, in a set that is free.
+    fn submit(
+        &mut self,
+        kernel: &dyn GpuKernel,
+        set: usize,
+        items: Range<usize>,
+    ) -> Result<(), Error> {
+        let Self { driver, stopwatch, round: Some(round), resident: Some(resident), .. } = self
+        else {
+            unreachable!("the sums have been cleared");
+        };
+        let (packed, shape) = (kernel.pack(items.clone()), round.layout.shape);
+        let returned_bytes = items.len() * shape.item_outputs * SUM_BYTES;
+        let moved_bytes = packed.len().max(returned_bytes);
+        round.items_max = match moved_bytes.div_ceil(items.len()) {
+            0 => LAUNCH_ITEMS_MAX,
+            item_bytes => TRANSFER_BYTES / item_bytes,
+        };
+        // To grow later would stall both streams, so a buffer takes all that it can come to need.
+        let most = |bytes: usize| {
+            bytes.max((bytes.div_ceil(items.len()) * shape.items).min(TRANSFER_BYTES))
+        };
+        let BufferSet { staging, items: inputs, item_outputs } = &mut self.sets[set];
+        let inputs = inputs.reserve(driver, most(packed.len()))?;
+        let item_outputs = item_outputs.reserve(driver, most(returned_bytes))?;
+        if staging.bytes() < moved_bytes {
+            *staging = Staging::new(driver, moved_bytes)?;
+        }
+        if !packed.is_empty() {
+            staging.wait()?[..packed.len()].copy_from_slice(&packed);
+            let lap = Lap::new(Activity::Upload, Stream::Copy, packed.len());
+            stopwatch.time(driver, lap, || {
+                staging.upload(driver, Stream::Copy, packed.len(), inputs, 0)
+            })?;
+            staging.precede(driver, Stream::Compute)?;
+        }
+        let copies = resident.copies.min(items.len().div_ceil(shape.block_items));
+        resident.copies_used = resident.copies_used.max(copies);
+        let (function, limits) = self.modules.function(driver, ENTRY)?;
+        let grid = kernel.launch(resident.outputs.len()).grid(copies, limits)?;
+        let parameters = [
+            Parameter::Buffer(&*self.sums.get()),
+            Parameter::Buffer(&*self.params.get()),
+            Parameter::Buffer(&*inputs),
+            Parameter::Count(resident.outputs.start),
+            Parameter::Count(resident.outputs.len()),
+            Parameter::Count(items.len()),
+            Parameter::Count(items.start),
+            Parameter::Count(copies),
+            Parameter::Buffer(&*item_outputs),
+        ];
+        // A kernel may leave out the last parameters.
+        driver.launch(
+            function,
+            grid,
+            &parameters[..parameters.len().min(limits.parameters_max)],
+        )?;
+        match kernel.failure().map_or(returned_bytes, |_| FAILURE_BYTES) {
+            0 => staging.fence(driver),
+            bytes => {
+                let lap = Lap::new(Activity::Download, Stream::Compute, bytes);
+                stopwatch.time(driver, lap, || staging.download(driver, bytes, item_outputs, 0))
+            }
+        }
+    }
+
+    /// Adds the resident sums to `partial`. One piece is added while the next is on its way.
+    fn unload(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
+        let Some(ResidentSums { outputs, copies_used, .. }) = self.resident.take() else {
+            return Ok(());
+        };
+        let (sums, layout) = (partial.section(outputs).open(), self.round().layout);
+        let pieces: Vec<_> = cut(0..copies_used * sums.len(), TRANSFER_BYTES / SUM_BYTES).collect();
+        for step in 0..=pieces.len() {
+            if let Some(piece) = pieces.get(step) {
+                let (staging, bytes) =
+                    (&mut self.sets[step % SETS].staging, piece.len() * SUM_BYTES);
+                let lap = Lap::new(Activity::Download, Stream::Compute, bytes);
+                self.stopwatch.time(&self.driver, lap, || {
+                    staging.download(&self.driver, bytes, self.sums.get(), piece.start * SUM_BYTES)
+                })?;
+            }
+            let Some(arrived) = step.checked_sub(1) else { continue };
+            let (bytes, piece) = (self.sets[arrived % SETS].staging.wait()?, &pieces[arrived]);
+            let mut raw: &[f64] = bytemuck::cast_slice(&bytes[..piece.len() * SUM_BYTES]);
+            let mut first = piece.start % sums.len();
+            while !raw.is_empty() {
+                let (own, others) = raw.split_at(raw.len().min(sums.len() - first));
+                join(&layout, &mut sums[first..], own);
+                (raw, first) = (others, 0);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Joins sums, as a device keeps them, to the host's.
+fn join(layout: &Layout, sums: &mut [f64], raw: &[f64]) {
+    let Some(fixed) = layout.fixed_point() else {
+        return layout.shape.fold.join().apply(sums, raw);
+    };
+    for (sum, raw) in sums.iter_mut().zip(raw) {
+        // Atomic additions may have moved a sum a little way from the prelude's SUM_INVALID.
+        let quanta = raw.to_bits() as i64;
+        *sum += if quanta.unsigned_abs() < 1 << 62 {
+            quanta as f64 * fixed.quantum()
+        } else {
+            f64::NAN
+        };
+    }
+}
+
+fn gpu_kernel(kernel: &dyn Kernel) -> Result<&dyn GpuKernel, Error> {
+    kernel.gpu().ok_or_else(|| Error::unsupported("the app has no GPU kernel"))
+}
+
+/// For a step that every worker would fail alike, unless the device's memory or context is to blame.
+fn as_unsupported(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Failure => error.with_kind(ErrorKind::Unsupported),
+        _ => error,
+    }
+}
+
+impl<D: Driver> Device for Pipeline<D> {
+    fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error> {
+        let kernel = gpu_kernel(kernel)?;
+        self.enter()?;
+        self.discard();
+        let source = full_source(&kernel.source(), &layout, kernel.arithmetic());
+        let mut slicer = Slicer::new(LAUNCH_S, &layout);
+        match self.round.take() {
+            Some(last) if self.modules.is_current(&source) => slicer = slicer.inherit(&last.slicer),
+            _ => self.modules.load(&self.driver, source)?,
+        }
+        let limits = self.modules.function(&self.driver, ENTRY).map_err(as_unsupported)?.1;
+        self.upload_settings(kernel)?;
+        let window_outputs = self.reserve_sums(&layout)?;
+        kernel.launch(window_outputs).grid(1, &limits).map_err(as_unsupported)?;
+        self.round = Some(RoundPlan { layout, limits, slicer, window_outputs, items_max: 1 });
+        self.stopwatch.finish()
+    }
+
+    fn add(
+        &mut self,
+        kernel: &dyn Kernel,
+        chunk: &Chunk,
+        partial: &mut Partial<'_>,
+        progress: &Progress,
+    ) -> Result<(), Error> {
+        let kernel = gpu_kernel(kernel)?;
+        self.enter()?;
+        for outputs in cut(chunk.outputs.clone(), self.round().window_outputs) {
+            if self.resident.as_ref().is_none_or(|resident| resident.outputs != outputs) {
+                self.unload(partial)?;
+                self.clear(kernel, outputs.clone())?;
+            }
+            let part = Chunk { items: chunk.items.clone(), outputs };
+            self.add_to_resident(kernel, part, partial, progress)?;
+        }
+        // A cancelled order may have queued a clearing with no launch behind it to wait for.
+        if progress.is_cancelled.load(Relaxed) {
+            self.sets[0].staging.fence(&self.driver)?;
+        }
+        self.stopwatch.finish()
+    }
+
+    fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
+        self.enter()?;
+        self.unload(partial)?;
+        self.stopwatch.finish()
+    }
+
+    fn discard(&mut self) {
+        self.resident = None;
+    }
+}
+
+impl<D: Driver> Drop for Pipeline<D> {
+    fn drop(&mut self) {
+        // The fields are freed next, which needs the context. The sets go first, and wait.
+        let _ = self.driver.enter();
+    }
+}

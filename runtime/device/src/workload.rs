@@ -1,0 +1,75 @@
+//! What a worker computes, paired with the kind of device that can compute it.
+
+use hetrun_core::{Chunk, Error, Layout};
+
+use crate::offload::device::LayerDevice;
+use crate::offload::model::Model;
+use crate::partial::Partial;
+use crate::progress::Progress;
+use crate::sum::device::Device;
+use crate::sum::kernel::Kernel;
+
+/// A kernel or a model, on its device. The methods are those of [`Device`].
+pub enum Workload<'a> {
+    /// A kernel, on a CPU or a GPU.
+    Sum(&'a mut dyn Kernel, &'a mut dyn Device),
+    /// A model, on the device that was opened for its weights.
+    Model(&'a mut dyn Model, &'a mut LayerDevice),
+}
+
+impl Workload<'_> {
+    /// Gives a round's `state` to the kernel or model, and gets the device ready for that round.
+    pub fn begin(&mut self, state: &[u8], layout: Layout) -> Result<(), Error> {
+        match self {
+            Self::Sum(kernel, device) => {
+                kernel.start_round(state).map_err(Error::failure)?;
+                device.begin(*kernel, layout)
+            }
+            Self::Model(model, device) => {
+                model.start_round(state).map_err(Error::failure)?;
+                device.begin(*model, layout)
+            }
+        }
+    }
+
+    /// As [`Device::add`].
+    pub fn add(
+        &mut self,
+        chunk: &Chunk,
+        partial: &mut Partial<'_>,
+        progress: &Progress,
+    ) -> Result<(), Error> {
+        match self {
+            Self::Sum(kernel, device) => device.add(*kernel, chunk, partial, progress),
+            Self::Model(model, device) => device.add(*model, chunk, partial, progress),
+        }
+    }
+
+    /// As [`Device::cuts_chunks`].
+    pub fn cuts_chunks(&self) -> bool {
+        matches!(self, Self::Sum(_, device) if device.cuts_chunks())
+    }
+
+    /// As [`Device::hand_over`].
+    pub fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
+        match self {
+            Self::Sum(_, device) => device.hand_over(partial),
+            Self::Model(_, device) => device.hand_over(partial),
+        }
+    }
+
+    /// As [`Device::discard`]. A model adds straight to the partial, so its device holds no sums.
+    pub fn discard(&mut self) {
+        if let Self::Sum(_, device) = self {
+            device.discard();
+        }
+    }
+
+    /// As [`Device::on_each_thread`].
+    pub fn on_each_thread(&self, work: &(dyn Fn(usize, usize) + Sync)) {
+        match self {
+            Self::Sum(_, device) => device.on_each_thread(work),
+            Self::Model(_, device) => device.on_each_thread(work),
+        }
+    }
+}
