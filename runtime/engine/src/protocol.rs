@@ -6,14 +6,19 @@ use hetrun_core::{DeviceId, Error, Fault, Layout, ToAgent, ToMaster, WorkerState
 use hetrun_device::{DeviceSpec, OffloadStats};
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::saver::Destination;
+use crate::checkpoint::saver::SaveLocation;
 use crate::cluster::hello::{Hello, Search};
 use crate::cluster::survey::Survey;
-use crate::job::input::Offer;
-use crate::job::round::Head;
-use crate::job::store::StoreOffer;
+use crate::comm::frame::Packet;
+use crate::comm::link::Link;
+use crate::job::input::InputInfo;
+use crate::job::round::RoundHeader;
+use crate::job::store::StoreInfo;
 use crate::worker::footprint::Footprint;
 use crate::worker::local_output::Address;
+
+/// One rank's end of the link that carries these packets.
+pub type Comm = Link<Up, Down>;
 
 /// From a rank to the master.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,7 +33,7 @@ pub enum Up {
     /// A device's worker has failed. Its agent's message follows.
     WorkerFailed(DeviceId, Failure, Evidence),
     /// This share of this round is now on disk for a device, or else why it is not.
-    Saved(DeviceId, u32, Result<f64, String>),
+    Saved(DeviceId, u32, Result<f64, Error>),
     /// Memory is running low for a device.
     Memory(DeviceId, Alarm),
     /// The rank got this signal, and is stopping already.
@@ -47,11 +52,19 @@ pub enum Up {
     Footprint(Footprint),
     /// The rank's workers are gone, and after a stop its last save is over.
     Totals(Vec<(DeviceId, Totals)>),
-    /// The job cannot go on.
-    Failed(Error),
-    /// The answer to [`Down::Finish`], and the rank's last packet.
-    Bye,
 }
+
+impl Packet for Up {
+    fn host(&self) -> Option<&str> {
+        if let Self::Hello(hello) = self { Some(&hello.host) } else { None }
+    }
+
+    fn signal(&self) -> Option<&str> {
+        if let Self::Signalled(name) = self { Some(name) } else { None }
+    }
+}
+
+impl Packet for Down {}
 
 /// From the master to a rank.
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,10 +80,10 @@ pub enum Down {
     /// Whether the broadcast of the input file follows.
     SendsInput(bool),
     /// The broadcast of this round's state follows. The local outputs of the last one are spent.
-    Round(Head),
+    Round(RoundHeader),
     Agent(DeviceId, ToAgent),
     /// Save checkpoints here from now on.
-    SaveTo(Destination),
+    SaveTo(SaveLocation),
     /// As [`Up::Tool`].
     Tool(Vec<u8>),
     /// Give the workers this many seconds to finish their chunks, save, and send the totals.
@@ -79,26 +92,22 @@ pub enum Down {
     Dismiss,
     /// The same, after a last save.
     SaveAndDismiss,
-    /// A rank is lost or has failed, so no collective can be relied on to end. [`Self::Stop`] follows.
-    Abandon,
     /// The reduce follows.
     Reduce,
     /// Send the rest of the trace, and compare the clocks.
     AskTime,
     /// The master's, in seconds.
     Time(f64),
-    /// The library call is over, for the rank's crew.
+    /// The library call is over.
     Leave,
-    /// Exit with this status. The master's last packet.
-    Finish(u8),
 }
 
 /// A rank's part in the job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub(crate) layout: Layout,
-    pub(crate) input: Offer,
-    pub(crate) store: Option<StoreOffer>,
+    pub(crate) input: InputInfo,
+    pub(crate) store: Option<StoreInfo>,
     pub(crate) devices: Vec<(DeviceId, DeviceSpec)>,
     pub(crate) neighbours: Neighbours,
 }

@@ -7,12 +7,12 @@ use clap::Parser;
 use hetrun_core::{Error, STOPPED};
 
 use crate::comm::launcher;
-use crate::comm::link::Comm;
 use crate::job::app::{AnyApp, App};
 use crate::job::options::RunOptions;
 use crate::master::run;
 use crate::os::halt::Halt;
 use crate::os::{signals, stdio};
+use crate::protocol::Comm;
 use crate::rank::session::{Arguments, Rank, exit_on_panic, leave};
 use crate::rank::steps;
 use crate::worker::channel::Channel;

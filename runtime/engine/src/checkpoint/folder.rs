@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::identity::{Axis, Identity};
 use super::json::{self, VERSION};
 use super::lease::NAMES;
-use super::names::{generation_folder, generations};
+use super::names::{generation_folder, generations, names_in};
 use super::state_file;
 use super::sum_file::SumFile;
-use crate::job::round::{Head, Round};
+use crate::job::round::{Round, RoundHeader};
 use crate::job::store::Store;
 use crate::os::files;
 
@@ -60,11 +60,6 @@ fn link_into(path: &Path, folder: &Path) -> io::Result<PathBuf> {
     fs::hard_link(path, &link).or_else(copy).map(|()| link.clone())
 }
 
-pub(crate) fn names_in(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
-}
-
 /// Whether hetrun made this generation's folder, and not just someone who chose the same name.
 pub(super) fn is_own(root: &Path, generation: u64) -> bool {
     let names = names_in(&generation_folder(root, generation));
@@ -101,7 +96,7 @@ pub(super) struct Disk<'a> {
     pub(super) root: &'a Path,
     pub(super) job: &'a Identity,
     /// The round whose sums are wanted, and its layout. None for a job that has no sums.
-    pub(super) round: Option<(Head, Layout)>,
+    pub(super) round: Option<(RoundHeader, Layout)>,
     /// Whether a state that counts is only in an older generation, which must then stay.
     lacks_link: bool,
     pub(super) warnings: Vec<String>,
@@ -232,12 +227,12 @@ impl Folder for Disk<'_> {
         }
         let mut files = Vec::new();
         for path in self.sum_paths(generation) {
-            let Some((head, layout)) = &self.round else { break };
+            let Some((header, layout)) = &self.round else { break };
             let units =
                 |file: &SumFile| file.header.units(layout).filter(|_| file.header.job == *self.job);
             match SumFile::open(&path).map(|file| (units(&file), file.header.round, file)) {
                 // Its round was not saved, or was computed again from a state that differs in its last bits.
-                Ok((Some(_), _, file)) if file.header.state != head.state_fingerprint => {}
+                Ok((Some(_), _, file)) if file.header.state != header.state_fingerprint => {}
                 Ok((Some(units), round, file)) => files.push((Found { path, file }, round, units)),
                 Ok(_) => self.pass_over(&path, &"it belongs to another job"),
                 Err(cause) => self.pass_over(&path, &cause),

@@ -10,7 +10,7 @@ use hetrun_core::{Layout, Partition, Shape};
 use hetrun_fuzz::{Kind, fuzz};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::generation::{Checkpoint, Work};
+use super::generation::{Checkpoint, JobWork};
 use super::identity::Identity;
 use super::json::parse_versioned;
 use super::names::generation_folder;
@@ -69,7 +69,7 @@ fn resume(fixture: &str, name: &str, put: impl FnOnce(&Path)) -> Option<Resumed>
     let size = StoreSize { values: 840, shared_values: 280 };
     let store = (fixture == STORE).then(|| Arc::new(Store::new(size, false).unwrap()));
     let first_round = &Arc::new(Round::new(Vec::new()));
-    let work = Work { layout, first_round, rounds: 3, store: store.as_ref() };
+    let work = JobWork { layout, first_round, rounds: 3, store: store.as_ref() };
     thread_local!(static OPTIONS: RunOptions = Command::parse_from([""]).options);
 
     examine(root, &job).ok()?;
@@ -77,11 +77,11 @@ fn resume(fixture: &str, name: &str, put: impl FnOnce(&Path)) -> Option<Resumed>
     let mut checkpoint = OPTIONS.with(claim).ok()?;
     let round = Arc::clone(checkpoint.round.as_ref().unwrap());
     assert!((0.0..=1.0).contains(&checkpoint.saved()));
-    assert!(Round::new(Vec::new()).after(&round).head.number > round.head.number);
-    assert_eq!(round.state.len(), round.head.state_bytes);
-    assert!(round.head.layout(&layout).shape.values() < 1 << 50);
+    assert!(Round::new(Vec::new()).after(&round).header.number > round.header.number);
+    assert_eq!(round.state.len(), round.header.state_bytes);
+    assert!(round.header.layout(&layout).shape.values() < 1 << 50);
     let sums = checkpoint.take_sums().unwrap().map(|sums| sums.to_vec());
-    Some((round.head.number, round.state.clone(), sums))
+    Some((round.header.number, round.state.clone(), sums))
 }
 
 fn resume_with(fixture: &str, name: &str, bytes: &[u8]) -> Option<Resumed> {

@@ -16,8 +16,8 @@ use super::identity::Identity;
 use super::lease::{self, Lease, Notice};
 use super::names::{generation_folder, newest_generation};
 use super::root::create;
-use super::saver::Destination;
-use super::state_file::{self, Keeper};
+use super::saver::SaveLocation;
+use super::state_file::{self, StateSaver};
 use super::status::{NAME, State, Status};
 use super::sum_file::{self, Header};
 use crate::job::default_name;
@@ -33,7 +33,7 @@ const INHERITED_FILES_MAX: usize = 4;
 
 /// The work of a job that has sums.
 #[derive(Clone, Copy)]
-pub struct Work<'a> {
+pub struct JobWork<'a> {
     pub(crate) layout: Layout,
     pub(crate) first_round: &'a Arc<Round>,
     /// How many rounds are expected.
@@ -55,7 +55,7 @@ pub struct Checkpoint {
     /// The current round, which at first is the one to continue with.
     pub(crate) round: Option<Arc<Round>>,
     rounds: u32,
-    keeper: Keeper,
+    state_saver: StateSaver,
     /// What is inherited of the current round, and what this generation's devices have saved of it.
     pub(crate) inherited: UnitSet,
     pub(crate) inherited_share: f64,
@@ -75,7 +75,7 @@ impl Checkpoint {
     pub(crate) fn claim(
         root: &Path,
         job: &Identity,
-        work: Option<Work<'_>>,
+        work: Option<JobWork<'_>>,
         options: &RunOptions,
     ) -> Result<Self, Halt> {
         let root = create(root)?;
@@ -86,13 +86,13 @@ impl Checkpoint {
         let (resumed, state_files) = disk.inherit_state(generation, store.as_deref())?;
         let round = work.map(|work| resumed.map_or_else(|| Arc::clone(work.first_round), Arc::new));
         let (number, rounds) = (
-            round.as_ref().map_or(1, |round| round.head.number),
+            round.as_ref().map_or(1, |round| round.header.number),
             work.map_or(1, |work| work.rounds),
         );
         disk.round = round
             .as_ref()
             .zip(work)
-            .map(|(round, work)| (round.head.clone(), round.head.layout(&work.layout)));
+            .map(|(round, work)| (round.header.clone(), round.header.layout(&work.layout)));
         let (files, inherited) = recovery::inherit(&mut disk, generation, number);
         let (mut warnings, wanted) = (disk.warnings, disk.round);
         let inherited_share = wanted.as_ref().map_or(0.0, |(_, layout)| share(layout, &inherited));
@@ -122,13 +122,13 @@ impl Checkpoint {
         if let Err(cause) = status.write(&root) {
             warnings.push(format!("cannot write {}: {cause}", root.join(NAME).display()));
         }
-        let loading = wanted.filter(|_| !files.is_empty()).map(|(head, layout)| {
+        let loading = wanted.filter(|_| !files.is_empty()).map(|(header, layout)| {
             let (folder, units) = (generation_folder(&root, generation), inherited.clone());
-            let header = Header::new(job, generation, &head, &layout, &units);
+            let header = Header::new(job, generation, &header, &layout, &units);
             let merged = folder.join(folder::sum_name(generation, None));
             std::thread::spawn(move || {
                 load(&files, &layout)
-                    .inspect(|sums| merge(&files, sums, &merged, &header, (&layout, &units)))
+                    .inspect(|sums| merge(&files, sums, &merged, &header, &layout, &units))
             })
         });
         Ok(Self {
@@ -138,7 +138,7 @@ impl Checkpoint {
             status,
             round,
             rounds,
-            keeper: Keeper::new(number, state_files, store),
+            state_saver: StateSaver::new(number, state_files, store),
             inherited,
             inherited_share,
             newly_saved_share: 0.0,
@@ -163,9 +163,9 @@ impl Checkpoint {
         let _ = self.status.write(&self.root);
     }
 
-    pub(crate) fn destination(&self) -> Destination {
+    pub(crate) fn save_location(&self) -> SaveLocation {
         let folder = generation_folder(&self.root, self.generation()).into();
-        Destination { folder, generation: self.generation(), job: self.job.clone() }
+        SaveLocation { folder, generation: self.generation(), job: self.job.clone() }
     }
 
     pub(crate) fn set_pace(&self, pace: JobProgress) {
@@ -183,7 +183,7 @@ impl Checkpoint {
             (self.lost_share, self.is_all_saved) = (self.inherited_share, false);
             // Without a manifest, another job could take the folder for its own.
             Disk::new(&self.root, &self.job).publish(self.status.generation, &[]);
-            self.keeper.forget_files();
+            self.state_saver.forget_files();
             self.set_newly_saved(0.0);
             self.announce(|_| {});
             let next = if self.root.is_dir() { "saves there again" } else { "cannot save" };
@@ -202,9 +202,9 @@ impl Checkpoint {
     /// Records the part of the current round that this generation's devices have on disk.
     pub(crate) fn set_newly_saved(&mut self, share: f64) {
         self.newly_saved_share = share;
-        let saved_round = self.keeper.saved_round;
+        let saved_round = self.state_saver.saved_round;
         // Sums count only once their round's state is on disk.
-        if self.round.as_ref().is_some_and(|round| round.head.number == saved_round) {
+        if self.round.as_ref().is_some_and(|round| round.header.number == saved_round) {
             let in_parts = self.inherited_share - self.lost_share + share;
             let share = if self.is_all_saved { 1.0 } else { in_parts };
             self.status.saved = part_of_job(saved_round, share, self.rounds);
@@ -219,13 +219,13 @@ impl Checkpoint {
     pub(crate) fn result_saver(
         &self,
         layout: Layout,
-    ) -> Option<impl FnOnce(&[f64], &AtomicBool) -> Result<(), String> + Send + use<>> {
-        let (head, generation) = (&self.round.as_ref()?.head, self.generation());
-        if self.status.saved >= part_of_job(head.number, 1.0 - 1e-12, self.rounds) {
+    ) -> Option<impl FnOnce(&[f64], &AtomicBool) -> Result<(), Error> + Send + use<>> {
+        let (header, generation) = (&self.round.as_ref()?.header, self.generation());
+        if self.status.saved >= part_of_job(header.number, 1.0 - 1e-12, self.rounds) {
             return None;
         }
         let units = UnitSet::from_iter(std::iter::once(0..layout.units()));
-        let header = Header::new(&self.job, generation, head, &layout, &units);
+        let header = Header::new(&self.job, generation, header, &layout, &units);
         let path =
             generation_folder(&self.root, generation).join(folder::sum_name(generation, None));
         Some(move |sums: &[f64], is_needless: &AtomicBool| {
@@ -236,8 +236,8 @@ impl Checkpoint {
                     false => Ok(()),
                 }
             };
-            let written = sum_file::write(&path, &header, (&layout, &units), read);
-            written.map(drop).map_err(|cause| format!("cannot write {}: {cause}", path.display()))
+            let written = sum_file::write(&path, &header, &layout, &units, read);
+            written.map(drop).map_err(cannot(&format!("write {}", path.display())))
         })
     }
 
@@ -256,12 +256,13 @@ impl Checkpoint {
 
     /// Saves the round's state if that is due, which it is at once if some of its sums are saved.
     /// Returns the outcome of a write that has just ended: the round that it saved.
-    pub(crate) fn tend_state(&mut self, interval_s: f64) -> Option<Result<u32, String>> {
-        let outcome = self.keeper.poll().inspect(|_| self.set_newly_saved(self.newly_saved_share));
+    pub(crate) fn poll_state_save(&mut self, interval_s: f64) -> Option<Result<u32, Error>> {
+        let outcome =
+            self.state_saver.poll().inspect(|_| self.set_newly_saved(self.newly_saved_share));
         let (round, generation) = (self.round.as_ref()?, self.status.generation);
-        let name = || state_file::name(generation, round.head.number);
+        let name = || state_file::name(generation, round.header.number);
         let place = || (generation_folder(&self.root, generation).join(name()), self.job.clone());
-        self.keeper.save_if_due(
+        self.state_saver.save_if_due(
             round,
             if self.newly_saved_share > 0.0 { 0.0 } else { interval_s },
             place,
@@ -271,15 +272,15 @@ impl Checkpoint {
 
     /// Keeps the current round's state out of the checkpoint, and removes it from there if it `is_bad`.
     pub(crate) fn pass_over_state(&mut self, is_bad: bool) {
-        self.round.iter().for_each(|round| self.keeper.pass_over(round.head.number, is_bad));
+        self.round.iter().for_each(|round| self.state_saver.pass_over(round.header.number, is_bad));
         if is_bad {
-            self.status.diverged_from = Some(self.keeper.saved_round);
+            self.status.diverged_from = Some(self.state_saver.saved_round);
         }
         self.set_newly_saved(self.newly_saved_share);
     }
 
     pub(crate) fn is_saving_state(&self) -> bool {
-        self.keeper.is_writing()
+        self.state_saver.is_writing()
     }
 
     /// Waits for the inherited sums, if there are any.
@@ -309,7 +310,7 @@ impl Checkpoint {
         self.status.write(&self.root)?;
         if state == State::Done {
             default_name::forget_outputs(&self.root);
-            self.keeper.await_write();
+            self.state_saver.await_write();
             folder::remove_sums(&generation_folder(&self.root, self.status.generation));
         }
         Ok(())
@@ -375,13 +376,22 @@ fn load(files: &[Found], layout: &Layout) -> io::Result<MmapMut> {
 }
 
 /// Keeps files from piling up over many restarts. If it fails, the files still serve.
-fn merge(files: &[Found], sums: &[u8], path: &Path, header: &Header, cut: (&Layout, &UnitSet)) {
+fn merge(
+    files: &[Found],
+    sums: &[u8],
+    path: &Path,
+    header: &Header,
+    layout: &Layout,
+    units: &UnitSet,
+) {
     let sums: &[f64] = bytemuck::cast_slice(sums);
     let read = |first: usize, part: &mut [f64]| {
         part.copy_from_slice(&sums[first..][..part.len()]);
         Ok(())
     };
-    if files.len() > INHERITED_FILES_MAX && sum_file::write(path, header, cut, read).is_ok() {
+    if files.len() > INHERITED_FILES_MAX
+        && sum_file::write(path, header, layout, units, read).is_ok()
+    {
         for name in files.iter().filter_map(|found| found.path.file_name()) {
             let _ = fs::remove_file(path.with_file_name(name));
         }

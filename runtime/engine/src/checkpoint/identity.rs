@@ -1,12 +1,10 @@
 //! What ties a checkpoint to its job.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use hetrun_core::{Error, Partition};
 use serde::{Deserialize, Serialize};
 
-use super::{json, names, state_file};
 use crate::job::description::Job;
 use crate::job::round::{self, Round};
 
@@ -57,12 +55,12 @@ impl Identity {
     ) -> Result<Self, Error> {
         let fingerprint = job.fingerprint.unwrap_or_else(|| job.input.fingerprint());
         let checksum = if is_saved { job.input.file_checksum()? } else { None };
-        let (Round { state, head }, fold) = (&job.first_round, job.shape.fold);
+        let (Round { state, header }, fold) = (&job.first_round, job.shape.fold);
         // Each is left out where it has its default, as in the first checkpoints.
         let own = [
             ("the input file's checksum", checksum.map(|checksum| format!("{checksum:032x}"))),
             (STARTING_STATE, (!state.is_empty()).then(|| round::fingerprint(state))),
-            (ITEM_OUTPUTS, (head.item_outputs > 0).then(|| head.item_outputs.to_string())),
+            (ITEM_OUTPUTS, (header.item_outputs > 0).then(|| header.item_outputs.to_string())),
             (
                 "the reduction",
                 fold.is_exact().then(|| format!("{:?} of {:?}", fold.reduction, fold.number)),
@@ -78,28 +76,6 @@ impl Identity {
             parameters: job.parameters.clone().into_iter().chain(own).collect(),
             has_new_start: job.earlier_size.is_some(),
         })
-    }
-
-    /// Gives a job with a [`Job::new_start`] its earlier size, if the checkpoint in `root` has a
-    /// round that was saved at that size. That round's sums then still fit.
-    pub(crate) fn match_saved_size(job: &mut Job, root: Option<&Path>) {
-        #[derive(Deserialize)]
-        struct Header {
-            job: Identity,
-        }
-        let Some(((outputs, rounds), root)) = job.earlier_size.zip(root) else { return };
-        let is_earlier_state = |path: &Path| {
-            state_file::parse_name(path.file_name()?.to_str()?)?;
-            let start = json::read_small(path).ok()?;
-            let line = start.split(|&byte| byte == b'\n').next()?;
-            let Header { job } = serde_json::from_slice(line).ok()?;
-            Some(job.outputs == outputs && state_file::read(path, &job, None, false).is_ok())
-        };
-        let generations = names::generations(root).into_iter();
-        let folders = generations.flat_map(|g| names::generation_folder(root, g).read_dir());
-        if folders.flatten().flatten().any(|file| is_earlier_state(&file.path()) == Some(true)) {
-            job.resize(outputs, rounds);
-        }
     }
 
     /// How the job that `saved` a checkpoint differs from this one, if it does.

@@ -73,7 +73,7 @@ impl Beat {
 }
 
 /// The newest generation and the bytes of its latest beat, if it has been able to write one.
-pub fn pulse(root: &Path) -> Option<(u64, Vec<u8>)> {
+pub fn heartbeat(root: &Path) -> Option<(u64, Vec<u8>)> {
     let newest = newest_generation(root)?;
     let read = |name| read_small(&generation_folder(root, newest).join(name)).ok();
     Some((newest, read(HEARTBEAT).filter(|beat| !beat.is_empty()).or_else(|| read(RELEASED))?))
@@ -160,7 +160,7 @@ struct Shared {
 pub(super) struct Lease {
     folder: PathBuf,
     shared: Arc<Mutex<Shared>>,
-    keeper: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    state_saver: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Lease {
@@ -176,7 +176,7 @@ impl Lease {
         let shared = Arc::new(Mutex::new(Shared { beat, notice, pace: None, was_removed: false }));
         let (end, ended) = mpsc::channel();
         let (own, own_folder) = (Arc::clone(&shared), folder.clone());
-        let keeper = std::thread::spawn(move || {
+        let state_saver = std::thread::spawn(move || {
             // On a full disk there may never have been a folder.
             let mut was_there = own_folder.exists();
             for look in 1.. {
@@ -215,7 +215,7 @@ impl Lease {
                 lock(&own).notice.get_or_insert(notice);
             }
         });
-        Self { folder, shared, keeper: Some((end, keeper)) }
+        Self { folder, shared, state_saver: Some((end, state_saver)) }
     }
 
     pub(super) fn notice(&self) -> Option<Notice> {
@@ -245,9 +245,9 @@ fn restore(root: &Path, folder: &Path) -> bool {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some((end, keeper)) = self.keeper.take() {
+        if let Some((end, state_saver)) = self.state_saver.take() {
             drop(end);
-            let _ = keeper.join();
+            let _ = state_saver.join();
         }
         let _ = fs::rename(self.folder.join(HEARTBEAT), self.folder.join(RELEASED));
     }

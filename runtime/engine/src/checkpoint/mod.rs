@@ -16,4 +16,4 @@ pub mod state_file;
 pub mod status;
 pub mod sum_file;
 
-pub use self::root::{create, examine, peek, remove};
+pub use self::root::{create, examine, match_saved_size, peek, remove};

@@ -1,8 +1,7 @@
 //! The names at the top of a checkpoint folder.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-
-use super::folder::names_in;
 
 pub(super) fn generation_folder(root: &Path, generation: u64) -> PathBuf {
     root.join(format!("generation-{generation:06}"))
@@ -24,4 +23,9 @@ pub(crate) const PROBE: &str = "probe.json";
 
 pub fn newest_generation(root: &Path) -> Option<u64> {
     generations(root).last().copied()
+}
+
+pub(crate) fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }

@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 
 use hetrun_core::Error;
 use hetrun_core::recovery::Folder;
+use serde::Deserialize;
 
 use super::folder::{self, Disk};
 use super::identity::{Axis, Identity};
 use super::names::{self, PROBE};
-use super::state_file;
 use super::status::{NAME, State, Status};
+use super::{json, state_file};
 use crate::job::default_name;
+use crate::job::description::Job;
 use crate::job::options::RunOptions;
 use crate::job::round::{Round, SavedRound};
 
@@ -34,10 +36,10 @@ pub fn examine(root: &Path, job: &Identity) -> Result<Option<Axis>, Error> {
 /// The latest round that `job` has saved in `root`, if any. Changes nothing.
 pub fn peek(root: &Path, job: &Identity) -> Option<SavedRound> {
     let files = Disk::new(root, job).state_files(u64::MAX);
-    let Round { state, head } =
+    let Round { state, header } =
         files.iter().rev().find_map(|(_, path)| state_file::read_round(path, job).ok())?;
-    let has_diverged = Status::read(root).is_some_and(|it| it.has_diverged_from(head.number));
-    Some(SavedRound { number: head.number, state, has_diverged })
+    let has_diverged = Status::read(root).is_some_and(|it| it.has_diverged_from(header.number));
+    Some(SavedRound { number: header.number, state, has_diverged })
 }
 
 /// Creates the folder, and refuses one that cannot be written.
@@ -65,5 +67,27 @@ impl RunOptions {
     #[doc(hidden)]
     pub fn saved_parameters(&self) -> Option<std::collections::BTreeMap<String, String>> {
         folder::saved_job(self.checkpoint.as_ref()?).map(|job| job.parameters)
+    }
+}
+
+/// Gives a job with a [`Job::new_start`] its earlier size, if the checkpoint in `root` has a
+/// round that was saved at that size. That round's sums then still fit.
+pub fn match_saved_size(job: &mut Job, root: Option<&Path>) {
+    #[derive(Deserialize)]
+    struct Header {
+        job: Identity,
+    }
+    let Some(((outputs, rounds), root)) = job.earlier_size.zip(root) else { return };
+    let is_earlier_state = |path: &Path| {
+        state_file::parse_name(path.file_name()?.to_str()?)?;
+        let start = json::read_small(path).ok()?;
+        let line = start.split(|&byte| byte == b'\n').next()?;
+        let Header { job } = serde_json::from_slice(line).ok()?;
+        Some(job.outputs == outputs && state_file::read(path, &job, None, false).is_ok())
+    };
+    let generations = names::generations(root).into_iter();
+    let folders = generations.flat_map(|g| names::generation_folder(root, g).read_dir());
+    if folders.flatten().flatten().any(|file| is_earlier_state(&file.path()) == Some(true)) {
+        job.resize(outputs, rounds);
     }
 }

@@ -7,13 +7,13 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 use std::{fs, io};
 
-use hetrun_core::{DeviceId, count_units};
+use hetrun_core::{DeviceId, Error, cannot, count_units};
 use serde::{Deserialize, Serialize};
 
 use super::folder::sum_name;
 use super::identity::Identity;
 use super::sum_file::{self, Header};
-use crate::job::round::Head;
+use crate::job::round::RoundHeader;
 use crate::worker::local_output::{LocalOutput, Snapshot};
 
 /// An idle device looks this often whether its file is still there.
@@ -21,7 +21,7 @@ const LOOK_INTERVAL_S: f64 = 5.0;
 
 /// Where a generation's ranks write.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Destination {
+pub struct SaveLocation {
     /// The generation's folder, as an absolute path.
     pub(super) folder: std::ffi::OsString,
     pub(super) generation: u64,
@@ -38,7 +38,7 @@ pub(crate) struct Saved {
 }
 
 pub(crate) struct Saver {
-    place: Destination,
+    place: SaveLocation,
     device: DeviceId,
     count: u64,
     begun_s: f64,
@@ -47,15 +47,15 @@ pub(crate) struct Saver {
     /// When that file was last seen.
     looked_s: f64,
     has_tried_last: bool,
-    write: Option<JoinHandle<Result<Saved, String>>>,
+    write: Option<JoinHandle<Result<Saved, Error>>>,
     /// A write of an earlier round that has yet to end.
-    abandoned: Option<JoinHandle<Result<Saved, String>>>,
+    abandoned: Option<JoinHandle<Result<Saved, Error>>>,
     /// Set when the snapshot's memory is about to be freed or used again.
     is_abandoned: Arc<AtomicBool>,
 }
 
 impl Saver {
-    pub(crate) fn new(place: Destination, device: DeviceId, now_s: f64) -> Self {
+    pub(crate) fn new(place: SaveLocation, device: DeviceId, now_s: f64) -> Self {
         let is_abandoned = Arc::default();
         Self {
             place,
@@ -80,7 +80,7 @@ impl Saver {
     }
 
     /// The outcome of a write that has just ended.
-    pub(crate) fn poll(&mut self, output: &mut LocalOutput) -> Option<Result<Saved, String>> {
+    pub(crate) fn poll(&mut self, output: &mut LocalOutput) -> Option<Result<Saved, Error>> {
         if let Some(Ok(Ok(late))) =
             self.abandoned.take_if(|write| write.is_finished()).map(JoinHandle::join)
         {
@@ -100,7 +100,8 @@ impl Saver {
         now_s: f64,
         interval_s: f64,
         is_last: bool,
-        (round, output): (&Head, &mut LocalOutput),
+        round: &RoundHeader,
+        output: &mut LocalOutput,
     ) -> bool {
         if self.abandoned.is_some() {
             return true;
@@ -122,8 +123,7 @@ impl Saver {
             let is_abandoned = Arc::clone(&self.is_abandoned);
             self.write = Some(std::thread::spawn(move || {
                 let saved = save(&path, &header, &snapshot, &is_abandoned);
-                let saved =
-                    saved.map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
+                let saved = saved.map_err(cannot(&format!("write {}", path.display())))?;
                 // Only now is the earlier one of no use.
                 earlier.map(|(path, _)| fs::remove_file(path));
                 Ok(saved)
@@ -156,16 +156,15 @@ fn save(
     is_abandoned: &AtomicBool,
 ) -> io::Result<Saved> {
     let started = Instant::now();
-    let bytes =
-        sum_file::write(path, header, (&snapshot.layout, &snapshot.units), |first, sums| {
-            snapshot.read(first, sums)?;
-            // The flag is set before any memory is freed or used again. So if it is still clear, the
-            // read saw neither zeros nor a later round.
-            match is_abandoned.load(Ordering::SeqCst) {
-                true => Err(io::ErrorKind::Interrupted.into()),
-                false => Ok(()),
-            }
-        })?;
+    let bytes = sum_file::write(path, header, &snapshot.layout, &snapshot.units, |first, sums| {
+        snapshot.read(first, sums)?;
+        // The flag is set before any memory is freed or used again. So if it is still clear, the
+        // read saw neither zeros nor a later round.
+        match is_abandoned.load(Ordering::SeqCst) {
+            true => Err(io::ErrorKind::Interrupted.into()),
+            false => Ok(()),
+        }
+    })?;
     let (share, units) = (snapshot.share(), count_units(&snapshot.units));
     Ok(Saved {
         share,

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use hetrun_core::{Error, cannot};
 use serde::{Deserialize, Serialize};
 
 use super::identity::Identity;
 use super::json::{self, VERSION};
 use crate::job::description::OUTPUTS_MAX;
-use crate::job::round::{Head, Round, fingerprint};
+use crate::job::round::{Round, RoundHeader, fingerprint};
 use crate::job::store::Store;
 use crate::os::files;
 
@@ -22,7 +23,7 @@ const HEADER_BYTES_MAX: u64 = 1 << 20;
 struct Header {
     version: u32,
     job: Identity,
-    round: Head,
+    round: RoundHeader,
     /// The length of the job's store, which follows the state.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     store_bytes: Option<usize>,
@@ -45,7 +46,7 @@ fn write(path: &Path, job: Identity, round: &Round, store: Option<&Store>) -> io
     let header = serde_json::to_string(&Header {
         version: VERSION,
         job,
-        round: round.head.clone(),
+        round: round.header.clone(),
         store_bytes,
     })?;
     let start = format!("{header}\n{}\n", fingerprint(header.as_bytes()));
@@ -91,7 +92,7 @@ fn open(path: &Path, job: &Identity) -> io::Result<(Round, Option<usize>, BufRea
         return Err(io::Error::other("its header is corrupt"));
     }
     let (header, mut state) = (json::parse_versioned::<Header>(&lines[0])?, Vec::new());
-    let Head { number, item_outputs, state_bytes, .. } = header.round;
+    let RoundHeader { number, item_outputs, state_bytes, .. } = header.round;
     // The rounds that follow must have numbers too.
     if !(1..u32::MAX).contains(&number) || item_outputs.saturating_mul(job.items) > OUTPUTS_MAX {
         return Err(io::Error::other("its header is corrupt"));
@@ -102,13 +103,13 @@ fn open(path: &Path, job: &Identity) -> io::Result<(Round, Option<usize>, BufRea
     } else if state.len() != state_bytes || fingerprint(&state) != header.round.state_fingerprint {
         Err(io::Error::other("it is truncated or corrupt"))
     } else {
-        Ok((Round { state, head: header.round }, header.store_bytes, file))
+        Ok((Round { state, header: header.round }, header.store_bytes, file))
     }
 }
 
 /// Saves the current round's state in the background, once an interval. Rounds can be far shorter
 /// than a write. Sums name their state, so those of a round that was not saved are just not used.
-pub(super) struct Keeper {
+pub(super) struct StateSaver {
     /// The round that is durable, or that needs no file.
     pub(super) saved_round: u32,
     tried_round: u32,
@@ -116,10 +117,10 @@ pub(super) struct Keeper {
     /// The latest files, oldest first. The one before the newest is kept in case that is damaged.
     files: Vec<PathBuf>,
     store: Option<Arc<Store>>,
-    write: Option<JoinHandle<Result<(u32, PathBuf), String>>>,
+    write: Option<JoinHandle<Result<(u32, PathBuf), Error>>>,
 }
 
-impl Keeper {
+impl StateSaver {
     pub(super) fn new(round: u32, files: Vec<PathBuf>, store: Option<Arc<Store>>) -> Self {
         Self {
             saved_round: round,
@@ -162,7 +163,7 @@ impl Keeper {
         interval_s: f64,
         place: impl FnOnce() -> (PathBuf, Identity),
     ) {
-        let number = round.head.number;
+        let number = round.header.number;
         if self.write.is_some()
             || number == self.tried_round
             || self.begun.elapsed().as_secs_f64() < interval_s
@@ -180,14 +181,14 @@ impl Keeper {
                 remove_spent();
             }
             write(&path, job, &round, store.as_deref())
-                .map_err(|cause| format!("cannot write {}: {cause}", path.display()))?;
+                .map_err(cannot(&format!("write {}", path.display())))?;
             remove_spent();
             Ok((number, path))
         }));
     }
 
     /// The outcome of a write that has just ended: the round that it saved.
-    pub(super) fn poll(&mut self) -> Option<Result<u32, String>> {
+    pub(super) fn poll(&mut self) -> Option<Result<u32, Error>> {
         let outcome = self
             .write
             .take_if(|write| write.is_finished())?

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::identity::{Axis, Identity};
 use super::json::{self, VERSION};
-use crate::job::round::Head;
+use crate::job::round::RoundHeader;
 use crate::os::{files, shared_memory};
 use crate::worker::local_output::covered;
 
@@ -47,7 +47,7 @@ impl Header {
     pub(super) fn new(
         job: &Identity,
         generation: u64,
-        round: &Head,
+        round: &RoundHeader,
         layout: &Layout,
         units: &UnitSet,
     ) -> Self {
@@ -82,7 +82,8 @@ fn segments(layout: &Layout, units: &UnitSet) -> impl Iterator<Item = Range<usiz
 pub(super) fn write(
     path: &Path,
     header: &Header,
-    (layout, units): (&Layout, &UnitSet),
+    layout: &Layout,
+    units: &UnitSet,
     mut read: impl FnMut(usize, &mut [f64]) -> io::Result<()>,
 ) -> io::Result<u64> {
     let text = serde_json::to_vec(header)?;

@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use hetrun_core::Error;
+
 const FILE_BYTES_MAX: u64 = 16 << 20;
 const HOSTS_MAX: usize = 1 << 16;
 /// The most domains in which one name may stand.
@@ -12,21 +14,23 @@ const NAMESAKES_MAX: usize = 256;
 const SLOTS_MAX: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Host {
+pub struct ListedHost {
     pub name: String,
     /// The ranks to start there.
     pub slots: usize,
 }
 
-pub fn read(path: &Path) -> Result<Vec<Host>, String> {
+pub fn read(path: &Path) -> Result<Vec<ListedHost>, Error> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let read =
         File::open(path).and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| format!("cannot read {name}: {cause}"))? as u64 > FILE_BYTES_MAX {
-        return Err(format!("{name} is larger than {FILE_BYTES_MAX} bytes"));
+    if read.map_err(|cause| Error::input(format!("cannot read {name}: {cause}")))? as u64
+        > FILE_BYTES_MAX
+    {
+        return Err(Error::input(format!("{name} is larger than {FILE_BYTES_MAX} bytes")));
     }
     parse(&String::from_utf8_lossy(&bytes))
-        .map_err(|(line, cause)| format!("{name}, line {line}: {cause}"))
+        .map_err(|(line, cause)| Error::input(format!("{name}, line {line}: {cause}")))
 }
 
 /// Whether one name is the other, with or without more of its domain.
@@ -42,8 +46,8 @@ fn stem(name: &str) -> String {
 }
 
 /// A line is `host`, `host:N` or `host slots=N`. Lines for one host add up, under its first name.
-pub fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
-    let mut hosts: Vec<Host> = Vec::new();
+pub fn parse(text: &str) -> Result<Vec<ListedHost>, (usize, String)> {
+    let mut hosts: Vec<ListedHost> = Vec::new();
     // For each stem, its hosts' places and their longest names.
     let mut known: HashMap<String, Vec<(usize, &str)>> = HashMap::new();
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
@@ -79,7 +83,7 @@ pub fn parse(text: &str) -> Result<Vec<Host>, (usize, String)> {
             None if is_full => return Err((number, "there are too many hosts".into())),
             None => {
                 namesakes.push((hosts.len(), name));
-                hosts.push(Host { name: name.into(), slots: 0 });
+                hosts.push(ListedHost { name: name.into(), slots: 0 });
                 hosts.len() - 1
             }
         };

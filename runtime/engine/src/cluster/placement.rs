@@ -10,7 +10,7 @@ use super::batch::environment::batch_job_id;
 use super::hello::Hello;
 use super::remarks::Remarks;
 use super::survey::Survey;
-use super::views::{self, Sighting, View, has_forwarded_list};
+use super::views::{self, View, VisibleGpus, has_forwarded_list};
 
 /// One node, and the ranks on it.
 #[derive(Clone)]
@@ -18,9 +18,9 @@ pub struct Host {
     pub node: Node,
     pub ranks: Vec<usize>,
     /// What its ranks see of its GPUs.
-    sightings: Vec<Sighting>,
+    visible: Vec<VisibleGpus>,
     /// Whether the ranks are those of a library call.
-    has_guests: bool,
+    is_library_call: bool,
     /// Why its GPUs may not be the ones that it was granted.
     doubt: Option<String>,
 }
@@ -68,22 +68,22 @@ pub(crate) fn join_surveys(hellos: &[Hello], views: Vec<View>, surveys: Vec<Surv
             inventory.explain_shortfall(&origin);
         }
         let index = *indices.entry(&hello.host).or_insert(hosts.len());
-        let sighting = Sighting { view, ranks: vec![rank], gpus: inventory.gpus.clone() };
-        if let Some(Host { node, ranks, sightings, .. }) = hosts.get_mut(index) {
+        let own_gpus = VisibleGpus { view, ranks: vec![rank], gpus: inventory.gpus.clone() };
+        if let Some(Host { node, ranks, visible, .. }) = hosts.get_mut(index) {
             node.cpus.extend(cpus);
             node.cpus.sort();
             node.cpus.dedup_by_key(|cpu| cpu.index);
             node.inventory.merge(inventory);
             ranks.push(rank);
-            match sightings.iter_mut().find(|known| known.view == sighting.view) {
+            match visible.iter_mut().find(|known| known.view == own_gpus.view) {
                 Some(known) => known.ranks.push(rank),
-                None => sightings.push(sighting),
+                None => visible.push(own_gpus),
             }
         } else {
             let host = hello.host.clone();
             let node = Node { host, cpu_name, cpus, allowance, memory_bytes, inventory };
-            let (ranks, sightings) = (vec![rank], vec![sighting]);
-            hosts.push(Host { node, ranks, sightings, has_guests: false, doubt });
+            let (ranks, visible) = (vec![rank], vec![own_gpus]);
+            hosts.push(Host { node, ranks, visible, is_library_call: false, doubt });
         }
     }
     hosts
@@ -93,16 +93,16 @@ impl Host {
     /// The ranks that share out the devices. The master of an app is one only where it is alone.
     fn device_ranks(&self) -> &[usize] {
         match &self.ranks[..] {
-            [0, others @ ..] if !others.is_empty() && !self.has_guests => others,
+            [0, others @ ..] if !others.is_empty() && !self.is_library_call => others,
             all => all,
         }
     }
 
     /// Its ranks are those of a library call, in which rank 0 computes like any other.
-    pub(crate) fn adopt_guests(&mut self, hellos: &[Hello]) {
-        self.has_guests = true;
-        // A guest cannot look again with another list, as a rank's children do.
-        let mut lists = self.sightings.iter().flat_map(|it| &it.view.visible_devices);
+    pub(crate) fn prepare_for_library(&mut self, hellos: &[Hello]) {
+        self.is_library_call = true;
+        // A library call cannot look again with another list, as a rank's children do.
+        let mut lists = self.visible.iter().flat_map(|it| &it.view.visible_devices);
         if lists.any(|list| self.node.inventory.entries_to_try_alone(list).is_some()) {
             self.doubt.get_or_insert(format!(
                 "the driver on {} shows a process only one of the MIG instances in {VISIBLE_DEVICES}; \
@@ -145,7 +145,7 @@ impl Cluster {
         for (index, host) in hosts.iter().enumerate() {
             let ranks = host.device_ranks();
             let placement = place(&host.node, request, ranks.len())?;
-            for (rank, spec) in views::deal(placement.devices, ranks, &host.sightings) {
+            for (rank, spec) in views::deal(placement.devices, ranks, &host.visible) {
                 devices.push(Placed { index: devices.len(), rank, host: index, spec });
             }
             let own_warnings = placement.warnings.into_iter().chain(host.doubt.clone());

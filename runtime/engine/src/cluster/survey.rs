@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::hello::Search;
 use crate::comm::launcher;
-use crate::comm::link::Comm;
 use crate::os::halt::Halt;
 use crate::os::proc::host;
 use crate::worker::handle::{Handle, wait_for_any};
@@ -17,6 +16,9 @@ use crate::worker::process::{Process, WorkerSpec};
 
 /// A driver that has not listed its GPUs after this long is taken to hang.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Keeps up a rank's heartbeats during a wait, and fails once its job is over.
+pub(crate) type Pump<'a> = &'a mut dyn FnMut() -> Result<(), Halt>;
 
 /// One rank's view of its node. The master joins the views of a node's ranks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,16 +55,16 @@ pub(crate) fn job_cpus(topology: &Topology) -> Vec<Cpu> {
 }
 
 /// Looks at the node, and at its GPUs if there is a `search`. Widens this rank's binding to the job's CPUs.
-pub(crate) fn take(comm: &mut Comm, search: Option<Search>) -> Result<Survey, Halt> {
+pub(crate) fn take(pump: Pump<'_>, search: Option<Search>) -> Result<Survey, Halt> {
     let cpus = job_cpus(&Topology::load()?);
     bind_thread(&cpus.iter().map(|cpu| cpu.index).collect::<Vec<_>>());
-    let inventory = search.map_or(Ok(Inventory::default()), |search| find_gpus(comm, &search))?;
+    let inventory = search.map_or(Ok(Inventory::default()), |search| find_gpus(pump, &search))?;
     Ok(Survey::new(cpus, inventory)?)
 }
 
-fn find_gpus(comm: &mut Comm, search: &Search) -> Result<Inventory, Halt> {
+fn find_gpus(pump: Pump<'_>, search: &Search) -> Result<Inventory, Halt> {
     let list = search.visible_devices.as_deref();
-    let together = await_probe(comm, start_probe(search, list)?)?;
+    let together = await_probe(pump, start_probe(search, list)?)?;
     let Some(entries) = list.and_then(|list| together.entries_to_try_alone(list)) else {
         return Ok(together);
     };
@@ -70,7 +72,7 @@ fn find_gpus(comm: &mut Comm, search: &Search) -> Result<Inventory, Halt> {
         entries.into_iter().map(|entry| start_probe(search, Some(entry))).collect();
     let mut all = Inventory::default();
     for probe in probes {
-        all.merge(await_probe(comm, probe?)?);
+        all.merge(await_probe(pump, probe?)?);
     }
     Ok(all)
 }
@@ -83,11 +85,11 @@ fn start_probe(search: &Search, visible_devices: Option<&str>) -> Result<Process
     Ok(child)
 }
 
-fn await_probe(comm: &mut Comm, mut child: Process) -> Result<Inventory, Halt> {
+fn await_probe(pump: Pump<'_>, mut child: Process) -> Result<Inventory, Halt> {
     let started = Instant::now();
     let cause = loop {
         wait_for_any([child.socket()], Duration::from_millis(50));
-        comm.pump()?;
+        pump()?;
         match child.poll() {
             Ok(Some(Reply::Inventory(inventory))) => return Ok(inventory),
             Ok(_) if started.elapsed() < PROBE_TIMEOUT => {}

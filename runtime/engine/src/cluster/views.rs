@@ -68,13 +68,13 @@ pub(crate) fn searches(
 
 /// The ranks with one view, and the GPUs that they see.
 #[derive(Clone)]
-pub(super) struct Sighting {
+pub(super) struct VisibleGpus {
     pub(super) view: View,
     pub(super) ranks: Vec<usize>,
     pub(super) gpus: Vec<Gpu>,
 }
 
-impl Sighting {
+impl VisibleGpus {
     /// The node's `gpu` as these ranks must open it, if they can.
     fn find(&self, gpu: &Gpu) -> Option<Gpu> {
         let usable = self.gpus.iter().filter(|own| own.problem.is_none() && own.is_entry_of(gpu));
@@ -88,13 +88,13 @@ impl Sighting {
 pub(super) fn deal(
     specs: Vec<DeviceSpec>,
     ranks: &[usize],
-    sightings: &[Sighting],
+    visible: &[VisibleGpus],
 ) -> Vec<(usize, DeviceSpec)> {
     let candidates = |spec: &DeviceSpec| -> Vec<(usize, Option<Gpu>)> {
         let Some(gpu) = &spec.gpu else { return ranks.iter().map(|rank| (*rank, None)).collect() };
         let mut all = Vec::new();
-        for (sighting, own) in sightings.iter().filter_map(|it| Some((it, it.find(gpu)?))) {
-            all.extend(sighting.ranks.iter().map(|rank| (*rank, Some(own.clone()))));
+        for (own_gpus, own) in visible.iter().filter_map(|it| Some((it, it.find(gpu)?))) {
+            all.extend(own_gpus.ranks.iter().map(|rank| (*rank, Some(own.clone()))));
         }
         if all.iter().any(|(rank, _)| ranks.contains(rank)) {
             all.retain(|(rank, _)| ranks.contains(rank));

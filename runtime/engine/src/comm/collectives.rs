@@ -7,9 +7,10 @@ use mpi::ffi::MPI_Comm;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::heartbeat::Pulse;
+use super::frame::Packet;
+use super::heartbeat::Heartbeat;
 use super::launcher;
-use super::link::Comm;
+use super::link::Link;
 use super::world::{World, toggle_order};
 use crate::os::codec::{decode, encode};
 use crate::os::halt::into_error;
@@ -17,12 +18,12 @@ use crate::os::halt::into_error;
 /// The most bytes that one step of a gather moves, unless there are very many ranks.
 const GATHER_BYTES: usize = 16 << 20;
 
-impl Comm {
+impl<Up: Packet, Down: Packet> Link<Up, Down> {
     /// On a duplicate of `communicator`, or of the world. Without MPI or a launcher, on nothing.
-    pub(crate) fn as_guest(communicator: Option<MPI_Comm>) -> Result<Self, Error> {
+    pub(crate) fn for_library(communicator: Option<MPI_Comm>) -> Result<Self, Error> {
         let is_started = World::is_started()?;
         if !is_started && !launcher::needs_mpi() {
-            return launcher::mismatch(1).map_or(Ok(Self::new(None, Pulse::silent(1))), Err);
+            return launcher::mismatch(1).map_or(Ok(Self::new(None, Heartbeat::silent(1))), Err);
         }
         if !is_started {
             World::start_until_exit();
@@ -31,7 +32,7 @@ impl Comm {
         let size = world.size();
         match launcher::mismatch(size).filter(|_| !is_started) {
             Some(error) => Err(error),
-            None => Ok(Self::new(Some(world), Pulse::silent(size))),
+            None => Ok(Self::new(Some(world), Heartbeat::silent(size))),
         }
     }
 

@@ -10,7 +10,7 @@ const BEAT_INTERVAL_MAX_S: f64 = 2.0;
 const FOLLOWER_PATIENCE: f64 = 1.5;
 
 /// When one rank last heard from each of its peers.
-pub(crate) struct Pulse {
+pub(crate) struct Heartbeat {
     clock: Clock,
     pub(super) timeout_s: f64,
     /// Whether beats are neither expected nor sent.
@@ -21,7 +21,7 @@ pub(crate) struct Pulse {
     heard_s: Vec<Option<f64>>,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub(super) fn new(rank: usize, size: usize) -> Self {
         let is_peer = |other: usize| (rank == 0) != (other == 0);
         Self {
@@ -34,7 +34,7 @@ impl Pulse {
         }
     }
 
-    /// Expects and sends no beats. A guest's ranks may be busy with other things for hours.
+    /// Expects and sends no beats. A library caller's ranks may be busy with other things for hours.
     pub(super) fn silent(size: usize) -> Self {
         Self { heard_s: vec![None; size], is_silent: true, ..Self::new(0, 0) }
     }

@@ -1,24 +1,26 @@
 //! How a rank leaves the job: in order if all ranks can, and else by force.
 
+use hetrun_core::Error;
+
 use super::backoff::Backoff;
-use super::link::Comm;
+use super::frame::{DownFrame, Packet, UpFrame};
+use super::link::Link;
 use super::watchdog::{Watchdog, keep_awake_until_exit};
 use super::world::{World, abort};
-use crate::job::attempt::Attempt;
+use crate::job::attempt::status_after_loss;
 use crate::os::halt::{Halt, exit_now};
 use crate::os::{stdio, unfinished};
-use crate::protocol::{Down, Up};
 
 /// `MPI_Finalize` gets twice the heartbeat timeout, and this many seconds at least.
 const FINALISE_TIMEOUT_MIN_S: f64 = 10.0;
 
-/// The exit status of a job that has lost a rank. Before the job has a `status.json`, only this
-/// tells `hetrun launch` that another start may succeed.
-pub(crate) fn status_after_loss() -> u8 {
-    if Attempt::is_given() { 69 } else { 1 }
-}
+impl<Up: Packet, Down: Packet> Link<Up, Down> {
+    /// On a rank other than the master: ends the job with `error`, and returns the exit status.
+    pub(crate) fn fail(&mut self, error: Error) -> u8 {
+        self.tell_master(&UpFrame::Failed(error));
+        self.await_finish()
+    }
 
-impl Comm {
     /// Waits for the master's last packet, and returns the status in it.
     pub(crate) fn await_finish(&mut self) -> u8 {
         loop {
@@ -37,7 +39,7 @@ impl Comm {
         self.abort_if_broken(code);
         keep_awake_until_exit();
         let (timeout_s, is_master) =
-            (FINALISE_TIMEOUT_MIN_S.max(2.0 * self.pulse.timeout_s), self.is_master());
+            (FINALISE_TIMEOUT_MIN_S.max(2.0 * self.heartbeat.timeout_s), self.is_master());
         // The master explains before another rank's exit has it killed.
         let _watchdog = Watchdog::start(timeout_s + if is_master { 0.0 } else { 2.0 }, move || {
             if is_master {
@@ -48,13 +50,15 @@ impl Comm {
             code
         });
         if is_master {
-            (1..self.size).for_each(|rank| self.send_down(rank, Down::Finish(code)));
+            self.tell_others(&DownFrame::Finish(code));
         } else {
-            self.send_up(Up::Bye);
+            self.tell_master(&UpFrame::Bye);
         }
         self.is_leaving = true;
         let backoff = Backoff::new();
-        while self.pulse.peers().next().is_some() || !self.world.as_mut().is_none_or(World::flush) {
+        while self.heartbeat.peers().next().is_some()
+            || !self.world.as_mut().is_none_or(World::flush)
+        {
             backoff.sleep();
             // Only the first cause counts, and that has been reported.
             let _ = self.pump();

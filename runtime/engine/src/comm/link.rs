@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 use hetrun_core::{Error, Join};
 
 use super::backoff::{Backoff, SLEEP_MAX};
-use super::heartbeat::Pulse;
+use super::frame::{DownFrame, Packet, UpFrame};
+use super::heartbeat::Heartbeat;
 use super::launcher;
-use super::leave::status_after_loss;
 use super::watchdog::Watchdog;
 use super::world::{Pending, World, toggle_order};
+use crate::job::attempt::status_after_loss;
 use crate::os::codec::{decode, encode};
 use crate::os::halt::{Halt, exit_now};
 use crate::os::{proc, signals, stdio};
-use crate::protocol::{Down, Up};
 
 /// How long a collective is driven without a pause.
 const TRANSFER_BURST: Duration = Duration::from_millis(20);
@@ -25,10 +25,10 @@ const TRANSFER_BURST: Duration = Duration::from_millis(20);
 const START_TIMEOUT_S: f64 = 600.0;
 
 /// Looks for a reason to end the job.
-pub(crate) type Interrupt = Box<dyn Fn(&Comm) -> Option<Halt>>;
+pub(crate) type Interrupt<Up, Down> = Box<dyn Fn(&Link<Up, Down>) -> Option<Halt>>;
 
-/// One rank's end of the link.
-pub struct Comm {
+/// One rank's end of the link. Packets of type `Up` go to the master, and `Down` come from it.
+pub struct Link<Up, Down> {
     pub(crate) world: Option<World>,
     pub(crate) rank: usize,
     pub(crate) size: usize,
@@ -46,8 +46,8 @@ pub struct Comm {
     failed: Vec<usize>,
     /// On the master, a signal that another rank has reported.
     signal: Option<String>,
-    interrupt: Option<Interrupt>,
-    pub(crate) pulse: Pulse,
+    interrupt: Option<Interrupt<Up, Down>>,
+    pub(crate) heartbeat: Heartbeat,
     /// Whether this rank has sent its last packet, so that no heartbeat may follow.
     pub(crate) is_leaving: bool,
     /// The ranks that have gone silent, and what to say of the first.
@@ -57,7 +57,7 @@ pub struct Comm {
     hosts: Vec<String>,
 }
 
-impl Comm {
+impl<Up: Packet, Down: Packet> Link<Up, Down> {
     /// Starts MPI, unless this process is the whole job.
     pub(crate) fn start() -> Result<Self, Halt> {
         let start = || {
@@ -77,10 +77,10 @@ impl Comm {
             let is_first = launcher::reports_mismatch();
             return Err(if is_first { Halt::Error(error) } else { Halt::Exit(0) });
         }
-        Ok(Self::new(world, Pulse::new(rank, size)))
+        Ok(Self::new(world, Heartbeat::new(rank, size)))
     }
 
-    pub(crate) fn new(world: Option<World>, pulse: Pulse) -> Self {
+    pub(crate) fn new(world: Option<World>, heartbeat: Heartbeat) -> Self {
         let (rank, size) = world.as_ref().map_or((0, 1), |world| (world.rank(), world.size()));
         Self {
             world,
@@ -95,7 +95,7 @@ impl Comm {
             failed: Vec::new(),
             signal: None,
             interrupt: None,
-            pulse,
+            heartbeat,
             is_leaving: false,
             lost: Vec::new(),
             loss: None,
@@ -122,7 +122,7 @@ impl Comm {
 
     /// Call this once every rank is known to have started.
     pub(crate) fn settle(&mut self, heartbeat_timeout_s: f64) {
-        self.pulse.timeout_s = heartbeat_timeout_s;
+        self.heartbeat.timeout_s = heartbeat_timeout_s;
         self.world.iter_mut().for_each(World::unlink_segments);
     }
 
@@ -148,7 +148,7 @@ impl Comm {
 
     /// False in a library call.
     pub(crate) fn has_heartbeats(&self) -> bool {
-        !self.pulse.is_silent
+        !self.heartbeat.is_silent
     }
 
     /// On the master, a signal that any rank has got, whether or not it has been acted on.
@@ -157,7 +157,7 @@ impl Comm {
     }
 
     /// From now on, any wait ends as soon as `interrupt` gives a reason.
-    pub(crate) fn interrupt_when(&mut self, interrupt: Option<Interrupt>) {
+    pub(crate) fn interrupt_when(&mut self, interrupt: Option<Interrupt<Up, Down>>) {
         self.interrupt = interrupt;
     }
 
@@ -168,7 +168,7 @@ impl Comm {
 
     pub fn send_up(&mut self, packet: Up) {
         match &mut self.world {
-            Some(world) if self.rank > 0 => world.send(0, encode(&packet)),
+            Some(world) if self.rank > 0 => world.send(0, encode(&UpFrame::Packet(packet))),
             _ => self.for_master.push_back((0, packet)),
         }
     }
@@ -176,18 +176,30 @@ impl Comm {
     pub fn send_down(&mut self, rank: usize, packet: Down) {
         match &mut self.world {
             _ if self.lost.contains(&rank) => {}
-            Some(world) if rank > 0 => world.send(rank, encode(&packet)),
+            Some(world) if rank > 0 => world.send(rank, encode(&DownFrame::Packet(packet))),
             _ => self.for_rank.push_back(packet),
+        }
+    }
+
+    /// On a rank other than the master.
+    pub(super) fn tell_master(&mut self, frame: &UpFrame<Up>) {
+        self.world.iter_mut().for_each(|world| world.send(0, encode(frame)));
+    }
+
+    /// On the master.
+    pub(super) fn tell_others(&mut self, frame: &DownFrame<Down>) {
+        for rank in (1..self.size).filter(|rank| !self.lost.contains(rank)) {
+            self.world.iter_mut().for_each(|world| world.send(rank, encode(frame)));
         }
     }
 
     /// Moves what has arrived into the queues. Fails once the job is known to be over.
     pub fn pump(&mut self) -> Result<(), Halt> {
         while let Some((sender, bytes)) = self.world.as_mut().and_then(World::receive) {
-            self.pulse.hear(sender);
+            self.heartbeat.hear(sender);
             // An empty packet is a heartbeat.
             if !bytes.is_empty()
-                && let Err(cause) = self.file(sender, &bytes)
+                && let Err(cause) = self.sort_frame(sender, &bytes)
             {
                 let error = format!("rank {sender} runs another version of this program ({cause})");
                 self.halt.get_or_insert(Error::input(error).into());
@@ -203,13 +215,13 @@ impl Comm {
     }
 
     fn beat(&mut self) {
-        let (Some(lost), Some(world)) = (self.pulse.tick(), &mut self.world) else {
+        let (Some(lost), Some(world)) = (self.heartbeat.tick(), &mut self.world) else {
             return;
         };
         if !self.is_leaving && self.finish.is_none() {
-            self.pulse.peers().for_each(|peer| world.send(peer, Vec::new()));
+            self.heartbeat.peers().for_each(|peer| world.send(peer, Vec::new()));
         }
-        let (Some(&first), timeout_s) = (lost.first(), self.pulse.timeout_s) else {
+        let (Some(&first), timeout_s) = (lost.first(), self.heartbeat.timeout_s) else {
             return;
         };
         if !self.is_master() {
@@ -236,36 +248,33 @@ impl Comm {
     /// The other ranks may be waiting in one for the rank that is gone.
     fn abandon_collectives(&mut self) {
         if !std::mem::replace(&mut self.is_abandoned, true) {
-            (1..self.size).for_each(|rank| self.send_down(rank, Down::Abandon));
+            self.tell_others(&DownFrame::Abandon);
         }
     }
 
-    fn file(&mut self, sender: usize, bytes: &[u8]) -> Result<(), String> {
+    fn sort_frame(&mut self, sender: usize, bytes: &[u8]) -> Result<(), Error> {
         if self.is_master() {
-            match decode(bytes)? {
-                Up::Failed(error) => {
+            match decode::<UpFrame<Up>>(bytes)? {
+                UpFrame::Failed(error) => {
                     self.halt.get_or_insert(error.into());
                     self.failed.push(sender);
                     self.abandon_collectives();
                 }
-                Up::Bye => self.pulse.forget(sender),
-                packet => {
-                    match &packet {
-                        Up::Hello(hello) => self.hosts[sender].clone_from(&hello.host),
-                        Up::Signalled(name) => self.signal = Some(name.clone()),
-                        _ => {}
-                    }
+                UpFrame::Bye => self.heartbeat.forget(sender),
+                UpFrame::Packet(packet) => {
+                    packet.host().inspect(|host| self.hosts[sender] = (*host).into());
+                    self.signal = packet.signal().map(String::from).or(self.signal.take());
                     self.for_master.push_back((sender, packet));
                 }
             }
         } else {
             match decode(bytes)? {
-                Down::Finish(code) => {
+                DownFrame::Finish(code) => {
                     self.finish = Some(code);
-                    self.pulse.forget(sender);
+                    self.heartbeat.forget(sender);
                 }
-                Down::Abandon => self.is_abandoned = true,
-                packet => self.for_rank.push_back(packet),
+                DownFrame::Abandon => self.is_abandoned = true,
+                DownFrame::Packet(packet) => self.for_rank.push_back(packet),
             }
         }
         Ok(())
@@ -298,30 +307,30 @@ impl Comm {
 
     /// Runs `work` on another thread, so that this one keeps up the heartbeats. This one first
     /// does `meanwhile`.
-    pub fn attend<T: Send>(
+    pub fn keep_alive_during<T: Send>(
         &mut self,
         work: impl FnOnce() -> T + Send,
         meanwhile: impl FnOnce(&mut Self) -> Result<(), Halt>,
     ) -> Result<T, Halt> {
-        self.attend_until(work, meanwhile, |_, halt| Err(halt))
+        self.keep_alive_until(work, meanwhile, |_, halt| Err(halt))
     }
 
     /// The same on the master, for `work` that may never end, such as reading a pipe. If the job
     /// ends first, so does this process.
-    pub(crate) fn attend_or_exit<T: Send>(
+    pub(crate) fn keep_alive_or_exit<T: Send>(
         &mut self,
         work: impl FnOnce() -> T + Send,
         meanwhile: impl FnOnce(&mut Self) -> Result<(), Halt>,
     ) -> Result<T, Halt> {
-        self.attend_until(work, meanwhile, |comm, halt| comm.exit(Err(halt)))
+        self.keep_alive_until(work, meanwhile, |comm, halt| comm.exit(Err(halt)))
     }
 
     /// Calls `heed` if the job ends before `work` does.
-    fn attend_until<T: Send>(
+    fn keep_alive_until<T: Send>(
         &mut self,
         work: impl FnOnce() -> T + Send,
         meanwhile: impl FnOnce(&mut Self) -> Result<(), Halt>,
-        heed: impl Fn(&mut Self, Halt) -> Result<(), Halt>,
+        on_halt: impl Fn(&mut Self, Halt) -> Result<(), Halt>,
     ) -> Result<T, Halt> {
         let (sender, results) = std::sync::mpsc::channel();
         std::thread::scope(|scope| {
@@ -330,7 +339,9 @@ impl Comm {
             loop {
                 match results.recv_timeout(4 * SLEEP_MAX) {
                     Ok(value) => return outcome.map(|()| value),
-                    Err(_) => outcome = outcome.and(self.pump()).or_else(|halt| heed(self, halt)),
+                    Err(_) => {
+                        outcome = outcome.and(self.pump()).or_else(|halt| on_halt(self, halt))
+                    }
                 }
             }
         })

@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod collectives;
+pub mod frame;
 pub mod heartbeat;
 pub mod implementation;
 pub mod launcher;

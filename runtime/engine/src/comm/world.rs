@@ -121,7 +121,7 @@ pub(crate) struct World {
     receives: Vec<(usize, Pending<u8>)>,
     /// The files of Open MPI's whose names this rank has removed.
     unlinked: Vec<String>,
-    /// Dropping this finalises MPI, which waits for every rank. Only `finish` may do that. A guest
+    /// Dropping this finalises MPI, which waits for every rank. Only `finish` may do that. A library call
     /// has none.
     universe: Option<ManuallyDrop<Universe>>,
 }
@@ -397,7 +397,7 @@ impl World {
 }
 
 impl Drop for World {
-    /// Frees a guest's duplicate, unless the caller has finalised MPI first.
+    /// Frees a library call's duplicate, unless the caller has finalised MPI first.
     fn drop(&mut self) {
         if self.universe.is_none() && !is_finalised() {
             while !self.flush() {}

@@ -55,3 +55,9 @@ impl FromStr for Attempt {
         parse().ok_or("only hetrun launch gives this option")
     }
 }
+
+/// The exit status of a job that has lost a rank. Before the job has a `status.json`, only this
+/// tells `hetrun launch` that another start may succeed.
+pub(crate) fn status_after_loss() -> u8 {
+    if Attempt::is_given() { 69 } else { 1 }
+}

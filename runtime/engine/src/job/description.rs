@@ -95,7 +95,7 @@ impl Job {
     /// The job begins with this round, and [`App::next_round`] gives each of the others. The
     /// default is a single round with no state.
     pub fn first_round(mut self, round: Round) -> Self {
-        self.shape.item_outputs = round.head.item_outputs;
+        self.shape.item_outputs = round.header.item_outputs;
         self.first_round = round;
         self
     }
@@ -108,7 +108,7 @@ impl Job {
     #[doc(hidden)]
     pub fn new_start(mut self, mut round: Round, outputs: usize, rounds: u32) -> Self {
         // This keeps out the sums of the earlier release's first round.
-        round.head.state_fingerprint = round::fingerprint(&round.state);
+        round.header.state_fingerprint = round::fingerprint(&round.state);
         self.earlier_size = Some((self.shape.outputs, self.rounds));
         self.resize(outputs, self.rounds.saturating_add(rounds));
         self.first_round(round)
@@ -237,7 +237,7 @@ impl Job {
     }
 
     pub(crate) fn check_round(&self, round: &Round) -> Result<(), Error> {
-        match round.head.item_outputs {
+        match round.header.item_outputs {
             1.. if self.store.is_some() => {
                 Err(Error::failure("the app has item outputs and a store"))
             }

@@ -23,7 +23,7 @@ pub(crate) struct Input {
 
 /// What the other ranks are told about the input.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Offer {
+pub(crate) struct InputInfo {
     pub(crate) bytes: usize,
     /// Whether the workers map the first of `files`.
     pub(crate) is_mapped: bool,
@@ -92,12 +92,12 @@ impl Input {
         Ok(checksums.collect::<Result<Vec<_>, _>>()?.into_iter().reduce(join))
     }
 
-    pub(crate) fn offer(&self) -> Result<Offer, Error> {
+    pub(crate) fn offer(&self) -> Result<InputInfo, Error> {
         let describe = |WatchedFile { path, stamp, .. }: &WatchedFile| {
             // A name such as /dev/stdin means another file in each process.
             Ok((path.canonicalize().map_err(unreadable(path))?.into(), *stamp))
         };
-        Ok(Offer {
+        Ok(InputInfo {
             bytes: self.memory_bytes() + self.mapped_bytes() as usize,
             is_mapped: self.bytes.is_none(),
             files: self.workers_files().map(describe).collect::<Result<_, Error>>()?,

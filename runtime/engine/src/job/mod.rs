@@ -11,4 +11,5 @@ pub mod output_file;
 pub mod parts;
 pub mod round;
 pub mod store;
+pub mod values;
 pub mod watch;

@@ -2,7 +2,7 @@
 
 use hetrun_device::OffloadSettings;
 
-use super::options::size;
+use super::values::size;
 
 const DEPTH_MAX: usize = 1000;
 

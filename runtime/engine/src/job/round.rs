@@ -13,12 +13,12 @@ use super::store::Store;
 #[derive(Clone, Debug)]
 pub struct Round {
     pub(crate) state: Vec<u8>,
-    pub(crate) head: Head,
+    pub(crate) header: RoundHeader,
 }
 
 /// All of a round but its state.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Head {
+pub struct RoundHeader {
     /// From 1.
     pub(crate) number: u32,
     pub(crate) item_outputs: usize,
@@ -35,7 +35,7 @@ impl Round {
         let (state_bytes, state_fingerprint) = (state.len(), String::new());
         Self {
             state,
-            head: Head {
+            header: RoundHeader {
                 number: 1,
                 item_outputs: 0,
                 is_last: false,
@@ -48,25 +48,25 @@ impl Round {
     /// Each item yields so many values of its own in this round, such as a label. The kernel gives
     /// them to [`Tile::set_item`](hetrun_device::Tile::set_item). The job needs [`Job::whole_output`](crate::job::description::Job::whole_output).
     pub fn item_outputs(mut self, per_item: usize) -> Self {
-        self.head.item_outputs = per_item;
+        self.header.item_outputs = per_item;
         self
     }
 
     /// No round follows this one. The workers can then end before the reduce, which saves memory.
     pub fn last(mut self) -> Self {
-        self.head.is_last = true;
+        self.header.is_last = true;
         self
     }
 
     /// As the round after `earlier`.
     pub(crate) fn after(mut self, earlier: &Self) -> Self {
-        self.head.number = earlier.head.number + 1;
-        self.head.state_fingerprint = fingerprint(&self.state);
+        self.header.number = earlier.header.number + 1;
+        self.header.state_fingerprint = fingerprint(&self.state);
         self
     }
 }
 
-impl Head {
+impl RoundHeader {
     /// The job's layout in this round.
     pub(crate) fn layout(&self, job: &Layout) -> Layout {
         Layout { shape: Shape { item_outputs: self.item_outputs, ..job.shape }, ..*job }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::os::random;
-use crate::os::shared_memory::{Link, large_file};
+use crate::os::shared_memory::{FileLink, large_file};
 
 const VALUE_BYTES: usize = size_of::<f32>();
 /// The values of each range that a thread takes at a time, which stay in its cache.
@@ -160,13 +160,13 @@ fn at(value: usize) -> u64 {
 
 /// What the other ranks are told about the store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct StoreOffer {
-    pub(crate) link: Link,
+pub(crate) struct StoreInfo {
+    pub(crate) link: FileLink,
     pub(crate) bytes: usize,
 }
 
 impl Store {
-    pub(crate) fn offer(&self) -> StoreOffer {
-        StoreOffer { link: Link::to(&self.file, &self.name), bytes: self.size.shared_bytes() }
+    pub(crate) fn offer(&self) -> StoreInfo {
+        StoreInfo { link: FileLink::to(&self.file, &self.name), bytes: self.size.shared_bytes() }
     }
 }

@@ -11,8 +11,8 @@ use memmap2::MmapMut;
 use super::memory;
 use super::sum::{GpuSource, Input, Place, Settings};
 use crate::cluster::placement::Cluster;
-use crate::comm::link::Comm;
 use crate::job::description::OUTPUTS_MAX;
+use crate::protocol::Comm;
 
 /// One rank's view of a sum.
 pub(super) struct Offer<'a> {

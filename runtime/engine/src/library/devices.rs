@@ -15,10 +15,10 @@ use crate::cluster::placement::{self, Cluster};
 use crate::cluster::survey::{self, Survey};
 use crate::cluster::views::{self, View};
 use crate::comm::launcher;
-use crate::comm::link::Comm;
 use crate::job::options::RunOptions;
 use crate::os::halt::describe_payload;
 use crate::os::proc;
+use crate::protocol::Comm;
 use crate::worker::serve;
 
 /// One device of this rank.
@@ -75,7 +75,8 @@ impl Own {
 fn look(
     search: Option<Search>,
     ranks_here: usize,
-    (grants, request): (&Grants, &Request),
+    grants: &Grants,
+    request: &Request,
 ) -> Result<Survey, Error> {
     let topology = Topology::load()?;
     // The search runs in this process, whose variables are the caller's.
@@ -108,14 +109,13 @@ impl Devices {
         let search =
             views::searches(&all_views, options.devices.scope(), true).swap_remove(comm.rank());
         let ranks = comm.size();
-        let ask = || isolation::apart(&[], || Grants::for_guests(ranks)).unwrap_or_default();
+        let ask = || isolation::apart(&[], || Grants::for_library(ranks)).unwrap_or_default();
         let grants = comm.announce(comm.is_master().then(ask))?;
-        let survey =
-            isolation::apart(&[], || look(search, ranks_here, (&grants, &options.devices)));
+        let survey = isolation::apart(&[], || look(search, ranks_here, &grants, &options.devices));
         let survey = comm.agree(survey.map_err(cannot("start a thread")).flatten())?;
         let mut hosts = placement::join_surveys(&hellos, all_views, comm.exchange(&survey)?);
         hosts.iter_mut().for_each(|host| grants.confine(&mut host.node));
-        hosts.iter_mut().for_each(|host| host.adopt_guests(&hellos));
+        hosts.iter_mut().for_each(|host| host.prepare_for_library(&hellos));
         let all = Cluster::place(hosts, &options.devices)?;
         let (mut cpus, mut one_kind) = (all.clone(), all.clone());
         cpus.devices.retain(|device| device.spec.gpu.is_none());

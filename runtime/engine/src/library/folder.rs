@@ -11,7 +11,7 @@ use hetrun_core::{Error, cannot};
 use super::probe::{Probe, Subject};
 use super::{Call, isolation};
 use crate::checkpoint;
-use crate::checkpoint::generation::{Checkpoint, Work};
+use crate::checkpoint::generation::{Checkpoint, JobWork};
 use crate::checkpoint::identity::{Axis, Identity};
 use crate::checkpoint::names::PROBE;
 use crate::job::options::RunOptions;
@@ -91,7 +91,11 @@ impl Folder {
         Ok(Self { path: root.join(name), identity, axis: None, needs_probe: true, warnings })
     }
 
-    pub(super) fn claim(&self, work: Work<'_>, options: &RunOptions) -> Result<Checkpoint, Error> {
+    pub(super) fn claim(
+        &self,
+        work: JobWork<'_>,
+        options: &RunOptions,
+    ) -> Result<Checkpoint, Error> {
         let claimed = Checkpoint::claim(&self.path, &self.identity, Some(work), options);
         let mut checkpoint = claimed.map_err(into_error)?;
         if self.axis.is_none() {

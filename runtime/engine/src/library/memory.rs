@@ -8,8 +8,8 @@ use hetrun_core::{Error, Layout, Partition};
 use memmap2::MmapOptions;
 
 use crate::cluster::placement::{Cluster, Placed};
-use crate::comm::link::Comm;
 use crate::os::format;
+use crate::protocol::Comm;
 use crate::worker::local_output::item_output_bytes;
 use crate::worker::serve::stack_bytes;
 
@@ -106,7 +106,8 @@ pub(super) fn filled_bytes<'a>(
 /// The most that this rank maps while it computes a sum and sends it, besides its result.
 pub(super) fn working_bytes(
     comm: &Comm,
-    (cluster, layout): (&Cluster, &Layout),
+    cluster: &Cluster,
+    layout: &Layout,
     value_bytes: usize,
     has_checkpoint: bool,
 ) -> usize {

@@ -40,13 +40,13 @@ use self::probe::Probed;
 use self::receipt::Receipt;
 use self::sum::{GpuSource, Place, Settings, Sum, Totals};
 use crate::cluster::placement::Cluster;
-use crate::comm::link::Comm;
 use crate::job::description::Job;
 use crate::job::options::RunOptions;
 use crate::job::round::Round;
 use crate::master::ending::Deadline;
 use crate::master::{plan, rounds};
 use crate::os::halt::describe_payload;
+use crate::protocol::Comm;
 use crate::records::events::EventLog;
 
 /// Beyond so many kinds of sum, all rates are forgotten.
@@ -131,7 +131,7 @@ impl Runtime {
     /// `options` are names and values of [run options](RunOptions), such as `("devices", "cpu:4")` or
     /// `("reproducible", "true")`. `docs/library.md` lists them.
     pub fn new(options: &[(&str, &str)]) -> Result<Self, Error> {
-        Self::open(Comm::as_guest(None)?, Ok(options))
+        Self::open(Comm::for_library(None)?, Ok(options))
     }
 
     /// As [`Self::new`], for the ranks of `communicator`. hetrun talks on a duplicate of it.
@@ -150,7 +150,7 @@ impl Runtime {
         communicator: Option<MPI_Comm>,
         options: Result<&[(&str, &str)], Error>,
     ) -> Result<Self, Error> {
-        Self::open(Comm::as_guest(communicator)?, options)
+        Self::open(Comm::for_library(communicator)?, options)
     }
 
     fn open(mut comm: Comm, given: Result<&[(&str, &str)], Error>) -> Result<Self, Error> {
@@ -294,8 +294,7 @@ impl Runtime {
             values * size_of::<T>() as f64 + filled.unwrap_or(0.0)
         })?;
         let has_checkpoint = self.options.checkpoint.is_some();
-        let working =
-            |it| memory::working_bytes(comm, (cluster, it), size_of::<T>(), has_checkpoint);
+        let working = |it| memory::working_bytes(comm, cluster, it, size_of::<T>(), has_checkpoint);
         let room = layout.map_or(Ok(()), |it| memory::check_room("computing the sum", working(it)));
         comm.agree(receipt.and_then(|receipt| room.map(|()| receipt)))
     }

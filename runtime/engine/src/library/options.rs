@@ -3,8 +3,8 @@
 use clap::Parser;
 use hetrun_core::Error;
 
-use crate::comm::link::Comm;
 use crate::job::options::RunOptions;
+use crate::protocol::Comm;
 
 const NAMES: [&str; 14] = [
     "devices",

@@ -12,17 +12,16 @@ use serde_json::json;
 use super::folder::Folder;
 use super::{Call, Deliver, Pace, Runtime, check_bound, isolation, probe};
 use crate::checkpoint;
-use crate::checkpoint::generation::{Checkpoint, Work};
-use crate::comm::link::Comm;
+use crate::checkpoint::generation::{Checkpoint, JobWork};
 use crate::job::options::RunOptions;
-use crate::master::coordinator::Lead;
+use crate::master::coordinator::{Coordinator, Setup};
 use crate::master::ending::{Deadline, status_of};
 use crate::master::plan;
 use crate::master::profile::Moments;
 use crate::os::halt::into_error;
-use crate::os::shared_memory::{SharedGauges, memory_file};
-use crate::protocol::Down;
-use crate::rank::devices::Crew;
+use crate::os::shared_memory::{SharedStatus, memory_file};
+use crate::protocol::{Comm, Down};
+use crate::rank::devices::LocalDevices;
 use crate::rank::reduce::Sum;
 use crate::rank::steps;
 use crate::rank::workers::Workers;
@@ -61,26 +60,25 @@ pub(super) fn run(
     let axis = options.checkpoint.as_ref().map(announce).transpose()?.flatten();
     let layout = plan::layout(&call.job, options, call.cluster, axis)?;
     let first_round = Arc::new(call.job.first_round.clone());
-    let work = Work { layout, first_round: &first_round, rounds: 1, store: None };
+    let work = JobWork { layout, first_round: &first_round, rounds: 1, store: None };
     let checkpoint = comm.agree(folder.as_ref().map(|it| it.claim(work, options)).transpose())?;
 
     let mut result = None;
     let verdict = std::thread::scope(|scope| {
-        let start = |id, gauges: SharedGauges| {
-            let own =
-                devices.find(call.cluster, id).expect("the crew has only this rank's devices");
+        let start = |id, status: SharedStatus| {
+            let own = devices.find(call.cluster, id).expect("a rank starts only its own devices");
             let thread = Thread::spawn(scope, move |channel| {
                 isolation::settle_thread(&own.spec.cpus);
                 let Err(error) = own.with(options, |device| {
                     serve::serve(
                         channel,
                         Workload::Sum(&mut Shared(kernel), device),
-                        &gauges.progress,
+                        &status.progress,
                     )
                 });
                 // Every worker ends with an error: that of its socket, if it was dismissed.
                 if error.kind() != ErrorKind::Unsupported
-                    && !gauges.progress.is_cancelled.load(Relaxed)
+                    && !status.progress.is_cancelled.load(Relaxed)
                 {
                     own.reset();
                 }
@@ -90,18 +88,19 @@ pub(super) fn run(
         };
         let own = call.cluster.by_rank(comm.size()).swap_remove(comm.rank());
         // Nothing that can fail on one rank alone comes after this.
-        let ready =
-            Crew::new(layout, own, Workers::Threads(&start), options).and_then(|mut crew| {
+        let ready = LocalDevices::new(layout, own, Workers::Threads(&start), options).and_then(
+            |mut local| {
                 let state =
                     memory_file("hetrun-state", 0).map_err(cannot("create shared memory"))?;
-                crew.begin_round(first_round.head.clone(), state).map(|()| crew)
-            });
-        let mut crew = comm.agree(ready)?;
+                local.begin_round(first_round.header.clone(), state).map(|()| local)
+            },
+        );
+        let mut local = comm.agree(ready)?;
         if !comm.is_master() {
-            return steps::obey(comm, &mut crew).map(|()| None).map_err(into_error);
+            return steps::obey(comm, &mut local).map(|()| None).map_err(into_error);
         }
         let mut console =
-            Console::for_guest(options, layout.shape.items as f64 * layout.shape.outputs as f64);
+            Console::for_library(options, layout.shape.items as f64 * layout.shape.outputs as f64);
         let deadline = Deadline::new(options, *opened, plan::saving_s(&layout, call.cluster));
         // The probe is to be on disk before the first save.
         let walltime_s = deadline.left_s().max(0.0);
@@ -114,8 +113,8 @@ pub(super) fn run(
                 move || probe::record(subject, &folder.path, (delay, walltime_s), &is_done);
             isolation::spawn_as_kernel(scope, record)
         });
-        let rates = lead(
-            (comm, &mut crew),
+        let rates = coordinator(
+            (comm, &mut local),
             (call, work, pace),
             options,
             (log, &mut console),
@@ -158,18 +157,26 @@ pub(super) fn run(
 }
 
 /// The master's part. Returns the devices' rates and the result.
-fn lead(
-    (comm, crew): (&mut Comm, &mut Crew<'_>),
-    (call, work, pace): (&Call<'_>, Work<'_>, &Pace),
+fn coordinator(
+    (comm, local): (&mut Comm, &mut LocalDevices<'_>),
+    (call, work, pace): (&Call<'_>, JobWork<'_>, &Pace),
     options: &RunOptions,
     view: (&mut EventLog, &mut Console),
     (checkpoint, deadline): (Option<Checkpoint>, &Deadline),
 ) -> Result<(Vec<f64>, Option<Sum>), Error> {
     let (items, units) = (work.layout.shape.items as f64, work.layout.units() as f64);
-    let mut lead =
-        Lead::new((comm, crew), (call.cluster, call.schedule.clone(), work), options, view);
+    let setup = Setup {
+        comm,
+        local,
+        cluster: call.cluster,
+        schedule: call.schedule.clone(),
+        options,
+        log: view.0,
+        console: view.1,
+    };
+    let mut coordinator = Coordinator::new(setup, work);
     for (device, rate) in pace.rates.iter().enumerate().filter(|known| *known.1 > 0.0) {
-        lead.master.assume_rate(device, rate * units / items);
+        coordinator.master.assume_rate(device, rate * units / items);
     }
     // Only the first of many like calls is worth a file, and only if the caller has asked.
     let folder = options
@@ -181,13 +188,13 @@ fn lead(
         let subject = Subject::new(call.settings.name, &call.job, &work.layout, options);
         (History::open(folder, &subject), subject, Instant::now())
     });
-    history.iter_mut().for_each(|(history, subject, _)| lead.warm_up(history, subject));
-    checkpoint.map(|checkpoint| lead.adopt(checkpoint)).transpose().map_err(into_error)?;
-    let outcome = lead.run_round(deadline);
-    lead.dismiss(&outcome).map_err(into_error)?;
+    history.iter_mut().for_each(|(history, subject, _)| coordinator.warm_up(history, subject));
+    checkpoint.map(|checkpoint| coordinator.adopt(checkpoint)).transpose().map_err(into_error)?;
+    let outcome = coordinator.run_round(deadline);
+    coordinator.dismiss(&outcome).map_err(into_error)?;
     let mut result = None;
     let outcome = match outcome {
-        Ok(None) => lead
+        Ok(None) => coordinator
             .collect(false)
             .map_err(into_error)
             .and_then(|sum| check_bound(&work.layout, result.insert(sum).values()).map(|()| None)),
@@ -196,15 +203,17 @@ fn lead(
     let status = status_of(&outcome);
     if let Some((history, subject, started)) = history {
         let profile =
-            Profile::measure(subject, &lead, Moments { started, reduced: None }, &outcome);
-        history.record(profile).unwrap_or_else(|warning| lead.console.warn(&warning));
+            Profile::measure(subject, &coordinator, Moments { started, reduced: None }, &outcome);
+        history
+            .record(profile)
+            .unwrap_or_else(|warning| coordinator.console.warn(&warning.to_string()));
     }
-    let shares: Vec<f64> = lead.records.iter().map(|record| record.totals.share).collect();
-    lead.log.record(
+    let shares: Vec<f64> = coordinator.records.iter().map(|record| record.totals.share).collect();
+    coordinator.log.record(
         "sum_finished",
         json!({"name": call.settings.name, "state": status.state, "shares": shares}),
     );
-    lead.checkpoint.take().map(|checkpoint| checkpoint.close(status));
+    coordinator.checkpoint.take().map(|checkpoint| checkpoint.close(status));
     if let Some(stop) = outcome? {
         return Err(super::stopped(stop.cause()));
     }
@@ -212,12 +221,12 @@ fn lead(
     let measured: Vec<_> = shares
         .iter()
         .enumerate()
-        .map(|(id, share)| (*share > 0.0).then(|| share * items / lead.busy_s(id).max(1e-9)))
+        .map(|(id, share)| (*share > 0.0).then(|| share * items / coordinator.busy_s(id).max(1e-9)))
         .collect();
     let mean =
         measured.iter().flatten().sum::<f64>() / measured.iter().flatten().count().max(1) as f64;
     let rate = |(id, rate): (usize, Option<f64>)| {
-        if lead.is_retired(id) { 0.0 } else { rate.unwrap_or(mean) }
+        if coordinator.is_retired(id) { 0.0 } else { rate.unwrap_or(mean) }
     };
     Ok((measured.into_iter().enumerate().map(rate).collect(), result))
 }

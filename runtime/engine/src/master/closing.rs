@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::coordinator::Lead;
+use super::coordinator::Coordinator;
 use super::ending::{self, Deadline, End, Ending, Outcome, Stop, deliver, state_of};
 use super::profile::Moments;
 use crate::cluster::hello::Hello;
@@ -13,8 +13,8 @@ use crate::os::stdio;
 use crate::records::history::profile::{Profile, Subject};
 use crate::records::history::session::History;
 use crate::records::metrics::Metrics;
+use crate::records::perfetto;
 use crate::records::report::{self, DeviceReport, Report};
-use crate::records::trace::perfetto;
 
 /// A job that is ending waits no longer for its ranks' clocks.
 const CLOCKS_S: f64 = 1.0;
@@ -40,7 +40,7 @@ impl Closing<'_> {
     /// Returns how the ranks are to exit.
     pub(super) fn close(
         &mut self,
-        lead: &mut Lead<'_, '_>,
+        coordinator: &mut Coordinator<'_, '_>,
         deadline: &Deadline,
         end: Result<End, hetrun_core::Error>,
     ) -> Result<(), Halt> {
@@ -55,47 +55,55 @@ impl Closing<'_> {
                 None
             }
         });
-        let dismissed = lead.dismiss(&outcome);
+        let dismissed = coordinator.dismiss(&outcome);
         let mut outcome = outcome.and_then(|stop| dismissed.map(|()| stop).map_err(into_error));
-        let took_s = compute_s.unwrap_or(lead.started.elapsed().as_secs_f64());
-        fill_report(&mut report, lead, &outcome, options, took_s);
-        report.peak_memory_bytes = lead.footprints.peak_bytes(|rank| &hellos[rank].host);
-        let reduced = compute_s.map(|took_s| lead.started + Duration::from_secs_f64(took_s));
-        let mut profile = Profile::measure(subject, lead, Moments { started, reduced }, &outcome);
+        let took_s = compute_s.unwrap_or(coordinator.started.elapsed().as_secs_f64());
+        fill_report(&mut report, coordinator, &outcome, options, took_s);
+        report.peak_memory_bytes = coordinator.footprints.peak_bytes(|rank| &hellos[rank].host);
+        let reduced = compute_s.map(|took_s| coordinator.started + Duration::from_secs_f64(took_s));
+        let mut profile =
+            Profile::measure(subject, coordinator, Moments { started, reduced }, &outcome);
         profile.peak_memory_bytes = Some(report.peak_memory_bytes);
         report.wall_s = started.elapsed().as_secs_f64();
         // After a signal, the launcher may kill this rank soon, and the status is yet to be written.
         let patience_s = outcome.iter().flatten().map(Stop::patience_s).fold(CLOCKS_S, f64::min);
         let patience = Duration::from_secs_f64(patience_s);
-        lead.crew.trace(|recorder| recorder.send(lead.comm));
-        let timeline = lead.timeline.take().map(|it| it.finish(lead.comm, lead.cluster, patience));
-        report.timeline = timeline.as_ref().map(|it| it.for_report(lead.cluster.devices.len()));
+        coordinator.local.trace(|recorder| recorder.send(coordinator.comm));
+        let timeline = coordinator
+            .timeline
+            .take()
+            .map(|it| it.finish(coordinator.comm, coordinator.cluster, patience));
+        report.timeline =
+            timeline.as_ref().map(|it| it.for_report(coordinator.cluster.devices.len()));
         let report = std::sync::Arc::new(report);
 
         if outcome == Ok(None) {
-            lead.console.note(&report.table());
+            coordinator.console.note(&report.table());
             let lines = report.result_lines();
-            outcome = deliver(lead.comm, deadline, move || stdio::print(&lines));
+            outcome = deliver(coordinator.comm, deadline, move || stdio::print(&lines));
         }
         let is_handed_over = outcome == Ok(Some(Stop::HandOver));
         if let Some(file) = report_file.filter(|_| !is_handed_over) {
             let report = report.clone();
-            let written = deliver(lead.comm, deadline, move || report::write(&*report, &file));
+            let written =
+                deliver(coordinator.comm, deadline, move || report::write(&*report, &file));
             outcome = outcome.and_then(|stop| written.map(|later| stop.or(later)));
         }
-        lead.console.erase_bar();
-        let (checkpoint, log) = (lead.checkpoint.take(), &mut *lead.log);
+        coordinator.console.erase_bar();
+        let (checkpoint, log) = (coordinator.checkpoint.take(), &mut *coordinator.log);
         let (wall_s, metrics) = (report.wall_s, &report.metrics);
         let exit = Ending { checkpoint, log, hellos, deadline, wall_s, metrics }
-            .record(lead.comm, outcome);
+            .record(coordinator.comm, outcome);
         if let Some(Err(warning)) = history.map(|history| history.record(profile)) {
-            stdio::warning(&warning);
+            stdio::warning(&warning.to_string());
         }
         // This is last, since it may take a second, and after a signal `mpirun` leaves little more.
         let Some((file, timeline)) = trace_file.zip(timeline).filter(|_| !is_handed_over) else {
             return exit;
         };
-        match deliver(lead.comm, deadline, move || perfetto::write(&timeline, &report, &file)) {
+        match deliver(coordinator.comm, deadline, move || {
+            perfetto::write(&timeline, &report, &file)
+        }) {
             Ok(None) => {}
             Ok(Some(stop)) => {
                 stdio::warning(&format!("the trace was cut short by {}", stop.cause()));
@@ -109,25 +117,27 @@ impl Closing<'_> {
 
 fn fill_report(
     report: &mut Report,
-    lead: &Lead<'_, '_>,
+    coordinator: &Coordinator<'_, '_>,
     outcome: &Outcome,
     options: &RunOptions,
     compute_s: f64,
 ) {
-    let rounds = lead.round.head.number;
-    let devices = lead.records.iter().enumerate().map(|(id, record)| {
+    let rounds = coordinator.round.header.number;
+    let devices = coordinator.records.iter().enumerate().map(|(id, record)| {
         DeviceReport::new(
-            lead.cluster,
+            coordinator.cluster,
             id,
             &record.totals,
-            (rounds, lead.busy_s(id)),
-            lead.failures.of(id),
+            rounds,
+            coordinator.busy_s(id),
+            coordinator.failures.of(id),
         )
     });
     report.set_devices(devices.collect(), rounds, compute_s);
     (report.state, report.cause) = (state_of(outcome), ending::status_of(outcome).cause);
-    report.resumed_share = lead.resumed_rounds / f64::from(rounds);
-    let restarts: Vec<u32> = lead.records.iter().map(|record| record.totals.restarts).collect();
-    let lost_s = lead.records.iter().map(|record| record.totals.lost_s).sum();
+    report.resumed_share = coordinator.resumed_rounds / f64::from(rounds);
+    let restarts: Vec<u32> =
+        coordinator.records.iter().map(|record| record.totals.restarts).collect();
+    let lost_s = coordinator.records.iter().map(|record| record.totals.lost_s).sum();
     report.metrics = Metrics::new(report.state, &restarts, options.max_restarts, lost_s);
 }

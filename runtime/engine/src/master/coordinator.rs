@@ -9,19 +9,18 @@ use serde_json::json;
 
 use super::ending::{Deadline, Outcome, Stop};
 use super::failures::Failures;
-use super::memory::Alarms;
-use super::pace::Pacer;
+use super::memory::{Alarms, Response};
+use super::pace::{Pacer, RoundState};
 use super::plan::{self, SAVE_BYTES_PER_S};
-use crate::checkpoint::generation::{Checkpoint, Work, part_of_job};
+use crate::checkpoint::generation::{Checkpoint, JobWork, part_of_job};
 use crate::cluster::placement::Cluster;
-use crate::comm::link::Comm;
 use crate::job::options::RunOptions;
 use crate::job::parts::Parts;
 use crate::job::round::Round;
 use crate::os::clock::Clock;
 use crate::os::halt::{Halt, into_error};
-use crate::protocol::{Down, Totals, Up};
-use crate::rank::devices::Crew;
+use crate::protocol::{Alarm, Comm, Down, Totals, Up};
+use crate::rank::devices::LocalDevices;
 use crate::rank::reduce::{self, Sum};
 use crate::rank::steps;
 use crate::records::console::Console;
@@ -52,9 +51,20 @@ pub(crate) struct Record {
     is_retired: bool,
 }
 
-pub(crate) struct Lead<'a, 'b> {
+/// What a [`Coordinator`] works with.
+pub(crate) struct Setup<'a, 'b> {
     pub(crate) comm: &'a mut Comm,
-    pub(crate) crew: &'a mut Crew<'b>,
+    pub(crate) local: &'a mut LocalDevices<'b>,
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) schedule: Schedule,
+    pub(crate) options: &'a RunOptions,
+    pub(crate) log: &'a mut EventLog,
+    pub(crate) console: &'a mut Console,
+}
+
+pub(crate) struct Coordinator<'a, 'b> {
+    pub(crate) comm: &'a mut Comm,
+    pub(crate) local: &'a mut LocalDevices<'b>,
     pub(crate) cluster: &'a Cluster,
     options: &'a RunOptions,
     pub(crate) master: Master,
@@ -88,18 +98,14 @@ pub(crate) struct Lead<'a, 'b> {
     done: f64,
 }
 
-impl<'a, 'b> Lead<'a, 'b> {
-    pub(crate) fn new(
-        (comm, crew): (&'a mut Comm, &'a mut Crew<'b>),
-        (cluster, schedule, work): (&'a Cluster, Schedule, Work<'_>),
-        options: &'a RunOptions,
-        (log, console): (&'a mut EventLog, &'a mut Console),
-    ) -> Self {
+impl<'a, 'b> Coordinator<'a, 'b> {
+    pub(crate) fn new(setup: Setup<'a, 'b>, work: JobWork<'_>) -> Self {
+        let Setup { comm, local, cluster, schedule, options, log, console } = setup;
         let devices = cluster.devices.len();
         Self {
             has_reported: vec![false; comm.size()],
             comm,
-            crew,
+            local,
             cluster,
             options,
             master: Master::new(schedule, devices, work.layout.work()),
@@ -143,15 +149,16 @@ impl<'a, 'b> Lead<'a, 'b> {
     /// Goes on from where the checkpoint is, and has the ranks save there.
     pub(crate) fn adopt(&mut self, mut checkpoint: Checkpoint) -> Result<(), Halt> {
         checkpoint.warnings.drain(..).for_each(|warning| self.console.warn(&warning));
-        if let Some(round) = checkpoint.round.clone().filter(|round| round.head != self.round.head)
+        if let Some(round) =
+            checkpoint.round.clone().filter(|round| round.header != self.round.header)
         {
             self.round = round;
             self.announce_round()?;
         }
-        let (number, share) = (self.round.head.number, checkpoint.inherited_share);
+        let (number, share) = (self.round.header.number, checkpoint.inherited_share);
         self.resumed_rounds = f64::from(number - 1) + share;
         if self.resumed_rounds > 0.0 {
-            let round = if self.round.head.is_last && number == 1 {
+            let round = if self.round.header.is_last && number == 1 {
                 String::new()
             } else {
                 format!(" of round {number}")
@@ -164,8 +171,8 @@ impl<'a, 'b> Lead<'a, 'b> {
         let fields = json!({"generation": checkpoint.generation(), "resumed_share": checkpoint.saved(), "round": number});
         self.log.record("generation_started", fields);
         // A gradient is twice the size of its model, and worth less than one step.
-        if self.crew.store().is_none() {
-            self.comm.send_to_all(|| Down::SaveTo(checkpoint.destination()));
+        if self.local.store().is_none() {
+            self.comm.send_to_all(|| Down::SaveTo(checkpoint.save_location()));
         }
         self.checkpoint = Some(checkpoint);
         self.started = Instant::now();
@@ -184,9 +191,10 @@ impl<'a, 'b> Lead<'a, 'b> {
 
     /// Gives every rank the current round. The workers start with the first.
     pub(super) fn announce_round(&mut self) -> Result<(), Halt> {
-        let head = &self.round.head;
-        (1..self.comm.size()).for_each(|rank| self.comm.send_down(rank, Down::Round(head.clone())));
-        steps::begin_round(self.comm, self.crew, head.clone(), Some(&self.round.state))
+        let header = &self.round.header;
+        (1..self.comm.size())
+            .for_each(|rank| self.comm.send_down(rank, Down::Round(header.clone())));
+        steps::begin_round(self.comm, self.local, header.clone(), Some(&self.round.state))
     }
 
     /// Runs the round until it is done, or must stop, or cannot be done.
@@ -208,11 +216,11 @@ impl<'a, 'b> Lead<'a, 'b> {
             record.earlier_busy_s += self.master.status(device).busy_s;
             record.earlier_units += self.master.status(device).computed;
         }
-        let number = self.round.head.number;
+        let number = self.round.header.number;
         self.master.start_round(self.now_s(), number, &inherited);
         loop {
             self.show_progress(part_of_job(number, self.master.done(), self.rounds));
-            self.crew.note_progress(self.master.done());
+            self.local.note_progress(self.master.done());
             if let Some(fault) = &self.fault {
                 return Err(fault.clone());
             }
@@ -226,7 +234,7 @@ impl<'a, 'b> Lead<'a, 'b> {
             if let Some(verdict) = self.master.fatal_failure() {
                 return Err(self.failures.explain(
                     verdict,
-                    &self.crew.layout(),
+                    &self.local.layout(),
                     self.master.done() > 0.0,
                 ));
             }
@@ -237,10 +245,10 @@ impl<'a, 'b> Lead<'a, 'b> {
                 self.comm
                     .send_down(self.cluster.devices[device].rank, Down::Agent(device, message));
             }
-            self.tend_state(self.save_interval_s());
-            self.heed_removal();
+            self.poll_state_save(self.save_interval_s());
+            self.notice_removal();
             if self.options.attempt.as_ref().is_some_and(|attempt| attempt.is_paced) {
-                self.publish_pace(self.now_s(), self.rounds);
+                self.publish_pace();
             }
             self.turn().map_err(into_error)?;
         }
@@ -248,10 +256,10 @@ impl<'a, 'b> Lead<'a, 'b> {
 
     /// Notes for the timeline that the master goes on to `activity`.
     pub(super) fn enter(&mut self, activity: Activity) {
-        self.timeline.iter_mut().for_each(|it| it.enter(activity, self.round.head.number));
+        self.timeline.iter_mut().for_each(|it| it.enter(activity, self.round.header.number));
         match activity {
-            Activity::Reduce => self.crew.trace(Recorder::begin_reduce),
-            Activity::Step => self.crew.trace(Recorder::end_reduce),
+            Activity::Reduce => self.local.trace(Recorder::begin_reduce),
+            Activity::Step => self.local.trace(Recorder::end_reduce),
             _ => {}
         }
     }
@@ -266,7 +274,7 @@ impl<'a, 'b> Lead<'a, 'b> {
     }
 
     /// Tells whether the checkpoint folder has been removed since the last call.
-    pub(super) fn heed_removal(&mut self) -> bool {
+    pub(super) fn notice_removal(&mut self) -> bool {
         let Some(warning) = self.checkpoint.as_mut().and_then(Checkpoint::notice_removal) else {
             return false;
         };
@@ -308,7 +316,7 @@ impl<'a, 'b> Lead<'a, 'b> {
         // The estimate of the save is cautious: most disks are several times faster.
         let is_worth_it = self.saving_s >= LONG_REDUCE_S && unsaved_s > self.saving_s / 4.0;
         let is_late = deadline.left_s() < 3.0 * self.saving_s + LONG_REDUCE_S;
-        if self.checkpoint.is_some() && self.crew.store().is_none() && (is_worth_it || is_late) {
+        if self.checkpoint.is_some() && self.local.store().is_none() && (is_worth_it || is_late) {
             self.end_work(|| Down::SaveAndDismiss, true)
         } else {
             self.end_work(|| Down::Dismiss, false)
@@ -316,7 +324,7 @@ impl<'a, 'b> Lead<'a, 'b> {
     }
 
     fn end_work(&mut self, order: impl Fn() -> Down, is_saved: bool) -> Result<(), Halt> {
-        self.heed_removal();
+        self.notice_removal();
         for rank in (0..self.comm.size()).filter(|rank| !self.has_reported[*rank]) {
             self.comm.send_down(rank, order());
         }
@@ -324,7 +332,7 @@ impl<'a, 'b> Lead<'a, 'b> {
         loop {
             let is_awaited = |rank: &usize| !self.has_reported[*rank] && !self.comm.is_gone(*rank);
             let awaited = (0..self.comm.size()).find(is_awaited);
-            let is_saving_state = is_saved && self.tend_state(0.0);
+            let is_saving_state = is_saved && self.poll_state_save(0.0);
             let Some(rank) = awaited.or(is_saving_state.then_some(0)) else { return outcome };
             // A library call can leave no rank behind.
             if self.comm.has_heartbeats() && clock.now_s() > self.save_timeout_s() {
@@ -341,20 +349,20 @@ impl<'a, 'b> Lead<'a, 'b> {
     }
 
     /// Takes the `outcome` of the master's own save of the whole round.
-    pub(super) fn note_result_save(&mut self, outcome: Result<(), String>) {
+    pub(super) fn note_result_save(&mut self, outcome: Result<(), Error>) {
         if outcome.is_ok() {
             self.checkpoint.iter_mut().for_each(Checkpoint::set_all_saved);
         }
-        self.log_save(outcome.map(|()| json!({"round": self.round.head.number, "share": 1.0})));
+        self.log_save(outcome.map(|()| json!({"round": self.round.header.number, "share": 1.0})));
     }
 
-    fn log_save(&mut self, outcome: Result<serde_json::Value, String>) {
+    fn log_save(&mut self, outcome: Result<serde_json::Value, Error>) {
         match outcome {
             Ok(fields) => self.log.record("checkpoint_saved", fields),
             Err(cause) => {
                 let text = format!("the job keeps its last good checkpoint: {cause}");
                 self.failures.warn(self.console, &text);
-                self.log.record("checkpoint_failed", json!({"cause": cause}));
+                self.log.record("checkpoint_failed", json!({"cause": cause.to_string()}));
             }
         }
     }
@@ -364,22 +372,24 @@ impl<'a, 'b> Lead<'a, 'b> {
     pub(crate) fn collect(&mut self, may_borrow: bool) -> Result<Sum, Halt> {
         let inherited =
             match self.checkpoint.as_mut().filter(|checkpoint| checkpoint.inherited_share > 0.0) {
-                Some(checkpoint) => self.comm.attend(|| checkpoint.take_sums(), |_| Ok(()))??,
+                Some(checkpoint) => {
+                    self.comm.keep_alive_during(|| checkpoint.take_sums(), |_| Ok(()))??
+                }
                 None => None,
             };
         let complete = self.records.iter().find_map(|record| record.totals.complete.as_ref());
-        reduce::collect(self.comm, self.crew, complete.filter(|_| may_borrow), inherited)
+        reduce::collect(self.comm, self.local, complete.filter(|_| may_borrow), inherited)
     }
 
     /// The same in a job with a store.
     pub(super) fn collect_parts(&mut self) -> Result<Parts, Halt> {
         let committed: Vec<_> = self.records.iter().flat_map(|record| &record.committed).collect();
-        reduce::collect_parts(self.comm, self.crew, &committed)
+        reduce::collect_parts(self.comm, self.local, &committed)
     }
 
     /// Waits for a write of the round's state that is in flight.
     pub(super) fn await_state(&mut self) -> Result<(), Halt> {
-        while self.tend_state(f64::MAX) {
+        while self.poll_state_save(f64::MAX) {
             self.turn()?;
         }
         Ok(())
@@ -393,7 +403,7 @@ impl<'a, 'b> Lead<'a, 'b> {
     /// The rounds' worth of work that `device` has computed in that time.
     pub(crate) fn computed_rounds(&self, device: DeviceId) -> f64 {
         let units = self.records[device].earlier_units + self.master.status(device).computed;
-        units / self.crew.layout().units() as f64
+        units / self.local.layout().units() as f64
     }
 
     /// When the first worker could begin to compute.
@@ -416,11 +426,11 @@ impl<'a, 'b> Lead<'a, 'b> {
     }
 
     /// Tells whether a write of the round's state is in flight.
-    pub(super) fn tend_state(&mut self, interval_s: f64) -> bool {
+    pub(super) fn poll_state_save(&mut self, interval_s: f64) -> bool {
         let Some(checkpoint) = &mut self.checkpoint else {
             return false;
         };
-        let outcome = checkpoint.tend_state(interval_s);
+        let outcome = checkpoint.poll_state_save(interval_s);
         let (has_ended, is_saving) = (outcome.is_some(), checkpoint.is_saving_state());
         self.timeline.iter_mut().for_each(|timeline| timeline.watch_save(has_ended, is_saving));
         if let Some(outcome) = outcome {
@@ -431,10 +441,10 @@ impl<'a, 'b> Lead<'a, 'b> {
 
     /// Lets this rank's own devices work, sleeps, and takes in what the ranks have sent.
     fn turn(&mut self) -> Result<(), Halt> {
-        let packet = self.crew.step(self.comm);
+        let packet = self.local.step(self.comm);
         assert!(packet.is_none(), "the master sent itself {packet:?}");
         self.comm.pump()?;
-        self.crew.sleep(self.comm);
+        self.local.sleep(self.comm);
         let outcome = self.comm.pump();
         while let Some((rank, packet)) = self.comm.take_up() {
             match packet {
@@ -446,7 +456,7 @@ impl<'a, 'b> Lead<'a, 'b> {
                     self.failures.record(self.console, device, failure, evidence)
                 }
                 Up::Saved(device, round, outcome) => self.note_save(device, round, outcome),
-                Up::Memory(device, alarm) => self.heed_alarm(device, alarm, self.left_s()),
+                Up::Memory(device, alarm) => self.handle_alarm(device, alarm),
                 Up::Committed(device, address) => self.records[device].committed = Some(address),
                 Up::Signalled(name) => self.signal = Some(name),
                 Up::InputChanged(change) => self.defer(change),
@@ -465,6 +475,35 @@ impl<'a, 'b> Lead<'a, 'b> {
             }
         }
         outcome
+    }
+
+    fn handle_alarm(&mut self, device: DeviceId, alarm: Alarm) {
+        let (left_s, has_checkpoint) = (self.left_s(), self.checkpoint.is_some());
+        let Some(Response { fields, warning }) =
+            self.alarms.respond(device, alarm, left_s, has_checkpoint)
+        else {
+            return;
+        };
+        let placed = &self.cluster.devices[device];
+        self.log.record_for(placed.rank, self.cluster.host_name(placed), "memory_low", fields);
+        warning
+            .inspect(|text| self.console.warn(&format!("{} {text}", self.failures.name(device))));
+    }
+
+    fn publish_pace(&mut self) {
+        let job = RoundState {
+            cluster: self.cluster,
+            master: &self.master,
+            layout: self.local.layout(),
+            round: self.round.header.number,
+            rounds: self.rounds,
+            is_retired: &|device| self.records[device].is_retired,
+        };
+        let now_s = self.now_s();
+        if let Some((checkpoint, pace)) = self.checkpoint.as_ref().zip(self.pacer.poll(now_s, &job))
+        {
+            checkpoint.set_pace(pace);
+        }
     }
 
     fn note_readiness(&mut self, device: DeviceId, readiness: Readiness) {
@@ -491,11 +530,11 @@ impl<'a, 'b> Lead<'a, 'b> {
         }
     }
 
-    fn note_save(&mut self, device: DeviceId, round: u32, outcome: Result<f64, String>) {
+    fn note_save(&mut self, device: DeviceId, round: u32, outcome: Result<f64, Error>) {
         let was_failing =
             std::mem::replace(&mut self.records[device].is_save_failing, outcome.is_err());
         match outcome {
-            Ok(_) if round != self.round.head.number => {}
+            Ok(_) if round != self.round.header.number => {}
             Ok(share) => {
                 self.saved += share - std::mem::replace(&mut self.records[device].saved, share);
                 let saved = self.saved;
@@ -509,7 +548,10 @@ impl<'a, 'b> Lead<'a, 'b> {
                     );
                     self.failures.warn(self.console, &text);
                 }
-                self.log.record("checkpoint_failed", json!({"device": device, "cause": cause}));
+                self.log.record(
+                    "checkpoint_failed",
+                    json!({"device": device, "cause": cause.to_string()}),
+                );
             }
         }
     }

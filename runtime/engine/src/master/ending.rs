@@ -13,12 +13,11 @@ use crate::cluster::batch::walltime::Walltime;
 use crate::cluster::hello::Hello;
 use crate::comm::backoff::SLEEP_MAX;
 use crate::comm::launcher;
-use crate::comm::leave::status_after_loss;
-use crate::comm::link::Comm;
-use crate::job::attempt::Attempt;
+use crate::job::attempt::{Attempt, status_after_loss};
 use crate::job::options::RunOptions;
 use crate::os::halt::Halt;
 use crate::os::stdio;
+use crate::protocol::Comm;
 use crate::records::events::EventLog;
 use crate::records::metrics::Metrics;
 

@@ -4,9 +4,8 @@ use std::mem::Discriminant;
 
 use hetrun_core::memory_guard::Remedy;
 use hetrun_core::{DeviceId, Layout};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::coordinator::Lead;
 use super::ending::Stop;
 use super::plan;
 use crate::cluster::hello::Hello;
@@ -41,9 +40,23 @@ pub(super) struct Alarms {
     pub(super) stop: Option<Stop>,
 }
 
-impl Lead<'_, '_> {
-    /// Logs the alarm, and stops the job if only more memory will help. It has `left_s` to go.
-    pub(super) fn heed_alarm(&mut self, device: DeviceId, alarm: Alarm, left_s: f64) {
+/// What the master says of an alarm.
+pub(super) struct Response {
+    /// Those of the event `memory_low`.
+    pub(super) fields: Value,
+    /// What follows the device's name in a warning, unless the user has been told of the like.
+    pub(super) warning: Option<String>,
+}
+
+impl Alarms {
+    /// Asks for a stop if only more memory will help. The job has `left_s` to go.
+    pub(super) fn respond(
+        &mut self,
+        device: DeviceId,
+        alarm: Alarm,
+        left_s: f64,
+        has_checkpoint: bool,
+    ) -> Option<Response> {
         let Alarm { remedy, reading, is_machine } = alarm;
         let (detail, what) = match remedy {
             Remedy::Shrink(units) => (
@@ -63,12 +76,12 @@ impl Lead<'_, '_> {
                 format!("it keeps only {} of layers in memory", format::bytes(bytes as f64)),
             ),
             Remedy::AskForMore(shortage) => {
-                let Some(bytes) = shortage.needed_bytes(left_s) else { return };
+                let bytes = shortage.needed_bytes(left_s)?;
                 let needs =
                     format!("the job needs about {} on each node", format::bytes(bytes as f64));
-                let can_stop = self.checkpoint.is_some() && !is_machine;
+                let can_stop = has_checkpoint && !is_machine;
                 if can_stop {
-                    self.alarms.stop.get_or_insert(Stop::Memory(bytes));
+                    self.stop.get_or_insert(Stop::Memory(bytes));
                 }
                 let action = if can_stop { "stop" } else { "none" };
                 (json!({"action": action, "needs_memory_bytes": bytes}), needs)
@@ -79,14 +92,12 @@ impl Lead<'_, '_> {
         fields["limit_bytes"] = (reading.limit_bytes as u64).into();
         fields["used_bytes"] = (reading.used_bytes as u64).into();
         fields["worker_bytes"] = (reading.worker_bytes as u64).into();
-        let placed = &self.cluster.devices[device];
-        self.log.record_for(placed.rank, self.cluster.host_name(placed), "memory_low", fields);
         // Chunks also shrink for a moment when a worker has just taken the memory that it will keep.
         let kind = std::mem::discriminant(&remedy);
-        if !matches!(remedy, Remedy::Shrink(_)) && !self.alarms.shown.contains(&kind) {
-            self.alarms.shown.push(kind);
-            let (name, limit) = (self.failures.name(device), format::bytes(reading.limit_bytes));
-            self.console.warn(&format!("{name} is near the memory limit of {limit}: {what}"));
-        }
+        let is_news = !matches!(remedy, Remedy::Shrink(_)) && !self.shown.contains(&kind);
+        self.shown.extend(is_news.then_some(kind));
+        let limit = format::bytes(reading.limit_bytes);
+        let warning = is_news.then(|| format!("is near the memory limit of {limit}: {what}"));
+        Some(Response { fields, warning })
     }
 }

@@ -1,8 +1,9 @@
 //! Tells `hetrun launch` how the job is doing, so that it can choose its hosts.
 
 use hetrun_core::scaling::JobProgress;
+use hetrun_core::{DeviceId, Layout, Master};
 
-use super::coordinator::Lead;
+use crate::cluster::placement::Cluster;
 
 /// No beat of the lease carries a pace that is older than this.
 const INTERVAL_S: f64 = 0.1;
@@ -17,35 +18,44 @@ pub(super) struct Pacer {
     rates: Vec<f64>,
 }
 
-impl Lead<'_, '_> {
-    /// For a job of so many `rounds`, which has computed for `now_s`.
-    pub(super) fn publish_pace(&mut self, now_s: f64, rounds: u32) {
-        if now_s < self.pacer.next_s {
-            return;
+impl Pacer {
+    /// The job's pace after `now_s`, if it is time for one.
+    pub(super) fn poll(&mut self, now_s: f64, job: &RoundState<'_>) -> Option<JobProgress> {
+        if now_s < self.next_s {
+            return None;
         }
-        let layout = self.crew.layout();
-        self.pacer.rates.resize(self.records.len(), 0.0);
-        self.pacer.next_s = now_s + INTERVAL_S;
+        let RoundState { cluster, master, layout, round, rounds, is_retired } = *job;
+        self.rates.resize(cluster.devices.len(), 0.0);
+        self.next_s = now_s + INTERVAL_S;
         let mut rates: Vec<_> =
-            self.cluster.hosts.iter().map(|host| (host.node.host.clone(), 0.0)).collect();
-        for (device, placed) in self.cluster.devices.iter().enumerate() {
-            let status = self.master.status(device);
-            if self.is_retired(device) || status.overdue_s > OVERDUE_S {
-                self.pacer.rates[device] = 0.0;
+            cluster.hosts.iter().map(|host| (host.node.host.clone(), 0.0)).collect();
+        for (device, placed) in cluster.devices.iter().enumerate() {
+            let status = master.status(device);
+            if is_retired(device) || status.overdue_s > OVERDUE_S {
+                self.rates[device] = 0.0;
             } else if let Some(rate) = status.rate {
-                self.pacer.rates[device] = rate / layout.units() as f64;
+                self.rates[device] = rate / layout.units() as f64;
             }
-            rates[placed.host].1 += self.pacer.rates[device];
+            rates[placed.host].1 += self.rates[device];
         }
-        let number = self.round.head.number;
-        let pace = JobProgress {
+        Some(JobProgress {
             items: layout.shape.items as f64,
             outputs: layout.shape.outputs as f64,
-            rounds: rounds.max(number).into(),
-            rounds_done: f64::from(number - 1) + self.master.done(),
+            rounds: rounds.max(round).into(),
+            rounds_done: f64::from(round - 1) + master.done(),
             time_s: now_s,
             rates,
-        };
-        self.checkpoint.iter().for_each(|checkpoint| checkpoint.set_pace(pace.clone()));
+        })
     }
+}
+
+/// Where a job stands.
+pub(super) struct RoundState<'a> {
+    pub(super) cluster: &'a Cluster,
+    pub(super) master: &'a Master,
+    pub(super) layout: Layout,
+    pub(super) round: u32,
+    /// How many rounds are expected.
+    pub(super) rounds: u32,
+    pub(super) is_retired: &'a dyn Fn(DeviceId) -> bool,
 }

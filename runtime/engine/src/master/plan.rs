@@ -146,8 +146,8 @@ fn check_memory(
             needed = needed * on_host.len() as u128 / cluster.devices.len() as u128;
         }
         // The master's result needs its own memory while the workers still have theirs.
-        let is_apart =
-            !job.first_round.head.is_last || (is_resumed && layout.partition != Partition::Output);
+        let is_apart = !job.first_round.header.is_last
+            || (is_resumed && layout.partition != Partition::Output);
         if is_apart && on_host[0].host == 0 {
             needed += outputs as u128 * size_of::<f64>() as u128;
         }

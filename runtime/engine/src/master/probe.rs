@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use hetrun_core::{Error, Layout, Schedule};
 
-use super::coordinator::Lead;
+use super::coordinator::{Coordinator, Setup};
 use super::ending::{Deadline, Stop};
 use super::profile::Moments;
-use super::setup;
-use crate::checkpoint::generation::Work;
+use super::setup::{self, JobPlan};
+use crate::checkpoint::generation::JobWork;
 use crate::cluster::placement::Cluster;
 use crate::job::description::Job;
 use crate::job::options::RunOptions;
@@ -35,37 +35,54 @@ const PATIENCE_S: f64 = 60.0;
 /// Computes the first round of `job` for a moment. `options` must name no file to write.
 pub fn run(
     Rank { comm, hellos, started, .. }: &mut Rank,
-    (job, store, subject): (&mut Job, Option<Arc<Store>>, Subject),
-    (cluster, layout): (&Cluster, Layout),
+    job: &mut Job,
+    store: Option<Arc<Store>>,
+    subject: Subject,
+    cluster: &Cluster,
+    layout: Layout,
     options: &RunOptions,
 ) -> Result<Profile, Halt> {
     let offer = job.input.offer()?;
-    let (mut crew, footprints) =
-        setup::assign((comm, hellos), job, (cluster, layout, offer), store.as_deref(), options)?;
+    let (mut local, footprints) = setup::assign(
+        comm,
+        hellos,
+        job,
+        JobPlan { cluster, layout, offer },
+        store.as_deref(),
+        options,
+    )?;
     let first_round = Arc::new(job.first_round.clone());
     let work =
-        Work { layout, first_round: &first_round, rounds: job.rounds, store: store.as_ref() };
+        JobWork { layout, first_round: &first_round, rounds: job.rounds, store: store.as_ref() };
     let (mut log, mut console) = (EventLog::open(None)?, Console::new(options, 0.0));
-    let view = (&mut log, &mut console);
-    let mut lead = Lead::new((comm, &mut crew), (cluster, Schedule::Dynamic, work), options, view);
-    lead.footprints = footprints;
-    lead.announce_round()?;
-    let reduced = repeat(&mut lead, job, &Deadline::new(options, *started, 0.0));
+    let setup = Setup {
+        comm,
+        local: &mut local,
+        cluster,
+        schedule: Schedule::Dynamic,
+        options,
+        log: &mut log,
+        console: &mut console,
+    };
+    let mut coordinator = Coordinator::new(setup, work);
+    coordinator.footprints = footprints;
+    coordinator.announce_round()?;
+    let reduced = repeat(&mut coordinator, job, &Deadline::new(options, *started, 0.0));
     // As for a failed job, so that no chunk is waited for.
-    let dismissed = lead.dismiss(&Err(Error::failure("the probe is over")));
+    let dismissed = coordinator.dismiss(&Err(Error::failure("the probe is over")));
     let moments = Moments { started: *started, reduced: reduced? };
     dismissed?;
-    let mut profile = Profile::measure(subject, &lead, moments, &Ok(Some(Stop::Pause)));
+    let mut profile = Profile::measure(subject, &coordinator, moments, &Ok(Some(Stop::Pause)));
     // The optimiser has taken no step.
     let untouched_bytes = store.as_deref().map_or(0, Store::untouched_bytes);
     profile.peak_memory_bytes =
-        Some(lead.footprints.peak_bytes(|rank| &hellos[rank].host) + untouched_bytes);
+        Some(coordinator.footprints.peak_bytes(|rank| &hellos[rank].host) + untouched_bytes);
     Ok(profile)
 }
 
 /// Tells when the last reduce was over, unless the probe ended within a round.
 fn repeat(
-    lead: &mut Lead<'_, '_>,
+    coordinator: &mut Coordinator<'_, '_>,
     job: &Job,
     deadline: &Deadline,
 ) -> Result<Option<Instant>, Halt> {
@@ -73,26 +90,31 @@ fn repeat(
     // Part of a model's pass shows neither its rate nor its memory, since its layers differ.
     let pass = job.shape.pass_items as f64 / job.shape.items as f64;
     let rounds = if job.shape.pass_items > 1 { 0.999 * pass } else { 0.0 };
-    let is_enough = |lead: &Lead<'_, '_>| {
-        let is_timed = |id| lead.busy_s(id) >= busy_s && lead.computed_rounds(id) > rounds;
-        (0..lead.records.len()).all(|id| is_timed(id) || lead.is_retired(id))
-            || lead.started.elapsed().as_secs_f64() > PATIENCE_S
+    let is_enough = |coordinator: &Coordinator<'_, '_>| {
+        let is_timed =
+            |id| coordinator.busy_s(id) >= busy_s && coordinator.computed_rounds(id) > rounds;
+        (0..coordinator.records.len()).all(|id| is_timed(id) || coordinator.is_retired(id))
+            || coordinator.started.elapsed().as_secs_f64() > PATIENCE_S
     };
     loop {
-        if lead.run_round_until(deadline, is_enough)?.is_some() {
+        if coordinator.run_round_until(deadline, is_enough)?.is_some() {
             return Ok(None);
         }
-        if lead.round.head.is_last {
-            lead.dismiss(&Ok(None))?;
+        if coordinator.round.header.is_last {
+            coordinator.dismiss(&Ok(None))?;
         }
         match job.store {
-            Some(_) => drop(lead.collect_parts()?),
-            None => drop(lead.collect(lead.round.head.is_last)?),
+            Some(_) => drop(coordinator.collect_parts()?),
+            None => drop(coordinator.collect(coordinator.round.header.is_last)?),
         }
-        let is_long = lead.first_ready().is_none_or(|at| at.elapsed().as_secs_f64() >= REPEAT_S);
-        if is_long || lead.round.head.is_last || lead.round.head.number >= job.rounds {
+        let is_long =
+            coordinator.first_ready().is_none_or(|at| at.elapsed().as_secs_f64() >= REPEAT_S);
+        if is_long
+            || coordinator.round.header.is_last
+            || coordinator.round.header.number >= job.rounds
+        {
             return Ok(Some(Instant::now()));
         }
-        lead.begin_next(Round::clone(&job.first_round))?;
+        coordinator.begin_next(Round::clone(&job.first_round))?;
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use hetrun_core::PriorRate;
 use serde_json::json;
 
-use super::coordinator::Lead;
+use super::coordinator::Coordinator;
 use super::ending::{Outcome, state_of};
 use crate::cluster::batch::environment::batch_job_id;
 use crate::os::clock::unix_time_s;
@@ -29,23 +29,24 @@ pub(crate) struct Moments {
 }
 
 impl Profile {
-    /// Of the run that `lead` has led, up to now. The caller adds the memory.
+    /// Of the run that `coordinator` has led, up to now. The caller adds the memory.
     pub(crate) fn measure(
         subject: Subject,
-        lead: &Lead<'_, '_>,
+        coordinator: &Coordinator<'_, '_>,
         Moments { started, reduced }: Moments,
         outcome: &Outcome,
     ) -> Self {
         let mut devices = Vec::new();
         let (mut computed_rounds, mut rounds_per_s) = (0.0, 0.0);
-        for (id, hardware) in Hardware::list(lead.cluster).into_iter().enumerate() {
-            let (rounds, busy_s) = (lead.computed_rounds(id), lead.busy_s(id));
+        for (id, hardware) in Hardware::list(coordinator.cluster).into_iter().enumerate() {
+            let (rounds, busy_s) = (coordinator.computed_rounds(id), coordinator.busy_s(id));
             let rate = if busy_s > 0.0 { rounds / busy_s } else { 0.0 };
             (computed_rounds, rounds_per_s) = (computed_rounds + rounds, rounds_per_s + rate);
-            let (pairs_per_s, chunks) = (rate * subject.pairs(), lead.records[id].totals.chunks);
+            let (pairs_per_s, chunks) =
+                (rate * subject.pairs(), coordinator.records[id].totals.chunks);
             devices.push(DeviceProfile { hardware, pairs_per_s, busy_s, chunks });
         }
-        let (ready, stride) = (lead.first_ready(), devices.len().div_ceil(DEVICES_MAX));
+        let (ready, stride) = (coordinator.first_ready(), devices.len().div_ceil(DEVICES_MAX));
         let between = |from: Instant, to: Instant| to.duration_since(from).as_secs_f64();
         let waits = ready.zip(reduced).filter(|_| rounds_per_s > 0.0);
         let words = std::env::args_os().take(WORDS_MAX);
@@ -58,16 +59,16 @@ impl Profile {
                 Err(error) => Some(shorten(&error.to_string())),
             },
             subject,
-            schedule: schedule_name(lead.master.schedule()).into(),
-            rounds: lead.round.head.number,
+            schedule: schedule_name(coordinator.master.schedule()).into(),
+            rounds: coordinator.round.header.number,
             computed_rounds,
             wall_s: started.elapsed().as_secs_f64(),
             start_s: ready.map(|ready| between(started, ready)),
             reduce_s: waits.map(|(a, b)| (between(a, b) - computed_rounds / rounds_per_s).max(0.0)),
             finish_s: reduced.filter(|_| *outcome == Ok(None)).map(|at| at.elapsed().as_secs_f64()),
             peak_memory_bytes: None,
-            nodes: lead.cluster.hosts.len(),
-            first_node: FirstNode::of(lead.cluster),
+            nodes: coordinator.cluster.hosts.len(),
+            first_node: FirstNode::of(coordinator.cluster),
             devices: devices.into_iter().step_by(stride).collect(),
             command: words.map(|word| shorten(&word.to_string_lossy())).collect(),
             hetrun_version: env!("CARGO_PKG_VERSION").into(),
@@ -76,7 +77,7 @@ impl Profile {
     }
 }
 
-impl Lead<'_, '_> {
+impl Coordinator<'_, '_> {
     /// Gives the master the rates and chunk sizes of past runs. Call it before the first round.
     pub(crate) fn warm_up(&mut self, history: &mut History, subject: &Subject) {
         let Some(found) = history.take_past() else { return };
@@ -85,7 +86,7 @@ impl Lead<'_, '_> {
         if known.iter().all(Option::is_none) {
             return;
         }
-        let units_per_pair = self.crew.layout().units() as f64 / subject.pairs();
+        let units_per_pair = self.local.layout().units() as f64 / subject.pairs();
         let in_units = known.iter().map(|known| {
             known.map(|k| PriorRate {
                 rate: k.pairs_per_s * units_per_pair,

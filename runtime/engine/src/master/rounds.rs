@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use super::closing::Closing;
-use super::coordinator::Lead;
+use super::coordinator::Coordinator;
 use super::ending::{Deadline, End};
 use super::step::{SAVE_AFTER_S, Step};
 use crate::job::app::PreparedApp;
@@ -22,7 +22,8 @@ use crate::os::halt::into_error;
 use crate::records::report;
 
 pub(super) fn run(
-    (lead, closing): (&mut Lead<'_, '_>, &mut Closing<'_>),
+    coordinator: &mut Coordinator<'_, '_>,
+    closing: &mut Closing<'_>,
     job: &Job,
     mut app: Box<dyn PreparedApp + '_>,
     store: Option<&Store>,
@@ -31,28 +32,31 @@ pub(super) fn run(
     let mut pool = None;
     let mut round_started = Instant::now();
     loop {
-        lead.enter(Activity::Round);
-        if store.is_some() && lead.round.head.is_last {
+        coordinator.enter(Activity::Round);
+        if store.is_some() && coordinator.round.header.is_last {
             // Once the last step has begun to write the result, the store can no longer be saved.
-            lead.tend_state(lead.saving_s);
+            coordinator.poll_state_save(coordinator.saving_s);
         }
-        if let Some(stop) = lead.run_round(deadline)? {
+        if let Some(stop) = coordinator.run_round(deadline)? {
             return Ok(End::Stopped(stop));
         }
-        lead.enter(Activity::Reduce);
-        let (round, layout) = (lead.round.clone(), lead.crew.layout());
-        if round.head.is_last {
-            lead.dismiss_before_reduce(deadline).map_err(into_error)?;
+        coordinator.enter(Activity::Reduce);
+        let (round, layout) = (coordinator.round.clone(), coordinator.local.layout());
+        if round.header.is_last {
+            coordinator.dismiss_before_reduce(deadline).map_err(into_error)?;
         }
         let (stored, parts) = match store {
-            None => (Some(Arc::new(lead.collect(round.head.is_last).map_err(into_error)?)), None),
-            Some(_) => (None, Some(lead.collect_parts().map_err(into_error)?)),
+            None => (
+                Some(Arc::new(coordinator.collect(round.header.is_last).map_err(into_error)?)),
+                None,
+            ),
+            Some(_) => (None, Some(coordinator.collect_parts().map_err(into_error)?)),
         };
-        let compute_s = lead.started.elapsed().as_secs_f64();
-        lead.enter(Activity::Step);
+        let compute_s = coordinator.started.elapsed().as_secs_f64();
+        coordinator.enter(Activity::Step);
         if pool.is_none() {
             let builder =
-                rayon::ThreadPoolBuilder::new().num_threads(lead.cluster.hosts[0].threads());
+                rayon::ThreadPoolBuilder::new().num_threads(coordinator.cluster.hosts[0].threads());
             pool = Some(builder.build().map_err(cannot("start threads"))?);
         }
         let pool = pool.as_ref().expect("it has just been made");
@@ -60,70 +64,72 @@ pub(super) fn run(
         let (sum, item_outputs) = values.unwrap_or_default();
         if let Some(store) = store {
             // The app is about to change what that write reads.
-            lead.await_state().map_err(into_error)?;
+            coordinator.await_state().map_err(into_error)?;
             store.take_change();
         }
-        lead.crew.check_input()?;
+        coordinator.local.check_input()?;
         let are_sound = &AtomicBool::new(false);
         let step = Step { pool, deadline, sums: stored.as_ref(), are_sound, store };
-        let save_after_s = if round.head.is_last { SAVE_AFTER_S } else { lead.save_interval_s() };
-        let stepped = step.attend((lead, closing), save_after_s, || {
+        let save_after_s =
+            if round.header.is_last { SAVE_AFTER_S } else { coordinator.save_interval_s() };
+        let stepped = step.run(coordinator, closing, save_after_s, || {
             let sum = decode(&layout, sum)?;
             are_sound.store(true, Ordering::SeqCst);
             let result = RoundResult {
-                number: round.head.number,
+                number: round.header.number,
                 state: &round.state,
                 sum: &sum,
                 item_outputs,
                 store,
                 parts: parts.as_ref(),
             };
-            let next = app.next_round(result)?.filter(|_| !round.head.is_last);
+            let next = app.next_round(result)?.filter(|_| !round.header.is_last);
             Ok((sum, next))
         });
         // The app may have read its input for the next round's state. After the last round, it may
         // have written a result already.
         let stepped = match stepped {
             Ok((_, None)) => stepped,
-            Err(error) if !are_sound.load(Ordering::SeqCst) && has_saved_sums(lead) => {
-                lead.crew.check_input().and(Err(Error::failure(format!(
+            Err(error) if !are_sound.load(Ordering::SeqCst) && has_saved_sums(coordinator) => {
+                coordinator.local.check_input().and(Err(Error::failure(format!(
                     "{error}; if the same command fails again, remove its checkpoint, which may hold that sum"
                 ))))
             }
-            _ => lead.crew.check_input().and(stepped),
+            _ => coordinator.local.check_input().and(stepped),
         };
-        let (sum, next) = stepped.inspect_err(|error| guard_checkpoint(lead, error, store))?;
-        if next.is_some() || round.head.number > 1 {
-            log_round(lead, std::mem::replace(&mut round_started, Instant::now()));
+        let (sum, next) =
+            stepped.inspect_err(|error| guard_checkpoint(coordinator, error, store))?;
+        if next.is_some() || round.header.number > 1 {
+            log_round(coordinator, std::mem::replace(&mut round_started, Instant::now()));
         }
         match next {
             Some(next) => {
                 job.check_round(&next)?;
-                lead.begin_next(next).map_err(into_error)?;
+                coordinator.begin_next(next).map_err(into_error)?;
             }
             None => {
-                lead.enter(Activity::Finish);
-                lead.show_progress(1.0);
+                coordinator.enter(Activity::Finish);
+                coordinator.show_progress(1.0);
                 // The sums are all here, so a rank that is lost by now is not missed.
-                let _ = lead.dismiss(&Ok(None));
+                let _ = coordinator.dismiss(&Ok(None));
                 return step
-                    .attend((lead, closing), SAVE_AFTER_S, || app.finish(&sum))
+                    .run(coordinator, closing, SAVE_AFTER_S, || app.finish(&sum))
                     .map(|result| End::Done(result, compute_s));
             }
         }
     }
 }
 
-fn has_saved_sums(lead: &Lead<'_, '_>) -> bool {
-    lead.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.saved() > 0.0)
+fn has_saved_sums(coordinator: &Coordinator<'_, '_>) -> bool {
+    coordinator.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.saved() > 0.0)
 }
 
 /// Keeps a state that has diverged, or a store that is half changed, out of the checkpoint.
-fn guard_checkpoint(lead: &mut Lead<'_, '_>, error: &Error, store: Option<&Store>) {
+fn guard_checkpoint(coordinator: &mut Coordinator<'_, '_>, error: &Error, store: Option<&Store>) {
     let has_diverged = error.kind() == ErrorKind::Diverged;
     if has_diverged || store.is_some_and(Store::take_change) {
-        let _ = lead.await_state();
-        lead.checkpoint.iter_mut().for_each(|it| it.pass_over_state(has_diverged));
+        let _ = coordinator.await_state();
+        coordinator.checkpoint.iter_mut().for_each(|it| it.pass_over_state(has_diverged));
     }
 }
 
@@ -147,15 +153,16 @@ pub(crate) fn beyond_bound(output: usize) -> Error {
     Error::failure(format!("output {output} is NaN or beyond the bound that was declared"))
 }
 
-fn log_round(lead: &mut Lead<'_, '_>, started: Instant) {
-    let (duration_s, units) = (started.elapsed().as_secs_f64(), lead.crew.layout().units() as f64);
-    let statuses = (0..lead.records.len()).map(|device| lead.master.status(device));
+fn log_round(coordinator: &mut Coordinator<'_, '_>, started: Instant) {
+    let (duration_s, units) =
+        (started.elapsed().as_secs_f64(), coordinator.local.layout().units() as f64);
+    let statuses = (0..coordinator.records.len()).map(|device| coordinator.master.status(device));
     let parts: Vec<_> = statuses.map(|status| (status.computed / units, status.busy_s)).collect();
     let fields = json!({
-        "round": lead.round.head.number,
+        "round": coordinator.round.header.number,
         "duration_s": duration_s,
         "efficiency": report::efficiency(parts.iter().copied(), duration_s),
         "shares": parts.iter().map(|part| part.0).collect::<Vec<_>>(),
     });
-    lead.log.record("round_finished", fields);
+    coordinator.log.record("round_finished", fields);
 }

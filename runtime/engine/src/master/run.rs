@@ -5,19 +5,19 @@ use std::sync::Arc;
 use hetrun_core::Error;
 
 use super::closing::{Closing, Records};
-use super::coordinator::Lead;
+use super::coordinator::{Coordinator, Setup};
 use super::ending::{self, Deadline};
-use super::setup::{assign, check_paths, claim, introduce, make_store, open_log, prepare};
+use super::setup::{JobPlan, assign, check_paths, claim, introduce, make_store, open_log, prepare};
 use super::{plan, rounds, survey};
 use crate::checkpoint;
-use crate::checkpoint::generation::Work;
+use crate::checkpoint::generation::JobWork;
 use crate::checkpoint::identity::{Axis, Identity};
 use crate::cluster::batch::walltime::Walltime;
 use crate::cluster::placement::Cluster;
-use crate::comm::link::Comm;
 use crate::job::app::AnyApp;
 use crate::job::options::RunOptions;
 use crate::os::halt::Halt;
+use crate::protocol::Comm;
 use crate::rank::session::Rank;
 use crate::records::console::Console;
 use crate::records::history::folder::Folder;
@@ -33,18 +33,18 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     let Rank { comm, hellos, started, .. } = rank;
     options.check()?;
     if options.checkpoint.is_some() {
-        comm.attend(|| Walltime::prepare(options), |_| Ok(()))?;
+        comm.keep_alive_during(|| Walltime::prepare(options), |_| Ok(()))?;
         let deadline = Deadline::new(options, *started, 0.0);
         comm.interrupt_when(Some(Box::new(move |comm| ending::stop_before_work(comm, &deadline))));
     }
-    let (mut job, mut prepared) = prepare((comm, hellos), app, options)?;
+    let (mut job, mut prepared) = prepare(comm, hellos, app, options)?;
     job.objection.take().map_or(Ok(()), Err)?;
     let [report_file, trace_file] = check_paths(options, &job.files)?;
     let mut cluster = Cluster::place(survey::collect_hosts(comm, hellos)?, &options.devices)?;
     if job.needs_one_kind && options.is_reproducible() {
         job = job.parameter("the kind of device", cluster.keep_one_kind());
     }
-    Identity::match_saved_size(&mut job, options.checkpoint.as_deref());
+    checkpoint::match_saved_size(&mut job, options.checkpoint.as_deref());
     job.shape.is_on_disk = plan::needs_disk(&job, options, &cluster);
     let schedule = plan::schedule(options, &cluster)?;
     let examine = || {
@@ -61,7 +61,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
         saved.map(|saved| app.check_saved_round(&saved)).transpose()?;
         Ok::<_, Error>((axis, identity, job.input.offer()?))
     };
-    let (axis, identity, offer) = comm.attend_or_exit(examine, |_| Ok(()))??;
+    let (axis, identity, offer) = comm.keep_alive_or_exit(examine, |_| Ok(()))??;
     let layout = plan::layout(&job, options, &cluster, axis)?;
     if options.partition().is_some_and(|wanted| Axis::from(wanted) != layout.partition.into()) {
         cluster
@@ -77,7 +77,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     let store = make_store(comm, &job, &mut *prepared)?;
     let first_round = Arc::new(job.first_round.clone());
     let work =
-        Work { layout, first_round: &first_round, rounds: job.rounds, store: store.as_ref() };
+        JobWork { layout, first_round: &first_round, rounds: job.rounds, store: store.as_ref() };
     let take_folder = |comm: &mut Comm| claim(comm, &identity, Some(work), options);
     let mut checkpoint = if options.takes_over() { None } else { take_folder(comm)? };
     // From here on, a stop goes through the checkpoint.
@@ -89,22 +89,38 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     idle::notes(&cluster, options).iter().for_each(|note| console.note(note));
     let report = Report::new(app.name(), &identity, &layout, &schedule, &hellos[0]);
 
-    let (mut crew, footprints) =
-        assign((comm, hellos), &mut job, (&cluster, layout, offer), store.as_deref(), options)?;
-    let mut lead =
-        Lead::new((comm, &mut crew), (&cluster, schedule, work), options, (&mut log, &mut console));
-    lead.footprints = footprints;
-    lead.timeline = Timeline::begin(lead.comm, (options, cluster.devices.len()), *started)?;
-    lead.announce_round()?;
-    history.iter_mut().for_each(|history| lead.warm_up(history, &subject));
+    let (mut local, footprints) = assign(
+        comm,
+        hellos,
+        &mut job,
+        JobPlan { cluster: &cluster, layout, offer },
+        store.as_deref(),
+        options,
+    )?;
+    let setup = Setup {
+        comm,
+        local: &mut local,
+        cluster: &cluster,
+        schedule,
+        options,
+        log: &mut log,
+        console: &mut console,
+    };
+    let mut coordinator = Coordinator::new(setup, work);
+    coordinator.footprints = footprints;
+    coordinator.timeline =
+        Timeline::begin(coordinator.comm, options, cluster.devices.len(), *started)?;
+    coordinator.announce_round()?;
+    history.iter_mut().for_each(|history| coordinator.warm_up(history, &subject));
     if options.takes_over() {
-        lead.await_workers()?;
-        checkpoint = take_folder(lead.comm)?;
+        coordinator.await_workers()?;
+        checkpoint = take_folder(coordinator.comm)?;
     }
-    checkpoint.map(|checkpoint| lead.adopt(checkpoint)).transpose()?;
-    let deadline = Deadline::new(options, *started, lead.saving_s);
+    checkpoint.map(|checkpoint| coordinator.adopt(checkpoint)).transpose()?;
+    let deadline = Deadline::new(options, *started, coordinator.saving_s);
     let records = Some(Records { report, report_file, trace_file, subject, history });
     let mut closing = Closing { options, hellos, started: *started, records };
-    let end = rounds::run((&mut lead, &mut closing), &job, prepared, store.as_deref(), &deadline);
-    closing.close(&mut lead, &deadline, end)
+    let end =
+        rounds::run(&mut coordinator, &mut closing, &job, prepared, store.as_deref(), &deadline);
+    closing.close(&mut coordinator, &deadline, end)
 }

@@ -7,23 +7,22 @@ use hetrun_core::{Error, Layout, Partition};
 use serde_json::json;
 
 use super::{bus_errors, memory, survey};
-use crate::checkpoint::generation::{Checkpoint, Work};
+use crate::checkpoint::generation::{Checkpoint, JobWork};
 use crate::checkpoint::identity::Identity;
 use crate::cluster::batch::walltime::Walltime;
 use crate::cluster::hello::Hello;
 use crate::cluster::placement::Cluster;
-use crate::comm::link::Comm;
 use crate::job::app::{AnyApp, PreparedApp};
 use crate::job::description::Job;
-use crate::job::input::Offer;
+use crate::job::input::InputInfo;
 use crate::job::options::RunOptions;
 use crate::job::output_file::OutputFile;
 use crate::job::store::Store;
 use crate::job::watch::Watchlist;
 use crate::os::format;
 use crate::os::halt::Halt;
-use crate::protocol::{Assignment, Down};
-use crate::rank::devices::Crew;
+use crate::protocol::{Assignment, Comm, Down};
+use crate::rank::devices::LocalDevices;
 use crate::rank::steps;
 use crate::records::console::Console;
 use crate::records::events::EventLog;
@@ -31,7 +30,8 @@ use crate::worker::footprint::Footprints;
 
 /// Has the app read its input, while the ranks look at their nodes.
 pub fn prepare<'a>(
-    (comm, hellos): (&mut Comm, &[Hello]),
+    comm: &mut Comm,
+    hellos: &[Hello],
     app: &'a dyn AnyApp,
     options: &RunOptions,
 ) -> Result<(Job, Box<dyn PreparedApp + 'a>), Halt> {
@@ -47,17 +47,25 @@ pub fn prepare<'a>(
         job.input.check_opening(named).map(|()| (job, prepared))
     };
     let survey = |comm: &mut Comm| survey::start_survey(comm, hellos, options.devices.scope());
-    Ok(comm.attend_or_exit(prepare, survey)??)
+    Ok(comm.keep_alive_or_exit(prepare, survey)??)
+}
+
+/// Where a job runs, how it is divided, and how its input reaches the ranks.
+pub(crate) struct JobPlan<'a> {
+    pub(super) cluster: &'a Cluster,
+    pub(super) layout: Layout,
+    pub(super) offer: InputInfo,
 }
 
 /// Gives each rank its devices and the input, which `job` then no longer holds.
 pub(crate) fn assign<'a>(
-    (comm, hellos): (&mut Comm, &[Hello]),
+    comm: &mut Comm,
+    hellos: &[Hello],
     job: &mut Job,
-    (cluster, layout, offer): (&Cluster, Layout, Offer),
+    JobPlan { cluster, layout, offer }: JobPlan<'_>,
     store: Option<&Store>,
     options: &'a RunOptions,
-) -> Result<(Crew<'a>, Footprints), Halt> {
+) -> Result<(LocalDevices<'a>, Footprints), Halt> {
     for (rank, devices) in cluster.by_rank(comm.size()).into_iter().enumerate() {
         let neighbours = memory::neighbours(cluster, hellos, rank, &layout);
         let assignment = Assignment {
@@ -71,8 +79,8 @@ pub(crate) fn assign<'a>(
     }
     let input = std::mem::take(&mut job.input);
     let input_bytes = input.memory_bytes();
-    let crew = steps::start_crew(comm, options, Some(input), store)?;
-    Ok((crew, Footprints::begin(input_bytes)))
+    let local = steps::start_devices(comm, options, Some(input), store)?;
+    Ok((local, Footprints::begin(input_bytes)))
 }
 
 /// The job's store with its first values, if it has one.
@@ -84,7 +92,7 @@ pub fn make_store(
     let Some(size) = job.store else { return Ok(None) };
     let store = Store::new(size, job.shape.is_on_disk)?;
     let fill = move || app.fill_store(&store).map(|()| Some(Arc::new(store)));
-    Ok(comm.attend_or_exit(fill, |_| Ok(()))??)
+    Ok(comm.keep_alive_or_exit(fill, |_| Ok(()))??)
 }
 
 /// Refuses a report, a trace or an event log that cannot be written, or that would harm another
@@ -114,7 +122,7 @@ pub fn check_paths(
 pub fn claim(
     comm: &mut Comm,
     job: &Identity,
-    work: Option<Work<'_>>,
+    work: Option<JobWork<'_>>,
     options: &RunOptions,
 ) -> Result<Option<Checkpoint>, Halt> {
     let Some(root) = &options.checkpoint else {
@@ -125,7 +133,7 @@ pub fn claim(
         Walltime::prepare(options);
         Checkpoint::claim(root, job, work, options)
     };
-    comm.attend_or_exit(claim, |_| Ok(()))?.map(Some)
+    comm.keep_alive_or_exit(claim, |_| Ok(()))?.map(Some)
 }
 
 pub fn open_log(options: &RunOptions, hellos: &[Hello]) -> Result<EventLog, Error> {

@@ -11,7 +11,7 @@ use hetrun_core::Error;
 use rayon::ThreadPool;
 
 use super::closing::Closing;
-use super::coordinator::Lead;
+use super::coordinator::Coordinator;
 use super::ending::{Deadline, End, Stop, WRITE_PATIENCE_S};
 use crate::comm::backoff::SLEEP_MAX;
 use crate::job::store::Store;
@@ -35,9 +35,10 @@ pub(super) struct Step<'a> {
 impl Step<'_> {
     /// Runs `work` on all the threads that the job has here. The sums are saved if `work` fails, or
     /// takes over `save_after_s`. If the job must stop first, `closing` ends the process.
-    pub(super) fn attend<T: Send>(
+    pub(super) fn run<T: Send>(
         &self,
-        (lead, closing): (&mut Lead<'_, '_>, &mut Closing<'_>),
+        coordinator: &mut Coordinator<'_, '_>,
+        closing: &mut Closing<'_>,
         save_after_s: f64,
         work: impl FnOnce() -> Result<T, Error> + Send,
     ) -> Result<T, Error> {
@@ -59,7 +60,7 @@ impl Step<'_> {
                 if has_succeeded {
                     save.is_needless.store(true, Ordering::SeqCst);
                 } else if asked.as_ref().is_none_or(|(stop, _)| *stop == Stop::Walltime)
-                    && let Some(stop) = self.request(lead)
+                    && let Some(stop) = self.request(coordinator)
                 {
                     asked = Some((stop, asked.map_or_else(Instant::now, |(_, since)| since)));
                 }
@@ -68,18 +69,18 @@ impl Step<'_> {
                     Some(Err(error)) => error.kind() != hetrun_core::ErrorKind::Diverged,
                     None => asked.is_some() || started.elapsed().as_secs_f64() > save_after_s,
                 };
-                save.has_begun &= !lead.heed_removal();
+                save.has_begun &= !coordinator.notice_removal();
                 let sums = self.sums.filter(|_| is_due && self.are_sound.load(Ordering::SeqCst));
-                let is_saving = save.tend(lead, sums);
+                let is_saving = save.poll(coordinator, sums);
                 // A save that is needless only has its temporary file to remove.
                 let patience_s =
-                    if has_succeeded { WRITE_PATIENCE_S } else { lead.save_timeout_s() };
+                    if has_succeeded { WRITE_PATIENCE_S } else { coordinator.save_timeout_s() };
                 let is_awaited = is_saving && ended.elapsed().as_secs_f64() < patience_s;
                 if let Some(result) = result.take_if(|_| !is_awaited) {
                     return result;
                 }
-                if let Err(halt) = lead.comm.pump() {
-                    lead.defer(into_error(halt));
+                if let Err(halt) = coordinator.comm.pump() {
+                    coordinator.defer(into_error(halt));
                 }
                 let Some((stop, since)) = asked.as_ref().filter(|_| !has_succeeded) else {
                     continue;
@@ -87,30 +88,43 @@ impl Step<'_> {
                 let waited_s = since.elapsed().as_secs_f64();
                 // Near the walltime, the job may as well use the time that it has. A training step
                 // ends by itself, and the store cannot be saved before it has.
-                let can_wait =
-                    *stop == Stop::Walltime || (self.store.is_some() && !lead.round.head.is_last);
+                let can_wait = *stop == Stop::Walltime
+                    || (self.store.is_some() && !coordinator.round.header.is_last);
                 let is_time = (self.deadline.is_over() && waited_s > SAVE_AFTER_S)
                     || (!can_wait && waited_s > WRITE_PATIENCE_S);
-                if is_time && (!is_saving || waited_s > lead.save_timeout_s()) {
+                if is_time && (!is_saving || waited_s > coordinator.save_timeout_s()) {
                     drop(save);
-                    self.give_up(lead, closing, stop.clone());
+                    self.give_up(coordinator, closing, stop.clone());
                 }
             }
         })
     }
 
     /// A job that is to take over can wait: this one may yet finish.
-    fn request(&self, lead: &Lead<'_, '_>) -> Option<Stop> {
-        let other = || self.deadline.check(lead.checkpoint.as_ref()).ok()?;
-        lead.comm.signal().map(Stop::Signal).or_else(other).filter(|stop| *stop != Stop::HandOver)
+    fn request(&self, coordinator: &Coordinator<'_, '_>) -> Option<Stop> {
+        let other = || self.deadline.check(coordinator.checkpoint.as_ref()).ok()?;
+        coordinator
+            .comm
+            .signal()
+            .map(Stop::Signal)
+            .or_else(other)
+            .filter(|stop| *stop != Stop::HandOver)
     }
 
-    fn give_up(&self, lead: &mut Lead<'_, '_>, closing: &mut Closing<'_>, stop: Stop) -> ! {
+    fn give_up(
+        &self,
+        coordinator: &mut Coordinator<'_, '_>,
+        closing: &mut Closing<'_>,
+        stop: Stop,
+    ) -> ! {
         if self.store.is_some() {
-            lead.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.pass_over_state(false));
+            coordinator
+                .checkpoint
+                .iter_mut()
+                .for_each(|checkpoint| checkpoint.pass_over_state(false));
         }
-        let outcome = closing.close(lead, self.deadline, Ok(End::Stopped(stop)));
-        lead.comm.exit(outcome)
+        let outcome = closing.close(coordinator, self.deadline, Ok(End::Stopped(stop)));
+        coordinator.comm.exit(outcome)
     }
 }
 
@@ -120,19 +134,22 @@ impl Step<'_> {
 struct Save {
     has_begun: bool,
     is_needless: Arc<AtomicBool>,
-    write: Option<JoinHandle<Result<(), String>>>,
+    write: Option<JoinHandle<Result<(), Error>>>,
 }
 
 impl Save {
     /// Begins to save `sums`, if they are given. Tells whether the save is under way.
-    fn tend(&mut self, lead: &mut Lead<'_, '_>, sums: Option<&Arc<Sum>>) -> bool {
+    fn poll(&mut self, coordinator: &mut Coordinator<'_, '_>, sums: Option<&Arc<Sum>>) -> bool {
         if let Some(sums) = sums.filter(|_| !self.has_begun && self.write.is_none()) {
             // Sums count only beside their round's state.
-            if lead.tend_state(0.0) {
+            if coordinator.poll_state_save(0.0) {
                 return true;
             }
             let (sums, is_needless) = (Arc::clone(sums), Arc::clone(&self.is_needless));
-            let write = lead.checkpoint.as_ref().and_then(|it| it.result_saver(lead.crew.layout()));
+            let write = coordinator
+                .checkpoint
+                .as_ref()
+                .and_then(|it| it.result_saver(coordinator.local.layout()));
             self.write =
                 write.map(|write| thread::spawn(move || write(sums.values(), &is_needless)));
             self.has_begun = true;
@@ -141,7 +158,7 @@ impl Save {
             let outcome = write.join().expect("a panic aborts the job");
             // If the folder has been removed meanwhile, the file has gone with it.
             if self.has_begun && (outcome.is_ok() || !self.is_needless.load(Ordering::SeqCst)) {
-                lead.note_result_save(outcome);
+                coordinator.note_result_save(outcome);
             }
         }
         self.write.is_some()

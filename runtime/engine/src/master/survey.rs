@@ -7,9 +7,8 @@ use crate::cluster::batch::grants::Grants;
 use crate::cluster::hello::Hello;
 use crate::cluster::placement::{Host, join_surveys};
 use crate::cluster::views::{self, View};
-use crate::comm::link::Comm;
 use crate::os::halt::Halt;
-use crate::protocol::{Down, Up};
+use crate::protocol::{Comm, Down, Up};
 use crate::rank::steps;
 
 /// Has every rank look at its node, and does so itself.
@@ -45,7 +44,7 @@ pub fn collect_hosts(comm: &mut Comm, hellos: &[Hello]) -> Result<Vec<Host>, Hal
         comm.gather(|up| if let Up::Survey(survey) = up { Some(survey) } else { None })?;
     let mut hosts = join_surveys(hellos, View::of_children(hellos), surveys);
     if batch_job_id().is_some() {
-        let grants = comm.attend(Grants::find, |_| Ok(()))?;
+        let grants = comm.keep_alive_during(Grants::find, |_| Ok(()))?;
         hosts.iter_mut().for_each(|host| grants.confine(&mut host.node));
     }
     Ok(hosts)

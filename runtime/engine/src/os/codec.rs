@@ -1,5 +1,6 @@
 //! The encoding of messages between processes.
 
+use hetrun_core::Error;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -11,8 +12,8 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
         .expect("packets hold only types that bincode supports")
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     let config = bincode::config::standard().with_limit::<PACKET_BYTES_MAX>();
     let decoded = bincode::serde::decode_from_slice(bytes, config);
-    decoded.map(|(value, _)| value).map_err(|error| error.to_string())
+    decoded.map(|(value, _)| value).map_err(|error| Error::failure(error.to_string()))
 }

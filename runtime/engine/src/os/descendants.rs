@@ -1,6 +1,5 @@
 //! Signals all that a process has started, whatever groups and sessions they have moved to.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal};
@@ -28,23 +27,10 @@ pub fn await_descendants(timeout: Duration) {
 }
 
 fn descendants() -> Vec<Pid> {
-    let mut family = vec![process::getpid()];
-    let mut next = 0;
+    let (mut family, mut next) = (vec![std::process::id()], 0);
     while let Some(parent) = family.get(next) {
-        let tasks = fs::read_dir(format!("/proc/{}/task", parent.as_raw_pid()))
-            .into_iter()
-            .flatten()
-            .flatten();
-        let lists: Vec<String> = tasks
-            .filter_map(|task| fs::read_to_string(task.path().join("children")).ok())
-            .collect();
-        family.extend(
-            lists
-                .iter()
-                .flat_map(|l| l.split_whitespace())
-                .filter_map(|p| Pid::from_raw(p.parse().ok()?)),
-        );
+        family.extend(proc::children(*parent).unwrap_or_default());
         next += 1;
     }
-    family.split_off(1)
+    family[1..].iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())).collect()
 }

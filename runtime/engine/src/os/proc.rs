@@ -51,13 +51,15 @@ pub(crate) fn is_interactive_shell(pid: u32) -> bool {
     ignored.is_some_and(|mask| mask & 1 << (libc::SIGTSTP - 1) != 0)
 }
 
-/// None if the kernel does not list them.
-pub(crate) fn child_count(pid: u32) -> Option<usize> {
-    let count = |thread: std::io::Result<fs::DirEntry>| {
-        let list = fs::read_to_string(thread.ok()?.path().join("children")).ok()?;
-        Some(list.split_whitespace().count())
-    };
-    fs::read_dir(format!("/proc/{pid}/task")).ok()?.map(count).sum()
+/// Those of all its threads. None if the kernel does not list them.
+pub(crate) fn children(pid: u32) -> Option<Vec<u32>> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
+    // A thread may end while the others are read.
+    let lists: Vec<String> =
+        threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
+    (!lists.is_empty()).then(|| {
+        lists.iter().flat_map(|list| list.split_whitespace()).flat_map(str::parse).collect()
+    })
 }
 
 /// This machine's name. `HOSTNAME` will not do: `mpirun` copies it from the first node.

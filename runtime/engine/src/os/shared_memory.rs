@@ -39,12 +39,12 @@ pub(crate) fn large_file(
 
 /// How another process of the same node can find an open file that has no name any more.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Link {
+pub(crate) struct FileLink {
     path: String,
     name: String,
 }
 
-impl Link {
+impl FileLink {
     /// `name` is the one that `file` was made with, which no other has.
     pub(crate) fn to(file: &File, name: &str) -> Self {
         Self {
@@ -69,7 +69,7 @@ pub(crate) fn private_sums(count: usize) -> io::Result<MmapMut> {
 
 /// What a worker shows its agent while it computes.
 #[repr(C)]
-pub(crate) struct Gauges {
+pub(crate) struct WorkerStatus {
     pub(crate) progress: Progress,
     /// Whether the signal that the worker is dying of was sent by another process.
     pub(crate) was_signalled: AtomicBool,
@@ -77,24 +77,24 @@ pub(crate) struct Gauges {
     pub(crate) has_layers: AtomicBool,
 }
 
-/// A mapping of [`Gauges`].
-pub(crate) struct SharedGauges(MmapRaw);
+/// A mapping of [`WorkerStatus`].
+pub(crate) struct SharedStatus(MmapRaw);
 
-impl SharedGauges {
+impl SharedStatus {
     pub(crate) fn create() -> io::Result<(Self, File)> {
-        let file = memory_file("hetrun-gauges", size_of::<Gauges>())?;
+        let file = memory_file("hetrun-status", size_of::<WorkerStatus>())?;
         Ok((Self::map(&file)?, file))
     }
 
     pub(crate) fn map(file: &File) -> io::Result<Self> {
-        memmap2::MmapOptions::new().len(size_of::<Gauges>()).map_raw(file).map(Self)
+        memmap2::MmapOptions::new().len(size_of::<WorkerStatus>()).map_raw(file).map(Self)
     }
 }
 
-impl std::ops::Deref for SharedGauges {
-    type Target = Gauges;
+impl std::ops::Deref for SharedStatus {
+    type Target = WorkerStatus;
 
-    fn deref(&self) -> &Gauges {
+    fn deref(&self) -> &WorkerStatus {
         // SAFETY: the mapping is aligned, large enough and lives as long as `self`. Any bytes
         // that either writes are valid atomics, and both processes reach them through atomic operations only.
         unsafe { &*self.0.as_ptr().cast() }

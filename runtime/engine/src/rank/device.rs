@@ -12,17 +12,16 @@ use hetrun_core::{
 use hetrun_device::DeviceSpec;
 use serde_json::json;
 
-use super::memory::{Moment, Watch};
+use super::memory::{MemoryMonitor, Moment};
 use super::workers::Workers;
-use crate::checkpoint::saver::{Destination, Saver};
-use crate::comm::link::Comm;
+use crate::checkpoint::saver::{SaveLocation, Saver};
 use crate::job::options::RunOptions;
-use crate::job::round::Head;
+use crate::job::round::RoundHeader;
 use crate::job::watch::Watchlist;
 use crate::os::clock::unix_time_s;
 use crate::os::proc::{self, Resident};
-use crate::os::shared_memory::SharedGauges;
-use crate::protocol::{Evidence, Failure, Totals, Up};
+use crate::os::shared_memory::SharedStatus;
+use crate::protocol::{Comm, Evidence, Failure, Totals, Up};
 use crate::records::events::{Emitter, Health};
 use crate::records::trace::recorder::Recorder;
 use crate::worker::death::Death;
@@ -40,13 +39,13 @@ const DOWNLOAD_BYTES_PER_S: f64 = 2e9;
 pub(super) struct Context<'a> {
     pub(super) layout: Layout,
     /// The current round, and its state.
-    pub(super) round: Option<(Head, File)>,
+    pub(super) round: Option<(RoundHeader, File)>,
     pub(super) workers: Workers<'a>,
     pub(super) options: &'a RunOptions,
     pub(super) events: Emitter,
 }
 
-pub(super) struct Station {
+pub(super) struct LocalDevice {
     pub(super) id: DeviceId,
     pub(super) agent: Agent,
     pub(super) worker: Option<Box<dyn Handle>>,
@@ -60,9 +59,9 @@ pub(super) struct Station {
     incarnation: u32,
     health: Health,
     /// A thread has none, since it cannot be replaced.
-    watch: Option<Watch>,
-    gauges: SharedGauges,
-    gauges_file: File,
+    watch: Option<MemoryMonitor>,
+    status: SharedStatus,
+    status_file: File,
     /// Dropped before the local output, whose memory it may be reading.
     saver: Option<Saver>,
     pub(super) output: LocalOutput,
@@ -76,7 +75,7 @@ pub(super) struct Station {
     pub(super) recorder: Option<Recorder>,
 }
 
-impl Station {
+impl LocalDevice {
     pub(super) fn new(
         id: DeviceId,
         mut spec: DeviceSpec,
@@ -84,7 +83,7 @@ impl Station {
     ) -> Result<Self, Error> {
         let no_memory = cannot("create shared memory");
         let output = LocalOutput::new(context.layout)?;
-        let (gauges, gauges_file) = SharedGauges::create().map_err(no_memory)?;
+        let (status, status_file) = SharedStatus::create().map_err(no_memory)?;
         let download_s =
             (context.layout.shape.outputs * size_of::<f64>()) as f64 / DOWNLOAD_BYTES_PER_S;
         let hand_over_s = 1e-4 + spec.gpu.as_ref().map_or(0.0, |_| download_s);
@@ -97,14 +96,14 @@ impl Station {
         };
         let watch = match &context.workers {
             Workers::Processes { neighbours, .. } => {
-                Watch::new(context.options.memory_limit, neighbours)
+                MemoryMonitor::new(context.options.memory_limit, neighbours)
             }
             Workers::Threads(_) => None,
         };
         // A worker sees what is free, but neither the others that are starting nor a stated limit.
         // A GPU's layers are not in the node's memory.
         let on_cpu = watch.as_ref().filter(|_| spec.gpu.is_none());
-        spec.memory_budget_bytes = on_cpu.and_then(Watch::share_bytes);
+        spec.memory_budget_bytes = on_cpu.and_then(MemoryMonitor::share_bytes);
         Ok(Self {
             id,
             agent: Agent::new(0.0, hand_over_s, supervision),
@@ -116,8 +115,8 @@ impl Station {
             incarnation: 0,
             health: Health::default(),
             watch,
-            gauges,
-            gauges_file,
+            status,
+            status_file,
             saver: None,
             output,
             order_pairs: None,
@@ -144,7 +143,8 @@ impl Station {
     pub(super) fn observe(
         &mut self,
         now_s: f64,
-        (context, watched): (&Context<'_>, &mut Watchlist),
+        context: &Context<'_>,
+        watched: &mut Watchlist,
         comm: &mut Comm,
     ) -> Result<(), Error> {
         let Some(worker) = &mut self.worker else {
@@ -163,7 +163,7 @@ impl Station {
                 self.agent.handle_worker_idle(now_s, self.incarnation);
             }
             Ok(None) if self.agent.wake_at_s().is_some_and(|at_s| at_s <= now_s) => {
-                let pairs = self.gauges.progress.pairs_done.load(Relaxed);
+                let pairs = self.status.progress.pairs_done.load(Relaxed);
                 let now_suspended = (proc::state_of(pid) == Some('T')).then_some(pairs);
                 let earlier = std::mem::replace(&mut self.suspended_at_pairs, now_suspended);
                 let part = pairs as f64 / self.order_pairs.unwrap_or(1) as f64;
@@ -179,7 +179,7 @@ impl Station {
                 if death.is_kill_for_memory() {
                     self.guard_memory(now_s, pid, Moment::Killed, comm);
                 }
-                self.mourn(now_s, death, context, comm);
+                self.handle_death(now_s, death, context, comm);
             }
         }
         Ok(())
@@ -190,7 +190,7 @@ impl Station {
         let Some(watch) = &mut self.watch else {
             return;
         };
-        if self.spec.gpu.is_none() && self.gauges.has_layers.load(Relaxed) {
+        if self.spec.gpu.is_none() && self.status.has_layers.load(Relaxed) {
             watch.guard.handle_layers();
         }
         let alarms = watch.look(now_s, pid, moment);
@@ -209,7 +209,7 @@ impl Station {
         }
     }
 
-    fn mourn(
+    fn handle_death(
         &mut self,
         now_s: f64,
         Death { cause, fault }: Death,
@@ -219,7 +219,7 @@ impl Station {
         let pid = self.worker.take().map(|worker| worker.pid());
         self.trace(Recorder::fail);
         let fault =
-            if self.gauges.was_signalled.swap(false, Relaxed) { Fault::Outside } else { fault };
+            if self.status.was_signalled.swap(false, Relaxed) { Fault::Outside } else { fault };
         if fault != Fault::Unfit {
             // The wait for the next worker is added when that gets its first order.
             self.totals.lost_s +=
@@ -230,7 +230,7 @@ impl Station {
             "worker_failed",
             json!({"pid": pid, "device": self.id, "cause": cause}),
         );
-        let item = self.gauges.progress.probed_item.load(Relaxed) as usize;
+        let item = self.status.progress.probed_item.load(Relaxed) as usize;
         let evidence = Evidence { fault, probed: self.probed_unit.take().map(|unit| (unit, item)) };
         comm.send_up(Up::WorkerFailed(
             self.id,
@@ -266,13 +266,13 @@ impl Station {
                         context.events.emit(comm, "worker_computing", json!({"device": self.id}));
                     }
                     self.totals.chunks += context.layout.chunks(units.clone()).len() as u64;
-                    self.gauges.progress.pairs_done.store(0, Relaxed);
-                    self.gauges.progress.is_cancelled.store(false, Relaxed);
+                    self.status.progress.pairs_done.store(0, Relaxed);
+                    self.status.progress.is_cancelled.store(false, Relaxed);
                     // Trials narrow a crash down to one unit. If that is a tile, its items are left.
                     let is_tile = context.layout.partition == Partition::Output
                         && units.end - units.start == 1;
                     self.probed_unit = (is_suspect && is_tile).then_some(units.start);
-                    self.gauges.progress.is_probing.store(self.probed_unit.is_some(), Relaxed);
+                    self.status.progress.is_probing.store(self.probed_unit.is_some(), Relaxed);
                     let slots = is_first.then(|| self.output.begin_partial());
                     self.at_risk_since_s =
                         if is_first { Some(now_s) } else { self.at_risk_since_s };
@@ -295,7 +295,7 @@ impl Station {
                 }
                 Action::Cancel => {
                     self.trace(Recorder::recall);
-                    self.gauges.progress.is_cancelled.store(true, Relaxed);
+                    self.status.progress.is_cancelled.store(true, Relaxed);
                     context.events.emit(comm, "chunk_recalled", json!({"device": self.id}));
                 }
                 Action::Kill { silent_s } => self.kill_stalled(silent_s),
@@ -322,7 +322,7 @@ impl Station {
     fn spawn(&self, context: &Context<'_>) -> std::io::Result<Box<dyn Handle>> {
         let input = match &context.workers {
             Workers::Threads(start) => {
-                return start(self.id, SharedGauges::map(&self.gauges_file)?);
+                return start(self.id, SharedStatus::map(&self.status_file)?);
             }
             Workers::Processes { input, .. } => input,
         };
@@ -335,7 +335,7 @@ impl Station {
                 &format!("device{}", self.id),
             ),
         })?;
-        let files = [input, &self.gauges_file]
+        let files = [input, &self.status_file]
             .into_iter()
             .chain(context.workers.store().map(|it| &it.file));
         worker.order(
@@ -368,7 +368,7 @@ impl Station {
                 (self.worker, self.knows_round) = (Some(worker), false);
                 self.tell_round(context);
             }
-            Err(error) => self.mourn(
+            Err(error) => self.handle_death(
                 now_s,
                 Death::reported(Error::failure(format!("it cannot be started: {error}"))),
                 context,
@@ -390,38 +390,39 @@ impl Station {
             None => ("stalled", Fault::Own),
         };
         let cause = format!("{why}: no progress for {silent_s:.1} s");
-        self.worker.iter_mut().for_each(|w| w.condemn(Death { cause: cause.clone(), fault }));
+        self.worker.iter_mut().for_each(|w| w.kill_because(Death { cause: cause.clone(), fault }));
     }
 
-    pub(super) fn save_to(&mut self, place: &Destination, now_s: f64) {
+    pub(super) fn save_to(&mut self, place: &SaveLocation, now_s: f64) {
         self.saver = Some(Saver::new(place.clone(), self.id, now_s));
     }
 
     /// Reports a save that has ended, and begins the next if it is due or `is_last`. Tells
     /// whether one is in flight.
-    pub(super) fn tend_checkpoint(
+    pub(super) fn poll_checkpoint(
         &mut self,
         now_s: f64,
         is_last: bool,
         context: &Context<'_>,
         comm: &mut Comm,
     ) -> bool {
-        let (Some(saver), Some((head, _))) = (&mut self.saver, &context.round) else {
+        let (Some(saver), Some((header, _))) = (&mut self.saver, &context.round) else {
             return false;
         };
         if let Some(outcome) = saver.poll(&mut self.output) {
             self.recorder.iter_mut().for_each(|recorder| recorder.end_save(outcome.as_ref().ok()));
             if let Ok(saved) = &outcome {
-                let fields = json!({"device": self.id, "round": head.number, "share": saved.share, "bytes": saved.bytes, "duration_s": saved.duration_s});
+                let fields = json!({"device": self.id, "round": header.number, "share": saved.share, "bytes": saved.bytes, "duration_s": saved.duration_s});
                 context.events.emit(comm, "checkpoint_saved", fields);
             }
-            comm.send_up(Up::Saved(self.id, head.number, outcome.map(|saved| saved.share)));
+            comm.send_up(Up::Saved(self.id, header.number, outcome.map(|saved| saved.share)));
         }
         let is_saving = saver.save_if_due(
             now_s,
             context.options.checkpoint_interval_s(),
             is_last,
-            (head, &mut self.output),
+            header,
+            &mut self.output,
         );
         self.trace(|recorder| recorder.watch_save(is_saving));
         is_saving
@@ -437,7 +438,7 @@ impl Station {
         let worker = self.take_worker()?;
         self.trace(Recorder::lose_work);
         // A thread cannot be killed, but it can be asked to hurry.
-        self.gauges.progress.is_cancelled.store(true, Relaxed);
+        self.status.progress.is_cancelled.store(true, Relaxed);
         worker.kill();
         // One that never answered its recall had no part in the job's success.
         let state =
@@ -452,7 +453,7 @@ impl Station {
         self.output.free_spare_slots();
         let share = self.totals.share + self.output.committed().share();
         let complete = self.output.address_if_complete();
-        self.totals.offload = self.gauges.progress.offload.read();
+        self.totals.offload = self.status.progress.offload.read();
         (self.id, Totals { share, complete, state: self.health.state, ..self.totals })
     }
 }

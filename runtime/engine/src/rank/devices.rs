@@ -6,18 +6,17 @@ use std::time::{Duration, Instant};
 use hetrun_core::{Agent, DeviceId, Error, Layout, WorkerState};
 use hetrun_device::DeviceSpec;
 
-use super::device::{Context, Station};
+use super::device::{Context, LocalDevice};
 use super::mirror::Mirror;
 use super::workers::Workers;
 use crate::comm::backoff::SLEEP_MAX;
 use crate::comm::launcher;
-use crate::comm::link::Comm;
 use crate::job::options::RunOptions;
-use crate::job::round::Head;
+use crate::job::round::RoundHeader;
 use crate::job::watch::Watchlist;
 use crate::os::clock::Clock;
 use crate::os::signals;
-use crate::protocol::{Down, Up};
+use crate::protocol::{Comm, Down, Up};
 use crate::records::events::Emitter;
 use crate::records::trace::recorder::Recorder;
 use crate::worker::footprint::Footprint;
@@ -43,9 +42,9 @@ enum Phase {
 }
 
 /// All devices of this rank. It may have none.
-pub(crate) struct Crew<'a> {
+pub(crate) struct LocalDevices<'a> {
     context: Context<'a>,
-    stations: Vec<Station>,
+    devices: Vec<LocalDevice>,
     watched: Watchlist,
     checked_s: f64,
     phase: Phase,
@@ -59,7 +58,7 @@ pub(crate) struct Crew<'a> {
     expected_round: Option<Duration>,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> LocalDevices<'a> {
     /// The workers start with the first step of the first round.
     pub(crate) fn new(
         layout: Layout,
@@ -69,12 +68,12 @@ impl<'a> Crew<'a> {
     ) -> Result<Self, Error> {
         let context =
             Context { layout, round: None, workers, options, events: Emitter::new(options) };
-        let stations = devices.into_iter().map(|(id, spec)| Station::new(id, spec, &context));
-        let (stations, now) = (stations.collect::<Result<_, Error>>()?, Instant::now());
+        let devices = devices.into_iter().map(|(id, spec)| LocalDevice::new(id, spec, &context));
+        let (devices, now) = (devices.collect::<Result<_, Error>>()?, Instant::now());
         let (phase, clock) = (Phase::Running, Clock::start());
         Ok(Self {
             context,
-            stations,
+            devices,
             watched: Watchlist::default(),
             checked_s: 0.0,
             phase,
@@ -87,7 +86,7 @@ impl<'a> Crew<'a> {
         })
     }
 
-    /// The crew commits nothing once one of the `watched` files has changed.
+    /// The devices commit nothing once one of the `watched` files has changed.
     pub(crate) fn watching(self, watched: Watchlist) -> Self {
         Self { watched, ..self }
     }
@@ -97,17 +96,17 @@ impl<'a> Crew<'a> {
     }
 
     /// Empties the local outputs. No agent may own anything.
-    pub(crate) fn begin_round(&mut self, head: Head, state: File) -> Result<(), Error> {
+    pub(crate) fn begin_round(&mut self, header: RoundHeader, state: File) -> Result<(), Error> {
         let took = std::mem::replace(&mut self.round_started, Instant::now()).elapsed();
         self.last_round = self.context.round.as_ref().map(|_| took);
-        self.context.layout = head.layout(&self.context.layout);
-        self.trace(|recorder| recorder.begin_round(head.number));
-        self.context.round = Some((head, state));
+        self.context.layout = header.layout(&self.context.layout);
+        self.trace(|recorder| recorder.begin_round(header.number));
+        self.context.round = Some((header, state));
         self.active = Instant::now();
-        self.stations.iter_mut().try_for_each(|station| station.begin_round(&self.context))
+        self.devices.iter_mut().try_for_each(|device| device.begin_round(&self.context))
     }
 
-    /// Tells the master's crew that this part of the round is `done`.
+    /// Tells the master's own devices that this part of the round is `done`.
     pub(crate) fn note_progress(&mut self, done: f64) {
         if std::mem::replace(&mut self.done, done) != done {
             let length_s = self.round_started.elapsed().as_secs_f64() / done;
@@ -125,12 +124,12 @@ impl<'a> Crew<'a> {
     }
 
     pub(crate) fn local_outputs(&self) -> impl Iterator<Item = &LocalOutput> {
-        self.stations.iter().map(|station| &station.output)
+        self.devices.iter().map(|device| &device.output)
     }
 
     /// Tells each device's recorder something, if a timeline is wanted.
     pub(crate) fn trace(&mut self, note: impl FnMut(&mut Recorder)) {
-        self.stations.iter_mut().flat_map(|station| &mut station.recorder).for_each(note);
+        self.devices.iter_mut().flat_map(|device| &mut device.recorder).for_each(note);
     }
 
     /// Whether the workers are gone, and the totals have been sent.
@@ -168,12 +167,12 @@ impl<'a> Crew<'a> {
                 }
                 _ if self.phase == Phase::Over => {}
                 Down::Agent(id, message) => {
-                    let station = self.stations.iter_mut().find(|station| station.id == id);
-                    let station = station.expect("the master knows where each device is");
-                    station.agent.handle_message(now_s, message);
+                    let device = self.devices.iter_mut().find(|device| device.id == id);
+                    let device = device.expect("the master knows where each device is");
+                    device.agent.handle_message(now_s, message);
                 }
                 Down::SaveTo(place) => {
-                    self.stations.iter_mut().for_each(|s| s.save_to(&place, now_s))
+                    self.devices.iter_mut().for_each(|s| s.save_to(&place, now_s))
                 }
                 Down::Stop(patience_s) => self.stop(now_s, patience_s),
                 Down::Dismiss => self.dismiss(WorkerState::Succeeded, comm),
@@ -182,8 +181,8 @@ impl<'a> Crew<'a> {
             }
         }
         if matches!(self.phase, Phase::Running | Phase::Stopping(_)) {
-            for station in &mut self.stations {
-                if station.carry_out_actions(now_s, &self.context, comm) {
+            for device in &mut self.devices {
+                if device.carry_out_actions(now_s, &self.context, comm) {
                     self.active = Instant::now();
                 }
             }
@@ -195,8 +194,8 @@ impl<'a> Crew<'a> {
         }
         let is_last = self.phase == Phase::Saving;
         let mut is_saving = false;
-        for station in &mut self.stations {
-            is_saving |= station.tend_checkpoint(now_s, is_last, &self.context, comm);
+        for device in &mut self.devices {
+            is_saving |= device.poll_checkpoint(now_s, is_last, &self.context, comm);
         }
         self.trace(|recorder| recorder.send_if_due(comm));
         if is_last && !is_saving {
@@ -211,8 +210,8 @@ impl<'a> Crew<'a> {
             self.checked_s = now_s;
             self.watched.check()?;
         }
-        let mut stations = self.stations.iter_mut();
-        stations.try_for_each(|it| it.observe(now_s, (&self.context, &mut self.watched), comm))
+        let mut devices = self.devices.iter_mut();
+        devices.try_for_each(|it| it.observe(now_s, &self.context, &mut self.watched, comm))
     }
 
     /// Sleeps until a worker replies, an agent wants waking, or it is time to look for packets.
@@ -230,7 +229,7 @@ impl<'a> Crew<'a> {
             // Nor must the last grants and commits wait, since no other work hides that.
             let from_end = self.expected_round.map(|expected| expected.abs_diff(elapsed));
             from_end.map_or(usual, |from_end| usual.min(from_end / 16)).clamp(SLEEP_MIN, SLEEP_MAX)
-        } else if self.stations.is_empty()
+        } else if self.devices.is_empty()
             || self.is_dismissed()
             || self.agents().any(Agent::expects_message)
         {
@@ -251,24 +250,23 @@ impl<'a> Crew<'a> {
         };
         let now_s = self.clock.now_s();
         let until = |at_s: f64| Duration::from_secs_f64((at_s - now_s).clamp(0.0, 1.0));
-        let wakes =
-            self.stations.iter().filter(|s| s.worker.is_some()).map(|s| s.agent.wake_at_s());
+        let wakes = self.devices.iter().filter(|s| s.worker.is_some()).map(|s| s.agent.wake_at_s());
         let timeout = wakes.flatten().map(until).fold(for_packets, Ord::min);
         wait_for_any(
-            self.stations.iter().flat_map(|station| &station.worker).map(|w| w.socket()),
+            self.devices.iter().flat_map(|device| &device.worker).map(|w| w.socket()),
             timeout,
         );
     }
 
     fn agents(&self) -> impl Iterator<Item = &Agent> {
-        self.stations.iter().map(|station| &station.agent)
+        self.devices.iter().map(|device| &device.agent)
     }
 
     fn stop(&mut self, now_s: f64, patience_s: f64) {
         match self.phase {
             Phase::Running => {
                 self.phase = Phase::Stopping(now_s + patience_s);
-                self.stations.iter_mut().for_each(|station| station.agent.handle_stop(now_s));
+                self.devices.iter_mut().for_each(|device| device.agent.handle_stop(now_s));
             }
             Phase::Stopping(deadline_s) => {
                 self.phase = Phase::Stopping(deadline_s.min(now_s + patience_s))
@@ -284,11 +282,11 @@ impl<'a> Crew<'a> {
 
     fn end_workers(&mut self, state: WorkerState, comm: &mut Comm) {
         if matches!(self.context.workers, Workers::Processes { .. }) {
-            let pids = self.stations.iter().flat_map(|s| &s.worker).map(|worker| worker.pid());
+            let pids = self.devices.iter().flat_map(|s| &s.worker).map(|worker| worker.pid());
             comm.send_up(Up::Footprint(Footprint::take(pids)));
         }
         // All are killed before any is waited for.
-        let ending = self.stations.iter_mut().map(|s| s.end_worker(state, &self.context, comm));
+        let ending = self.devices.iter_mut().map(|s| s.end_worker(state, &self.context, comm));
         drop(ending.collect::<Vec<_>>());
     }
 
@@ -296,6 +294,6 @@ impl<'a> Crew<'a> {
         self.end_workers(state, comm);
         (self.phase, self.active) = (Phase::Over, Instant::now());
         self.trace(|recorder| recorder.send(comm));
-        comm.send_up(Up::Totals(self.stations.iter_mut().map(Station::close).collect()));
+        comm.send_up(Up::Totals(self.devices.iter_mut().map(LocalDevice::close).collect()));
     }
 }

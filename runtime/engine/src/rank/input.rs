@@ -7,13 +7,12 @@ use std::path::Path;
 
 use hetrun_core::{Error, cannot, cut};
 
-use crate::comm::link::Comm;
-use crate::job::input::{Input, Offer};
+use crate::job::input::{Input, InputInfo};
 use crate::job::watch::{WatchedFile, Watchlist};
 use crate::os::halt::Halt;
 use crate::os::shared_memory::memory_file;
 use crate::os::{format, proc};
-use crate::protocol::{Down, Up};
+use crate::protocol::{Comm, Down, Up};
 
 /// The bytes in one MPI call.
 const SEGMENT_BYTES: usize = 4 << 20;
@@ -65,7 +64,7 @@ fn share(
     Ok(file.map_err(cannot("copy the input into memory"))?)
 }
 
-impl Offer {
+impl InputInfo {
     /// Gives this rank the input, if it `is_needed` here, and the files to watch. All ranks call
     /// this, the master with `own`.
     pub(crate) fn take(

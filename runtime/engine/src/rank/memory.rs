@@ -1,13 +1,12 @@
 //! Reads the memory of a node and of one device's worker, for the core's guard.
 
-use std::fs;
 use std::path::Path;
 
 use hetrun_core::memory_guard::{Guard, Reading};
 use hetrun_device::memory::{Limits, Usage};
 
 use crate::job::options::MemoryLimit;
-use crate::os::proc::{Resident, memory_file_bytes};
+use crate::os::proc::{self, Resident, memory_file_bytes};
 use crate::protocol::{Alarm, Neighbours};
 
 /// What the worker is doing at a look.
@@ -21,7 +20,7 @@ pub(super) enum Moment {
     Killed,
 }
 
-pub(super) struct Watch {
+pub(super) struct MemoryMonitor {
     pub(super) guard: Guard,
     limits: Limits,
     /// The limit of a batch system that may count processes' memory itself, without a cgroup.
@@ -31,7 +30,7 @@ pub(super) struct Watch {
     rested: (u32, u64),
 }
 
-impl Watch {
+impl MemoryMonitor {
     /// None if the user wants none.
     pub(super) fn new(limit: MemoryLimit, neighbours: &Neighbours) -> Option<Self> {
         (!matches!(limit, MemoryLimit::Off)).then(|| Self {
@@ -74,11 +73,7 @@ impl Watch {
 
     /// The tightest limit, and a reading against it that is of no one worker.
     fn read_node(&self) -> Option<(Usage, Reading)> {
-        let workers_of = |rank: &u32| -> Vec<Resident> {
-            let children = fs::read_to_string(format!("/proc/{rank}/task/{rank}/children"));
-            let children = children.unwrap_or_default();
-            children.split_whitespace().flat_map(str::parse).map(Resident::of).collect()
-        };
+        let workers_of = |rank: &u32| proc::children(*rank).into_iter().flatten().map(Resident::of);
         let ranks = &self.neighbours.ranks;
         let workers: Vec<Resident> = ranks.iter().flat_map(workers_of).collect();
         let workers_bytes: u64 = workers.iter().map(|own| own.private + own.shared).sum();

@@ -6,10 +6,10 @@ use std::os::unix::fs::FileExt;
 use hetrun_core::{cannot, cut};
 
 use super::input::agree_on_sending;
-use crate::comm::link::Comm;
-use crate::job::store::{SEGMENT_BYTES, Store, StoreOffer};
+use crate::job::store::{SEGMENT_BYTES, Store, StoreInfo};
 use crate::os::halt::Halt;
 use crate::os::shared_memory::large_file;
+use crate::protocol::Comm;
 
 /// The master's own file on its node, and elsewhere a copy that MPI renews in each round.
 pub(crate) struct Mirror {
@@ -24,7 +24,8 @@ impl Mirror {
     /// All ranks call this, the master with its `own` store.
     pub(crate) fn take(
         comm: &mut Comm,
-        (offer, own): (&StoreOffer, Option<&Store>),
+        offer: &StoreInfo,
+        own: Option<&Store>,
         is_needed: bool,
         is_on_disk: bool,
     ) -> Result<Self, Halt> {

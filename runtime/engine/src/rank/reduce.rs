@@ -5,12 +5,11 @@ use std::os::unix::fs::FileExt;
 use hetrun_core::{Layout, cannot};
 use memmap2::MmapMut;
 
-use super::devices::Crew;
-use crate::comm::link::Comm;
+use super::devices::LocalDevices;
 use crate::job::parts::Parts;
 use crate::os::halt::Halt;
 use crate::os::shared_memory::{AlignedMap, HUGE_PAGE_BYTES, large_file, private_sums};
-use crate::protocol::Down;
+use crate::protocol::{Comm, Down};
 use crate::worker::local_output::Address;
 
 /// The outputs in one MPI call. Segments keep every count far below 2^31, stay in cache, and
@@ -47,11 +46,11 @@ impl Sum {
 /// local output at `complete` is the result.
 pub(crate) fn collect(
     comm: &mut Comm,
-    crew: &Crew<'_>,
+    local: &LocalDevices<'_>,
     complete: Option<&Address>,
     inherited: Option<MmapMut>,
 ) -> Result<Sum, Halt> {
-    let Layout { shape, .. } = crew.layout();
+    let Layout { shape, .. } = local.layout();
     if let Some((map, start)) =
         complete.and_then(|at| Some((AlignedMap::new(&at.link.open()?).ok()?, at.start)))
     {
@@ -62,30 +61,30 @@ pub(crate) fn collect(
         .map_err(cannot("hold the result in memory"))?;
     (1..comm.size()).for_each(|rank| comm.send_down(rank, Down::Reduce));
     let result: &mut [f64] = bytemuck::cast_slice_mut(&mut map);
-    reduce(comm, crew, |first, sums| shape.fold.join().apply(&mut result[first..], sums))?;
+    reduce(comm, local, |first, sums| shape.fold.join().apply(&mut result[first..], sums))?;
     Ok(Sum::Reduced(map))
 }
 
 /// Any other rank's part in the reduce.
-pub(crate) fn contribute(comm: &mut Comm, crew: &Crew<'_>) -> Result<(), Halt> {
-    reduce(comm, crew, |_, _| {})
+pub(crate) fn contribute(comm: &mut Comm, local: &LocalDevices<'_>) -> Result<(), Halt> {
+    reduce(comm, local, |_, _| {})
 }
 
 fn reduce(
     comm: &mut Comm,
-    crew: &Crew<'_>,
+    local: &LocalDevices<'_>,
     mut deliver: impl FnMut(usize, &[f64]),
 ) -> Result<(), Halt> {
-    let shape = crew.layout().shape;
+    let shape = local.layout().shape;
     let (mut terms, mut scratch) = (Vec::new(), Vec::new());
     for segment in hetrun_core::cut(0..shape.values(), SEGMENT_OUTPUTS) {
         let (first, count) = (segment.start, segment.len());
         terms.resize(count, 0.0);
         scratch.resize(count, 0.0);
-        for (index, output) in crew.local_outputs().enumerate() {
+        for (index, output) in local.local_outputs().enumerate() {
             let buffer = if index == 0 { &mut terms } else { &mut scratch };
             output.committed().read(first, buffer).map_err(cannot("read a local output"))?;
-            if crew.is_dismissed() {
+            if local.is_dismissed() {
                 output.free_committed(segment.clone());
             }
             if index > 0 {
@@ -101,10 +100,10 @@ fn reduce(
 /// As [`collect`]. Local outputs on this node are read where they lie, if those are all.
 pub(crate) fn collect_parts(
     comm: &mut Comm,
-    crew: &Crew<'_>,
+    local: &LocalDevices<'_>,
     committed: &[&Address],
 ) -> Result<Parts, Halt> {
-    let layout = crew.layout();
+    let layout = local.layout();
     let (outputs, rounding) = (layout.shape.outputs, layout.rounding());
     if let Some(slots) = committed.iter().map(|at| Some((at.link.open()?, at.start))).collect() {
         return Ok(Parts { slots, outputs, rounding });
@@ -112,7 +111,7 @@ pub(crate) fn collect_parts(
     let (bytes, mut outcome) = (outputs * size_of::<f64>(), Ok(()));
     let file = large_file("hetrun-result", bytes, layout.shape.is_on_disk.then_some(bytes))?;
     (1..comm.size()).for_each(|rank| comm.send_down(rank, Down::Reduce));
-    reduce(comm, crew, |first, sums| {
+    reduce(comm, local, |first, sums| {
         if outcome.is_ok() {
             outcome =
                 file.write_all_at(bytemuck::cast_slice(sums), (first * size_of::<f64>()) as u64);

@@ -6,12 +6,11 @@ use std::time::Instant;
 use hetrun_core::Error;
 
 use crate::cluster::hello::Hello;
-use crate::comm::link::Comm;
 use crate::comm::{launcher, world};
 use crate::job::options::RunOptions;
 use crate::os::halt::{Halt, describe_panic};
 use crate::os::stdio;
-use crate::protocol::{Down, Up};
+use crate::protocol::{Comm, Down, Up};
 
 /// Whether a command's ranks must all have the same arguments.
 #[derive(Clone, Copy, PartialEq)]
@@ -110,10 +109,7 @@ pub(crate) fn leave(mut comm: Comm, outcome: Result<(), Halt>) -> ExitCode {
         _ if comm.is_master() => outcome.map_or_else(Halt::report, |()| 0),
         Ok(()) => comm.await_finish(),
         Err(Halt::Exit(code)) => code,
-        Err(Halt::Error(error)) => {
-            comm.send_up(Up::Failed(error));
-            comm.await_finish()
-        }
+        Err(Halt::Error(error)) => comm.fail(error),
     };
     comm.finish(code);
     code.into()

@@ -6,15 +6,15 @@ use std::io;
 use hetrun_core::DeviceId;
 
 use super::mirror::Mirror;
-use crate::os::shared_memory::SharedGauges;
+use crate::os::shared_memory::SharedStatus;
 use crate::protocol::Neighbours;
 use crate::worker::handle::Handle;
 
-/// Starts a device's worker as a thread, which shows its progress in those gauges.
+/// Starts a device's worker as a thread, which shows its progress in that status.
 pub(crate) type StartThread<'a> =
-    dyn Fn(DeviceId, SharedGauges) -> io::Result<Box<dyn Handle>> + 'a;
+    dyn Fn(DeviceId, SharedStatus) -> io::Result<Box<dyn Handle>> + 'a;
 
-/// The kind of workers that a crew has.
+/// The kind of workers that a rank's devices have.
 pub(crate) enum Workers<'a> {
     Processes { input: File, store: Option<Mirror>, neighbours: Neighbours },
     Threads(&'a StartThread<'a>),

@@ -60,7 +60,7 @@ impl Console {
     }
 
     /// Shows nothing but the progress that the caller has asked for.
-    pub(crate) fn for_guest(options: &RunOptions, pairs: f64) -> Self {
+    pub(crate) fn for_library(options: &RunOptions, pairs: f64) -> Self {
         let mut console = Self::new(options, pairs);
         console.kept = Some(Vec::new());
         console

@@ -10,11 +10,10 @@ use hetrun_core::{Error, WorkerState};
 use serde_json::{Value, json};
 
 use super::pipe_writer::PipeWriter;
-use crate::comm::link::Comm;
 use crate::job::options::RunOptions;
 use crate::os::clock::unix_time_s;
 use crate::os::{proc, stdio, stream};
-use crate::protocol::Up;
+use crate::protocol::{Comm, Up};
 
 pub const VERSION: u32 = 1;
 const PROGRESS_INTERVAL_S: f64 = 0.2;

@@ -5,6 +5,7 @@ pub mod events;
 pub mod history;
 pub mod idle;
 pub mod metrics;
+pub mod perfetto;
 pub mod pipe_writer;
 pub mod report;
 pub mod trace;

@@ -72,7 +72,8 @@ impl DeviceReport {
         cluster: &Cluster,
         id: DeviceId,
         totals: &Totals,
-        (rounds, busy_s): (u32, f64),
+        rounds: u32,
+        busy_s: f64,
         failures: Vec<Failure>,
     ) -> Self {
         let device = &cluster.devices[id];

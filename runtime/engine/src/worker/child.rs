@@ -16,10 +16,10 @@ use super::stop_signals;
 use crate::job::app::App;
 use crate::job::options::RunOptions;
 use crate::os::halt::{self, describe_panic};
-use crate::os::shared_memory::SharedGauges;
+use crate::os::shared_memory::SharedStatus;
 
 /// Where a signal handler can reach them.
-static GAUGES: OnceLock<SharedGauges> = OnceLock::new();
+static STATUS: OnceLock<SharedStatus> = OnceLock::new();
 
 /// This process, as a child of a rank.
 pub(crate) struct Worker {
@@ -82,7 +82,7 @@ impl Worker {
         app: &impl App,
         options: &RunOptions,
     ) -> Result<std::convert::Infallible, Error> {
-        let (Order::Start(spec), [input_file, gauges, store @ ..]) =
+        let (Order::Start(spec), [input_file, status, store @ ..]) =
             (&self.first_order, &self.files[..])
         else {
             return Err(failed("its first order was not a start"));
@@ -90,8 +90,8 @@ impl Worker {
         // SAFETY: the rank wrote the input before it started this process, and never again. If a
         // user's file changes, the rank ends this process and uses nothing more that came from it.
         let input = unsafe { memmap2::Mmap::map(input_file) }.map_err(failed)?;
-        let gauges = GAUGES.get_or_init({
-            let mapped = SharedGauges::map(gauges).map_err(failed)?;
+        let status = STATUS.get_or_init({
+            let mapped = SharedStatus::map(status).map_err(failed)?;
             || mapped
         });
         note_foreign_signals();
@@ -107,7 +107,7 @@ impl Worker {
         let mut kernel = std::mem::ManuallyDrop::new(app.kernel(&input).map_err(refuse)?);
         let workload = match kernel.as_model() {
             Some(model) => {
-                gauges.has_layers.store(true, Relaxed);
+                status.has_layers.store(true, Relaxed);
                 let device =
                     serve::open_for_model(spec, options, model, (input_file, store.first()))?;
                 Workload::Model(model, Box::leak(Box::new(device)))
@@ -124,7 +124,7 @@ impl Worker {
                 Workload::Sum(&mut *kernel, Box::leak(serve::open(spec, options)?))
             }
         };
-        serve::serve(&self.channel, workload, &gauges.progress)
+        serve::serve(&self.channel, workload, &status.progress)
     }
 }
 
@@ -135,7 +135,7 @@ fn note_foreign_signals() {
         // All calls here are safe in a handler. The default action is back, so the raise kills.
         unsafe {
             let is_foreign = (*info).si_code <= 0 && (*info).si_pid() != libc::getpid();
-            GAUGES.get().inspect(|gauges| gauges.was_signalled.store(is_foreign, Relaxed));
+            STATUS.get().inspect(|status| status.was_signalled.store(is_foreign, Relaxed));
             libc::raise(signal);
         }
     }

@@ -15,7 +15,7 @@ use crate::os::proc::{Resident, memory_file_bytes};
 pub struct Footprint {
     rank: Resident,
     /// The rank's shared memory, and the workers' own at its peak.
-    crew_bytes: u64,
+    workers_bytes: u64,
     /// The most that any of them has of mapped files. The others have the same pages, or fewer.
     file_bytes: u64,
 }
@@ -25,10 +25,10 @@ impl Footprint {
     pub(crate) fn take(workers: impl Iterator<Item = u32>) -> Self {
         let (rank, shared_bytes) =
             (Resident::of(std::process::id()), memory_file_bytes(&[std::process::id()]));
-        let mut all = Self { rank, crew_bytes: shared_bytes, file_bytes: rank.files };
+        let mut all = Self { rank, workers_bytes: shared_bytes, file_bytes: rank.files };
         for worker in workers.map(Resident::of) {
             // A GPU's pinned buffers are shared memory of the worker's own.
-            all.crew_bytes +=
+            all.workers_bytes +=
                 worker.private + worker.freed() + worker.shared.saturating_sub(shared_bytes);
             all.file_bytes = all.file_bytes.max(worker.files);
         }
@@ -36,7 +36,7 @@ impl Footprint {
     }
 
     fn own_bytes(&self) -> u64 {
-        self.rank.private + self.crew_bytes
+        self.rank.private + self.workers_bytes
     }
 }
 
@@ -76,7 +76,7 @@ impl Footprints {
             (*own, *files) = (*own + footprint.own_bytes(), footprint.file_bytes.max(*files));
             if *rank > 0 && host_of(*rank) == host_of(0) {
                 idle_bytes += footprint.rank.private;
-                copies += u64::from(footprint.crew_bytes > 0);
+                copies += u64::from(footprint.workers_bytes > 0);
             } else if *rank == 0 && footprint.rank.peak > self.at_start.rank.peak {
                 // It had this much more between two rounds.
                 *own += footprint.rank.freed();
@@ -95,9 +95,9 @@ mod tests {
 
     #[test]
     fn the_peak_is_that_of_the_fullest_node_at_its_fullest_moment() {
-        let rank = |private, crew_bytes, file_bytes| Footprint {
+        let rank = |private, workers_bytes, file_bytes| Footprint {
             rank: Resident { private, files: 5, shared: 0, peak: private + 5 },
-            crew_bytes,
+            workers_bytes,
             file_bytes,
         };
         let mut all =

@@ -20,7 +20,7 @@ pub trait Handle {
     /// device and its memory, so that its successor may have them.
     fn poll(&mut self) -> Result<Option<Reply>, Death>;
     /// Kills the worker, and has [`Self::poll`] give this as the reason.
-    fn condemn(&mut self, death: Death);
+    fn kill_because(&mut self, death: Death);
     /// Kills the worker without waiting for it.
     fn kill(&self);
 }

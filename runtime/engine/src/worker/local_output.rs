@@ -24,7 +24,7 @@ use rustix::fs::FallocateFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::os::random;
-use crate::os::shared_memory::{HUGE_PAGE_BYTES, Link, large_file};
+use crate::os::shared_memory::{FileLink, HUGE_PAGE_BYTES, large_file};
 
 const SLOTS: usize = 3;
 
@@ -190,7 +190,7 @@ impl LocalOutput {
     pub(crate) fn address(&self) -> Option<Address> {
         let Snapshot { layout, slot, file, .. } = &self.committed;
         Some(Address {
-            link: Link::to(file, &self.name),
+            link: FileLink::to(file, &self.name),
             start: slot_bytes(layout, (*slot)?, 0..0).start,
         })
     }
@@ -206,7 +206,7 @@ impl LocalOutput {
 /// How another process of the same node can find a committed slot.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address {
-    pub(crate) link: Link,
+    pub(crate) link: FileLink,
     pub(crate) start: usize,
 }
 

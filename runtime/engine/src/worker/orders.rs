@@ -20,7 +20,7 @@ pub(crate) const PARENT_VARIABLE: &str = "HETRUN_WORKER_OF";
 pub enum Order {
     /// List the GPUs, and exit.
     Probe { scope: Scope, needs_compiler: bool },
-    /// Open the device. The input, the gauges and any store come with this. The first round follows,
+    /// Open the device. The input, the worker's status and any store come with this. The first round follows,
     /// and one answer serves for both.
     Start(Box<DeviceSpec>),
     /// Begin a round, whose state and sums come with this. Only the first is answered.

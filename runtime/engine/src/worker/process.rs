@@ -35,7 +35,7 @@ pub struct Process {
     channel: Channel,
     memory_kills_before: u64,
     /// Why it is dying, if that is known before it has gone.
-    doom: Option<Death>,
+    known_cause: Option<Death>,
     /// Whether its ID has been given back to the system, and must not be signalled.
     is_reaped: bool,
 }
@@ -59,7 +59,7 @@ impl Process {
         // In a group of its own, it gets none of the signals that mpirun passes on to its ranks.
         // With no `pre_exec`, this is `posix_spawn`: a fork is not safe after `MPI_Init`.
         let child = command.stdin(childs_end).process_group(0).spawn()?;
-        Ok(Self { child, channel, memory_kills_before, doom: None, is_reaped: false })
+        Ok(Self { child, channel, memory_kills_before, known_cause: None, is_reaped: false })
     }
 
     /// Sends a message of any type. If the child has gone, [`Handle::poll`] will say why.
@@ -95,8 +95,8 @@ impl Handle for Process {
             return Ok(None);
         }
         match self.channel.receive() {
-            Ok((Reply::Failed(error), _)) => self.condemn(Death::reported(error)),
-            Ok((reply, _)) => return Ok(self.doom.is_none().then_some(reply)),
+            Ok((Reply::Failed(error), _)) => self.kill_because(Death::reported(error)),
+            Ok((reply, _)) => return Ok(self.known_cause.is_none().then_some(reply)),
             Err(_) => {
                 self.kill();
                 self.is_reaped = true;
@@ -104,14 +104,14 @@ impl Handle for Process {
                     Ok(status) => Death::observed(status, self.memory_kills_before),
                     Err(error) => Death::reported(Error::failure(error.to_string())),
                 };
-                return Err(self.doom.take().unwrap_or(observed));
+                return Err(self.known_cause.take().unwrap_or(observed));
             }
         }
         Ok(None)
     }
 
-    fn condemn(&mut self, death: Death) {
-        self.doom.get_or_insert(death);
+    fn kill_because(&mut self, death: Death) {
+        self.known_cause.get_or_insert(death);
         self.kill();
     }
 

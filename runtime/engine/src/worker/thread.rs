@@ -63,7 +63,7 @@ impl Handle for Thread {
     }
 
     /// Only a stall leads here, and threads are given no time limit.
-    fn condemn(&mut self, _: Death) {
+    fn kill_because(&mut self, _: Death) {
         self.kill();
     }
 

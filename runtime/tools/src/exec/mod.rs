@@ -13,7 +13,8 @@ pub(crate) mod team;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use hetrun_engine::job::options::{self, RunOptions};
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::job::values;
 use hetrun_engine::os::halt::Halt;
 use hetrun_engine::rank::session::{Arguments, Rank};
 use hetrun_engine::rank::steps;
@@ -29,7 +30,7 @@ pub struct ExecOptions {
     role: String,
 
     /// Once one worker has succeeded, the others must end within this many seconds [default: no limit]
-    #[arg(long, value_name = "S", value_parser = options::seconds)]
+    #[arg(long, value_name = "S", value_parser = values::seconds)]
     exit_timeout: Option<f64>,
 
     /// The program and its arguments

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use hetrun_core::{Error, WorkerState, cannot};
 use hetrun_engine::comm::backoff::SLEEP_MAX;
-use hetrun_engine::comm::link::Comm;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::clock::{Clock, unix_time_s};
 use hetrun_engine::os::{proc, signals, stdio};
-use hetrun_engine::protocol::{Down, Failure, Up};
+use hetrun_engine::protocol::{Comm, Down, Failure, Up};
 use hetrun_engine::records::events::{Emitter, Health};
 use hetrun_engine::worker::handle::{Handle, wait_for_any};
 use hetrun_engine::worker::logs::Logs;

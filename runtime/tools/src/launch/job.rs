@@ -84,7 +84,7 @@ impl Job {
             (self.has_started, self.alive_s) = (true, now_s);
         }
         if self.has_started {
-            let pulse = lease::pulse(root);
+            let pulse = lease::heartbeat(root);
             // On a full disk, or without the folder, only the other ranks can notice a silent master.
             if pulse.is_none() || pulse != self.pulse {
                 (self.pulse, self.alive_s) = (pulse, now_s);

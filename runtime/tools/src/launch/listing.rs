@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use hetrun_engine::cluster::batch::allocation;
-use hetrun_engine::cluster::host_file::{Host, parse, read};
+use hetrun_engine::cluster::host_file::{ListedHost, parse, read};
 
 use super::LaunchOptions;
 
@@ -30,9 +30,9 @@ impl Listing {
         own.ranks.is_none().then_some(Self { origin, ranks_per_node })
     }
 
-    pub(super) fn read(&self) -> Result<Vec<Host>, String> {
+    pub(super) fn read(&self) -> Result<Vec<ListedHost>, String> {
         let mut hosts = match &self.origin {
-            Origin::File(path) => read(path)?,
+            Origin::File(path) => read(path).map_err(|error| error.to_string())?,
             Origin::Slurm(names) => {
                 parse(&names.join("\n")).map_err(|(_, cause)| format!("{self}: {cause}"))?
             }

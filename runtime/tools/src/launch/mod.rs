@@ -20,7 +20,8 @@ use hetrun_core::{Error, STOPPED, cannot};
 use hetrun_engine::checkpoint::status::{State, Status};
 use hetrun_engine::checkpoint::{self, lease, names};
 use hetrun_engine::job::attempt::Attempt;
-use hetrun_engine::job::options::{self, RunOptions};
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::job::values;
 use hetrun_engine::master::ending::Stop;
 use hetrun_engine::master::setup;
 use hetrun_engine::os::clock::Clock;
@@ -65,15 +66,15 @@ pub struct LaunchOptions {
 
     /// Use only as many of the hosts as it takes to be done in this time, and leave slow ones
     #[arg(long, value_name = "[[HH:]MM:]SS", conflicts_with = "ranks")]
-    #[arg(value_parser = options::walltime)]
+    #[arg(value_parser = values::walltime)]
     deadline: Option<f64>,
 
     /// Seconds to wait for the host file to name enough healthy hosts [default: 60]
-    #[arg(long, value_name = "S", value_parser = options::seconds)]
+    #[arg(long, value_name = "S", value_parser = values::seconds)]
     node_timeout: Option<f64>,
 
     /// Seconds that a job may take to start and read its input
-    #[arg(long, default_value = "600", value_name = "S", value_parser = options::seconds)]
+    #[arg(long, default_value = "600", value_name = "S", value_parser = values::seconds)]
     start_timeout: f64,
 
     /// The MPI launcher [default: mpirun, or else mpiexec or srun]

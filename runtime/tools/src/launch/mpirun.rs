@@ -9,7 +9,7 @@ use std::{env, io};
 
 use hetrun_core::Error;
 use hetrun_engine::cluster::batch::{allocation, environment};
-use hetrun_engine::cluster::host_file::Host;
+use hetrun_engine::cluster::host_file::ListedHost;
 use hetrun_engine::comm::launcher;
 use hetrun_engine::comm::launcher::table::{LAUNCHERS, Launcher, OPEN_MPI_4, SRUN};
 
@@ -29,7 +29,7 @@ const PROBE: &str = r#"if test -x "$0" && test -d "$1"; then uname -n; else echo
 pub(super) enum Allocation {
     /// Wherever `mpirun` puts so many ranks.
     Ranks(usize),
-    Hosts(Vec<Host>),
+    Hosts(Vec<ListedHost>),
 }
 
 impl Allocation {
@@ -155,7 +155,7 @@ impl<'a> Mpirun<'a> {
     ) -> Vec<Result<String, String>> {
         let start = |name: &String| {
             let mut command =
-                self.command(&Allocation::Hosts(vec![Host { name: name.clone(), slots: 1 }]));
+                self.command(&Allocation::Hosts(vec![ListedHost { name: name.clone(), slots: 1 }]));
             Question::start(command.args(["sh", "-c", PROBE]).args(seen), timeout)
         };
         let judge = |answer: io::Result<Answer>| match answer.map_err(|cause| cause.to_string())? {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hetrun_core::scaling::{Change, JobProgress, Reason, Scaler};
 use hetrun_engine::checkpoint::lease;
-use hetrun_engine::cluster::host_file::Host;
+use hetrun_engine::cluster::host_file::ListedHost;
 use hetrun_engine::os::{format, stdio};
 use hetrun_engine::records::events::EventLog;
 use serde_json::json;
@@ -30,7 +30,7 @@ impl Pool {
     }
 
     /// Those of the `healthy` hosts that the job is to run on.
-    pub(super) fn choose(&mut self, mut healthy: Vec<Host>) -> Vec<Host> {
+    pub(super) fn choose(&mut self, mut healthy: Vec<ListedHost>) -> Vec<ListedHost> {
         self.names = healthy.iter().map(|host| host.name.clone()).collect();
         let chosen = self.scaler.nodes(&self.names);
         healthy.retain(|host| chosen.contains(&host.name));
@@ -89,10 +89,10 @@ impl Pool {
 /// The job knows its nodes by their own names, and the host file may have several for one node.
 fn rates_by_entry(
     progress: &JobProgress,
-    hosts: &[Host],
+    hosts: &[ListedHost],
     roster: &Roster,
 ) -> Option<Vec<(String, f64)>> {
-    let rate = |host: &Host| {
+    let rate = |host: &ListedHost| {
         let own = roster.own_name(&host.name)?;
         let aliases = hosts.iter().filter(|other| roster.own_name(&other.name) == Some(own));
         let (_, rate) = progress.rates.iter().find(|(name, _)| name == own)?;

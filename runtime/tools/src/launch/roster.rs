@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hetrun_core::Error;
 use hetrun_engine::checkpoint::status::Status;
-use hetrun_engine::cluster::host_file::Host;
+use hetrun_engine::cluster::host_file::ListedHost;
 use hetrun_engine::os::{proc, stdio};
 use hetrun_engine::records::events::EventLog;
 use serde_json::json;
@@ -16,9 +16,9 @@ use super::mpirun::Mpirun;
 
 pub(super) struct Roster {
     listing: Listing,
-    listed: Vec<Host>,
+    listed: Vec<ListedHost>,
     /// The latest reading. It counts once the next agrees, since an editor may be halfway through.
-    reading: Result<Vec<Host>, String>,
+    reading: Result<Vec<ListedHost>, String>,
     has_warned: bool,
     /// What each host that has answered a probe calls itself.
     own_names: BTreeMap<String, String>,
@@ -53,7 +53,7 @@ impl Roster {
     }
 
     /// Reads the file again, probes the hosts that are new, and returns the healthy ones.
-    pub(super) fn healthy(&mut self, mpirun: &Mpirun<'_>, log: &mut EventLog) -> Vec<Host> {
+    pub(super) fn healthy(&mut self, mpirun: &Mpirun<'_>, log: &mut EventLog) -> Vec<ListedHost> {
         let reading = self.listing.read();
         let is_settled = std::mem::replace(&mut self.reading, reading.clone()) == reading;
         match reading {

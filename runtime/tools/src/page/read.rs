@@ -6,7 +6,7 @@ use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytes;
 use hetrun_core::Error;
-use hetrun_engine::records::trace::perfetto::VERSION;
+use hetrun_engine::records::perfetto::VERSION;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 

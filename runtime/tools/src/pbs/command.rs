@@ -6,7 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hetrun_core::{Error, cannot};
-use hetrun_engine::job::options::{self, RunOptions};
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::job::values;
 use hetrun_engine::os::stdio;
 
 use super::header::Script;
@@ -24,7 +25,7 @@ pub struct PbsOptions {
     pub(super) submit: bool,
 
     /// The nodes [default: by `hetrun plan`, as for --ncpus, --ngpus, --mem and --walltime]
-    #[arg(long, value_name = "N", value_parser = options::count::<1>)]
+    #[arg(long, value_name = "N", value_parser = values::count::<1>)]
     pub(super) nodes: Option<usize>,
 
     /// The memory of each node, as in 4gb or 200MiB
@@ -32,11 +33,11 @@ pub struct PbsOptions {
     pub(super) mem: Option<u64>,
 
     /// The walltime of each job. One that needs more saves, and submits the next
-    #[arg(long, value_name = "[[HH:]MM:]SS", value_parser = options::walltime)]
+    #[arg(long, value_name = "[[HH:]MM:]SS", value_parser = values::walltime)]
     pub(super) walltime: Option<f64>,
 
     /// Plan for the cheapest allocation that ends within this time
-    #[arg(long, value_name = "[[HH:]MM:]SS", value_parser = options::walltime)]
+    #[arg(long, value_name = "[[HH:]MM:]SS", value_parser = values::walltime)]
     pub(super) deadline: Option<f64>,
 
     /// The site's settings [default: $HETRUN_PBS_CONFIG, or /etc/hetrun/pbs.toml]
@@ -49,7 +50,7 @@ pub struct PbsOptions {
 
 fn memory(text: &str) -> Result<u64, &'static str> {
     // A bare number is bytes to PBS, and megabytes to Slurm.
-    options::size(text)
+    values::size(text)
         .ok()
         .filter(|bytes| *bytes >= 1 << 20)
         .ok_or("expected a size from 1mb, such as 4gb")

@@ -1,7 +1,7 @@
 //! Reads and changes the directives at the top of a job script, and leaves all else as it is.
 
 use hetrun_engine::cluster::batch::qstat::{self, FLAGS};
-use hetrun_engine::job::options;
+use hetrun_engine::job::values;
 
 use super::quote::{directive_words, for_directive};
 
@@ -152,11 +152,11 @@ impl Script {
     /// share it, each `mem` is that of one node.
     pub(super) fn memory_bytes(&self, nodes: Option<u64>) -> Option<u64> {
         let of_chunk = |chunk: &str| {
-            options::size(chunk.split(':').find_map(|part| part.strip_prefix("mem="))?).ok()
+            values::size(chunk.split(':').find_map(|part| part.strip_prefix("mem="))?).ok()
         };
         let by_chunk =
             self.resource("select").and_then(|all| all.split('+').map(of_chunk).min()?);
-        let by_job = || Some(options::size(&self.resource("mem")?).ok()? / nodes.unwrap_or(1));
+        let by_job = || Some(values::size(&self.resource("mem")?).ok()? / nodes.unwrap_or(1));
         by_chunk.map(|bytes| bytes.saturating_mul(self.chunks_per_node(nodes))).or_else(by_job)
     }
 
@@ -166,7 +166,7 @@ impl Script {
         let raise = |chunk: &str| {
             let (old, others): (Vec<&str>, _) =
                 chunk.split(':').partition(|p| p.starts_with("mem="));
-            let old = old.first().and_then(|part| options::size(&part["mem=".len()..]).ok());
+            let old = old.first().and_then(|part| values::size(&part["mem=".len()..]).ok());
             format!("{}:mem={}", others.join(":"), size(chunk_bytes.max(old.unwrap_or(0))))
         };
         let change = |item: &str| match item.split_once('=') {

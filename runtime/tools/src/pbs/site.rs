@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use hetrun_core::Error;
-use hetrun_engine::job::options::{self, count};
+use hetrun_engine::job::values::{self, count};
 use hetrun_engine::os::files;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -127,7 +127,7 @@ fn from_count<'a, const LEAST: usize, D: Deserializer<'a>>(
 fn from_time<'a, D: Deserializer<'a>>(from: D) -> Result<Option<f64>, D::Error> {
     let text = String::deserialize(from)
         .or(Err(D::Error::custom(r#"expected a time in quotes, such as "24:00:00""#)))?;
-    options::walltime(&text).map(Some).map_err(D::Error::custom)
+    values::walltime(&text).map(Some).map_err(D::Error::custom)
 }
 
 /// Text that fits on one line.

@@ -13,7 +13,8 @@ use hetrun_device::Request;
 use hetrun_engine::cluster::placement::{Cluster, Host};
 use hetrun_engine::job::app::AnyApp;
 use hetrun_engine::job::description::Job;
-use hetrun_engine::job::options::{ProgressStyle, RunOptions, count, walltime};
+use hetrun_engine::job::options::{ProgressStyle, RunOptions};
+use hetrun_engine::job::values::{count, walltime};
 use hetrun_engine::master::{plan, probe, setup, survey};
 use hetrun_engine::os::halt::Halt;
 use hetrun_engine::os::stdio;
@@ -98,14 +99,15 @@ pub(crate) fn run(
     }
     let Rank { comm, hellos, .. } = rank;
     // The app's context holds memory in a real run, and so it does in the probe.
-    let (mut job, mut prepared) = setup::prepare((comm, hellos), app, options)?;
+    let (mut job, mut prepared) = setup::prepare(comm, hellos, app, options)?;
     job.objection
         .iter()
         .for_each(|why| stdio::warning(&format!("the job would be refused: {why}")));
     let (cluster, layout, obstacle) =
         settle(survey::collect_hosts(comm, hellos)?, &mut job, options)?;
     let subject = Subject::new(app.name(), &job, &layout, options);
-    let mut evidence = comm.attend(|| Evidence::gather(&subject, options), |_| Ok(()))?;
+    let mut evidence =
+        comm.keep_alive_during(|| Evidence::gather(&subject, options), |_| Ok(()))?;
 
     let devices = Hardware::list(&cluster);
     if !evidence.has_run_on(&devices) {
@@ -117,7 +119,7 @@ pub(crate) fn run(
                 let probed = Subject { checkpointed: false, ..subject.clone() };
                 let store = setup::make_store(&mut rank.comm, &job, &mut *prepared)?;
                 let profile =
-                    probe::run(rank, (&mut job, store, probed), (&cluster, layout), &for_probe)?;
+                    probe::run(rank, &mut job, store, probed, &cluster, layout, &for_probe)?;
                 evidence.add_probe(profile)?;
             }
             Some(error) if evidence.runs() == 0 => {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::environment::{key, variable};
 use super::{qstat, slurm};
-use crate::cluster::host_file::{self, Host};
+use crate::cluster::host_file::{self, ListedHost};
 use crate::os::files;
 
 pub fn node_file() -> Option<PathBuf> {
@@ -17,7 +17,7 @@ pub fn slurm_nodes() -> Option<Vec<String>> {
 }
 
 /// The hosts in the node file, if there is one that can be read.
-pub fn listed_hosts() -> Option<Vec<Host>> {
+pub fn listed_hosts() -> Option<Vec<ListedHost>> {
     host_file::read(&node_file()?).ok()
 }
 

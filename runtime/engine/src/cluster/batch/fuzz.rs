@@ -5,7 +5,7 @@ use hetrun_fuzz::{Kind, fuzz};
 use super::allocation::GpuFile;
 use super::qstat::Attributes;
 use super::slurm;
-use crate::cluster::host_file::{self, Host};
+use crate::cluster::host_file::{self, ListedHost};
 
 fn fuzz_text(words: &'static [&str], samples: &[&str], read: fn(&str) -> bool) {
     let samples = samples.iter().copied().map(Vec::from).collect();
@@ -18,7 +18,7 @@ fn fuzzed_host_files_give_only_names_that_a_shell_leaves_alone() {
     let samples = ["# nodes\r\nn1\r\nn2:3\n\n10.0.0.7 slots=2 max_slots=8 # new\nN1.site.org\n"];
     fuzz_text(words, &samples, |text| {
         let hosts = host_file::parse(text);
-        for Host { name, slots } in hosts.iter().flatten() {
+        for ListedHost { name, slots } in hosts.iter().flatten() {
             assert!(
                 name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte))
             );

@@ -14,7 +14,7 @@ use super::environment::{is_slurm, key, variable};
 use super::grant::{Grant, by_host};
 use super::qstat::{self, Attributes};
 use super::{client, slurm};
-use crate::cluster::host_file::Host;
+use crate::cluster::host_file::ListedHost;
 use crate::comm::launcher;
 use crate::os::format;
 
@@ -47,7 +47,7 @@ impl Grants {
     }
 
     /// The same for a library call on so many `ranks`.
-    pub(crate) fn for_guests(ranks: usize) -> Self {
+    pub(crate) fn for_library(ranks: usize) -> Self {
         let hosts = listed_hosts().unwrap_or_default();
         let all_ranks: usize = hosts.iter().map(|host| host.slots).sum();
         // A program that runs alone is one communicator, however many ranks the job could have.
@@ -136,7 +136,9 @@ fn by_node_file() -> Option<Vec<Grant>> {
         None => (number("NCPUS")?, Source::PbsVariables),
     };
     let is_exclusive = qstat::this_job().is_some_and(Attributes::has_whole_hosts);
-    let grant =
-        |host: Host| Grant { is_exclusive, ..Grant::new(host.name, host.slots.max(least), source) };
+    let grant = |host: ListedHost| Grant {
+        is_exclusive,
+        ..Grant::new(host.name, host.slots.max(least), source)
+    };
     Some(hosts.into_iter().map(grant).collect())
 }

@@ -8,7 +8,7 @@ use hetrun_device::Source;
 use super::client;
 use super::environment::{self, variable};
 use super::grant::{self, Grant};
-use crate::job::options;
+use crate::job::values;
 
 /// The options of `qsub` that take no value.
 pub const FLAGS: &str = "fGhInVxXz";
@@ -110,7 +110,7 @@ impl Attributes {
         let hosts: Vec<&str> = self.get("exec_host")?.split('+').collect();
         let total = |chunk: &str, name| {
             let values = chunk.split([':', '+', ')']).filter_map(|part| part.strip_prefix(name));
-            values.filter_map(|value| options::size(value).ok()).fold(0, u64::saturating_add)
+            values.filter_map(|value| values::size(value).ok()).fold(0, u64::saturating_add)
         };
         // `excl` is about vnodes, and a host may have several.
         let (has_vnodes, has_hosts) = (self.is_placed("excl"), self.has_whole_hosts());
@@ -145,7 +145,7 @@ impl Attributes {
     pub fn memory_bytes(&self, nodes: u64) -> Option<u64> {
         match self.grants() {
             Some(chunks) => grant::by_host(chunks).values().map(|own| own.memory_bytes).min()?,
-            None => Some(options::size(self.resource("mem")?).ok()? / nodes),
+            None => Some(values::size(self.resource("mem")?).ok()? / nodes),
         }
     }
 
@@ -242,11 +242,11 @@ mod tests {
     #[test]
     fn torque_gives_the_time_left_itself() {
         let job = Attributes::new(
-            "Job Id: 7.head\n    exec_host = n01/0-3\n    Resource_List.walltime = 04:00:00\n    \
+            "Job Id: 7.header\n    exec_host = n01/0-3\n    Resource_List.walltime = 04:00:00\n    \
              Walltime.Remaining = 14266\n",
         );
         assert_eq!(job.left_s(0.0), Some(14266.0));
         assert!(job.grants().is_none());
-        assert_eq!(Attributes::new("qstat: Unknown Job Id 7.head").left_s(0.0), None);
+        assert_eq!(Attributes::new("qstat: Unknown Job Id 7.header").left_s(0.0), None);
     }
 }

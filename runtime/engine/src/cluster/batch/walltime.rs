@@ -99,7 +99,7 @@ impl Countdown {
             let weak = current.clone();
             // Without the thread, the first reading stands.
             let _ =
-                thread::Builder::new().name("hetrun-walltime".into()).spawn(move || tend(&weak));
+                thread::Builder::new().name("hetrun-walltime".into()).spawn(move || poll(&weak));
             shared
         })
     }
@@ -127,7 +127,7 @@ impl Countdown {
     }
 }
 
-fn tend(countdown: &Weak<Mutex<Countdown>>) {
+fn poll(countdown: &Weak<Mutex<Countdown>>) {
     let mut signals = MaybeUninit::uninit();
     // SAFETY: the first call initialises the set, and the mask is this thread's own. In a library
     // call, the caller's signals must not come here.

@@ -159,7 +159,8 @@ pub fn claim_command() -> bool {
     };
     if launcher.minds_early_exit {
         let started = Instant::now();
-        let is_starting = || proc::child_count(parent).is_some_and(|n| Some(n) < local_size());
+        let is_starting =
+            || proc::children(parent).is_some_and(|all| Some(all.len()) < local_size());
         while is_starting() && started.elapsed() < SIBLINGS_TIMEOUT {
             thread::sleep(SIBLINGS_PAUSE / 10);
         }

@@ -10,6 +10,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use hetrun_core::Error;
+
 use super::profile::{Profile, Subject};
 use crate::job::options::RunOptions;
 use crate::os::{files, format, random};
@@ -109,7 +111,9 @@ impl Folder {
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
                 // The run is another user's.
                 Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => continue,
-                read => read.map_err(|e| e.to_string()).and_then(|bytes| Profile::parse(&bytes)),
+                read => read
+                    .map_err(|cause| Error::failure(cause.to_string()))
+                    .and_then(|bytes| Profile::parse(&bytes)),
             };
             match parsed {
                 Ok(profile) => found.profiles.push(profile),

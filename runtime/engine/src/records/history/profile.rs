@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hetrun_core::perf_model::{Allocation, Processor, Sample, Size, Timing};
-use hetrun_core::{Layout, Partition};
+use hetrun_core::{Error, Layout, Partition};
 use hetrun_device::DeviceSpec;
 use serde::{Deserialize, Serialize};
 
@@ -220,23 +220,28 @@ pub struct Profile {
 }
 
 impl Profile {
-    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
         #[derive(Deserialize)]
-        struct Head {
+        struct Versioned {
             version: u32,
         }
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let parsed = serde_json::from_slice::<Self>(bytes);
-        let head = || serde_json::from_slice::<Head>(bytes).ok().map(|head| head.version);
-        match parsed.as_ref().map(|profile| profile.version).ok().or_else(head) {
+        let version = || serde_json::from_slice::<Versioned>(bytes).ok().map(|it| it.version);
+        match parsed.as_ref().map(|profile| profile.version).ok().or_else(version) {
             None | Some(VERSION) => {
-                let profile = parsed.map_err(|cause| format!("it is damaged: {cause}"))?;
+                let profile =
+                    parsed.map_err(|cause| Error::input(format!("it is damaged: {cause}")))?;
                 match profile.implausible_field() {
-                    Some(name) => Err(format!("it is damaged: {name} is out of range")),
+                    Some(name) => {
+                        Err(Error::input(format!("it is damaged: {name} is out of range")))
+                    }
                     None => Ok(profile),
                 }
             }
-            Some(other) => Err(format!("it has version {other}, and this hetrun reads {VERSION}")),
+            Some(other) => Err(Error::input(format!(
+                "it has version {other}, and this hetrun reads {VERSION}"
+            ))),
         }
     }
 

@@ -7,6 +7,8 @@ use std::io;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
+use hetrun_core::Error;
+
 use super::folder::{Folder, Found, kind_of};
 use super::profile::{Profile, Subject};
 
@@ -16,9 +18,9 @@ const WARM_RUNS: usize = 16;
 const PATIENCE: Duration = Duration::from_millis(500);
 
 /// File work on a thread of its own.
-struct Errand<T>(Receiver<io::Result<T>>);
+struct BackgroundTask<T>(Receiver<io::Result<T>>);
 
-impl<T: Send + 'static> Errand<T> {
+impl<T: Send + 'static> BackgroundTask<T> {
     fn start(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Self {
         let (sender, outcome) = mpsc::channel();
         // If no thread can be had, the sender is dropped, and the wait ends at once.
@@ -35,14 +37,14 @@ impl<T: Send + 'static> Errand<T> {
 /// One run's dealings with the history.
 pub(crate) struct History {
     folder: Folder,
-    past: Option<Errand<Found>>,
+    past: Option<BackgroundTask<Found>>,
 }
 
 impl History {
     /// Begins to read the runs that are like `subject`.
     pub(crate) fn open(folder: Folder, subject: &Subject) -> Self {
         let (own, kind) = (folder.clone(), kind_of(subject));
-        Self { folder, past: Some(Errand::start(move || own.read_kind(&kind, WARM_RUNS))) }
+        Self { folder, past: Some(BackgroundTask::start(move || own.read_kind(&kind, WARM_RUNS))) }
     }
 
     /// Those runs, unless they cannot be read or have been taken before.
@@ -52,10 +54,12 @@ impl History {
     }
 
     /// Adds the run, or gives a warning for the user.
-    pub(crate) fn record(self, profile: Profile) -> Result<(), String> {
+    pub(crate) fn record(self, profile: Profile) -> Result<(), Error> {
         let place = self.folder.path().display().to_string();
-        Errand::start(move || self.folder.add(&profile)).wait().map_err(|cause| {
-            format!("this run is not in the history in {place}: {cause}; see --no-history")
+        BackgroundTask::start(move || self.folder.add(&profile)).wait().map_err(|cause| {
+            Error::failure(format!(
+                "this run is not in the history in {place}: {cause}; see --no-history"
+            ))
         })
     }
 }
@@ -72,7 +76,7 @@ pub(crate) mod tests {
     #[test]
     fn a_file_system_that_never_answers_is_given_up() {
         let (_keep, never) = mpsc::channel::<()>();
-        let errand = Errand::start(move || never.recv().map_err(io::Error::other));
+        let errand = BackgroundTask::start(move || never.recv().map_err(io::Error::other));
         assert!(errand.wait().unwrap_err().to_string().contains("slow to answer"));
     }
 

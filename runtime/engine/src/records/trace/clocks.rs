@@ -7,10 +7,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::comm::link::Comm;
 use crate::os::clock::now_s;
 use crate::os::halt::Halt;
-use crate::protocol::{Down, Offset, Up};
+use crate::protocol::{Comm, Down, Offset, Up};
 
 const QUESTIONS: usize = 8;
 

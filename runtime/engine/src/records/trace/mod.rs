@@ -10,7 +10,6 @@
 
 pub mod activity;
 pub mod clocks;
-pub mod perfetto;
 pub mod recorder;
 pub mod stored;
 pub mod timeline;

@@ -5,10 +5,9 @@ use hetrun_core::timeline::{Activity, Span, Tracks};
 
 use super::activity;
 use crate::checkpoint::saver::Saved;
-use crate::comm::link::Comm;
 use crate::job::options::RunOptions;
 use crate::os::clock::now_s;
-use crate::protocol::Up;
+use crate::protocol::{Comm, Up};
 use crate::worker::orders::Reply;
 
 /// MPI sends a packet of this many at once. A longer one would keep the master waiting for a sender

@@ -9,14 +9,13 @@ use super::activity::{self, TrackKey};
 use super::clocks::{self, RankClock};
 use super::stored::StoredTimeline;
 use crate::cluster::placement::Cluster;
-use crate::comm::link::Comm;
 use crate::job::options::RunOptions;
 use crate::os::clock::now_s;
 use crate::os::halt::Halt;
-use crate::protocol::Up;
+use crate::protocol::{Comm, Up};
 
 /// The most slices in a trace.
-pub(super) const TRACE_SPANS_MAX: usize = 200_000;
+pub(crate) const TRACE_SPANS_MAX: usize = 200_000;
 
 /// The most spans in a report: about what a page has room for, and some for each of many devices.
 fn report_spans_max(devices: usize) -> usize {
@@ -36,15 +35,16 @@ pub(crate) struct Timeline {
 
 /// A timeline in seconds from the start of rank 0.
 pub(crate) struct Finished {
-    pub(super) tracks: Tracks<TrackKey>,
-    pub(super) clock_error_s: f64,
+    pub(crate) tracks: Tracks<TrackKey>,
+    pub(crate) clock_error_s: f64,
 }
 
 impl Timeline {
     /// None if nobody wants one. The ranks must be waiting for their first round.
     pub(crate) fn begin(
         comm: &mut Comm,
-        (options, devices): (&RunOptions, usize),
+        options: &RunOptions,
+        devices: usize,
         started: Instant,
     ) -> Result<Option<Self>, Halt> {
         if !activity::is_wanted(options) {

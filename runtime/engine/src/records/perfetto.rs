@@ -9,10 +9,10 @@ use hetrun_core::Error;
 use hetrun_core::timeline::{Activity, Span};
 use serde_json::{Value, json};
 
-use super::activity::{is_instant, name, unit};
-use super::timeline::{Finished, TRACE_SPANS_MAX};
+use super::report::Report;
+use super::trace::activity::{is_instant, name, unit};
+use super::trace::timeline::{Finished, TRACE_SPANS_MAX};
 use crate::job::output_file::OutputFile;
-use crate::records::report::Report;
 
 /// Raise this when a name or an argument changes its meaning or goes.
 pub const VERSION: u32 = 1;
