@@ -1,6 +1,8 @@
-//! The type of `real`, and what a table loses in it.
+//! What a table loses when `real` is `float`.
 
 use std::path::Path;
+
+use hetrun::Error;
 
 use crate::table::Table;
 
@@ -10,39 +12,29 @@ const SAMPLE_ROWS: usize = 1024;
 /// around zero loses less than a thousandth of this.
 const ROUNDING_MAX: f64 = 1e-4;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Precision {
-    F32,
-    F64,
+/// Refuses a table with a value beyond the range of `float`.
+pub fn check_range(table: &Table, path: &Path) -> Result<(), Error> {
+    match table.values.iter().position(|value| (*value as f32).is_infinite()) {
+        Some(index) => Err(Error::input(format!(
+            "{}: {:e}, in data row {}, is too large for --precision f32",
+            path.display(),
+            table.values[index],
+            index / table.columns + 1
+        ))),
+        None => Ok(()),
+    }
 }
 
-impl Precision {
-    /// Refuses a table with a value beyond the range of `real`.
-    pub fn check(self, table: &Table, path: &Path) -> Result<(), String> {
-        let is_beyond = |value: &f64| (*value as f32).is_infinite();
-        match (self == Self::F32).then(|| table.values.iter().position(is_beyond)).flatten() {
-            Some(index) => Err(format!(
-                "{}: {:e}, in data row {}, is too large for --precision f32",
-                path.display(),
-                table.values[index],
-                index / table.columns + 1
-            )),
-            None => Ok(()),
-        }
-    }
-
-    /// Warns of a column whose values lie so far from zero that `real` blurs their differences.
-    pub fn warning(self, table: &Table, path: &Path) -> Option<String> {
-        let mut columns = (0..table.columns).filter(|_| self == Self::F32);
-        let (column, (rounding, spread)) =
-            columns.find_map(|column| Some((column, lost_spread(table, column)?)))?;
-        Some(format!(
-            "{}: --precision f32 rounds column {} by up to {rounding:.1e}, and its values spread over \
-             only {spread:.1e}; subtract their offset, or use --precision f64",
-            path.display(),
-            table.sources[column]
-        ))
-    }
+/// Warns of a column whose values lie so far from zero that `float` blurs their differences.
+pub fn rounding_warning(table: &Table, path: &Path) -> Option<String> {
+    let (column, (rounding, spread)) =
+        (0..table.columns).find_map(|column| Some((column, lost_spread(table, column)?)))?;
+    Some(format!(
+        "{}: --precision f32 rounds column {} by up to {rounding:.1e}, and its values spread over \
+         only {spread:.1e}; subtract their offset, or use --precision f64",
+        path.display(),
+        table.sources[column]
+    ))
 }
 
 /// The greatest rounding in a column and the column's spread, if the first is too much of the second.

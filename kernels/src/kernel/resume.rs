@@ -1,34 +1,21 @@
 //! Continues a checkpoint of hetrun 0.1.0, whose default was fast math and which counted no misses.
 
 use hetrun::{Error, RunOptions};
+use hetrun_compiler::{Program, Request};
 
-use super::UserKernel;
-use super::form::Form;
-use super::math::looks_for_nan;
-use super::source::Source;
-
-/// The job's parameter for the kernel file.
-pub const SOURCE: &str = "the kernel's source";
-/// The job's parameter that such a checkpoint lacks.
-pub const FAST_MATH: &str = "--fast-math";
-
-/// Whether the job continues such a checkpoint, and so must keep its parameters and its outputs.
-/// Refuses to add sums with fast math to sums without, and the reverse.
-pub fn is_of_first_release(
-    app: &UserKernel,
+/// `program`, in the form that such a checkpoint needs if the job continues one. Refuses to add
+/// sums with fast math to sums without, and the reverse.
+pub fn fit_to_checkpoint(
+    program: Program,
+    request: &Request,
     options: &RunOptions,
-    source: &Source<'_>,
-    form: Form,
-) -> Result<bool, Error> {
-    let Some(saved) = options.saved_parameters() else { return Ok(false) };
-    if saved.contains_key(FAST_MATH) {
-        return Ok(false);
-    }
-    let is_same = saved.get(SOURCE) == Some(&source.fingerprint())
-        && saved.get("--strict-math") == Some(&app.strict_math.to_string());
-    let was_fast =
-        !(app.strict_math || options.is_reproducible() || form.is_scatter || looks_for_nan(source));
-    match (was_fast, app.fast_math) {
+) -> Result<Program, Error> {
+    // Every later release saves this parameter.
+    let saved = options.saved_parameters().filter(|saved| !saved.contains_key("--fast-math"));
+    let Some(saved) = saved else { return Ok(program) };
+    let is_same = saved.get(Program::SOURCE).is_some_and(|saved| saved == program.fingerprint())
+        && saved.get("--strict-math") == Some(&request.strict_math.to_string());
+    match (program.was_fast_in_first_release(), request.fast_math) {
         (true, false) if is_same => Err(Error::input(
             "the checkpoint was made with fast math, which is no longer the default; give \
              --fast-math to continue it, or use another folder to compute every term as it is written",
@@ -36,6 +23,6 @@ pub fn is_of_first_release(
         (false, true) if is_same => Err(Error::input(
             "the checkpoint was made without fast math; leave out --fast-math, or use another folder",
         )),
-        _ => Ok(true),
+        _ => Ok(program.of_first_release()),
     }
 }

@@ -1,11 +1,13 @@
 //! Which of the five functions a kernel file defines.
 
-use std::path::Path;
+use hetrun_core::Error;
+use serde::{Deserialize, Serialize};
 
-use super::source::Source;
-use crate::table::{Table, count};
+use crate::request::Request;
+use crate::source::Source;
+use crate::table::Table;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Form {
     /// Whether the function chooses its outputs itself.
     pub is_scatter: bool,
@@ -17,12 +19,15 @@ pub struct Form {
 
 impl Form {
     /// Checks the file's function against the options that were given.
-    pub fn of(source: &Source<'_>, has_outputs: bool, has_targets: bool) -> Result<Self, String> {
-        let name = source.name();
+    pub fn of(source: &Source<'_>, request: &Request) -> Result<Self, Error> {
+        let (name, caller) = (source.name(), request.caller);
+        let (has_outputs, has_targets) = (request.outputs.is_some(), request.targets.is_some());
         let found = match (source.function("term"), source.function("scatter")) {
             (Some(function), None) | (None, Some(function)) => function,
             (Some(_), Some(_)) => {
-                return Err(format!("{name} defines both term and scatter; keep one"));
+                return Err(Error::input(format!(
+                    "{name} defines both term and scatter; keep one"
+                )));
             }
             (None, None) => {
                 let wanted = Self {
@@ -30,17 +35,18 @@ impl Form {
                     has_targets: !has_outputs,
                     has_pairs: has_outputs && has_targets,
                 };
-                return Err(format!(
+                return Err(Error::input(format!(
                     "{name} defines neither term nor scatter; write {}",
                     wanted.signature()
-                ));
+                )));
             }
         };
         let is_scatter = found.name == "scatter";
         let form =
             Self { is_scatter, has_targets: !has_outputs, has_pairs: has_outputs && has_targets };
         if is_scatter && !has_outputs {
-            return Err(format!("{name}:{}: scatter needs --outputs N", found.line));
+            let outputs = caller.option_with("outputs", "N");
+            return Err(Error::input(format!("{name}:{}: scatter needs {outputs}", found.line)));
         }
         let pointers: &[bool] = match form {
             Self { has_pairs: true, .. } => &[true, true, false],
@@ -51,36 +57,30 @@ impl Form {
             (words.contains(&"*") || words.contains(&"[")) && words.contains(&"const")
         };
         if !found.parameters.iter().map(is_row).eq(pointers.iter().copied()) {
-            let given = match (has_outputs, has_targets) {
-                (true, true) => "--outputs and --targets",
-                (true, false) => "--outputs",
-                (false, _) => "--targets",
-            };
-            return Err(format!(
+            let options = [("outputs", has_outputs), ("targets", has_targets)];
+            let given = options.iter().filter(|option| option.1);
+            let given =
+                given.map(|(name, _)| caller.option(name)).collect::<Vec<_>>().join(" and ");
+            return Err(Error::input(format!(
                 "{name}:{}: with {given}, this must be {}",
                 found.line,
                 form.signature()
-            ));
+            )));
         }
         Ok(form)
     }
 
     /// Refuses a function that plainly reads past the end of a row. `tables` are the items and
-    /// any targets, with their files.
-    pub fn check_columns(
-        self,
-        source: &Source<'_>,
-        tables: &[(&Path, &Table)],
-    ) -> Result<(), String> {
+    /// any targets.
+    pub fn check_columns(self, source: &Source<'_>, tables: &[Table<'_>]) -> Result<(), Error> {
         let function = source.function(self.function());
-        for (parameter, (path, Table { columns, .. })) in tables.iter().enumerate() {
+        for (parameter, table) in tables.iter().enumerate() {
             let greatest = function.and_then(|function| source.greatest_index(function, parameter));
-            if let Some((index, line)) = greatest.filter(|(index, _)| index >= columns) {
-                let (name, path, columns) =
-                    (source.name(), path.display(), count(*columns, "column"));
-                return Err(format!(
-                    "{name}:{line}: this reads [{index}] of a row, but {path} has {columns} of numbers"
-                ));
+            if let Some((index, line)) = greatest.filter(|(index, _)| *index >= table.columns) {
+                let (name, width) = (source.name(), table.describe_width());
+                return Err(Error::input(format!(
+                    "{name}:{line}: this reads [{index}] of a row, but {width}"
+                )));
             }
         }
         Ok(())

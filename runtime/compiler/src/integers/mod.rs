@@ -1,4 +1,4 @@
-//! Settles whether a parameter such as `--param W=2` is an integer or a real.
+//! Settles whether a parameter such as `W=2` is an integer or a real.
 //!
 //! Such a parameter is an integer, so that it can be an index or a size, and mostly that makes no
 //! difference. There are two exceptions, which `walk.rs` finds. A product that could wrap an `int`
@@ -10,14 +10,16 @@ mod walk;
 
 use std::fmt::Write;
 
+use hetrun_core::Error;
 use lang_c::driver::{Config, parse_preprocessed};
 use lang_c::loc::get_location_for_offset;
 
 use self::walk::{Doubt, Findings, Kind, MARK};
-use super::compiler;
-use super::parameter::{Constant, Parameter};
-use super::source::Source;
-use super::system::Settings;
+use crate::caller::Caller;
+use crate::cc;
+use crate::parameter::{Constant, Parameter};
+use crate::program::Program;
+use crate::source::Source;
 
 /// What the parser needs to know of the names that a kernel may use.
 const DECLARATIONS: &str = "#include <stdbool.h>\n#include <stddef.h>\n#include <stdint.h>\n\
@@ -30,24 +32,21 @@ pub struct Settled {
     /// Whether a product of parameters would have wrapped in 32 bits.
     pub exceeds_int: bool,
     /// A refusal, for when the C compiler has no better one: the source could not be read here.
-    pub unread: Option<String>,
+    pub unread: Option<Error>,
 }
 
-pub fn settle(
-    given: &[Parameter],
-    source: &Source<'_>,
-    settings: &Settings,
-) -> Result<Settled, String> {
-    let mut settled = Settled { parameters: given.to_vec(), exceeds_int: false, unread: None };
+pub fn settle(program: &Program, source: &Source<'_>) -> Result<Settled, Error> {
+    let mut settled =
+        Settled { parameters: program.parameters.clone(), exceeds_int: false, unread: None };
     let is_whole =
         |p: &&mut Parameter| matches!(p.value, Constant::Whole(_)) && source.has_word(&p.name);
     while settled.parameters.iter_mut().any(|p| is_whole(&p)) || source.has_word("OUTPUTS") {
-        let findings = examine(&settled.parameters, source, settings);
+        let findings = examine(&settled.parameters, program, source);
         let whole = settled.parameters.iter_mut().filter(is_whole);
         let Some((findings, text)) = findings else {
             for parameter in whole {
                 if source.has_word("/") {
-                    settled.unread.get_or_insert_with(|| unread(parameter, source));
+                    settled.unread.get_or_insert_with(|| unread(parameter, source, program.caller));
                 }
                 parameter.value = respelled(parameter.value).1;
             }
@@ -64,7 +63,9 @@ pub fn settle(
         } else if let Some(doubt) = doubt {
             let line = get_location_for_offset(&text, doubt.offset).0.line;
             let parameter = whole.iter().find(|p| is_doubted(&p.name));
-            return Err(refusal(doubt, parameter.map(|p| &**p), source, line));
+            return Err(Error::input(
+                source.at_line(line, &refusal(doubt, parameter.map(|p| &**p), program.caller)),
+            ));
         } else {
             for parameter in whole.into_iter().filter(|p| findings.widened.contains(&p.name)) {
                 parameter.value = respelled(parameter.value).1;
@@ -87,11 +88,12 @@ fn respelled(value: Constant) -> (Constant, Constant) {
 /// Also returns the preprocessed source. Nothing, if there is no C compiler or the source is no C.
 fn examine(
     parameters: &[Parameter],
+    program: &Program,
     source: &Source<'_>,
-    settings: &Settings,
 ) -> Option<(Findings, String)> {
-    let Settings { item_columns, target_columns, outputs, .. } = settings;
-    let mut program = format!(
+    let Program { item_columns, target_columns, .. } = program;
+    let outputs = program.compiled_outputs(source).unwrap_or(0);
+    let mut code = format!(
         "{DECLARATIONS}#define M {item_columns}\n#define TARGET_COLUMNS {target_columns}\n\
          #define OUTPUTS ({MARK}OUTPUTS + {outputs}L)\n"
     );
@@ -99,13 +101,13 @@ fn examine(
         // The mark shows where the parameter went. In an `#if`, it counts as zero.
         let mark =
             if let Constant::Whole(_) = value { format!("{MARK}{name} + ") } else { String::new() };
-        let _ = writeln!(program, "#undef {name}\n#define {name} ({mark}{value})");
+        let _ = writeln!(code, "#undef {name}\n#define {name} ({mark}{value})");
     }
-    let _ = writeln!(program, "#line 1\n{}", source.rewrite(|_| None));
-    let text = String::from_utf8(compiler::run("-E", &[&program], source).ok()?).ok()?;
+    let _ = writeln!(code, "#line 1\n{}", source.rewrite(|_| None));
+    let text = String::from_utf8(cc::run("-E", &[&code], source, program.caller).ok()?).ok()?;
     let thread =
         std::thread::Builder::new().stack_size(text.len().min(1 << 17) * STACK_BYTES_PER_BYTE);
-    let outputs = *outputs;
+    let outputs = program.outputs();
     let walk = move || {
         let parsed = parse_preprocessed(&Config::with_clang(), text).ok()?;
         Some((walk::findings(&parsed.unit, outputs), parsed.source))
@@ -113,35 +115,33 @@ fn examine(
     thread.spawn(walk).ok()?.join().ok()?
 }
 
-fn refusal(
-    doubt: &Doubt,
-    parameter: Option<&Parameter>,
-    source: &Source<'_>,
-    line: usize,
-) -> String {
+fn refusal(doubt: &Doubt, parameter: Option<&Parameter>, caller: Caller) -> String {
     let Some(parameter @ Parameter { name, value }) = parameter else {
-        let message = match doubt.kind {
+        return match doubt.kind {
             Kind::Shift => "this shift exceeds an int; write the number on its left as 1L",
             _ => "this product of integers exceeds 64 bits; write (real)OUTPUTS in it",
-        };
-        return source.at_line(line, message);
+        }
+        .into();
     };
     let (real, long) = respelled(*value);
+    let [given, real, long] =
+        [parameter.to_string(), format!("{name}={real}"), format!("{name}={long}")]
+            .map(|text| caller.parameter(text));
     let (trouble, integer) = match doubt.kind {
         Kind::Quotient { .. } => ("this division would drop its remainder", "drop the remainder"),
         _ => ("this product would exceed 64 bits", "keep the integer"),
     };
-    let message = format!(
-        "{trouble} if --param {parameter} is an integer, and the file does not show which is meant; \
-         for a real, give --param {name}={real} or write (real){name} here; to {integer}, give --param {name}={long}"
-    );
-    source.at_line(line, &message)
+    format!(
+        "{trouble} if {given} is an integer, and the file does not show which is meant; \
+         for a real, give {real} or write (real){name} here; to {integer}, give {long}"
+    )
 }
 
-fn unread(parameter: &Parameter, source: &Source<'_>) -> String {
+fn unread(parameter: &Parameter, source: &Source<'_>, caller: Caller) -> Error {
     let (name, (real, long)) = (&parameter.name, respelled(parameter.value));
-    format!(
-        "cannot tell whether {} takes --param {parameter} as an integer or as a real; give {name}={long} or {name}={real}",
-        source.name()
-    )
+    Error::input(format!(
+        "cannot tell whether {} takes {} as an integer or as a real; give {name}={long} or {name}={real}",
+        source.name(),
+        caller.parameter(parameter)
+    ))
 }

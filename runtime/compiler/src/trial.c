@@ -68,6 +68,11 @@ int main(void) {
     if (fread(&input, sizeof input, 1, stdin) != 1) return 1;
     load(0), load(1);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    // The program that calls the library may have blocked or ignored these signals.
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    signal(SIGALRM, SIG_DFL);
     sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = report, .sa_flags = SA_SIGINFO}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = LIMIT_US}, NULL);
     const long end_us = computed_us() + ENOUGH_US;

@@ -1,8 +1,8 @@
 //! The three levels of arithmetic, and the math functions at each.
 
-use hetrun::Arithmetic;
+use hetrun_device::Arithmetic;
 
-use super::source::Source;
+use crate::source::Source;
 
 /// The math functions, by the number of their arguments.
 const FUNCTIONS: [&str; 3] = [

@@ -3,11 +3,11 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::Path;
 
-use crate::text::Lines;
+use hetrun_core::Error;
 
-const BYTES_MAX: usize = 1 << 20;
+/// No line of a source may start beyond this.
+pub const SOURCE_BYTES_MAX: usize = 1 << 20;
 /// Headers whose useful parts every kernel has anyway. GPUs have no headers.
 const PROVIDED_HEADERS: [&str; 8] =
     ["math", "tgmath", "cmath", "stdint", "stddef", "stdlib", "stdbool", "float"];
@@ -63,21 +63,18 @@ pub struct Source<'a> {
     globals: BTreeSet<&'a str>,
 }
 
-/// The file's text, with plain line ends, and plain spaces for those that web pages have.
-pub fn read(path: &Path) -> Result<String, String> {
-    let (name, mut text) = (path.display(), String::new());
-    let mut lines = Lines::open(path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
-    loop {
-        match lines.next_line() {
-            Ok(Some(line)) if text.len() < BYTES_MAX => {
-                text.extend([&line.text.replace('\u{a0}', " "), "\n"])
-            }
-            Ok(Some(_)) => {
-                return Err(format!("{name} is longer than the limit of {BYTES_MAX} bytes"));
-            }
-            Ok(None) => return Ok(text),
-            Err(cause) => return Err(format!("{name}:{}: {cause}", lines.number())),
-        }
+/// `text` with plain line ends, plain spaces for those that web pages have, and no byte-order mark.
+pub fn normalise(text: &str, name: &str) -> Result<String, Error> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = text.replace('\r', "\n").replace('\u{a0}', " ");
+    let last_line = text.strip_suffix('\n').unwrap_or(&text).rfind('\n').map_or(0, |end| end + 1);
+    if last_line >= SOURCE_BYTES_MAX || text.len() - last_line > SOURCE_BYTES_MAX {
+        let cause = format!("{name} is longer than the limit of {SOURCE_BYTES_MAX} bytes");
+        return Err(Error::input(cause));
+    }
+    match text.contains('\0') {
+        true => Err(Error::input(format!("{name} holds NUL bytes, so it is not C source"))),
+        false => Ok(text),
     }
 }
 
@@ -149,11 +146,10 @@ impl Function<'_> {
 }
 
 impl<'a> Source<'a> {
-    pub fn parse(text: &'a str, path: &Path) -> Result<Self, String> {
+    pub fn parse(text: &'a str, name: &str) -> Result<Self, Error> {
         // The name goes into a `#line`, where it must stay text.
         let is_plain = |c: char| !c.is_control() && !['"', '\\', '?'].contains(&c);
-        let name =
-            path.display().to_string().chars().map(|c| if is_plain(c) { c } else { '_' }).collect();
+        let name = name.chars().map(|c| if is_plain(c) { c } else { '_' }).collect();
         let (functions, constants, globals) = Default::default();
         let mut source = Self { text, name, tokens: tokenise(text), functions, constants, globals };
         for include in source
@@ -163,10 +159,10 @@ impl<'a> Source<'a> {
         {
             let header = source.line(include.line).split(['<', '"']).nth(1).unwrap_or_default();
             if !PROVIDED_HEADERS.contains(&header.split(['.', '>']).next().unwrap_or_default()) {
-                return Err(format!(
+                return Err(Error::input(format!(
                     "{}:{}: a kernel is one file, since GPUs have no headers; the math functions need none",
                     source.name, include.line
-                ));
+                )));
             }
         }
         source.find_declarations();
@@ -321,6 +317,10 @@ impl<'a> Source<'a> {
         &self.name
     }
 
+    pub fn text(&self) -> &'a str {
+        self.text
+    }
+
     /// The text of a line, counted from 1.
     pub fn line(&self, number: usize) -> &'a str {
         self.text.lines().nth(number.wrapping_sub(1)).unwrap_or_default()
@@ -384,7 +384,7 @@ mod tests {
         let text = "// real term(long j) {\n#define OPEN { \\\n (\n/* } */ static const real W[2] = {1, '}'};\n\
                     struct P { real x; };\nreal term(const real *a, long j);\n\
                     __attribute__((pure)) real\nterm(const real a[], long j) { if (j) { return 1; } }\n";
-        let source = Source::parse(text, Path::new("a\"\nb.c")).unwrap();
+        let source = Source::parse(text, "a\"\nb.c").unwrap();
         let found: Vec<_> =
             source.functions.iter().map(|f| (f.name, f.line, f.parameters.len())).collect();
         assert_eq!(found, [("term", 8, 2)]);
@@ -405,7 +405,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_text_comes_back_unchanged(text in "([(){};=#'\"/*\\\\\n. é]|const|f|1e){0,40}") {
-            let source = Source::parse(&text, Path::new("")).unwrap();
+            let source = Source::parse(&text, "").unwrap();
             prop_assert_eq!(&source.rewrite(|index| Some(source.tokens[index].text.into())), &text);
         }
     }

@@ -6,12 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use super::lanes::Lanes;
-use super::math::{Function, Math};
-use super::parameter::{Constant, Parameter};
-use super::precision::Precision;
-use super::source::Kind;
-use super::system::System;
+use crate::lanes::Lanes;
+use crate::math::{Function, Math};
+use crate::parameter::{Constant, Parameter};
+use crate::program::Program;
+use crate::request::Precision;
+use crate::source::{Kind, Source};
 
 /// Functions for any type of number.
 const GENERIC: [&str; 3] = ["min", "max", "abs"];
@@ -20,6 +20,8 @@ const TAKEN_ON_GPUS: &str = "class new delete this template operator private pub
     namespace using try catch throw and or not xor kernel global local constant generic half uniform pipe \
     complex quad read_only write_only read_write KERNEL FUNCTION GLOBAL SHARED sum_t term_t i64 u64";
 const BEFORE_CONDITIONS: [&str; 3] = ["if", "while", "switch"];
+/// Below so many outputs, an `int` holds their indices, with room for a loop to step past the last.
+const INT_OUTPUTS_MAX: usize = 0x7fff_0000;
 /// What `trial.c` calls. The sums of a scatter are dropped.
 const TRIAL_ENTRY: &str = "void hetrun_try(const void *h_item, const void *h_target, long h_j) {
 #if HETRUN_SCATTER
@@ -30,35 +32,36 @@ const TRIAL_ENTRY: &str = "void hetrun_try(const void *h_item, const void *h_tar
 }
 ";
 
-/// What a program runs on.
+/// What the code runs on.
 #[derive(Clone, Copy)]
-enum Target<'a> {
+enum Platform<'a> {
     Cpu(&'a Lanes),
     Gpu,
     Trial,
 }
 
-pub fn for_cpu(system: &System<'_>, lanes: &Lanes) -> String {
-    assemble(system, Target::Cpu(lanes), include_str!("cpu.c"))
+pub fn for_cpu(program: &Program, source: &Source<'_>, lanes: &Lanes) -> String {
+    assemble(program, source, Platform::Cpu(lanes), include_str!("cpu.c"))
 }
 
-pub fn for_gpu(system: &System<'_>) -> String {
-    assemble(system, Target::Gpu, include_str!("gpu.c"))
+pub fn for_gpu(program: &Program, source: &Source<'_>) -> String {
+    assemble(program, source, Platform::Gpu, include_str!("gpu.c"))
 }
 
-pub fn for_trial(system: &System<'_>) -> String {
-    assemble(system, Target::Trial, TRIAL_ENTRY)
+pub fn for_trial(program: &Program, source: &Source<'_>) -> String {
+    assemble(program, source, Platform::Trial, TRIAL_ENTRY)
 }
 
-fn assemble(system: &System<'_>, target: Target<'_>, loops: &str) -> String {
-    let (System { settings, source, app, parameters, .. }, form) = (system, system.settings.form());
-    let is_gpu = matches!(target, Target::Gpu);
-    let lanes = if let Target::Cpu(lanes) = target { Some(lanes) } else { None };
+fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loops: &str) -> String {
+    let (parameters, form) = (&program.parameters, program.form);
+    let is_gpu = matches!(platform, Platform::Gpu);
+    let lanes = if let Platform::Cpu(lanes) = platform { Some(lanes) } else { None };
     let strided = lanes.and_then(|lanes| lanes.strided_indices.as_ref());
     let strided_brackets: BTreeSet<usize> =
         strided.into_iter().flatten().flat_map(|index| [index.start - 1, index.end]).collect();
     // In the trial, each bracket around an index into a row, with that row's name in the prelude.
-    let rows = [(0, "item"), (1, "target")].into_iter().filter(|_| matches!(target, Target::Trial));
+    let rows =
+        [(0, "item"), (1, "target")].into_iter().filter(|_| matches!(platform, Platform::Trial));
     let checked_brackets: BTreeMap<usize, &str> = rows
         .flat_map(|(parameter, row)| {
             let indices = source.indices(form.function(), parameter).into_iter().flatten();
@@ -75,7 +78,7 @@ fn assemble(system: &System<'_>, target: Target<'_>, loops: &str) -> String {
         .iter()
         .filter_map(|p| if let Constant::Real(value) = p.value { Some(value) } else { None });
     let is_beyond_float = |value: f64| value != 0.0 && !(value as f32).is_normal();
-    let is_narrow = app.precision == Precision::F32
+    let is_narrow = program.precision() == Precision::F32
         && !source.has_word("double")
         && !literals.chain(constants).any(is_beyond_float);
     let suffix = if is_narrow { "f" } else { "" };
@@ -140,41 +143,43 @@ fn assemble(system: &System<'_>, target: Target<'_>, loops: &str) -> String {
         Some(if source.constants.contains(&index) { format!("HETRUN_CONSTANT {new}") } else { new })
     });
 
-    let cpu_math = (!is_gpu).then(|| if lanes.is_some() { system.math() } else { Math::Strict });
+    let cpu_math = (!is_gpu).then(|| if lanes.is_some() { program.math() } else { Math::Strict });
     let numbers = [
         ("HETRUN_GPU", is_gpu.into()),
-        ("HETRUN_WIDE", (app.precision == Precision::F64).into()),
+        ("HETRUN_WIDE", (program.precision() == Precision::F64).into()),
         ("HETRUN_NARROW_MATH", is_narrow.into()),
         ("HETRUN_SCATTER", form.is_scatter.into()),
         ("HETRUN_TARGETS", form.has_targets.into()),
         ("HETRUN_PAIRS", form.has_pairs.into()),
-        ("HETRUN_TRIAL", matches!(target, Target::Trial).into()),
+        ("HETRUN_TRIAL", matches!(platform, Platform::Trial).into()),
         ("HETRUN_VECTOR_MATH", (cpu_math == Some(Math::Default)).into()),
-        ("HETRUN_COUNTS_MISSES", settings.counts_misses().into()),
-        ("HETRUN_BLOCK", settings.block_items),
-        ("HETRUN_ITEM_COLUMNS", settings.item_columns),
-        ("HETRUN_TARGET_COLUMNS", settings.target_columns),
-        ("HETRUN_TARGET_ROWS", settings.targets),
-        ("HETRUN_OUTPUTS", settings.outputs),
+        ("HETRUN_COUNTS_MISSES", program.counts_misses.into()),
+        ("HETRUN_ITEM_COLUMNS", program.item_columns),
+        ("HETRUN_TARGET_COLUMNS", program.target_columns),
+        ("HETRUN_INT_INDEX", (program.outputs() < INT_OUTPUTS_MAX).into()),
+        // The code is cached by its text, so what depends on the number of rows is zero unless it is used.
+        ("HETRUN_BLOCK", if is_gpu && !form.is_scatter { program.block_items() } else { 0 }),
+        ("HETRUN_TARGET_ROWS", if form.has_pairs { program.targets() } else { 0 }),
     ];
-    let numbers = numbers.into_iter().chain(lanes.into_iter().flat_map(Lanes::macros));
-    let mut program: String =
+    let outputs = program.compiled_outputs(source).map(|count| ("HETRUN_OUTPUTS", count));
+    let numbers =
+        numbers.into_iter().chain(outputs).chain(lanes.into_iter().flat_map(Lanes::macros));
+    let mut code: String =
         numbers.map(|(name, value)| format!("#define {name} {value}\n")).collect();
-    let _ =
-        writeln!(program, "#define HETRUN_MISS_WEIGHT 0x1p{}f", settings.miss_exponent(app.bound));
-    program += include_str!("prelude.h");
-    program.extend(called.iter().map(|function| function.definition(is_narrow, cpu_math)));
+    let _ = writeln!(code, "#define HETRUN_MISS_WEIGHT 0x1p{}f", program.miss_exponent());
+    code += include_str!("prelude.h");
+    code.extend(called.iter().map(|function| function.definition(is_narrow, cpu_math)));
     let mut undefinitions = String::new();
     for Parameter { name, value } in parameters {
         let (name, suffix) =
             (own_name(name), if let Constant::Real(_) = value { suffix } else { "" });
-        let _ = writeln!(program, "#undef {name}\n#define {name} ({value}{suffix})");
+        let _ = writeln!(code, "#undef {name}\n#define {name} ({value}{suffix})");
         let _ = writeln!(undefinitions, "#undef {name}");
     }
     let _ = write!(
-        program,
+        code,
         "#line 1 \"{}\"\n{text}\n\n#line 1 \"hetrun's loops\"\n{undefinitions}{loops}",
         source.name()
     );
-    program
+    code
 }

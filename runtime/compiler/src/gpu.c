@@ -1,4 +1,4 @@
-// A GPU's loops around a user's function, which program.rs has given a trailing underscore.
+// A GPU's loops around a user's function, which generate.rs has given a trailing underscore.
 // This follows the user's source, whose macros are still in force: hence the h_ before each name.
 
 #ifdef __OPENCL_VERSION__

@@ -1,4 +1,4 @@
-// What a kernel file may use, on every device. program.rs defines the HETRUN_ settings.
+// What a kernel file may use, on every device. generate.rs defines the HETRUN_ settings.
 
 #if HETRUN_WIDE
 typedef double real;

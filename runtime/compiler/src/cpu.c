@@ -8,7 +8,7 @@
 // The most reals that any CPU's vector holds.
 #define HETRUN_VECTOR 16
 // Before AVX-512, only a 32-bit index can be turned into a vector of reals.
-#if HETRUN_OUTPUTS < 0x7fff0000
+#if HETRUN_INT_INDEX
 typedef int h_index;
 #else
 typedef long h_index;

@@ -1,17 +1,21 @@
-//! The constants that `--param` gives a kernel.
+//! The constants that a user gives a term by name.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-use super::source::Source;
+use hetrun_core::Error;
+use serde::{Deserialize, Serialize};
+
+use crate::caller::Caller;
+use crate::source::Source;
 
 const RESERVED: [&str; 7] = ["M", "real", "term", "scatter", "Sums", "OUTPUTS", "TARGET_COLUMNS"];
 
-/// The value of a `--param`, in C's spelling.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The value of a parameter, in C's spelling.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Constant {
-    /// `2`, which people write for an integer and for a real alike. `integers.rs` settles which.
+    /// `2`, which people write for an integer and for a real alike. `integers` settles which.
     Whole(i64),
     /// `2L`.
     Long(i64),
@@ -29,10 +33,11 @@ impl fmt::Display for Constant {
     }
 }
 
-#[derive(Clone, Debug)]
+/// A constant for the source, parsed from `NAME=VALUE`: `2.0` is a real, `2L` an integer, and `2` either.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parameter {
-    pub name: String,
-    pub value: Constant,
+    pub(crate) name: String,
+    pub(crate) value: Constant,
 }
 
 impl fmt::Display for Parameter {
@@ -42,51 +47,59 @@ impl fmt::Display for Parameter {
 }
 
 impl FromStr for Parameter {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let (name, value) =
+            text.split_once('=').ok_or_else(|| Error::input("expected NAME=VALUE"))?;
         let (name, value) = (name.trim(), value.trim());
         if !name.starts_with(|c: char| c.is_ascii_alphabetic())
             || name.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_')
         {
-            return Err("the name must be letters, digits and underscores, a letter first".into());
+            return Err(Error::input(
+                "the name must be letters, digits and underscores, a letter first",
+            ));
         }
         if RESERVED.contains(&name) || name.to_lowercase().starts_with("hetrun") {
-            return Err(format!("{name} is a name of hetrun's"));
+            return Err(Error::input(format!("{name} is a name of hetrun's")));
         }
         let long = || value.strip_suffix(['L', 'l'])?.parse().ok().map(Constant::Long);
         let real = || value.parse().ok().filter(|real: &f64| real.is_finite()).map(Constant::Real);
         let value = (value.parse().ok().map(Constant::Whole))
             .or_else(long)
             .or_else(real)
-            .ok_or("the value must be a number, such as 2, 2.0 or 2L")?;
+            .ok_or_else(|| Error::input("the value must be a number, such as 2, 2.0 or 2L"))?;
         Ok(Self { name: name.into(), value })
     }
 }
 
 /// Refuses parameters whose value would not be the one that counts, as after a mistyped name.
 /// Returns the unused ones that can do no such harm.
-pub fn check<'a>(parameters: &'a [Parameter], source: &Source<'_>) -> Result<Vec<&'a str>, String> {
+pub fn check<'a>(
+    parameters: &'a [Parameter],
+    source: &Source<'_>,
+    caller: Caller,
+) -> Result<Vec<&'a str>, Error> {
     let mut names = BTreeSet::new();
     for Parameter { name, .. } in parameters {
         if !names.insert(name.as_str()) {
-            return Err(format!("--param {name} is given twice"));
+            return Err(Error::input(format!("{} is given twice", caller.parameter(name))));
         }
         if source.has_after(&["define"], name) && !source.has_after(&["ifndef"], name) {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "{} defines {name} too; put its #define inside #ifndef {name}",
                 source.name()
-            ));
+            )));
         }
     }
     let unused: Vec<_> = names.iter().copied().filter(|name| !source.has_word(name)).collect();
     match (unused.first(), source.defaults().find(|name| !names.contains(name))) {
-        (Some(unused), Some(default)) => Err(format!(
-            "{} does not use --param {unused}, and would keep its default for {default}; correct \
+        (Some(unused), Some(default)) => Err(Error::input(format!(
+            "{} does not use {}, and would keep its default for {default}; correct \
              the name, or leave it out",
-            source.name()
-        )),
+            source.name(),
+            caller.parameter(unused)
+        ))),
         _ => Ok(unused),
     }
 }

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use super::math::{Math, has_sine_and_cosine};
-use super::system::System;
+use crate::math::{Math, has_sine_and_cosine};
+use crate::program::Program;
+use crate::source::Source;
+use crate::table::Table;
 
 /// Fewer rows or outputs than these leave vectors part empty.
 const ROWS_MIN: usize = 32;
@@ -32,22 +34,21 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    pub fn of(system: &System<'_>) -> Self {
-        let (settings, form) = (&system.settings, system.settings.form());
-        let (rows, columns) = match form.has_pairs {
-            true => (settings.targets, settings.target_columns),
-            false => (settings.items, settings.item_columns),
-        };
-        let is_fast = system.math() == Math::Fast;
+    pub fn of(program: &Program, source: &Source<'_>) -> Self {
+        let form = program.form;
+        let columns = if form.has_pairs { program.target_columns } else { program.item_columns };
+        let is_fast = program.math() == Math::Fast;
         // Fast math makes vectors of the user's own loop over so many columns.
         let has_own_vectors = is_fast && columns > COPIED_COLUMNS_MAX;
-        let may_cross =
-            !form.is_scatter && !settings.is_reproducible() && rows >= ROWS_MIN && !has_own_vectors;
+        let may_cross = !form.is_scatter
+            && !program.is_reproducible()
+            && program.has_many_rows
+            && !has_own_vectors;
         let is_wide = columns > REGISTER_COLUMNS_MAX;
         // Without a row for each output, enough outputs fill the lanes with no copy at all.
-        let needs_rows = !is_wide || form.has_targets || settings.outputs < OUTPUTS_MIN;
+        let needs_rows = !is_wide || form.has_targets || program.outputs() < OUTPUTS_MIN;
         let strided_indices = (may_cross && needs_rows && is_wide)
-            .then(|| system.source.indices(form.function(), form.has_pairs.into()))
+            .then(|| source.indices(form.function(), form.has_pairs.into()))
             .flatten();
         let is_across_rows =
             may_cross && needs_rows && (columns <= COPIED_COLUMNS_MAX || strided_indices.is_some());
@@ -55,11 +56,10 @@ impl Lanes {
             is_across_rows,
             strided_indices,
             panel_rows: if is_wide { 128 } else { 512 },
-            has_target_panel: form.has_targets && settings.target_columns <= COPIED_COLUMNS_MAX,
-            shares_lines: is_across_rows && is_fast && has_lines(system),
-            groups_calls: is_across_rows && !is_wide && has_sine_and_cosine(&system.source),
-            has_wide_rows: settings.item_columns.max(settings.target_columns)
-                > REGISTER_COLUMNS_MAX,
+            has_target_panel: form.has_targets && program.target_columns <= COPIED_COLUMNS_MAX,
+            shares_lines: is_across_rows && program.has_grid,
+            groups_calls: is_across_rows && !is_wide && has_sine_and_cosine(source),
+            has_wide_rows: program.item_columns.max(program.target_columns) > REGISTER_COLUMNS_MAX,
         }
     }
 
@@ -90,14 +90,13 @@ impl Lanes {
     }
 }
 
-/// Whether the targets start with a line of a grid: rows that differ in their last column only.
-fn has_lines(system: &System<'_>) -> bool {
+/// Notes in `program` what its lanes depend on in the `tables`, which are the items and any targets.
+pub fn tune(program: &mut Program, tables: &[Table<'_>]) {
     const LINE_ROWS_MIN: usize = 8;
-    let (settings, real_bytes) = (&system.settings, system.real_bytes());
-    let is_short = (2..=REGISTER_COLUMNS_MAX).contains(&settings.target_columns);
-    if !settings.form().has_targets || !is_short || settings.targets < LINE_ROWS_MIN {
-        return false;
-    }
-    let rows = system.targets().chunks(settings.target_columns * real_bytes).take(LINE_ROWS_MIN);
-    rows.map(|row| &row[..row.len() - real_bytes]).all(|start| system.targets().starts_with(start))
+    let form = program.form;
+    program.has_many_rows = tables[usize::from(form.has_pairs)].rows >= ROWS_MIN;
+    program.has_grid = form.has_targets
+        && program.math() == Math::Fast
+        && (2..=REGISTER_COLUMNS_MAX).contains(&program.target_columns)
+        && tables[1].starts_with_line(LINE_ROWS_MIN);
 }

@@ -1,0 +1,67 @@
+//! Everything that can be found wrong with a term before its job begins.
+
+use hetrun_core::Error;
+
+use crate::form::Form;
+use crate::program::Program;
+use crate::request::Request;
+use crate::source::{self, Source};
+use crate::table::Table;
+use crate::{integers, lanes, native, parameter, trial};
+
+/// A request that has passed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Checked {
+    /// What to run.
+    pub program: Program,
+    /// What the user should be told about it.
+    pub warnings: Vec<String>,
+}
+
+/// The first checks of [`check`], which look at neither the rows nor their shape. A caller whose
+/// rows take long to read can have these mistakes reported first.
+pub fn check_source(request: &Request) -> Result<(), Error> {
+    request.check_options()?;
+    let text = source::normalise(&request.text, &request.name)?;
+    let source = Source::parse(&text, &request.name)?;
+    parameter::check(&request.parameters, &source, request.caller).map(drop)
+}
+
+/// Checks the options, the source and its parameters, compiles it, and tries its indices on some of
+/// the rows. `items` and `targets` hold native `real`s, row after row. Every error is bad input.
+///
+/// This is safe inside a user's program. It runs the source only in a child process, prints nothing,
+/// and changes neither signal handlers nor the environment. It works where `SIGCHLD` is ignored.
+///
+/// What the C compiler makes is cached. Another number of rows needs new code only if the source
+/// names `OUTPUTS` and the targets decide that, if the targets of a sum over pairs change in number,
+/// or once when the rows become enough to fill a vector.
+pub fn check(request: &Request, items: &[u8], targets: &[u8]) -> Result<Checked, Error> {
+    request.check_options()?;
+    let (caller, text) = (request.caller, source::normalise(&request.text, &request.name)?);
+    let source = Source::parse(&text, &request.name)?;
+    let unused = parameter::check(&request.parameters, &source, caller)?;
+    let mut tables = vec![Table::new(&request.items, request.precision, items)?];
+    if let Some(shape) = &request.targets {
+        tables.push(Table::new(shape, request.precision, targets)?);
+    }
+    let form = Form::of(&source, request)?;
+    form.check_columns(&source, &tables)?;
+
+    let mut program = Program::new(request, &source, form);
+    lanes::tune(&mut program, &tables);
+    let settled = integers::settle(&program, &source)?;
+    (program.parameters, program.exceeds_int) = (settled.parameters, settled.exceeds_int);
+    // An error shows here once, and not once for each worker. They find the code in the cache.
+    // A node without a compiler is no error, since other nodes and its own GPUs need none.
+    if let Some(error) = native::compile(&program, &source).err().filter(Error::is_input) {
+        return Err(error);
+    }
+    settled.unread.map_or(Ok(()), Err)?;
+
+    let untried = trial::check_indices(&program, &source, &tables)?;
+    let unused = unused
+        .iter()
+        .map(|name| format!("{} does not use {}", request.name, caller.parameter(name)));
+    Ok(Checked { program, warnings: untried.into_iter().chain(unused).collect() })
+}

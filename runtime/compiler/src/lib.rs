@@ -1,0 +1,60 @@
+//! Turns a term's C source into loops for the CPU, CUDA and OpenCL. `docs/kernel.md` describes the
+//! language.
+//!
+//! A kernel takes three steps, which may be in three processes:
+//!
+//! 1. [`check`] judges a [`Request`] and its rows, once, and gives a [`Program`]. That is plain
+//!    data, which can be compared, and sent to other processes.
+//! 2. [`Program::load`] generates the code. A worker keeps the [`Loaded`] program between sums.
+//! 3. [`Loaded::kernel`] joins it to rows, at no cost, and gives what a device computes with.
+//!
+//! Only the kernel of the last step runs the user's code in the calling process.
+//!
+//! ```
+//! use hetrun_compiler::{Request, Rows, check};
+//! use hetrun_device::{Kernel, Tile};
+//!
+//! let request = Request {
+//!     name: "powers.c".into(),
+//!     text: "real term(const real *item, long j) { return W * pow(item[0], j); }".into(),
+//!     parameters: vec!["W=0.5".parse()?],
+//!     outputs: Some(3),
+//!     items: Rows { name: "the input".into(), count: 2, columns: 1 },
+//!     ..Request::default()
+//! };
+//! let items: &[u8] = bytemuck::cast_slice(&[2.0, 4.0_f64]);
+//! let loaded = check(&request, items, &[])?.program.load()?;
+//! let (kernel, mut sums) = (loaded.kernel(items, &[])?, [0.0; 3]);
+//! kernel.prepare_cpu()?;
+//! kernel.add(0..2, &mut Tile::new(0, &mut sums));
+//! assert_eq!(sums, [1.0, 3.0, 10.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! This crate is internal to hetrun and may change in any release.
+
+mod caller;
+mod cc;
+mod check;
+mod form;
+mod generate;
+mod integers;
+mod lanes;
+mod loaded;
+mod math;
+mod native;
+mod parameter;
+mod program;
+mod request;
+mod scratch;
+mod source;
+mod table;
+mod trial;
+
+pub use caller::Caller;
+pub use check::{Checked, check, check_source};
+pub use loaded::Loaded;
+pub use parameter::Parameter;
+pub use program::{Outcome, Program};
+pub use request::{Precision, Request, Rows};
+pub use source::SOURCE_BYTES_MAX;

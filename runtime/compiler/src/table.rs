@@ -1,0 +1,59 @@
+//! The items or the targets of a request, with their values.
+
+use hetrun_core::Error;
+
+use crate::request::{Precision, Rows};
+
+/// A GPU thread holds one item and one target in its private memory.
+const COLUMNS_MAX: usize = 1024;
+
+pub struct Table<'a> {
+    name: &'a str,
+    pub rows: usize,
+    pub columns: usize,
+    precision: Precision,
+    /// One row after the other, with any alignment.
+    bytes: &'a [u8],
+}
+
+impl<'a> Table<'a> {
+    pub fn new(shape: &'a Rows, precision: Precision, bytes: &'a [u8]) -> Result<Self, Error> {
+        let Rows { ref name, count: rows, columns } = *shape;
+        let cause = if columns == 0 {
+            format!("{name} has no columns")
+        } else if columns > COLUMNS_MAX {
+            format!("{name} has {columns} columns, and the limit is {COLUMNS_MAX}")
+        } else if rows.checked_mul(columns * precision.bytes()) != Some(bytes.len()) {
+            format!("{name} has {} bytes, which are not {rows} x {columns} reals", bytes.len())
+        } else {
+            return Ok(Self { name, rows, columns, precision, bytes });
+        };
+        Err(Error::input(cause))
+    }
+
+    pub fn row(&self, row: usize) -> &'a [u8] {
+        let row_bytes = self.columns * self.precision.bytes();
+        &self.bytes[row * row_bytes..][..row_bytes]
+    }
+
+    #[inline]
+    pub fn value(&self, row: usize, column: usize) -> f64 {
+        let rest = &self.bytes[(row * self.columns + column) * self.precision.bytes()..];
+        match self.precision {
+            Precision::F32 => bytemuck::pod_read_unaligned::<f32>(&rest[..4]).into(),
+            Precision::F64 => bytemuck::pod_read_unaligned(&rest[..8]),
+        }
+    }
+
+    /// Whether the first `rows` differ in their last column only, as a line of a grid does.
+    pub fn starts_with_line(&self, rows: usize) -> bool {
+        let start = |row| &self.row(row)[..(self.columns - 1) * self.precision.bytes()];
+        self.rows >= rows && (1..rows).all(|row| start(row) == start(0))
+    }
+
+    /// For a message about an index: "in.csv has 3 columns of numbers".
+    pub fn describe_width(&self) -> String {
+        let plural = if self.columns == 1 { "" } else { "s" };
+        format!("{} has {} column{plural} of numbers", self.name, self.columns)
+    }
+}

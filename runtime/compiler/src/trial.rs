@@ -1,0 +1,157 @@
+//! Tries the user's function on sample rows before the job, to catch an index outside a row.
+//!
+//! In the job, rows lie side by side, so such an index would read a neighbour's value without a
+//! fault. `trial.c` puts each row against a guard page. It is a program of its own, since the
+//! function may crash or hang; that is for the job to deal with.
+
+use std::io::{self, Seek};
+use std::process::Command;
+
+use hetrun_core::{Error, cannot};
+
+use crate::program::Program;
+use crate::source::Source;
+use crate::table::Table;
+use crate::{cc, generate};
+
+/// Besides its extremes, each table gives about so many values.
+const SAMPLE_VALUES: usize = 1 << 14;
+/// A near pair is looked for among so many pairs, of at most so many targets.
+const NEAR_PAIRS: usize = 1 << 22;
+const NEAR_TARGETS: usize = 1 << 12;
+
+/// The rows with each column's least and greatest value, then the last, then evenly spaced ones.
+fn sample(table: &Table<'_>) -> Vec<usize> {
+    let mut extremes: Vec<_> = (0..table.columns).map(|c| [(0, table.value(0, c)); 2]).collect();
+    for row in 0..table.rows {
+        for (column, [least, greatest]) in extremes.iter_mut().enumerate() {
+            let value = table.value(row, column);
+            if value < least.1 {
+                *least = (row, value);
+            } else if value > greatest.1 {
+                *greatest = (row, value);
+            }
+        }
+    }
+    let spaced = (0..table.rows).step_by((table.rows * table.columns).div_ceil(SAMPLE_VALUES));
+    let mut seen = std::collections::BTreeSet::new();
+    let all =
+        extremes.into_iter().flatten().map(|(row, _)| row).chain([table.rows - 1]).chain(spaced);
+    all.filter(|row| seen.insert(*row)).collect()
+}
+
+/// An item and a target that lie very near each other, going by their first three columns. A term
+/// with a cut-off reads the rest of a row only for such a pair.
+fn near_pair(items: &Table<'_>, targets: &Table<'_>) -> Option<[usize; 2]> {
+    let spaced = |table: &Table<'_>, most: usize| {
+        let rows = (0..table.rows).step_by(table.rows.div_ceil(most));
+        let columns = items.columns.min(targets.columns).min(3);
+        let place = |row: usize| -> [f64; 3] {
+            std::array::from_fn(|c| if c < columns { table.value(row, c) } else { 0.0 })
+        };
+        rows.map(|row| (row, place(row))).collect::<Vec<_>>()
+    };
+    let targets = spaced(targets, NEAR_TARGETS);
+    let (mut nearest, mut least) = (None, f64::INFINITY);
+    for (item, a) in spaced(items, NEAR_PAIRS / targets.len()) {
+        for (target, b) in &targets {
+            let square: f64 = a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum();
+            if square < least && square > 0.0 {
+                (nearest, least) = (Some([item, *target]), square);
+            }
+        }
+    }
+    nearest
+}
+
+/// Refuses a function that reads outside a row of the `tables`, which are the items and any
+/// targets. Returns a warning if there could be no trial.
+pub fn check_indices(
+    program: &Program,
+    source: &Source<'_>,
+    tables: &[Table<'_>],
+) -> Result<Option<String>, Error> {
+    let function = program.form.function();
+    let is_plain = |(parameter, table): (usize, &Table<'_>)| {
+        source.indices(function, parameter).is_some_and(|indices| {
+            let is_inside = |index: usize| index < table.columns;
+            indices.into_iter().all(|tokens| source.literal(tokens).is_some_and(is_inside))
+        })
+    };
+    if tables.iter().enumerate().all(is_plain) {
+        return Ok(None);
+    }
+    // At this level constants reach the conditions that guard an index, and no loop is unrolled.
+    let code = generate::for_trial(program, source);
+    let checked = cc::run("-Og -S -DHETRUN_CHECKS_CONSTANTS", &[&code], source, program.caller);
+    if let Some(error) = checked.err().filter(Error::is_input) {
+        constant_outside(&error.to_string(), source, tables).map_or(Ok(()), Err)?;
+    }
+    if tables.iter().any(|table| table.rows == 0) {
+        return Ok(None);
+    }
+    let mut samples: Vec<_> = tables.iter().map(sample).collect();
+    if let [items, targets] = tables {
+        // The trial begins with the first sample of each.
+        let pair = near_pair(items, targets).into_iter().flatten();
+        samples.iter_mut().zip(pair).for_each(|(rows, row)| rows.insert(0, row));
+    }
+    let files = [&code, include_str!("trial.c")];
+    let built = cc::run("-O0 -ffp-contract=off", &files, source, program.caller);
+    let found = match built.and_then(|built| run(&built, program, tables, &samples)) {
+        Ok(found) => found,
+        Err(cause) => {
+            return Ok(Some(format!("the indices in {} are not checked: {cause}", source.name())));
+        }
+    };
+    let numbers: Vec<i64> = found.split_whitespace().map_while(|word| word.parse().ok()).collect();
+    let [table, index, item, target, ..] = numbers[..] else { return Ok(None) };
+    let (noun, sample) = if table == 0 { ("item", item) } else { ("target", target) };
+    let Some((table, rows)) = tables.iter().zip(&samples).nth(table as usize) else {
+        return Ok(None);
+    };
+    Err(Error::input(format!(
+        "{}: {function} reads [{index}] of {noun} {} (counted from 0), but {}",
+        source.name(),
+        rows.get(sample as usize).unwrap_or(&0),
+        table.describe_width()
+    )))
+}
+
+/// The refusal, if the compiler's `error` is that of `HETRUN_CHECKED` in the prelude.
+fn constant_outside(error: &str, source: &Source<'_>, tables: &[Table<'_>]) -> Option<Error> {
+    let (line, message) = error.strip_prefix(source.name())?.strip_prefix(':')?.split_once(':')?;
+    let mut named = ["past_item", "past_target"].iter().zip(tables);
+    let (_, table) = named.find(|(name, _)| message.contains(*name))?;
+    let message = format!("this index lies outside a row: {}", table.describe_width());
+    Some(Error::input(source.at_line(line.parse().ok()?, &message)))
+}
+
+/// Runs the `executable` that was built from `trial.c`, and returns what it prints.
+fn run(
+    executable: &[u8],
+    program: &Program,
+    tables: &[Table<'_>],
+    samples: &[Vec<usize>],
+) -> Result<String, Error> {
+    let sizes = [
+        program.precision().bytes(),
+        if program.form.has_targets { 1 } else { program.outputs() },
+        samples[0].len(),
+        // A function without targets is given one of no columns.
+        samples.get(1).map_or(1, Vec::len),
+        program.item_columns,
+        program.target_columns,
+    ];
+    let mut bytes = bytemuck::cast_slice(&sizes).to_vec();
+    for (table, rows) in tables.iter().zip(samples) {
+        bytes.extend(rows.iter().flat_map(|row| table.row(*row)));
+    }
+    let start = || -> io::Result<_> {
+        let (_file, path) = cc::in_memory(executable)?;
+        let (mut input, _) = cc::in_memory(&bytes)?;
+        input.rewind()?;
+        cc::printed_by(Command::new(path).stdin(input))
+    };
+    Ok(String::from_utf8_lossy(&start().map_err(cannot("start the trial"))?).into())
+}
