@@ -34,7 +34,8 @@ def test_each_wait_is_needed(run_once, stand_in, coulomb):
     env = {**stand_in, "STAND_IN_LOG": "log"}
     run_once(*arguments, env=env)
     waits = {words[-1]: words[2] for words in log_of(run_once) if words[-1].startswith("site=")}
-    assert is_right() and len(waits) >= 5
+    # The host waits for the parameters, a launch and the sums, and a kernel waits for its items.
+    assert is_right() and len(waits) >= 4
     assert set(waits.values()) == {"cuEventSynchronize", "cuStreamWaitEvent"}
     for site in range(len(waits)):
         job = run_once.start(*arguments, env={**env, "STAND_IN_SKIP_WAIT": str(site)})
