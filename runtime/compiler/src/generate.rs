@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
+use crate::gpu::ROW_LOOPS;
 use crate::lanes::Lanes;
 use crate::math::{Function, Math};
 use crate::parameter::{Constant, Parameter};
@@ -45,7 +46,7 @@ pub fn for_cpu(program: &Program, source: &Source<'_>, lanes: &Lanes) -> String 
 }
 
 pub fn for_gpu(program: &Program, source: &Source<'_>) -> String {
-    assemble(program, source, Platform::Gpu, include_str!("gpu.c"))
+    assemble(program, source, Platform::Gpu, ROW_LOOPS)
 }
 
 pub fn for_trial(program: &Program, source: &Source<'_>) -> String {

@@ -31,6 +31,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! A [`GpuFunction`] is source in the library's dialect for GPUs alone. It runs in the same loops.
+//!
 //! This crate is internal to hetrun and may change in any release.
 
 mod caller;
@@ -38,6 +40,7 @@ mod cc;
 mod check;
 mod form;
 mod generate;
+mod gpu;
 mod integers;
 mod lanes;
 mod loaded;
@@ -53,6 +56,7 @@ mod trial;
 
 pub use caller::Caller;
 pub use check::{Checked, check, check_source};
+pub use gpu::GpuFunction;
 pub use loaded::Loaded;
 pub use parameter::Parameter;
 pub use program::{Outcome, Program};

@@ -7,13 +7,10 @@ use std::sync::OnceLock;
 use hetrun_core::Error;
 use hetrun_device::{Arithmetic, GpuKernel, Kernel, Launch, Tile};
 
-use crate::generate;
 use crate::native::{Native, Operands, nan_index};
 use crate::program::Program;
 use crate::source::Source;
-
-/// The threads that share one copy of a histogram on a GPU.
-const SCATTER_THREADS: usize = 256;
+use crate::{generate, gpu};
 
 /// A program with its code. A process may hold any number of them.
 pub struct Loaded {
@@ -104,7 +101,7 @@ impl<L: Borrow<Loaded>> GpuKernel for WithRows<'_, L> {
     }
 
     fn launch(&self, outputs: usize) -> Launch {
-        Launch::covering(if self.program().is_scatter() { SCATTER_THREADS } else { outputs })
+        gpu::launch(self.program().is_scatter(), outputs)
     }
 
     fn arithmetic(&self) -> Arithmetic {

@@ -8,10 +8,10 @@ use std::sync::{PoisonError, RwLock};
 use std::time::Instant;
 
 use bytemuck::Pod;
+use hetrun_compiler::GpuFunction;
 use hetrun_core::{Number, cut};
 use hetrun_device::{GpuKernel, Kernel, Tile};
 
-use super::gpu::OnGpu;
 use super::probe::Probed;
 use super::sum::Sum;
 
@@ -113,7 +113,7 @@ pub trait Terms<I, T>: Sync {
 pub(super) struct Adapter<'a, I, T> {
     pub(super) sum: &'a Sum<'a, I, T>,
     pub(super) values: &'a [I],
-    pub(super) gpu: Option<OnGpu<'a>>,
+    pub(super) gpu: Option<GpuFunction<'a>>,
     /// The items in each call, where the result's bits must not depend on the chunks.
     pub(super) block_items: Option<usize>,
     pub(super) usage: &'a Usage,

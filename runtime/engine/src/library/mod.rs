@@ -8,7 +8,6 @@ pub mod agree;
 pub mod chunk;
 pub mod devices;
 pub mod folder;
-pub mod gpu;
 pub mod isolation;
 pub mod memory;
 pub mod options;
@@ -26,6 +25,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use bytemuck::Pod;
+use hetrun_compiler::GpuFunction;
 use hetrun_core::{Error, Layout, Schedule};
 use hetrun_device::Kernel;
 use mpi::ffi::MPI_Comm;
@@ -34,7 +34,6 @@ use mpi::traits::Communicator;
 use self::agree::{Offer, Terms};
 use self::chunk::{Adapter, Usage, Value};
 use self::devices::Devices;
-use self::gpu::OnGpu;
 use self::isolation::{Arithmetic, Handlers};
 use self::probe::Probed;
 use self::receipt::Receipt;
@@ -241,12 +240,17 @@ impl Runtime {
         let mut receipt = self.make_room(settings, &terms, &cluster, Some(&layout))?;
         let values = gathered.as_deref().map_or(sum.input.values, bytemuck::cast_slice);
         let (input, usage) = (bytemuck::cast_slice(values), Usage::default());
-        let gpu = settings.gpu.map(|source| OnGpu {
-            source,
-            settings,
-            input,
-            item_bytes: terms.item_bytes,
-        });
+        let gpu =
+            settings.gpu.map(|gpu @ (GpuSource::Term(source) | GpuSource::Scatter(source))| {
+                GpuFunction {
+                    source,
+                    is_scatter: matches!(gpu, GpuSource::Scatter(_)),
+                    state: settings.state,
+                    items: input,
+                    item_bytes: terms.item_bytes,
+                    has_outputs: settings.outputs > 0,
+                }
+            });
         let block_items = layout.rounding().map(|_| layout.shape.block_items);
         let kernel = Adapter { sum, values, gpu, block_items, usage: &usage };
         let is_for_all =
