@@ -94,6 +94,23 @@ def test_the_plan_fills_in_what_is_left_out(pbs, run_once, molecule):
     assert "far outside" in write(pbs, "--ncpus", "2", "--", *job).stderr
 
 
+@pytest.mark.quick
+def test_a_job_without_a_history_is_probed_and_only_its_script_is_printed(pbs, run_once, molecule):
+    written = write(pbs, "--", "coulomb", molecule, "--spacing=5", "-o", "map.npy")
+    assert "probing" in written.stderr and "by the plan" in written.stderr
+    assert written.stdout.startswith("#!/bin/bash\n") and ":mem=" in written.stdout
+    assert not list(run_once.folder.iterdir())
+
+
+def test_a_job_that_cannot_be_planned_is_printed_but_not_submitted(pbs):
+    job = ["--", "coulomb", "absent.pqr"]
+    written = write(pbs, *job)
+    assert "cannot be planned" in written.stderr and "by default" in written.stderr
+    assert "-l walltime=01:00:00" in directives(written.stdout)
+    assert "absent.pqr" in write(pbs, "--submit", *job, code=2).stderr
+    assert not pbs.submitted.exists()
+
+
 def test_the_job_adds_to_the_history_that_planned_it(pbs, run_once, molecule):
     env = {**pbs.outside, "HETRUN_HISTORY": "my past"}
     script = run_once("pbs", *FIXED, "--", "coulomb", molecule, "--spacing=5", env=env).stdout
@@ -110,6 +127,7 @@ def test_a_job_that_finds_qsub_by_its_submitters_path_hands_that_on(pbs):
 @pytest.mark.parametrize(
     "arguments,cause",
     [
+        (["--", "coulomb", "/dev/stdin"], "has no standard input"),
         (["--queue", "a\n#PBS -h", *JOB], "expected one line"),
         (["--directive", "-m e\ntouch ran", *JOB], "expected one line"),
         (["--directive", "-N 'open", *JOB], "a quote is left open"),

@@ -1,4 +1,4 @@
-"""`hetrun report`: the page as a real browser shows it, its verdicts, and the files it reads."""
+"""`hetrun report`: the page as a real browser shows it, its diagnoses, and the files it reads."""
 
 import json
 import shutil
@@ -106,7 +106,7 @@ def test_names_stay_text(run_once, show):
     report = json.loads((FIXTURES / "report-v1-timeline.json").read_text())
     fields = ["app", "cause", "schedule", "partition", "batch_job_id", "hetrun_version"]
     report |= {**dict.fromkeys(fields, NASTY), "command": [NASTY], "result": {NASTY: NASTY}}
-    # The verdict then blames a device.
+    # The diagnosis then blames a device.
     report["devices"][0]["share"], report["devices"][1]["share"] = 0.9, 0.1
     for device in report["devices"]:
         device |= dict.fromkeys(["host", "label", "name", "kind"], NASTY)
@@ -116,12 +116,29 @@ def test_names_stay_text(run_once, show):
         (run_once.folder / name).write_text(json.dumps(report | {"state": state}))
         page = show(name)
         assert page.title() == f"hetrun {NASTY}: {state}"
-        assert NASTY in page.locator("#verdict").inner_text()
+        assert NASTY in page.locator("#diagnosis").inner_text()
         assert [row["host"] for row in rows(page, "devices")] == [NASTY] * 2
         assert page.locator(".name span").last.get_attribute("title") == NASTY
         assert rows(page, "faults")[0]["what"] == NASTY + "\ufffd[2J"
         assert name in page.locator("#about").inner_text()
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_the_names_in_an_event_log_stay_text(run_once, show):
+    events = [("rank_started", {}), ("worker_started", {"device": 0, "kind": NASTY})]
+    events += [("worker_failed", {"device": 0, "cause": NASTY})]
+    events += [("host_excluded", {"name": NASTY, "cause": "\u202egone"})]
+    lines = [
+        {"time": 1e9 + at, "event": name, "rank": 0, "host": NASTY, **more}
+        for at, (name, more) in enumerate(events)
+    ]
+    (run_once.folder / "log").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    page = show("log")
+    assert page.locator(".name b").last.inner_text() == f"0: {NASTY}"
+    assert [(row["where"], row["what"]) for row in rows(page, "faults")] == [
+        (f"device 0 ({NASTY} on {NASTY})", NASTY),
+        ("the job", f"{NASTY} was left out: \ufffdgone"),
+    ]
 
 
 def test_the_files_of_every_release_open(run_once, show):
@@ -226,7 +243,7 @@ def half(**times):
     return (0.5, times)
 
 
-VERDICTS = {
+DIAGNOSES = {
     "computing": (made_up([half(chunk=9.5)] * 2), "95% of its 10.0 s went into computing", "add"),
     # At 0.08 a second each, the two would have taken 6.25 s.
     "slow": (
@@ -254,9 +271,10 @@ VERDICTS = {
 }
 
 
-@pytest.mark.parametrize("case", VERDICTS)
-def test_the_verdict_names_the_largest_loss(run_once, case):
-    report, finding, advice = VERDICTS[case]
+@pytest.mark.parametrize("case", DIAGNOSES)
+@pytest.mark.quick
+def test_the_diagnosis_names_the_largest_loss(run_once, case):
+    report, finding, advice = DIAGNOSES[case]
     (run_once.folder / "run.json").write_text(json.dumps(report))
     said = run_once("report", "run.json").stderr
     assert finding in said and advice in said

@@ -11,7 +11,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use hetrun::{RunOptions, Session};
 use hetrun_kernels::{Coulomb, Ep, Gpt2, Kirchhoff, Kmeans, UserKernel};
 use hetrun_tools::{
-    self as tools, ExecOptions, LaunchOptions, PageOptions, PbsOptions, PlanOptions,
+    self as tools, ExecOptions, JobCommand, LaunchOptions, PageOptions, PbsOptions, PlanOptions,
 };
 
 /// Makes every CPU core and GPU of a cluster work on one job
@@ -87,7 +87,7 @@ enum Command {
     /// Predicts a job's time and memory, and proposes resources
     Plan {
         #[command(flatten)]
-        wishes: PlanOptions,
+        constraints: PlanOptions,
 
         /// The app and its arguments
         #[arg(required = true, trailing_var_arg = true, value_name = "APP")]
@@ -140,8 +140,8 @@ fn dispatch(Checked(Arguments { command, options }): Checked, session: Session) 
         Command::Devices { json } => tools::list_devices(session, &options, json),
         Command::Exec(exec) => tools::exec(session, &exec, &options),
         Command::Launch { launch, job } => launch_job(session, &launch, job),
-        Command::Plan { wishes, job } => plan_job(session, wishes, job),
-        Command::Pbs { pbs, job } => submit_job(session, &pbs, job),
+        Command::Plan { constraints, job } => plan_job(session, constraints, job),
+        Command::Pbs { pbs, job } => submit_job(session, pbs, job),
         Command::History { json } => tools::list_history(session, &options, json),
         Command::Report(page) => tools::draw(session, &page, &options),
         Command::Completions { shell } => tools::print(
@@ -152,12 +152,12 @@ fn dispatch(Checked(Arguments { command, options }): Checked, session: Session) 
     }
 }
 
-fn plan_job(session: Session, wishes: PlanOptions, job: Vec<OsString>) -> ExitCode {
+fn plan_job(session: Session, constraints: PlanOptions, job: Vec<OsString>) -> ExitCode {
     match Checked::try_parse_from([vec!["hetrun".into()], own_run_options(), job].concat()) {
         Ok(Checked(Arguments { command: Command::Plan { .. }, .. })) => {
             session.explain(&mistake("plan takes an app"))
         }
-        Ok(parsed) => dispatch(parsed, tools::planning(session, wishes)),
+        Ok(parsed) => dispatch(parsed, tools::planning(session, constraints)),
         Err(error) => session.explain(&error),
     }
 }
@@ -165,21 +165,21 @@ fn plan_job(session: Session, wishes: PlanOptions, job: Vec<OsString>) -> ExitCo
 fn launch_job(session: Session, launch: &LaunchOptions, job: Vec<OsString>) -> ExitCode {
     let job = [own_run_options(), job].concat();
     match check_job("launch", &job) {
-        Ok((app, _)) if launch.has_deadline() && app == "exec" => {
+        Ok((job, _)) if launch.has_deadline() && job.is_exec() => {
             session.explain(&mistake("--deadline needs an app: exec cannot tell how much is done"))
         }
-        Ok((app, options)) => tools::launch(session, launch, &app, &job, &options),
+        Ok((job, _)) => tools::launch(session, launch, &job),
         Err(error) => session.explain(&error),
     }
 }
 
-fn submit_job(session: Session, pbs: &PbsOptions, job: Vec<OsString>) -> ExitCode {
+fn submit_job(session: Session, pbs: PbsOptions, job: Vec<OsString>) -> ExitCode {
     // This walltime is asked of the batch system, and the job learns there how much of it is left.
     let mut own = own_run_options();
     own.retain(|word| !word.as_encoded_bytes().starts_with(b"--walltime="));
     let job = [own, job].concat();
     match check_job("pbs", &job) {
-        Ok((app, options)) => tools::pbs(session, pbs, &app, &job, &options),
+        Ok((job, parsed)) => tools::pbs(session, pbs, job, |session| dispatch(parsed, session)),
         Err(error) => session.explain(&error),
     }
 }
@@ -188,8 +188,8 @@ fn mistake(message: &str) -> clap::Error {
     Arguments::command().error(ErrorKind::ArgumentConflict, message)
 }
 
-/// Checks the arguments of the job of `command` before anything is started. Returns its app's name.
-fn check_job(command: &str, job: &[OsString]) -> Result<(String, RunOptions), clap::Error> {
+/// Checks the arguments of the job of `command` before anything is started.
+fn check_job(command: &str, job: &[OsString]) -> Result<(JobCommand, Checked), clap::Error> {
     let given =
         Checked::command().try_get_matches_from([OsString::from("hetrun")].iter().chain(job))?;
     let parsed = Arguments::from_arg_matches(&given)?;
@@ -198,7 +198,8 @@ fn check_job(command: &str, job: &[OsString]) -> Result<(String, RunOptions), cl
         return Err(mistake(&format!("{command} takes an app or exec")));
     }
     run_options::check(&given).map_err(|error| error.format(&mut Arguments::command()))?;
-    Ok((name.into(), parsed.options))
+    let job = JobCommand { app: name.into(), words: job.into(), options: parsed.options.clone() };
+    Ok((job, Checked(parsed)))
 }
 
 /// The run options that were given to `launch`, `plan` or `pbs` itself, which are meant for its job.

@@ -121,6 +121,12 @@ impl Session {
         explain(error)
     }
 
+    /// Whether a rank has started this process.
+    #[doc(hidden)]
+    pub fn is_worker(&self) -> bool {
+        matches!(self.0, Role::Worker(_))
+    }
+
     /// The socket to the rank, if a rank has started this process.
     #[doc(hidden)]
     pub fn into_child(self) -> Result<Channel, Self> {

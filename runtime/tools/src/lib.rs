@@ -2,10 +2,12 @@
 //!
 //! This crate is internal to hetrun and may change in any release.
 
+mod batch;
 mod commands;
 mod devices;
 mod exec;
 mod history;
+mod job_command;
 mod launch;
 mod page;
 mod pbs;
@@ -14,7 +16,8 @@ mod plan;
 pub use commands::{draw, launch, list_devices, list_history, pbs, planning, print};
 pub use exec::{ExecOptions, exec};
 pub use hetrun_engine::session::main_with_tools;
+pub use job_command::JobCommand;
 pub use launch::LaunchOptions;
 pub use page::PageOptions;
-pub use pbs::command::PbsOptions;
+pub use pbs::PbsOptions;
 pub use plan::PlanOptions;

@@ -93,3 +93,17 @@ pub fn read_small(path: &std::path::Path) -> std::io::Result<Vec<u8>> {
     }
     Ok(bytes)
 }
+
+/// The file that a shell would run for `name`, if its search path were the lists of folders in
+/// these environment `variables`, one after the other.
+pub fn find_program(name: &Path, variables: &[&str]) -> Option<PathBuf> {
+    if name.components().count() > 1 {
+        return Some(name.into());
+    }
+    let lists: Vec<_> = variables.iter().filter_map(std::env::var_os).collect();
+    let can_run = |path: &PathBuf| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    let folders = lists.iter().flat_map(std::env::split_paths);
+    std::path::absolute(folders.map(|folder| folder.join(name)).find(can_run)?).ok()
+}

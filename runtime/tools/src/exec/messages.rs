@@ -1,4 +1,4 @@
-//! What the master, the ranks and their keepers say to each other under `exec`.
+//! What the master, the ranks and their subreapers say to each other under `exec`.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 /// One copy of the program.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Member {
+pub(crate) struct Assignment {
     /// Its global rank.
     pub(crate) worker: usize,
     /// The prefix of its lines under `--tee`.
@@ -35,8 +35,8 @@ pub(crate) struct Endpoint {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
     TellRole,
-    Enrol {
-        members: Vec<Member>,
+    Assign {
+        assignments: Vec<Assignment>,
         is_one_node: bool,
     },
     /// End the programs within this time, and answer with [`Report::Clear`].
@@ -74,7 +74,7 @@ pub(crate) struct Program {
     pub(super) logs: Option<Logs>,
 }
 
-/// From a rank to a keeper.
+/// From a rank to a subreaper.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ProgramOrder {
     /// Start a user's program. This is answered twice: at its start and at its end.
@@ -83,7 +83,7 @@ pub(crate) enum ProgramOrder {
     End(Duration),
 }
 
-/// From a keeper to its rank.
+/// From a subreaper to its rank.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ProgramState {
     /// The program runs, with this process ID.
@@ -111,7 +111,7 @@ impl ProgramState {
         Reply::Tool(encode(self))
     }
 
-    /// The state in what a keeper has answered, if it has.
+    /// The state in what a subreaper has answered, if it has.
     pub(crate) fn of(reply: Option<Reply>) -> Option<Self> {
         if let Some(Reply::Tool(bytes)) = reply { Some(unpack(&bytes)) } else { None }
     }

@@ -10,8 +10,8 @@ use hetrun_engine::os::descendants;
 use hetrun_engine::os::signals::SIGNALS;
 use rustix::process::Signal;
 
-use super::mpirun::Allocation;
-use super::running::Running;
+use super::mpirun::RankLayout;
+use super::process_group::ProcessGroup;
 
 /// How long an `mpirun` may linger after its job has recorded its end.
 pub(super) const LINGER_S: f64 = 10.0;
@@ -19,9 +19,9 @@ pub(super) const LINGER_S: f64 = 10.0;
 const SAVE_GRACE_S: f64 = 5.0;
 
 /// How a job has ended.
-pub(super) enum Fate {
+pub(super) enum JobEnd {
     /// For good, and the user has been told why. The launch exits with this.
-    Over(u8),
+    Final(u8),
     /// Through a fault that a new start may cure.
     Lost(String),
 }
@@ -33,39 +33,40 @@ pub(super) struct Timeouts {
     pub(super) heartbeat_s: f64,
 }
 
-pub(super) struct Job {
+pub(super) struct LaunchedJob {
     pub(super) id: String,
-    pub(super) allocation: Allocation,
-    pub(super) mpirun: Running,
+    pub(super) layout: RankLayout,
+    pub(super) mpirun: ProcessGroup,
     /// The newest generation when it was started.
     generation_before: Option<u64>,
     /// When it was started, by the wall clock of the deadline.
     pub(super) launched_s: f64,
     /// Whether it has claimed the checkpoint folder.
     pub(super) has_started: bool,
-    pulse: Option<(u64, Vec<u8>)>,
+    heartbeat: Option<(u64, Vec<u8>)>,
     /// When it was started, or when its heartbeat last changed.
     pub(super) alive_s: f64,
     ended_s: Option<f64>,
 }
 
-impl Job {
+impl LaunchedJob {
     pub(super) fn new(
         id: String,
-        allocation: Allocation,
-        mpirun: Running,
+        layout: RankLayout,
+        mpirun: ProcessGroup,
         root: &Path,
-        (launched_s, now_s): (f64, f64),
+        launched_s: f64,
+        now_s: f64,
     ) -> Self {
         let generation_before = newest_generation(root);
         Self {
             id,
-            allocation,
+            layout,
             mpirun,
             generation_before,
             launched_s,
             has_started: false,
-            pulse: None,
+            heartbeat: None,
             alive_s: now_s,
             ended_s: None,
         }
@@ -77,38 +78,38 @@ impl Job {
     }
 
     /// How it has ended, if it has. Only for the job that holds the folder, or is the next to.
-    pub(super) fn poll(&mut self, root: &Path, timeouts: Timeouts, now_s: f64) -> Option<Fate> {
+    pub(super) fn poll(&mut self, root: &Path, timeouts: Timeouts, now_s: f64) -> Option<JobEnd> {
         // The status is read second, so that it is final if the launcher has ended.
         let (code, status) = (self.mpirun.poll(), self.status(root));
         if !self.has_started && (status.is_some() || self.has_claimed(root)) {
             (self.has_started, self.alive_s) = (true, now_s);
         }
         if self.has_started {
-            let pulse = lease::heartbeat(root);
+            let heartbeat = lease::heartbeat(root);
             // On a full disk, or without the folder, only the other ranks can notice a silent master.
-            if pulse.is_none() || pulse != self.pulse {
-                (self.pulse, self.alive_s) = (pulse, now_s);
+            if heartbeat.is_none() || heartbeat != self.heartbeat {
+                (self.heartbeat, self.alive_s) = (heartbeat, now_s);
             }
         }
         let status = status.unwrap_or_default();
         let cause = status.cause.unwrap_or_default();
-        let fate = match status.state {
-            State::Failed if !status.lost_hosts.is_empty() => return Some(Fate::Lost(cause)),
+        let end = match status.state {
+            State::Failed if !status.lost_hosts.is_empty() => return Some(JobEnd::Lost(cause)),
             // The launch was not signalled itself, so a node is going down or was taken away.
             State::Stopped if status.stopped_by == Some(StopKind::Signal) || status.handed_over => {
-                Fate::Lost(format!("the job was stopped by {cause}"))
+                JobEnd::Lost(format!("the job was stopped by {cause}"))
             }
-            State::Stopped => Fate::Over(STOPPED),
-            State::Failed => Fate::Over(code.filter(|code| *code == 2).map_or(1, |_| 2)),
-            State::Done => Fate::Over(0),
-            State::Running => return self.judge_running(root, code, timeouts, now_s),
+            State::Stopped => JobEnd::Final(STOPPED),
+            State::Failed => JobEnd::Final(code.filter(|code| *code == 2).map_or(1, |_| 2)),
+            State::Done => JobEnd::Final(0),
+            State::Running => return self.poll_unfinished(root, code, timeouts, now_s),
         };
         let lingered_s = now_s - *self.ended_s.get_or_insert(now_s);
         if lingered_s > 1.0 {
             // A launcher that has been stopped still holds the job's last output.
             descendants::signal_descendants(&[Signal::CONT]);
         }
-        (code.is_some() || lingered_s > LINGER_S).then_some(fate)
+        (code.is_some() || lingered_s > LINGER_S).then_some(end)
     }
 
     /// Whether the job has claimed the folder, or may have done so before its file system went.
@@ -119,13 +120,13 @@ impl Job {
         newest > self.generation_before || root.parent().is_some_and(|above| !above.exists())
     }
 
-    fn judge_running(
+    fn poll_unfinished(
         &mut self,
         root: &Path,
         code: Option<i32>,
         timeouts: Timeouts,
         now_s: f64,
-    ) -> Option<Fate> {
+    ) -> Option<JobEnd> {
         let silent_s = now_s - self.alive_s;
         let is_replaced = |job: &Self| {
             Status::read(root).is_some_and(|status| {
@@ -139,10 +140,10 @@ impl Job {
             }
             // It could not write its status. But a job that was replaced exits with 0 as well.
             Some(code @ (0 | 75)) if self.has_started && !is_replaced(self) => {
-                return Some(Fate::Over(code as u8));
+                return Some(JobEnd::Final(code as u8));
             }
             // The walltime came while it was reading its input.
-            Some(75) if !self.has_started => return Some(Fate::Over(STOPPED)),
+            Some(75) if !self.has_started => return Some(JobEnd::Final(STOPPED)),
             // A site's wrapper script dies of such a signal at once, while the ranks are still saving.
             Some(code)
                 if SIGNALS.contains(&(code - 128))
@@ -152,7 +153,7 @@ impl Job {
                 return None;
             }
             // Some launchers also exit with 2 when a rank dies of SIGINT.
-            Some(2) if !self.has_started => return Some(Fate::Over(2)),
+            Some(2) if !self.has_started => return Some(JobEnd::Final(2)),
             Some(code) => format!("mpirun exited with {code}"),
             None if self.has_started && silent_s > timeouts.heartbeat_s => {
                 format!("the master has been silent for {silent_s:.0} s")
@@ -162,6 +163,6 @@ impl Job {
             }
             None => return None,
         };
-        Some(Fate::Lost(cause))
+        Some(JobEnd::Lost(cause))
     }
 }

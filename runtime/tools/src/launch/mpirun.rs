@@ -12,9 +12,10 @@ use hetrun_engine::cluster::batch::{allocation, environment};
 use hetrun_engine::cluster::host_file::ListedHost;
 use hetrun_engine::comm::launcher;
 use hetrun_engine::comm::launcher::table::{LAUNCHERS, Launcher, OPEN_MPI_4, SRUN};
+use hetrun_engine::os::files::find_program;
 
 use super::LaunchOptions;
-use super::running::{Answer, Question, Running, ask};
+use super::process_group::{ProcessGroup, Query, QueryOutput, ask};
 
 /// Without `--mpirun`, the first of these that is there.
 const PROGRAMS: [&str; 3] = ["mpirun", "mpiexec", "srun"];
@@ -26,13 +27,13 @@ const PROBE: &str = r#"if test -x "$0" && test -d "$1"; then uname -n; else echo
 
 /// Where to start a job.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Allocation {
+pub(super) enum RankLayout {
     /// Wherever `mpirun` puts so many ranks.
     Ranks(usize),
     Hosts(Vec<ListedHost>),
 }
 
-impl Allocation {
+impl RankLayout {
     /// Whether the two differ in the order of their hosts at most.
     pub(super) fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
@@ -57,7 +58,9 @@ pub(super) struct Mpirun<'a> {
 /// Refuses a launcher that `launch` would refuse. One that does not run here may do so in the job.
 pub(crate) fn check_mpirun(program: &Path) -> Result<(), Error> {
     match ask(program, &["--version"]) {
-        Ok(Answer { code: 0, stdout, stderr }) => recognise(program, &(stdout + &stderr)).map(drop),
+        Ok(QueryOutput { code: 0, stdout, stderr }) => {
+            recognise(program, &(stdout + &stderr)).map(drop)
+        }
         _ => Ok(()),
     }
 }
@@ -72,15 +75,6 @@ fn recognise(program: &Path, banner: &str) -> Result<&'static Launcher, Error> {
             first_line(banner).unwrap_or_default()
         ))
     })
-}
-
-/// The file that a shell would run for `name`.
-fn locate(name: &Path) -> Option<PathBuf> {
-    if name.components().count() > 1 {
-        return Some(name.into());
-    }
-    let folders = env::var_os("PATH")?;
-    env::split_paths(&folders).map(|folder| folder.join(name)).find(|path| path.is_file())
 }
 
 /// The option with which `srun` joins the ranks, unless the user or the site has chosen one.
@@ -98,14 +92,20 @@ fn srun_pmi(srun: &Path, users: &[OsString]) -> Option<String> {
 
 impl<'a> Mpirun<'a> {
     pub(super) fn find(options: &'a LaunchOptions) -> Result<Self, Error> {
-        let usual = || PROGRAMS.into_iter().map(PathBuf::from).find(|name| locate(name).is_some());
+        let usual = || {
+            PROGRAMS
+                .into_iter()
+                .map(PathBuf::from)
+                .find(|name| find_program(name, &["PATH"]).is_some())
+        };
         let program = options.mpirun.clone().or_else(usual).ok_or(Error::input(
             "there is no mpirun, mpiexec or srun on the PATH; load your MPI's module, or give --mpirun",
         ))?;
-        let Answer { stdout, stderr, .. } = ask(&program, &["--version"])
+        let QueryOutput { stdout, stderr, .. } = ask(&program, &["--version"])
             .map_err(|cause| Error::input(format!("cannot run {}: {cause}", program.display())))?;
         let kind = recognise(&program, &(stdout + &stderr))?;
-        let (users, path) = (&options.mpirun_arg[..], locate(&program).unwrap_or_default());
+        let (users, path) =
+            (&options.mpirun_arg[..], find_program(&program, &["PATH"]).unwrap_or_default());
         // hetrun pins each thread itself, to the cores that the job was given.
         let own = kind.options.iter().chain(kind.unbound(&path, users));
         let mut own: Vec<String> = own.map(|word| String::from(*word)).collect();
@@ -119,20 +119,20 @@ impl<'a> Mpirun<'a> {
         Ok(Self { program, kind, own, users, settings })
     }
 
-    fn command(&self, allocation: &Allocation) -> Command {
+    fn command(&self, layout: &RankLayout) -> Command {
         let mut command = Command::new(&self.program);
         command.envs(self.settings.iter().copied());
         for name in self.kind.unset {
             command.env_remove(name);
         }
         command.args(&self.own);
-        match allocation {
+        match layout {
             // The user's words may say where these go, and the later of two options counts.
-            Allocation::Ranks(ranks) => {
+            RankLayout::Ranks(ranks) => {
                 let nodes = allocation::listed_hosts().map_or(1, |hosts| hosts.len().max(1));
                 command.args((self.kind.count)(*ranks, nodes)).args(self.users)
             }
-            Allocation::Hosts(hosts) => {
+            RankLayout::Hosts(hosts) => {
                 let slots: Vec<_> = hosts.iter().map(|host| (&*host.name, host.slots)).collect();
                 command.args(self.users).args((self.kind.place)(&slots))
             }
@@ -140,8 +140,12 @@ impl<'a> Mpirun<'a> {
         command
     }
 
-    pub(super) fn start(&self, allocation: &Allocation, words: &[OsString]) -> io::Result<Running> {
-        let mut running = Running::start(self.command(allocation).args(shield(words)))?;
+    pub(super) fn start(
+        &self,
+        layout: &RankLayout,
+        words: &[OsString],
+    ) -> io::Result<ProcessGroup> {
+        let mut running = ProcessGroup::start(self.command(layout).args(escape_words(words)))?;
         running.may_hide_loss = self.kind.may_hide_loss;
         Ok(running)
     }
@@ -152,29 +156,32 @@ impl<'a> Mpirun<'a> {
         names: &[String],
         seen: [&Path; 2],
         timeout: Duration,
-    ) -> Vec<Result<String, String>> {
+    ) -> Vec<Result<String, Error>> {
         let start = |name: &String| {
             let mut command =
-                self.command(&Allocation::Hosts(vec![ListedHost { name: name.clone(), slots: 1 }]));
-            Question::start(command.args(["sh", "-c", PROBE]).args(seen), timeout)
+                self.command(&RankLayout::Hosts(vec![ListedHost { name: name.clone(), slots: 1 }]));
+            Query::start(command.args(["sh", "-c", PROBE]).args(seen), timeout)
         };
-        let judge = |answer: io::Result<Answer>| match answer.map_err(|cause| cause.to_string())? {
-            Answer { code: 0, stdout, .. } if !stdout.is_empty() => {
+        let judge = |answer: io::Result<QueryOutput>| match answer
+            .map_err(|cause| Error::failure(cause.to_string()))?
+        {
+            QueryOutput { code: 0, stdout, .. } if !stdout.is_empty() => {
                 Ok(stdout.lines().last().unwrap_or_default().trim().into())
             }
-            Answer { code, stderr, .. } => {
-                Err(first_line(&stderr).map_or(format!("mpirun exited with {code}"), String::from))
-            }
+            QueryOutput { code, stderr, .. } => Err(Error::failure(
+                first_line(&stderr).unwrap_or(&format!("mpirun exited with {code}")),
+            )),
         };
         let mut answers = Vec::new();
         for batch in names.chunks(PROBES_MAX) {
             let probes: Vec<_> = batch.iter().map(start).collect();
             for (name, probe) in batch.iter().zip(probes) {
-                let mut answer = probe.and_then(Question::finish);
+                let mut answer = probe.and_then(Query::finish);
                 // Hydra dies of SIGPIPE if so short a job ends before it has closed the job's input.
                 for _ in 1..PROBE_TRIES {
-                    if matches!(answer, Ok(Answer { code, .. }) if code == 128 + libc::SIGPIPE) {
-                        answer = start(name).and_then(Question::finish);
+                    if matches!(answer, Ok(QueryOutput { code, .. }) if code == 128 + libc::SIGPIPE)
+                    {
+                        answer = start(name).and_then(Query::finish);
                     }
                 }
                 answers.push(judge(answer));
@@ -190,7 +197,7 @@ fn first_line(text: &str) -> Option<&str> {
 
 /// The same command, with no word that `mpirun` takes for its own. It would run all that follows a
 /// lone colon as a second program, and Open MPI obeys `--mca` and the like wherever they stand.
-fn shield(words: &[OsString]) -> Vec<OsString> {
+fn escape_words(words: &[OsString]) -> Vec<OsString> {
     let is_taken = |word: &OsString| {
         let name = word.to_str().and_then(|word| word.strip_prefix('-')).unwrap_or_default();
         let name = name.trim_start_matches('-');

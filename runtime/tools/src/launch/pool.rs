@@ -9,9 +9,9 @@ use hetrun_engine::os::{format, stdio};
 use hetrun_engine::records::events::EventLog;
 use serde_json::json;
 
-use super::job::Job;
-use super::mpirun::Allocation;
-use super::roster::Roster;
+use super::host_tracker::HostTracker;
+use super::job::LaunchedJob;
+use super::mpirun::RankLayout;
 
 pub(super) struct Pool {
     scaler: Scaler,
@@ -40,8 +40,9 @@ impl Pool {
     /// Reads how `job` is doing, which may change the choice.
     pub(super) fn follow(
         &mut self,
-        (job, root): (&Job, &Path),
-        roster: &Roster,
+        job: &LaunchedJob,
+        root: &Path,
+        tracker: &HostTracker,
         now_s: f64,
         log: &mut EventLog,
     ) {
@@ -54,8 +55,8 @@ impl Pool {
             Some((id, _)) if id == job.id => {}
             _ => self.scaler.handle_start((now_s - job.launched_s - progress.time_s).max(0.0)),
         }
-        let Allocation::Hosts(hosts) = &job.allocation else { return };
-        let Some(rates) = rates_by_entry(&progress, hosts, roster) else { return };
+        let RankLayout::Hosts(hosts) = &job.layout else { return };
+        let Some(rates) = rates_by_entry(&progress, hosts, tracker) else { return };
         progress.rates = rates;
         if let Some(change) = self.scaler.observe(now_s, &progress, &self.names) {
             self.announce(&change, hosts.len(), log);
@@ -90,11 +91,11 @@ impl Pool {
 fn rates_by_entry(
     progress: &JobProgress,
     hosts: &[ListedHost],
-    roster: &Roster,
+    tracker: &HostTracker,
 ) -> Option<Vec<(String, f64)>> {
     let rate = |host: &ListedHost| {
-        let own = roster.own_name(&host.name)?;
-        let aliases = hosts.iter().filter(|other| roster.own_name(&other.name) == Some(own));
+        let own = tracker.own_name(&host.name)?;
+        let aliases = hosts.iter().filter(|other| tracker.own_name(&other.name) == Some(own));
         let (_, rate) = progress.rates.iter().find(|(name, _)| name == own)?;
         Some((host.name.clone(), rate / aliases.count() as f64))
     };

@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 
+use hetrun_core::Error;
 use hetrun_core::timeline::{Activity, Span, Tracks};
 use hetrun_engine::checkpoint::status::State;
 use hetrun_engine::os::stdio;
@@ -12,8 +13,8 @@ use hetrun_engine::records::trace::activity::TrackKey;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::read::{check_version, parse};
-use super::run::{Amount, Device, Fault, Metrics, RECALLED, Run};
+use super::json::{check_version, parse};
+use super::run::{Amount, Device, FaultEntry, Metrics, RECALLED, Run};
 
 const SPANS_MAX: usize = 2000;
 const PROGRESS_POINTS_MAX: usize = 400;
@@ -64,14 +65,14 @@ impl Event {
 pub(super) struct Log(Vec<Event>);
 
 impl Log {
-    pub(super) fn parse(text: &[u8]) -> Result<Self, String> {
+    pub(super) fn parse(text: &[u8]) -> Result<Self, Error> {
         let mut events = Vec::new();
         let lines = (1..).zip(text.split_inclusive(|byte| *byte == b'\n'));
         for (number, line) in lines.filter(|(_, line)| !line.trim_ascii().is_empty()) {
             match parse::<Event>(line.trim_ascii_end(), number) {
                 Ok(event) => {
                     check_version(event.version, VERSION)
-                        .map_err(|cause| format!("line {number}: {cause}"))?;
+                        .map_err(|cause| cause.at(format!("line {number}")))?;
                     events.push(event);
                 }
                 // Its job may still be writing it.
@@ -84,7 +85,7 @@ impl Log {
         Ok(Self(events))
     }
 
-    pub(super) fn last_run(&self) -> Result<Run, String> {
+    pub(super) fn last_run(&self) -> Result<Run, Error> {
         let (mut first, mut is_launched, mut awaits_start) = (0, false, false);
         for (at, event) in self.0.iter().enumerate() {
             if event.event == "job_launched" {
@@ -97,14 +98,14 @@ impl Log {
             }
         }
         if self.0.is_empty() {
-            return Err("it has no events".into());
+            return Err(Error::input("it has no events"));
         }
         Ok(Replay::run(&self.0[first..], None).0)
     }
 
     /// Finds the start that `report` is of by its wall time. A report's own timeline is better than
     /// the log's, and stays.
-    pub(super) fn add_to(&self, report: &mut Run) -> Result<(), String> {
+    pub(super) fn add_to(&self, report: &mut Run) -> Result<(), Error> {
         let starts = self.0.chunk_by(|_, next| !next.is_start());
         let mismatches = starts.filter_map(|start| {
             let end = start.iter().rposition(|event| event.event == "job_finished")?;
@@ -112,15 +113,15 @@ impl Log {
         });
         // In the first release the event came a moment after the report.
         let best = mismatches.min_by(|a, b| a.0.total_cmp(&b.0)).filter(|best| best.0 < 0.25);
-        let other = "none of its runs is the one in the report";
-        let events = best.ok_or(other)?.1;
+        let other = || Error::input("none of its runs is the one in the report");
+        let events = best.ok_or_else(other)?.1;
         let end = &events[events.len() - 1];
         let (run, ids) = Replay::run(events, end.wall_s.map(|wall_s| end.time.0 - wall_s.0));
         let is_known = |(device, id): (&Device, &usize)| {
             report.devices.get(*id).is_some_and(|own| own.host == device.host)
         };
         if !run.devices.iter().zip(&ids).all(is_known) {
-            return Err(other.into());
+            return Err(other());
         }
         report.progress = run.progress;
         if report.spans.is_empty() {
@@ -128,7 +129,8 @@ impl Log {
             let spans = run.spans.into_iter();
             report.spans = spans.map(|((at, what), all)| ((renumber(at), what), all)).collect();
             let faults = run.faults.into_iter();
-            report.faults = faults.map(|it| Fault { device: renumber(it.device), ..it }).collect();
+            report.faults =
+                faults.map(|it| FaultEntry { device: renumber(it.device), ..it }).collect();
         }
         Ok(())
     }
@@ -253,6 +255,6 @@ impl Replay {
 
     fn fault(&mut self, device: Option<usize>, mark: Activity, at_s: f64, text: String) {
         self.tracks.push((device, mark), Span::new(at_s, at_s, 0.0));
-        self.run.faults.push(Fault { at_s: Some(at_s), device, text });
+        self.run.faults.push(FaultEntry { at_s: Some(at_s), device, text });
     }
 }

@@ -1,13 +1,15 @@
 //! `hetrun report`: one run as a page of HTML that needs no other file and no script.
 
-pub(crate) mod costs;
-pub(crate) mod from_events;
-pub(crate) mod html;
-pub(crate) mod lanes;
-pub(crate) mod read;
-pub(crate) mod run;
-pub(crate) mod sections;
-pub(crate) mod verdict;
+mod costs;
+mod diagnosis;
+mod from_events;
+mod json;
+mod read;
+mod run;
+mod sections;
+mod table;
+mod text;
+mod timeline;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -32,7 +34,8 @@ pub struct PageOptions {
     overwrite: bool,
 }
 
-/// Here `--events` names a log to read, for a report that has no timeline of its own.
+/// Writes the page. For this command `--events` names a log to read, for a report that has no
+/// timeline of its own.
 pub(crate) fn write(page: &PageOptions, options: &RunOptions) -> Result<(), Error> {
     let mut run = read::run(&page.file)?;
     if let Some(path) = &options.events {
@@ -48,11 +51,12 @@ pub(crate) fn write(page: &PageOptions, options: &RunOptions) -> Result<(), Erro
         return Err(Error::input(format!("the page would replace {path}; name another with -o")));
     }
     file.check_name()?;
-    let verdict = verdict::judge(&run);
-    file.write(|file| file.write_all(sections::page(&run, &verdict).as_bytes()))?;
+    let diagnosis = diagnosis::diagnose(&run);
+    let html = sections::render(&run, &diagnosis)?;
+    file.write(|file| file.write_all(html.as_bytes()))?;
     if !options.quiet {
-        let summary = format!("{} {}", verdict.finding, verdict.advice);
-        stdio::notice(&format!("{}\nwrote {}", html::printable(&summary), path.display()));
+        let summary = format!("{} {}", diagnosis.finding, diagnosis.advice);
+        stdio::notice(&format!("{}\nwrote {}", text::printable(&summary), path.display()));
     }
     Ok(())
 }

@@ -8,20 +8,20 @@ use encoding_rs_io::DecodeReaderBytes;
 use hetrun_core::Error;
 use hetrun_engine::records::perfetto::VERSION;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
 
 use super::from_events::Log;
-use super::html;
+use super::json::{check_version, explain, parse};
 use super::run::Run;
+use super::text;
 
 /// The event log of a job of three weeks is shorter.
 const FILE_BYTES_MAX: u64 = 1 << 30;
-const EXPECTED: &str = "expected a file that --report, --trace or --events wrote";
 
 /// Enough of a file's first object to tell its kind and its version.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Head {
+struct Preamble {
     version: Option<u64>,
     event: Option<IgnoredAny>,
     app: Option<IgnoredAny>,
@@ -63,13 +63,17 @@ pub(super) fn add_log(run: &mut Run, path: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-fn at(path: &Path, cause: &str) -> Error {
-    Error::input(format!("{}: {}", path.display(), html::printable(cause)))
+fn at(path: &Path, cause: &Error) -> Error {
+    Error::input(text::printable(&cause.to_string())).at(path.display())
 }
 
-fn load(path: &Path) -> Result<Vec<u8>, String> {
-    let too_long = || format!("it is longer than 1 GiB; {EXPECTED}");
-    let unreadable = |cause| format!("cannot read it: {cause}");
+fn unexpected(found: &str) -> Error {
+    Error::input(format!("{found}; expected a file that --report, --trace or --events wrote"))
+}
+
+fn load(path: &Path) -> Result<Vec<u8>, Error> {
+    let too_long = || unexpected("it is longer than 1 GiB");
+    let unreadable = |cause| Error::input(format!("cannot read it: {cause}"));
     let file = File::open(path).map_err(unreadable)?;
     if file.metadata().map_err(unreadable)?.len() > FILE_BYTES_MAX {
         return Err(too_long());
@@ -79,49 +83,27 @@ fn load(path: &Path) -> Result<Vec<u8>, String> {
     (&mut reader).take(4096).read_to_end(&mut text).map_err(unreadable)?;
     match text.trim_ascii_start().first() {
         Some(b'{') => {}
-        Some(_) => return Err(format!("line 1: this is not a JSON object; {EXPECTED}")),
-        None => return Err(format!("it is empty; {EXPECTED}")),
+        Some(_) => return Err(unexpected("line 1: this is not a JSON object")),
+        None => return Err(unexpected("it is empty")),
     }
     reader.take(FILE_BYTES_MAX).read_to_end(&mut text).map_err(unreadable)?;
     if text.len() as u64 > FILE_BYTES_MAX { Err(too_long()) } else { Ok(text) }
 }
 
-fn parse_run(text: &[u8]) -> Result<Run, String> {
+fn parse_run(text: &[u8]) -> Result<Run, Error> {
     let mut first = serde_json::Deserializer::from_slice(text);
-    let head = Head::deserialize(&mut first).map_err(|error| explain(&error, 1))?;
-    match head {
-        Head { event: Some(_), .. } => Log::parse(text)?.last_run(),
-        Head { other_data: Some(OtherData { hetrun: Some(Version { version }) }), .. } => {
+    let preamble = Preamble::deserialize(&mut first).map_err(|error| explain(&error, 1))?;
+    match preamble {
+        Preamble { event: Some(_), .. } => Log::parse(text)?.last_run(),
+        Preamble { other_data: Some(OtherData { hetrun: Some(Version { version }) }), .. } => {
             check_version(version, VERSION)?;
             let embedded = parse::<Trace>(text, 1)?.other_data.hetrun;
-            embedded.ok_or(EXPECTED)?.report.complete()
+            embedded.ok_or_else(|| unexpected("this trace has no report"))?.report.complete()
         }
-        Head { app: Some(_), version: Some(version), .. } => {
+        Preamble { app: Some(_), version: Some(version), .. } => {
             check_version(version, hetrun_engine::records::report::VERSION)?;
             parse::<Run>(text, 1)?.complete()
         }
-        _ => Err(format!("this is JSON of another kind; {EXPECTED}")),
+        _ => Err(unexpected("this is JSON of another kind")),
     }
-}
-
-pub(super) fn check_version(version: u64, known: u32) -> Result<(), String> {
-    match (1..=known.into()).contains(&version) {
-        true => Ok(()),
-        false => Err(format!(
-            "it has version {version}, but this hetrun reads version {known}; use a later release"
-        )),
-    }
-}
-
-/// `text` begins on that line of its file.
-pub(super) fn parse<T: DeserializeOwned>(text: &[u8], line: usize) -> Result<T, String> {
-    serde_json::from_slice(text).map_err(|error| explain(&error, line))
-}
-
-fn explain(error: &serde_json::Error, first_line: usize) -> String {
-    let text = error.to_string();
-    let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
-    let cause = if error.is_eof() { "it ends too early, as if cut off" } else { cause };
-    let (line, column) = (first_line + error.line().max(1) - 1, error.column());
-    format!("line {line}, column {column}: {}", cause.chars().take(200).collect::<String>())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use hetrun_core::Error;
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_engine::checkpoint::status::State;
 use hetrun_engine::records::report::efficiency;
@@ -16,12 +17,12 @@ use serde_json::Value;
 pub(super) struct Amount(pub(super) f64);
 
 impl TryFrom<f64> for Amount {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(value: f64) -> Result<Self, String> {
+    fn try_from(value: f64) -> Result<Self, Error> {
         match value == 0.0 || (1e-40..=1e40).contains(&value) {
             true => Ok(Self(value)),
-            false => Err(format!("{value:?} cannot be a time, a size or a share")),
+            false => Err(Error::input(format!("{value:?} cannot be a time, a size or a share"))),
         }
     }
 }
@@ -68,7 +69,7 @@ pub(super) struct Run {
     #[serde(skip)]
     pub(super) progress: Vec<[f64; 2]>,
     #[serde(skip)]
-    pub(super) faults: Vec<Fault>,
+    pub(super) faults: Vec<FaultEntry>,
     /// The files that it was read from.
     #[serde(skip)]
     pub(super) sources: Vec<String>,
@@ -122,7 +123,7 @@ pub(super) struct Failure {
 }
 
 #[derive(Debug)]
-pub(super) struct Fault {
+pub(super) struct FaultEntry {
     pub(super) at_s: Option<f64>,
     /// None for one of the whole job.
     pub(super) device: Option<usize>,
@@ -142,12 +143,15 @@ impl Device {
 
 impl Run {
     /// Checks what the types cannot, and works out what the file leaves to its reader.
-    pub(super) fn complete(mut self) -> Result<Self, String> {
+    pub(super) fn complete(mut self) -> Result<Self, Error> {
         if let Some(start_s) = self.start_s {
             self.complete_profile(start_s.0 + self.finish_s.unwrap_or_default().0);
         }
         if self.done() > 1.001 {
-            return Err(format!("the shares add up to {}, which is more than 1", self.done()));
+            return Err(Error::input(format!(
+                "the shares add up to {}, which is more than 1",
+                self.done()
+            )));
         }
         for device in self.devices.iter_mut().filter(|device| device.label.is_empty()) {
             device.label = match (device.kind.as_str(), device.threads) {
@@ -177,16 +181,21 @@ impl Run {
         self.compute_s = Some(Amount(compute_s));
     }
 
-    fn add_span(&mut self, key: TrackKey, span: Span) -> Result<(), String> {
+    fn add_span(&mut self, key: TrackKey, span: Span) -> Result<(), Error> {
         if let Some(device) = key.0.filter(|device| *device >= self.devices.len()) {
-            return Err(format!("the timeline has device {device}, but the report does not"));
+            return Err(Error::input(format!(
+                "the timeline has device {device}, but the report does not"
+            )));
         }
         for value in [span.start_s, span.end_s, span.busy_s, span.amount] {
-            Amount::try_from(value).map_err(|cause| format!("in the timeline, {cause}"))?;
+            Amount::try_from(value)
+                .map_err(|cause| Error::input(format!("in the timeline, {cause}")))?;
         }
         if span.end_s < span.start_s || span.count == 0 {
             let Span { start_s, end_s, count, .. } = span;
-            return Err(format!("the timeline has {count} turns from {start_s} s to {end_s} s"));
+            return Err(Error::input(format!(
+                "the timeline has {count} turns from {start_s} s to {end_s} s"
+            )));
         }
         self.spans.entry(key).or_default().push(span);
         Ok(())
@@ -199,12 +208,12 @@ impl Run {
             let marks = self.track(Some(id), Activity::Failure).iter();
             let mut times =
                 marks.flat_map(|mark| (0..mark.count).map(|at| (at == 0).then_some(mark.start_s)));
-            faults.extend(device.failures.iter().map(|failure| Fault {
+            faults.extend(device.failures.iter().map(|failure| FaultEntry {
                 at_s: times.next().flatten(),
                 device: Some(id),
                 text: failure.cause.clone(),
             }));
-            faults.extend(self.track(Some(id), Activity::Recall).iter().map(|mark| Fault {
+            faults.extend(self.track(Some(id), Activity::Recall).iter().map(|mark| FaultEntry {
                 at_s: Some(mark.start_s),
                 device: Some(id),
                 text: RECALLED.into(),

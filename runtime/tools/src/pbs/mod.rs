@@ -1,11 +1,10 @@
-//! `hetrun pbs`, which writes a job script and submits it, and the chain of jobs that continues it.
+//! `hetrun pbs`: writes a job script, and prints or submits it.
 
-pub(crate) mod chain;
-pub(crate) mod command;
-pub(crate) mod header;
-pub(crate) mod qsub;
-pub(crate) mod quote;
-pub(crate) mod request;
-pub(crate) mod script;
-pub(crate) mod sequel;
-pub(crate) mod site;
+mod options;
+mod resources;
+mod script;
+mod site;
+mod submission;
+
+pub use options::PbsOptions;
+pub(crate) use submission::Submission;

@@ -5,21 +5,22 @@ use std::path::Path;
 
 use hetrun_core::Error;
 
-use super::chain::RESUBMITS_DEFAULT;
-use super::header::{self, Script};
-use super::qsub::Dialect;
-use super::quote::{for_bash, for_directive};
-use super::request::{Job, Request};
+use super::resources::Resources;
 use super::site::{Settings, Word};
+use crate::batch::chain::RESUBMITS_DEFAULT;
+use crate::batch::header::{self, Script};
+use crate::batch::qsub::Dialect;
+use crate::batch::quote::{for_bash, for_directive};
+use crate::job_command::JobCommand;
 
 /// Older servers refuse a longer name.
 const NAME_CHARS_MAX: usize = 15;
 
 pub(super) struct Writer<'a> {
     pub(super) dialect: Dialect,
-    pub(super) request: &'a Request,
+    pub(super) resources: &'a Resources,
     pub(super) settings: &'a Settings,
-    pub(super) job: &'a Job<'a>,
+    pub(super) job: &'a JobCommand,
     /// This program, and the job's working folder.
     pub(super) program: &'a Path,
     pub(super) folder: &'a Path,
@@ -97,27 +98,27 @@ impl Writer<'_> {
             "place" => has("place") || has("select") || has("nodes"),
             _ => has(name),
         };
-        let resources = self.resources().into_iter().filter(|(name, _)| !is_given(name));
+        let resources = self.resource_list().into_iter().filter(|(name, _)| !is_given(name));
         lines.extend(resources.map(|(name, value)| format!("#PBS -l {name}={value}")));
         // PBS otherwise kills a job that has lost a node, though `launch` could go on.
-        let may_lose_nodes = self.request.nodes > 1 || is_given("select");
+        let may_lose_nodes = self.resources.nodes > 1 || is_given("select");
         let is_open = theirs.item("-W", "tolerate_node_failures").is_none();
         if may_lose_nodes && is_open && self.dialect.can_tolerate_node_failures() {
             lines.push("#PBS -W tolerate_node_failures=all".into());
         }
         // Slurm passes over the GPUs of a `select`.
-        if self.dialect == Dialect::Slurm && self.request.ngpus > 0 {
-            lines.push(format!("#SBATCH --gpus-per-node={}", self.request.ngpus));
+        if self.dialect == Dialect::Slurm && self.resources.ngpus > 0 {
+            lines.push(format!("#SBATCH --gpus-per-node={}", self.resources.ngpus));
         }
         [lines, given].concat()
     }
 
     fn ranks(&self) -> usize {
-        self.request.ranks(&self.job.options.devices)
+        self.resources.ranks(&self.job.options.devices)
     }
 
-    fn resources(&self) -> Vec<(&'static str, String)> {
-        let Request { nodes, ncpus, ngpus, memory_bytes, walltime_s } = *self.request;
+    fn resource_list(&self) -> Vec<(&'static str, String)> {
+        let Resources { nodes, ncpus, ngpus, memory_bytes, walltime_s } = *self.resources;
         let gpus = |name| if ngpus > 0 { format!(":{name}={ngpus}") } else { String::new() };
         let memory =
             memory_bytes.map_or(String::new(), |bytes| format!(":mem={}", header::size(bytes)));
@@ -159,7 +160,7 @@ impl Writer<'_> {
         own.extend(mpirun_args.iter().map(|word| format!("--mpirun-arg={}", for_bash(word))));
         // A job that has asked for no GPU must leave those of a shared node alone.
         let names_devices = |word: &OsString| word.as_encoded_bytes().starts_with(b"--devices");
-        let may_have_gpus = self.request.ngpus > 0
+        let may_have_gpus = self.resources.ngpus > 0
             || self
                 .settings
                 .directives

@@ -11,8 +11,8 @@ use hetrun_engine::os::files;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::qsub::Dialect;
-use super::quote::read_directive;
+use crate::batch::qsub::Dialect;
+use crate::batch::quote::read_directive;
 
 const SITE_FILE: &str = "/etc/hetrun/pbs.toml";
 

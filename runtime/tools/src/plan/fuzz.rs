@@ -1,11 +1,14 @@
 //! Damaged profiles in the history, taken all the way to a plan and to a warm start.
 
 use clap::Parser;
+use hetrun_core::perf_model;
+use hetrun_device::Request;
 use hetrun_engine::records::history::likeness::assumptions;
 use hetrun_engine::records::history::profile::Profile;
 use hetrun_fuzz::{Kind, fuzz};
 
-use super::*;
+use super::evidence::Evidence;
+use super::{PlanOptions, candidates};
 
 const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/profile-v1.json");
 
@@ -17,13 +20,13 @@ pub(super) fn fixture() -> Profile {
 #[derive(Parser)]
 struct Command {
     #[command(flatten)]
-    wishes: PlanOptions,
+    constraints: PlanOptions,
 }
 
 #[test]
 fn fuzzed_profiles_are_skipped_or_give_finite_figures() {
     let sample = FIXTURE;
-    let (good, wishes) = (fixture(), Command::parse_from(["", "--max-nodes=2"]).wishes);
+    let (good, constraints) = (fixture(), Command::parse_from(["", "--max-nodes=2"]).constraints);
     let devices: Vec<_> = good.devices.iter().map(|device| device.hardware.clone()).collect();
     fuzz(Kind::Text(&[]), vec![sample.into()], 10_000, move |file| {
         let Ok(run) = Profile::parse(file) else { return false };
@@ -32,11 +35,21 @@ fn fuzzed_profiles_are_skipped_or_give_finite_figures() {
                 assert!(known.pairs_per_s.is_normal() && known.chunk_pairs.is_finite());
             }
             let evidence = Evidence::new(&good.subject, past);
-            let kinds =
-                menu::node_kinds(evidence.all_runs(), (&good.first_node, &devices), &Request::Auto);
-            let offers =
-                menu::offers(&kinds, &evidence, |_| evidence.size(), &wishes, &Request::Auto);
-            for offer in menu::shortlist(&offers, perf_model::choose(&offers, Some(60.0)).copied())
+            let kinds = candidates::node_kinds(
+                evidence.all_runs(),
+                &good.first_node,
+                &devices,
+                &Request::Auto,
+            );
+            let offers = candidates::offers(
+                &kinds,
+                &evidence,
+                |_| evidence.size(),
+                &constraints,
+                &Request::Auto,
+            );
+            for offer in
+                candidates::shortlist(&offers, perf_model::choose(&offers, Some(60.0)).copied())
             {
                 assert!(offer.walltime_s().is_normal() && offer.memory_bytes().is_normal());
             }

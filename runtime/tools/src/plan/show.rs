@@ -1,22 +1,20 @@
 //! A plan for people, and for programs. `docs/planning.md` explains each field.
 
-use hetrun_core::perf_model::{Allocation, Estimate, Extrapolation, Offer, Prediction};
-use hetrun_engine::os::format;
+use hetrun_core::Error;
+use hetrun_core::perf_model::{Allocation, Estimate, Offer, Prediction};
+use hetrun_engine::os::{format, stdio};
 use serde_json::{Value, json};
 
-use super::Plan;
+use super::planner::Plan;
 use super::proposal::Proposal;
 
 /// Raise this when a field changes its meaning or goes.
 const VERSION: u32 = 1;
 
-pub(super) fn far_note(Extrapolation { dimension, factor }: &Extrapolation) -> String {
-    let (times, side) = if *factor > 1.0 { (*factor, "more") } else { (1.0 / factor, "less") };
-    let side = if side == "less" && *dimension != "work" { "fewer" } else { side };
-    format!(
-        "this prediction is far outside the history, with {times:.0} times {side} {dimension} than \
-         any run that it rests on"
-    )
+/// Prints the plan, and its notes as warnings.
+pub(crate) fn print(plan: &Plan, as_json: bool) -> Result<(), Error> {
+    plan.notes.iter().for_each(|note| stdio::warning(note));
+    stdio::print(&if as_json { json(plan) } else { text(plan) })
 }
 
 fn with_bar(estimate: &Estimate, show: fn(f64) -> String) -> String {
@@ -28,7 +26,7 @@ fn cost(core_s: f64) -> String {
     format!("{hours:.*}", (2.0 - hours.log10().floor()).clamp(0.0, 9.0) as usize)
 }
 
-pub(super) fn text(plan: &Plan) -> String {
+fn text(plan: &Plan) -> String {
     let Plan { subject, size, .. } = plan;
     let basis = match (plan.runs, plan.has_probed) {
         (0, _) => "a probe".into(),
@@ -77,7 +75,7 @@ fn row(plan: &Plan, offer: &Offer) -> [String; 8] {
     ]
 }
 
-fn request(Proposal { nodes, ncpus, ngpus, memory_bytes, walltime_s, .. }: &Proposal) -> String {
+fn request(Proposal { nodes, ncpus, ngpus, memory_bytes, walltime_s }: &Proposal) -> String {
     let (mib, hours, minutes) = (memory_bytes >> 20, walltime_s / 3600, walltime_s / 60 % 60);
     format!(
         "* hetrun pbs --nodes {nodes} --ncpus {ncpus} --ngpus {ngpus} --mem {mib}mb \
@@ -108,7 +106,7 @@ fn joined(parts: impl IntoIterator<Item = Value>) -> Value {
     Value::Object(objects.flatten().collect())
 }
 
-pub(super) fn json(plan: &Plan) -> String {
+fn json(plan: &Plan) -> String {
     let offer = |offer: &Offer| {
         let own = json!({
             "cost_core_hours": offer.cost_core_s / 3600.0,

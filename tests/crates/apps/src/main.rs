@@ -202,7 +202,12 @@ fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|word| word == "launch") {
         return hetrun::main(|Launch { launch, job, .. }, session| {
             let app = Triangle::parse_from([OsString::new()].iter().chain(&job));
-            hetrun_tools::launch(session, &launch, Triangle::NAME, &job, &app.options)
+            let job = hetrun_tools::JobCommand {
+                app: Triangle::NAME.into(),
+                words: job,
+                options: app.options,
+            };
+            hetrun_tools::launch(session, &launch, &job)
         });
     }
     hetrun::main(|app: Triangle, session| session.run(&app, &app.options))

@@ -1,12 +1,12 @@
 //! Runs a batch system's own commands.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{io, thread};
 
 use crate::os::capture::Capture;
+use crate::os::files::find_program;
 
 /// A job can do without the answer to a question, so it does not wait long for a busy server.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -20,13 +20,7 @@ pub struct Answer {
 
 /// Finds a command. A PBS job has a `PATH` of its own, so that of its submitter is tried next.
 pub fn find(name: &str) -> Option<PathBuf> {
-    let lists: Vec<_> = ["PATH", "PBS_O_PATH"].into_iter().filter_map(env::var_os).collect();
-    let can_run = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    let found =
-        lists.iter().flat_map(env::split_paths).map(|folder| folder.join(name)).find(can_run);
-    std::path::absolute(found?).ok()
+    find_program(name.as_ref(), &["PATH", "PBS_O_PATH"])
 }
 
 /// Runs `command`, for `timeout` at most.

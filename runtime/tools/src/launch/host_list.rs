@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use hetrun_core::Error;
 use hetrun_engine::cluster::batch::allocation;
 use hetrun_engine::cluster::host_file::{ListedHost, parse, read};
 
@@ -14,12 +15,12 @@ enum Origin {
 }
 
 /// Where the hosts are listed.
-pub(super) struct Listing {
+pub(super) struct HostList {
     origin: Origin,
     ranks_per_node: Option<usize>,
 }
 
-impl Listing {
+impl HostList {
     /// The user's host file, or else the batch job's nodes, unless `-n` leaves it all to `mpirun`.
     pub(super) fn find(own: &LaunchOptions) -> Option<Self> {
         let file = own.hostfile.clone().or_else(allocation::node_file).map(Origin::File);
@@ -30,12 +31,11 @@ impl Listing {
         own.ranks.is_none().then_some(Self { origin, ranks_per_node })
     }
 
-    pub(super) fn read(&self) -> Result<Vec<ListedHost>, String> {
+    pub(super) fn read(&self) -> Result<Vec<ListedHost>, Error> {
         let mut hosts = match &self.origin {
-            Origin::File(path) => read(path).map_err(|error| error.to_string())?,
-            Origin::Slurm(names) => {
-                parse(&names.join("\n")).map_err(|(_, cause)| format!("{self}: {cause}"))?
-            }
+            Origin::File(path) => read(path)?,
+            Origin::Slurm(names) => parse(&names.join("\n"))
+                .map_err(|(_, cause)| Error::input(format!("{self}: {cause}")))?,
         };
         if let Some(ranks) = self.ranks_per_node {
             for (place, host) in hosts.iter_mut().enumerate() {
@@ -46,7 +46,7 @@ impl Listing {
     }
 }
 
-impl fmt::Display for Listing {
+impl fmt::Display for HostList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.origin {
             Origin::File(path) => path.display().fmt(f),

@@ -27,13 +27,13 @@ use serde_json::json;
 
 use super::ExecOptions;
 use super::gpus::{local_groups, visible_gpus};
-use super::keeper::GRACE;
-use super::messages::{Command, Endpoint, Member, Report, unpack};
-use super::team::Team;
+use super::local_workers::LocalWorkers;
+use super::messages::{Assignment, Command, Endpoint, Report, unpack};
+use super::subreaper::GRACE;
 
 /// One worker's result.
 #[derive(Serialize)]
-struct Entry {
+struct WorkerResult {
     global_rank: usize,
     role: String,
     rank: usize,
@@ -43,12 +43,12 @@ struct Entry {
     failures: Vec<Failure>,
 }
 
-struct Leader<'a, 'b> {
+struct Coordinator<'a, 'b> {
     comm: &'a mut Comm,
-    team: &'a mut Team<'b>,
+    local: &'a mut LocalWorkers<'b>,
     log: EventLog,
     group: Group,
-    entries: Vec<Entry>,
+    results: Vec<WorkerResult>,
     clock: Clock,
     signal: Option<String>,
     /// From each failure until the next attempt was started.
@@ -57,7 +57,7 @@ struct Leader<'a, 'b> {
 
 pub(super) fn run(
     rank: &mut Rank,
-    team: &mut Team<'_>,
+    local: &mut LocalWorkers<'_>,
     exec: &ExecOptions,
     options: &RunOptions,
 ) -> Result<(), Halt> {
@@ -67,7 +67,7 @@ pub(super) fn run(
     survey::start_survey_for_programs(comm, hellos, options.devices.scope())?;
     let cluster = Cluster::place(survey::collect_hosts(comm, hellos)?, &options.devices)?;
     comm.send_to_all(|| Command::TellRole.packet());
-    team.step(comm)?;
+    local.step(comm)?;
     let roles = comm.gather(|up| {
         let Up::Tool(report) = up else { return None };
         if let Report::Role(role) = unpack(&report) { Some(role) } else { None }
@@ -81,62 +81,67 @@ pub(super) fn run(
     cluster.warnings.iter().for_each(|warning| stdio::warning(warning));
     let notes = idle::notes(&cluster, options);
     notes.iter().filter(|_| !options.quiet).for_each(|note| stdio::notice(note));
-    let entries = enrol(comm, (&cluster, hellos), &roles, options);
+    let results = assign_workers(comm, &cluster, hellos, &roles, options);
     let restarts = checkpoint.as_ref().map_or(0, Checkpoint::restarts);
     let exit_timeout_s = exec.exit_timeout.unwrap_or(f64::INFINITY);
-    let group = Group::new(entries.len(), restarts, options.max_restarts, exit_timeout_s);
-    let mut leader = Leader {
+    let group = Group::new(results.len(), restarts, options.max_restarts, exit_timeout_s);
+    let mut coordinator = Coordinator {
         comm,
-        team,
+        local,
         log,
         group,
-        entries,
+        results,
         clock: Clock::start(),
         signal: None,
         lost_s: 0.0,
     };
     let deadline = Deadline::new(options, *started, GRACE.as_secs_f64());
-    let outcome = leader.supervise(checkpoint.as_mut(), &deadline);
+    let outcome = coordinator.supervise(checkpoint.as_mut(), &deadline);
     // `mpirun` may kill this rank before the programs have gone, and there is nothing to save.
     if let (Ok(Some(stop @ Stop::Signal(_))), Some(checkpoint)) = (&outcome, &mut checkpoint) {
         checkpoint.announce(|status| stop.mark(status));
     }
-    let cleared = leader
+    let cleared = coordinator
         .clear(Duration::from_secs_f64((deadline.left_s() / 2.0).clamp(0.0, GRACE.as_secs_f64())));
     let mut outcome = outcome.and_then(|stop| cleared.map(|_| stop));
 
     let (state, wall_s) = (state_of(&outcome), started.elapsed().as_secs_f64());
-    let metrics =
-        Metrics::new(state, &[leader.group.restarts()], options.max_restarts, leader.lost_s);
+    let metrics = Metrics::new(
+        state,
+        &[coordinator.group.restarts()],
+        options.max_restarts,
+        coordinator.lost_s,
+    );
     if let Some(file) = report_file.filter(|_| outcome != Ok(Some(Stop::HandOver))) {
-        let fields = json!({"version": 1, "app": "exec", "state": state, "wall_s": wall_s, "workers": leader.entries, "metrics": metrics});
-        let written = deliver(leader.comm, &deadline, move || report::write(&fields, &file));
+        let fields = json!({"version": 1, "app": "exec", "state": state, "wall_s": wall_s, "workers": coordinator.results, "metrics": metrics});
+        let written = deliver(coordinator.comm, &deadline, move || report::write(&fields, &file));
         outcome = outcome.and_then(|stop| written.map(|later| stop.or(later)));
     }
     Ending {
         checkpoint,
-        log: &mut leader.log,
+        log: &mut coordinator.log,
         hellos,
         deadline: &deadline,
         wall_s,
         metrics: &metrics,
     }
-    .record(leader.comm, outcome)
+    .record(coordinator.comm, outcome)
 }
 
-/// Gives every rank its members.
-fn enrol(
+/// Tells every rank which workers it runs.
+fn assign_workers(
     comm: &mut Comm,
-    (cluster, hellos): (&Cluster, &[Hello]),
+    cluster: &Cluster,
+    hellos: &[Hello],
     roles: &[String],
     options: &RunOptions,
-) -> Vec<Entry> {
+) -> Vec<WorkerResult> {
     let groups = local_groups(cluster, hellos);
     let roles_of = |group: &Vec<&Placed>| group.iter().map(|device| &*roles[device.rank]).collect();
     let all_positions = assign_positions(&groups.iter().map(roles_of).collect::<Vec<_>>());
     let run_id = options.attempt.as_ref().map(|attempt| attempt.launch_id().to_owned());
     let run_id = run_id.unwrap_or_else(random::id);
-    let (mut members, mut entries) = (vec![Vec::new(); comm.size()], Vec::new());
+    let (mut assignments, mut results) = (vec![Vec::new(); comm.size()], Vec::new());
     for (device, positions) in groups.iter().flatten().zip(all_positions) {
         let (role, spec, worker) = (&roles[device.rank], &device.spec, positions.global.rank);
         let mut variables = rank_variables(positions);
@@ -152,8 +157,14 @@ fn enrol(
             .chain(visible_gpus(&groups[positions.group.rank]).map(|list| (VISIBLE_DEVICES, list)));
         variables.extend(more.map(|(name, value)| (name.into(), value)));
         let (name, cpus) = (format!("{role}{}", positions.role.rank), spec.cpus.clone());
-        members[device.rank].push(Member { worker, name, cpus, threads: spec.threads, variables });
-        entries.push(Entry {
+        assignments[device.rank].push(Assignment {
+            worker,
+            name,
+            cpus,
+            threads: spec.threads,
+            variables,
+        });
+        results.push(WorkerResult {
             global_rank: worker,
             role: role.clone(),
             rank: device.rank,
@@ -164,10 +175,10 @@ fn enrol(
         });
     }
     let is_one_node = cluster.hosts.len() == 1;
-    for (rank, members) in members.into_iter().enumerate() {
-        comm.send_down(rank, Command::Enrol { members, is_one_node }.packet());
+    for (rank, assignments) in assignments.into_iter().enumerate() {
+        comm.send_down(rank, Command::Assign { assignments, is_one_node }.packet());
     }
-    entries
+    results
 }
 
 fn rank_variables(Positions { global, local, group, role }: Positions) -> Vec<(String, String)> {
@@ -182,7 +193,7 @@ fn rank_variables(Positions { global, local, group, role }: Positions) -> Vec<(S
     pairs.concat()
 }
 
-impl Leader<'_, '_> {
+impl Coordinator<'_, '_> {
     fn supervise(
         &mut self,
         mut checkpoint: Option<&mut Checkpoint>,
@@ -216,7 +227,7 @@ impl Leader<'_, '_> {
                     stdio::warning(&format!("{latest}; restart {restarts} of the group"));
                     self.start()?;
                     self.lost_s += failed.elapsed().as_secs_f64();
-                    self.team.step(self.comm)?;
+                    self.local.step(self.comm)?;
                     checkpoint
                         .iter_mut()
                         .for_each(|own| own.announce(|status| status.restarts = restarts));
@@ -242,7 +253,7 @@ impl Leader<'_, '_> {
     }
 
     fn name(&self, worker: usize) -> String {
-        let Entry { rank, host, device, .. } = &self.entries[worker];
+        let WorkerResult { rank, host, device, .. } = &self.results[worker];
         format!("worker {worker} (device {device} on rank {rank}, {host})")
     }
 
@@ -264,17 +275,17 @@ impl Leader<'_, '_> {
                     (missing, fresh) = (missing - 1, fresh.or(endpoint));
                     states
                         .into_iter()
-                        .for_each(|(worker, state)| self.entries[worker].state = state);
+                        .for_each(|(worker, state)| self.results[worker].state = state);
                 }
             }
         }
         Ok(fresh)
     }
 
-    /// Lets this rank's own team work, sleeps, and returns what the ranks have reported.
+    /// Serves this rank's own workers, sleeps, and returns what the ranks have reported.
     fn receive(&mut self) -> Result<Vec<Report>, Error> {
-        self.team.step(self.comm)?;
-        self.team.sleep(self.comm);
+        self.local.step(self.comm)?;
+        self.local.sleep(self.comm);
         self.comm.pump().map_err(into_error)?;
         let mut reports = Vec::new();
         while let Some((_, packet)) = self.comm.take_up() {
@@ -284,7 +295,7 @@ impl Leader<'_, '_> {
                 Up::Tool(report) => {
                     let report = unpack(&report);
                     if let Report::Ended { worker, failure: Some(failure), .. } = &report {
-                        self.entries[*worker].failures.push(failure.clone());
+                        self.results[*worker].failures.push(failure.clone());
                     }
                     reports.push(report);
                 }

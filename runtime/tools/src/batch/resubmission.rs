@@ -13,7 +13,7 @@ const LASTING: &str = "AcdejklmMnNopPqrRSuvVwW";
 const OF_ONE_JOB: [&str; 3] = ["depend", "block", "run_count"];
 
 /// This job's script, with the options of its `qsub` over the directives. This may wait for the server.
-pub(super) fn as_submitted(bytes: &[u8]) -> Script {
+pub(crate) fn as_submitted(bytes: &[u8]) -> Script {
     let mut script = Script::new(bytes);
     for words in qstat::this_job().into_iter().flat_map(Attributes::submit_options) {
         match &words[..] {
@@ -27,7 +27,7 @@ pub(super) fn as_submitted(bytes: &[u8]) -> Script {
 }
 
 /// Makes `script` that of the next job, which is submitted from `folder`.
-pub(super) fn advance(script: &mut Script, folder: &Path) {
+pub(crate) fn advance(script: &mut Script, folder: &Path) {
     // The server has the last word on these two.
     for (option, value) in allocation::identity() {
         let Some(value) = value.filter(|value| !value.contains(char::is_control)) else { continue };

@@ -15,10 +15,10 @@ use hetrun_engine::worker::orders::Order;
 use hetrun_engine::worker::process::{Process, WorkerSpec};
 use serde_json::json;
 
-use super::keeper::GRACE;
 use super::messages::{
-    Command, Endpoint, Member, Program, ProgramOrder, ProgramState, Report, unpack,
+    Assignment, Command, Endpoint, Program, ProgramOrder, ProgramState, Report, unpack,
 };
+use super::subreaper::GRACE;
 use super::{ExecOptions, endpoint};
 
 /// Without `--stall-timeout`, a program may be stopped by a signal for this long.
@@ -29,9 +29,9 @@ const KILL_TIMEOUT_S: f64 = 60.0;
 const NCCL_ERROR_HANDLING: &str = "TORCH_NCCL_ASYNC_ERROR_HANDLING";
 
 struct Slot {
-    member: Member,
+    assignment: Assignment,
     /// Kept from one attempt to the next, which saves a restart the time to load it.
-    keeper: Option<Process>,
+    subreaper: Option<Process>,
     /// Whether a program has been ordered, and has not ended.
     is_busy: bool,
     pid: Option<u32>,
@@ -39,7 +39,7 @@ struct Slot {
     awake_s: f64,
 }
 
-pub(super) struct Team<'a> {
+pub(super) struct LocalWorkers<'a> {
     exec: &'a ExecOptions,
     options: &'a RunOptions,
     events: Emitter,
@@ -54,7 +54,7 @@ pub(super) struct Team<'a> {
     commanded_s: f64,
 }
 
-impl<'a> Team<'a> {
+impl<'a> LocalWorkers<'a> {
     pub(super) fn new(exec: &'a ExecOptions, options: &'a RunOptions) -> Self {
         Self {
             exec,
@@ -85,7 +85,7 @@ impl<'a> Team<'a> {
         while let Some(packet) = comm.take_down() {
             let Down::Tool(command) = packet else { unreachable!("{packet:?} came under exec") };
             self.commanded_s = now_s;
-            self.obey(unpack(&command), now_s, comm)?;
+            self.handle_command(unpack(&command), now_s, comm)?;
         }
         if self.clear_by_s.is_some_and(|deadline_s| now_s > deadline_s) {
             self.abandon_programs();
@@ -94,7 +94,7 @@ impl<'a> Team<'a> {
             self.clear_by_s = None;
             let endpoint = self.address.as_deref().map(endpoint::fresh).transpose()?;
             let states =
-                self.slots.iter().map(|slot| (slot.member.worker, slot.health.state)).collect();
+                self.slots.iter().map(|slot| (slot.assignment.worker, slot.health.state)).collect();
             comm.send_up(Report::Clear { endpoint, states }.packet());
         }
         Ok(())
@@ -108,24 +108,32 @@ impl<'a> Team<'a> {
         } else {
             (quiet / 16).clamp(SLEEP_MAX / 8, SLEEP_MAX)
         };
-        wait_for_any(self.slots.iter().flat_map(|slot| &slot.keeper).map(Handle::socket), timeout);
+        wait_for_any(
+            self.slots.iter().flat_map(|slot| &slot.subreaper).map(Handle::socket),
+            timeout,
+        );
     }
 
-    fn obey(&mut self, command: Command, now_s: f64, comm: &mut Comm) -> Result<(), Error> {
+    fn handle_command(
+        &mut self,
+        command: Command,
+        now_s: f64,
+        comm: &mut Comm,
+    ) -> Result<(), Error> {
         match command {
             Command::TellRole => comm.send_up(Report::Role(self.exec.role.clone()).packet()),
-            Command::Enrol { members, is_one_node } => {
-                let is_first = members.iter().any(|member| member.worker == 0);
+            Command::Assign { assignments, is_one_node } => {
+                let is_first = assignments.iter().any(|assignment| assignment.worker == 0);
                 self.address = is_first.then(|| endpoint::address(is_one_node));
-                let slot = |member| Slot {
-                    member,
-                    keeper: None,
+                let slot = |assignment| Slot {
+                    assignment,
+                    subreaper: None,
                     is_busy: false,
                     pid: None,
                     health: Health::default(),
                     awake_s: now_s,
                 };
-                self.slots = members.into_iter().map(slot).collect();
+                self.slots = assignments.into_iter().map(slot).collect();
             }
             Command::Clear(grace) => {
                 self.clear_by_s = Some(now_s + grace.as_secs_f64() + KILL_TIMEOUT_S);
@@ -149,7 +157,7 @@ impl<'a> Team<'a> {
         comm: &mut Comm,
     ) -> Result<(), Error> {
         let slot = &mut self.slots[index];
-        let Member { worker, name, cpus, threads, mut variables } = slot.member.clone();
+        let Assignment { worker, name, cpus, threads, mut variables } = slot.assignment.clone();
         let logs = Logs::new(self.options, self.attempt, worker, &name);
         let error_file =
             logs.as_ref().map(|logs| logs.folder().join("error.json").display().to_string());
@@ -161,8 +169,8 @@ impl<'a> Team<'a> {
         ];
         let own = own.into_iter().chain(error_file.map(|path| ("TORCHELASTIC_ERROR_FILE", path)));
         variables.extend(own.map(|(name, value)| (name.into(), value)));
-        let keeper = match slot.keeper.take() {
-            Some(keeper) => keeper,
+        let subreaper = match slot.subreaper.take() {
+            Some(subreaper) => subreaper,
             None => {
                 let child = Process::spawn(WorkerSpec::default())
                     .map_err(cannot("start a child process"))?;
@@ -171,7 +179,7 @@ impl<'a> Team<'a> {
             }
         };
         let program = Program { words: self.exec.program.clone(), variables, cpus, threads, logs };
-        slot.keeper.insert(keeper).send(&ProgramOrder::Run(Box::new(program)), &[]);
+        slot.subreaper.insert(subreaper).send(&ProgramOrder::Run(Box::new(program)), &[]);
         (slot.is_busy, slot.pid, slot.awake_s) = (true, None, now_s);
         slot.health.enter(WorkerState::Init, worker, &self.events, comm);
         Ok(())
@@ -179,13 +187,17 @@ impl<'a> Team<'a> {
 
     fn observe(&mut self, index: usize, comm: &mut Comm) -> Result<(), Error> {
         let slot = &mut self.slots[index];
-        let cause = match slot.keeper.as_mut().map_or(Ok(None), Process::poll).map(ProgramState::of)
+        let cause = match slot
+            .subreaper
+            .as_mut()
+            .map_or(Ok(None), Process::poll)
+            .map(ProgramState::of)
         {
             Ok(Some(ProgramState::Running(pid))) => {
                 slot.pid = Some(pid);
-                let fields = json!({"pid": pid, "device": slot.member.worker, "kind": "exec", "restarts": self.attempt});
+                let fields = json!({"pid": pid, "device": slot.assignment.worker, "kind": "exec", "restarts": self.attempt});
                 self.events.emit(comm, "worker_started", fields);
-                slot.health.enter(WorkerState::Healthy, slot.member.worker, &self.events, comm);
+                slot.health.enter(WorkerState::Healthy, slot.assignment.worker, &self.events, comm);
                 return Ok(());
             }
             Ok(Some(ProgramState::Unstartable(cause))) => {
@@ -196,16 +208,19 @@ impl<'a> Team<'a> {
             Ok(Some(ProgramState::Ended(cause))) => cause,
             Ok(_) => return Ok(()),
             Err(death) => {
-                slot.keeper = None;
-                Some(format!("its keeper was {}", death.cause))
+                slot.subreaper = None;
+                Some(format!("its subreaper was {}", death.cause))
             }
         };
         if std::mem::take(&mut slot.is_busy) {
             match slot.health.state {
                 WorkerState::Failed => {}
-                _ if self.clear_by_s.is_some() => {
-                    slot.health.enter(WorkerState::Stopped, slot.member.worker, &self.events, comm)
-                }
+                _ if self.clear_by_s.is_some() => slot.health.enter(
+                    WorkerState::Stopped,
+                    slot.assignment.worker,
+                    &self.events,
+                    comm,
+                ),
                 _ => self.report_end(index, cause, comm),
             }
         }
@@ -215,20 +230,21 @@ impl<'a> Team<'a> {
     /// A program shows no progress that could be watched, so only a stopped one counts as stalled.
     fn look_for_stall(&mut self, index: usize, now_s: f64, comm: &mut Comm) {
         let slot = &mut self.slots[index];
-        // A keeper that is stopped could neither report its program's end nor bring it about.
-        slot.keeper.iter().filter(|_| slot.is_busy).for_each(Process::wake);
+        // A subreaper that is stopped could neither report its program's end nor bring it about.
+        slot.subreaper.iter().filter(|_| slot.is_busy).for_each(Process::wake);
         let is_healthy = slot.is_busy && slot.health.state == WorkerState::Healthy;
         if !(is_healthy && slot.pid.is_some_and(|pid| proc::state_of(pid) == Some('T'))) {
             slot.awake_s = now_s;
         } else if now_s - slot.awake_s > self.options.stall_timeout.unwrap_or(SUSPENDED_S) {
             let cause = format!("stalled, stopped by a signal for {:.1} s", now_s - slot.awake_s);
-            slot.health.enter(WorkerState::Unhealthy, slot.member.worker, &self.events, comm);
+            slot.health.enter(WorkerState::Unhealthy, slot.assignment.worker, &self.events, comm);
             self.report_end(index, Some(cause), comm);
         }
     }
 
     fn report_end(&mut self, index: usize, cause: Option<String>, comm: &mut Comm) {
-        let Slot { member: Member { worker, .. }, pid, health, .. } = &mut self.slots[index];
+        let Slot { assignment: Assignment { worker, .. }, pid, health, .. } =
+            &mut self.slots[index];
         let state = if cause.is_some() { WorkerState::Failed } else { WorkerState::Succeeded };
         health.enter(state, *worker, &self.events, comm);
         let failure = cause.map(|cause| {
@@ -247,31 +263,33 @@ impl<'a> Team<'a> {
         for slot in self.slots.iter_mut().filter(|slot| slot.is_busy) {
             stdio::warning(&format!(
                 "worker {} on {} has not ended {KILL_TIMEOUT_S} s after SIGKILL, and is left behind",
-                slot.member.worker,
+                slot.assignment.worker,
                 proc::host()
             ));
-            (slot.keeper, slot.is_busy) = (None, false);
+            (slot.subreaper, slot.is_busy) = (None, false);
         }
     }
 
     fn end_programs(&self, grace: Duration) {
         let busy = self.slots.iter().filter(|slot| slot.is_busy);
-        busy.flat_map(|slot| &slot.keeper)
-            .for_each(|keeper| keeper.send(&ProgramOrder::End(grace), &[]));
+        busy.flat_map(|slot| &slot.subreaper)
+            .for_each(|subreaper| subreaper.send(&ProgramOrder::End(grace), &[]));
     }
 }
 
-impl Drop for Team<'_> {
-    /// Dropping a keeper kills it, so it must have finished its work first.
+impl Drop for LocalWorkers<'_> {
+    /// Dropping a subreaper kills it, so it must have finished its work first.
     fn drop(&mut self) {
         self.end_programs(GRACE);
-        for keeper in
-            self.slots.iter_mut().filter(|slot| slot.is_busy).flat_map(|slot| &mut slot.keeper)
+        for subreaper in
+            self.slots.iter_mut().filter(|slot| slot.is_busy).flat_map(|slot| &mut slot.subreaper)
         {
-            while wait_for_any([keeper.socket()], 2 * GRACE)
-                && matches!(keeper.poll().map(ProgramState::of), Ok(Some(ProgramState::Running(_))))
-            {
-            }
+            while wait_for_any([subreaper.socket()], 2 * GRACE)
+                && matches!(
+                    subreaper.poll().map(ProgramState::of),
+                    Ok(Some(ProgramState::Running(_)))
+                )
+            {}
         }
     }
 }

@@ -4,8 +4,8 @@ use hetrun_engine::checkpoint::status::State;
 use hetrun_engine::os::format::count;
 
 use super::costs::{Cause, Costs, Laggard};
-use super::html::{percent, seconds};
 use super::run::{Device, Run};
+use super::text::{percent, seconds};
 
 /// A loss below this part of the wall time is not what limited a run.
 const NOTABLE: f64 = 0.1;
@@ -17,13 +17,13 @@ const SHORT_CHUNK_S: f64 = 1e-3;
 const SHORT_ROUND_S: f64 = 0.05;
 const CAUSE_CHARS_MAX: usize = 300;
 
-pub(super) struct Verdict {
+pub(super) struct Diagnosis {
     pub(super) finding: String,
     pub(super) advice: String,
     pub(super) costs: Option<Costs>,
 }
 
-pub(super) fn judge(run: &Run) -> Verdict {
+pub(super) fn diagnose(run: &Run) -> Diagnosis {
     let costs = Costs::of(run);
     let (mut finding, mut advice) = match &costs {
         Some(costs) => explain(run, costs),
@@ -52,7 +52,7 @@ pub(super) fn judge(run: &Run) -> Verdict {
                 .into();
         }
     }
-    Verdict { finding, advice, costs }
+    Diagnosis { finding, advice, costs }
 }
 
 /// The first line of a cause, which may be a compiler's whole log.
@@ -61,7 +61,7 @@ fn brief(cause: &str) -> String {
     line.chars().take(CAUSE_CHARS_MAX).collect()
 }
 
-const CURE_FAULTS: &str = "Remove the cause that is listed under Faults.";
+const ADVICE_ON_FAULTS: &str = "Remove the cause that is listed under Faults.";
 
 fn explain_without_shares(run: &Run) -> (String, String) {
     let (wall, faults) = (seconds(run.wall_s.0), run.faults.len());
@@ -82,7 +82,7 @@ fn explain_without_shares(run: &Run) -> (String, String) {
         "An event log does not say who computed what; draw the file of --report to see what \
          limited the run."
     };
-    (finding, if faults > 0 { format!("{CURE_FAULTS} {more}") } else { more.into() })
+    (finding, if faults > 0 { format!("{ADVICE_ON_FAULTS} {more}") } else { more.into() })
 }
 
 fn explain(run: &Run, costs: &Costs) -> (String, String) {
@@ -124,7 +124,7 @@ fn describe(run: &Run, costs: &Costs, cause: Cause) -> (&'static str, String, St
                 run.device_name(peer)
             ),
             format!(
-                "Unless its items cost more, look for another program or for throttling on {}.",
+                "Unless its items cost more, class_and_name for another program or for throttling on {}.",
                 run.devices[device].host
             ),
         ),
@@ -134,7 +134,7 @@ fn describe(run: &Run, costs: &Costs, cause: Cause) -> (&'static str, String, St
                 format!(": the first was of {place}, {}", brief(&fault.text))
             });
             let advice = match (&first, run.state) {
-                (Some(_), _) => CURE_FAULTS,
+                (Some(_), _) => ADVICE_ON_FAULTS,
                 (None, State::Stopped) => "The stop cut chunks short; a longer run loses no more.",
                 (None, _) => "Workers were replaced to free their memory; give the job more.",
             };
@@ -177,11 +177,11 @@ fn describe(run: &Run, costs: &Costs, cause: Cause) -> (&'static str, String, St
             "Start-up and writing the result",
             "More devices do not shorten those; use binary formats or a faster disk.",
         ),
-        _ => plain("Idle time on the devices", cure_waiting(run)),
+        _ => plain("Idle time on the devices", advice_on_idling(run)),
     }
 }
 
-fn cure_waiting(run: &Run) -> &'static str {
+fn advice_on_idling(run: &Run) -> &'static str {
     let sum = |of: fn(&Device) -> f64| run.devices.iter().map(of).sum::<f64>();
     let chunk_s =
         sum(|it| it.busy_s.unwrap_or_default().0) / sum(|it| it.chunks.unwrap_or(0) as f64);

@@ -9,7 +9,7 @@ fn is_plain(text: &str) -> bool {
 
 /// One word for bash, on one line: Slurm takes any line that starts with `#PBS` for a directive, even
 /// inside quotes.
-pub(super) fn for_bash(word: impl AsRef<OsStr>) -> String {
+pub(crate) fn for_bash(word: impl AsRef<OsStr>) -> String {
     let word = word.as_ref();
     match word.to_str() {
         Some(text) if is_plain(text) => text.into(),
@@ -33,7 +33,7 @@ pub(super) fn for_bash(word: impl AsRef<OsStr>) -> String {
 
 /// One word of a directive, which has no control characters. PBS keeps a backslash inside quotes and
 /// Slurm does not, so it stands outside them.
-pub(super) fn for_directive(word: &str) -> String {
+pub(crate) fn for_directive(word: &str) -> String {
     if is_plain(word) {
         return word.into();
     }
@@ -41,13 +41,13 @@ pub(super) fn for_directive(word: &str) -> String {
 }
 
 /// The words of a directive, as `qsub` reads them. None if a quote is left open.
-pub(super) fn directive_words(text: &str) -> Option<Vec<String>> {
+pub(crate) fn directive_words(text: &str) -> Option<Vec<String>> {
     Some(read_directive(text)?.0)
 }
 
 /// The same, and the directive without any comment after it. Slurm and Torque allow one, but
 /// OpenPBS refuses the script.
-pub(super) fn read_directive(text: &str) -> Option<(Vec<String>, &str)> {
+pub(crate) fn read_directive(text: &str) -> Option<(Vec<String>, &str)> {
     let (mut words, mut word, mut letters) = (Vec::new(), None::<String>, text.chars());
     while let Some(letter) = letters.next() {
         match letter {

@@ -21,7 +21,7 @@ static BANNER: LazyLock<String> =
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Dialect {
+pub(crate) enum Dialect {
     /// OpenPBS and PBS Professional
     #[value(name = "openpbs", alias = "pbspro")]
     #[serde(alias = "pbspro")]
@@ -33,7 +33,7 @@ pub(super) enum Dialect {
 
 impl Dialect {
     /// That of the commands on the `PATH`, and OpenPBS's if they do not tell.
-    pub(super) fn detect() -> Self {
+    pub(crate) fn detect() -> Self {
         let is_slurm = match client::find("qsub") {
             // Slurm's `qsub` is a Perl script, which has no option that names it.
             Some(qsub) => files::read_small(&qsub).is_ok_and(|text| {
@@ -48,7 +48,7 @@ impl Dialect {
     }
 
     /// PBS has had that attribute since version 19, and refuses one that it does not know.
-    pub(super) fn can_tolerate_node_failures(self) -> bool {
+    pub(crate) fn can_tolerate_node_failures(self) -> bool {
         let major = || {
             let mut numbers =
                 BANNER.split_once("pbs_version")?.1.split(|c: char| !c.is_ascii_digit());
@@ -59,10 +59,10 @@ impl Dialect {
 }
 
 /// What was said against a script.
-pub(super) struct Refusal {
-    pub(super) text: String,
+pub(crate) struct Refusal {
+    pub(crate) text: String,
     /// Whether the user has as many jobs as the queue or the server allows.
-    pub(super) is_full: bool,
+    pub(crate) is_full: bool,
 }
 
 impl From<String> for Refusal {
@@ -101,7 +101,7 @@ fn submitter(script: &Script) -> Option<PathBuf> {
 
 /// Submits `script` from `folder`, and returns the job's ID or what was said against it. The job's
 /// logs may be called after `name`.
-pub(super) fn submit(script: &Script, name: &str, folder: &Path) -> Result<String, Refusal> {
+pub(crate) fn submit(script: &Script, name: &str, folder: &Path) -> Result<String, Refusal> {
     let program = submitter(script).ok_or("there is no qsub on the PATH".to_owned())?;
     // Slurm's `qsub` passes the script's path through a shell, so no user's text may be in it.
     let is_plain = |c: &char| c.is_ascii_alphanumeric() || "._-".contains(*c);
@@ -148,6 +148,6 @@ pub(super) fn submit(script: &Script, name: &str, folder: &Path) -> Result<Strin
 }
 
 /// Takes a job back, and tells whether that worked.
-pub(super) fn withdraw(id: &str) -> bool {
+pub(crate) fn withdraw(id: &str) -> bool {
     client::ask(if environment::is_slurm() { "scancel" } else { "qdel" }, &[id]).is_some()
 }

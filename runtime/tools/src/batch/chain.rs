@@ -18,9 +18,9 @@ use hetrun_engine::os::{files, signals, stdio};
 use super::header::{self, Script};
 use super::qsub::{self, Refusal};
 use super::quote::for_bash;
-use super::sequel;
+use super::resubmission;
 
-pub(super) const RESUBMITS_DEFAULT: u32 = 10;
+pub(crate) const RESUBMITS_DEFAULT: u32 = 10;
 /// The most of a job's walltime that is kept for `qsub`.
 const SUBMIT_S: f64 = 60.0;
 /// Where a script that `qsub` has refused is kept, in the checkpoint folder.
@@ -77,7 +77,7 @@ impl Chain {
         if before.state == State::Done {
             before.saved = 0.0;
         }
-        let (script, resubmits_max) = (sequel::as_submitted(&bytes), own.max_resubmits);
+        let (script, resubmits_max) = (resubmission::as_submitted(&bytes), own.max_resubmits);
         Ok(Some(Self { script, resubmits_max, root: root.into(), before, has_sums: app != "exec" }))
     }
 
@@ -109,8 +109,8 @@ impl Chain {
         let is_open = matches!(options.memory_limit, MemoryLimit::Auto);
         if is_open && self.has_sums && !environment::is_slurm() {
             let bytes = match qstat::this_job().filter(|job| job.has_resources()) {
-                Some(job) => job.memory_bytes(sharers().unwrap_or(1)),
-                None => self.script.memory_bytes(sharers()),
+                Some(job) => job.memory_bytes(memory_sharing_nodes().unwrap_or(1)),
+                None => self.script.memory_bytes(memory_sharing_nodes()),
             };
             let bytes = bytes.filter(|bytes| *bytes > 0);
             words.extend(bytes.map(|bytes| format!("--memory-limit={bytes}")));
@@ -119,7 +119,7 @@ impl Chain {
     }
 
     /// Submits the next job, if the launch's `outcome` calls for one.
-    pub(crate) fn follow(&self, outcome: &Result<(), Halt>) {
+    pub(crate) fn resubmit_after(&self, outcome: &Result<(), Halt>) {
         let _ = fs::remove_file(self.root.join(REFUSED));
         if !matches!(outcome, Err(Halt::Exit(STOPPED))) {
             return;
@@ -136,7 +136,7 @@ impl Chain {
         // From the same folder, so that the script finds the same PBS_O_WORKDIR.
         let folder = ["SLURM_SUBMIT_DIR", "PBS_O_WORKDIR"].into_iter().find_map(env::var_os);
         let folder = folder.map_or_else(|| env::current_dir().unwrap_or_default(), PathBuf::from);
-        sequel::advance(&mut next, &folder);
+        resubmission::advance(&mut next, &folder);
         let name = variable("PBS_JOBNAME").or(variable("SLURM_JOB_NAME")).unwrap_or_default();
         match qsub::submit(&next, &name, &folder) {
             // A `qdel` that came meanwhile was meant for the chain.
@@ -181,38 +181,42 @@ impl Chain {
     }
 
     /// The next job's script, or why there is to be none.
-    fn next(&self) -> Result<Script, String> {
+    fn next(&self) -> Result<Script, Error> {
         if signals::has_come() {
-            return Err("it got a signal, as from qdel".into());
+            return Err(Error::failure("it got a signal, as from qdel"));
         }
         if self.script.resubmissions() >= self.resubmits_max {
-            return Err(format!("--max-resubmits is {}", self.resubmits_max));
+            return Err(Error::failure(format!("--max-resubmits is {}", self.resubmits_max)));
         }
         let status = Status::read(&self.root).filter(|own| own.generation > self.before.generation);
-        let status = status.ok_or("it did not get as far as its work; ask for more walltime")?;
+        let status = status.ok_or_else(|| {
+            Error::failure("it did not get as far as its work; ask for more walltime")
+        })?;
         if !matches!(status.stopped_by, Some(StopKind::Walltime | StopKind::Memory)) {
-            return Err(format!(
+            return Err(Error::failure(format!(
                 "it was stopped by {}",
                 status.cause.as_deref().unwrap_or("request")
-            ));
+            )));
         }
         // New work lowers the part if an app takes more rounds than it has declared, or if files
         // were lost. Without any, the same part has only been added up in another order.
         let is_stuck = status.saved == 0.0 || (status.saved - self.before.saved).abs() < 1e-12;
-        let (mut next, sharers) = (self.script.clone(), sharers());
-        let asked = self.script.memory_bytes(sharers);
+        let (mut next, nodes) = (self.script.clone(), memory_sharing_nodes());
+        let asked = self.script.memory_bytes(nodes);
         match status.needs_memory_bytes.filter(|bytes| Some(*bytes) > asked) {
             Some(bytes) => {
                 stdio::notice(&format!(
                     "the next job asks for {} on each node",
                     header::size(bytes)
                 ));
-                next.raise_memory(bytes, sharers);
+                next.raise_memory(bytes, nodes);
             }
             None if self.has_sums && is_stuck => {
                 let remedy =
                     if status.needs_memory_bytes.is_some() { "memory" } else { "walltime" };
-                return Err(format!("it has saved no new work; ask for more {remedy}"));
+                return Err(Error::failure(format!(
+                    "it has saved no new work; ask for more {remedy}"
+                )));
             }
             None => {}
         }
@@ -221,6 +225,6 @@ impl Chain {
 }
 
 /// How many nodes share the memory that the script asks for. Slurm gives a `mem` to each.
-fn sharers() -> Option<u64> {
+fn memory_sharing_nodes() -> Option<u64> {
     allocation::node_count().filter(|_| !environment::is_slurm()).map(|nodes| nodes.max(1) as u64)
 }

@@ -1,7 +1,8 @@
 //! The process between a rank and a user's program.
 //!
-//! A program may start others, which may leave its process group. The keeper adopts them all. When
-//! the program ends, when its rank says so, or when its rank has died, it ends every one of them.
+//! A program may start others, which may leave its process group. This process is their
+//! *subreaper* (`PR_SET_CHILD_SUBREAPER`), so it inherits them all. When the program ends, when its
+//! rank says so, or when its rank has died, it ends every one of them.
 
 use std::env;
 use std::io::{self, Read};
@@ -28,18 +29,18 @@ use super::messages::{Program, ProgramOrder, ProgramState};
 pub(super) const GRACE: Duration = Duration::from_secs(10);
 /// The same for what it leaves behind, and for a program whose rank has died.
 const ORPHAN_GRACE: Duration = Duration::from_secs(1);
-/// How long the news of a signal to the whole job may take to reach a keeper.
+/// How long the news of a signal to the whole job may take to reach a subreaper.
 const STOP_WAIT: Duration = Duration::from_secs(1);
 
-struct Keeper<'a> {
+struct Subreaper<'a> {
     channel: &'a Channel,
     /// Becomes readable when a child has ended.
     child_ends: UnixStream,
 }
 
 /// Runs programs, one at a time, until the rank has gone.
-pub(crate) fn keep(channel: &Channel) -> ! {
-    let serve = || {
+pub(crate) fn serve(channel: &Channel) -> ! {
+    let run_all = || {
         // This process must outlive its rank, to clean up.
         process::set_parent_process_death_signal(None)?;
         stop_signals::ignore()?;
@@ -47,20 +48,20 @@ pub(crate) fn keep(channel: &Channel) -> ! {
         let (child_ends, writer) = UnixStream::pair()?;
         signal_hook::low_level::pipe::register(libc::SIGCHLD, writer)?;
         child_ends.set_nonblocking(true)?;
-        let keeper = Keeper { channel, child_ends };
+        let subreaper = Subreaper { channel, child_ends };
         loop {
             if let ProgramOrder::Run(program) = &channel.receive()?.0 {
-                let outcome = keeper.run(program);
-                keeper.end_all(ORPHAN_GRACE, None);
+                let outcome = subreaper.run(program);
+                subreaper.end_all(ORPHAN_GRACE, None);
                 channel.send(&outcome?.reply(), &[])?;
             }
         }
     };
-    let _: io::Result<()> = serve();
+    let _: io::Result<()> = run_all();
     halt::exit_now(0)
 }
 
-impl Keeper<'_> {
+impl Subreaper<'_> {
     fn run(&self, program: &Program) -> io::Result<ProgramState> {
         let memory_kills = proc::memory_kills();
         let (pid, tees) = match start(program) {

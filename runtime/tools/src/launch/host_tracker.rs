@@ -1,4 +1,4 @@
-//! Which hosts a launch may use now: those in the host file, less those that have let it down.
+//! Which hosts a launch may use now: those in the host file, less those that have failed a probe or gone silent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -11,14 +11,14 @@ use hetrun_engine::os::{proc, stdio};
 use hetrun_engine::records::events::EventLog;
 use serde_json::json;
 
-use super::listing::Listing;
+use super::host_list::HostList;
 use super::mpirun::Mpirun;
 
-pub(super) struct Roster {
-    listing: Listing,
+pub(super) struct HostTracker {
+    host_list: HostList,
     listed: Vec<ListedHost>,
     /// The latest reading. It counts once the next agrees, since an editor may be halfway through.
-    reading: Result<Vec<ListedHost>, String>,
+    reading: Result<Vec<ListedHost>, Error>,
     has_warned: bool,
     /// What each host that has answered a probe calls itself.
     own_names: BTreeMap<String, String>,
@@ -29,19 +29,19 @@ pub(super) struct Roster {
     timeout: Duration,
 }
 
-impl Roster {
+impl HostTracker {
     pub(super) fn new(
-        listing: Listing,
+        host_list: HostList,
         seen: [PathBuf; 2],
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let listed = listing.read().map_err(Error::input)?;
+        let listed = host_list.read()?;
         if listed.is_empty() {
-            return Err(Error::input(format!("{listing} names no host")));
+            return Err(Error::input(format!("{host_list} names no host")));
         }
         let (own_names, bad) = Default::default();
         Ok(Self {
-            listing,
+            host_list,
             reading: Ok(listed.clone()),
             listed,
             has_warned: false,
@@ -54,7 +54,7 @@ impl Roster {
 
     /// Reads the file again, probes the hosts that are new, and returns the healthy ones.
     pub(super) fn healthy(&mut self, mpirun: &Mpirun<'_>, log: &mut EventLog) -> Vec<ListedHost> {
-        let reading = self.listing.read();
+        let reading = self.host_list.read();
         let is_settled = std::mem::replace(&mut self.reading, reading.clone()) == reading;
         match reading {
             Ok(listed) if is_settled => (self.listed, self.has_warned) = (listed, false),
@@ -73,7 +73,7 @@ impl Roster {
         for (name, answer) in new.into_iter().zip(answers) {
             match answer {
                 Ok(own_name) => drop(self.own_names.insert(name, own_name)),
-                Err(cause) => self.exclude(name, &cause, log),
+                Err(cause) => self.exclude(name, &cause.to_string(), log),
             }
         }
         self.listed.iter().filter(|host| !self.bad.contains(&host.name)).cloned().collect()
@@ -84,7 +84,7 @@ impl Roster {
         self.own_names.get(name)
     }
 
-    /// Takes the master's word on which hosts went silent, or else has all probed again.
+    /// Excludes the hosts that the master found silent. If its report is doubtful, all are probed again.
     pub(super) fn after_loss(&mut self, status: Option<&Status>, log: &mut EventLog) {
         let lost = status.map_or(&[][..], |status| &status.lost_hosts);
         let blamed = self.own_names.iter().filter(|(_, own)| lost.contains(own));

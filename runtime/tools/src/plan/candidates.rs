@@ -1,4 +1,4 @@
-//! The allocations on offer.
+//! The allocations that a plan chooses from.
 
 use hetrun_core::perf_model::{Allocation, Offer, Processor, Size};
 use hetrun_device::{Entry, Request};
@@ -24,7 +24,8 @@ pub(super) struct NodeKind {
 /// The nodes that batch jobs of any app have run on. Without those, this node and those of any run.
 pub(super) fn node_kinds(
     runs: &[Profile],
-    at_hand: (&FirstNode, &[Hardware]),
+    this_node: &FirstNode,
+    these_devices: &[Hardware],
     request: &Request,
 ) -> Vec<NodeKind> {
     // OpenCL on the CPU stands for a GPU only if the user names it.
@@ -41,7 +42,7 @@ pub(super) fn node_kinds(
     let mut seen: Vec<_> =
         runs.iter().filter(|run| run.batch_job_id.is_some()).map(of_run).collect();
     if seen.is_empty() {
-        seen.push(kind(at_hand.0, at_hand.1.iter().find(is_gpu)));
+        seen.push(kind(this_node, these_devices.iter().find(is_gpu)));
         seen.extend(runs.iter().map(of_run));
     }
     let mut kinds: Vec<NodeKind> = Vec::new();
@@ -65,13 +66,13 @@ fn steps(most: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Parts of one node of this `kind`, and any number of whole ones, as far as the user has left it open.
-fn allocations(kind: &NodeKind, wishes: &PlanOptions, request: &Request) -> Vec<Allocation> {
+fn allocations(kind: &NodeKind, constraints: &PlanOptions, request: &Request) -> Vec<Allocation> {
     let entries = if let Request::List(entries) = request { &entries[..] } else { &[] };
     let cpus =
         entries.iter().filter_map(|entry| if let Entry::Cpu(n) = entry { Some(*n) } else { None });
     let (cpu_entries, listed_threads) = (cpus.clone().count(), cpus.sum::<Option<usize>>());
     let own_gpus = kind.gpus.as_ref().map_or(0, |gpus| gpus.1);
-    let (fixed_threads, gpu_counts): (_, Vec<usize>) = match (request, wishes.ngpus) {
+    let (fixed_threads, gpu_counts): (_, Vec<usize>) = match (request, constraints.ngpus) {
         (Request::List(_), _) => (listed_threads, vec![entries.len() - cpu_entries]),
         (Request::Auto, None) => (None, [0].into_iter().chain(steps(own_gpus)).collect()),
         (Request::Gpu, None) => (Some(0), steps(own_gpus).collect()),
@@ -80,7 +81,8 @@ fn allocations(kind: &NodeKind, wishes: &PlanOptions, request: &Request) -> Vec<
     };
     let mut all = Vec::new();
     for &gpus in &gpu_counts {
-        let widths = wishes.ncpus.map_or_else(|| steps(kind.cores).collect(), |cores| vec![cores]);
+        let widths =
+            constraints.ncpus.map_or_else(|| steps(kind.cores).collect(), |cores| vec![cores]);
         let is_widest = |cores: usize| Some(&cores) == widths.last();
         for &cores in &widths {
             let threads = fixed_threads.unwrap_or(cores.saturating_sub(gpus));
@@ -88,9 +90,9 @@ fn allocations(kind: &NodeKind, wishes: &PlanOptions, request: &Request) -> Vec<
             node.cpu_devices = node.cpu_devices.max(cpu_entries.min(threads));
             let is_whole = (is_widest(cores) || threads == 0)
                 && (gpus == 0 || Some(&gpus) == gpu_counts.last());
-            let counts = match wishes.nodes {
+            let counts = match constraints.nodes {
                 Some(nodes) => nodes..=if is_whole || nodes == 1 { nodes } else { 0 },
-                None => 1..=if is_whole { wishes.max_nodes } else { 1 },
+                None => 1..=if is_whole { constraints.max_nodes } else { 1 },
             };
             all.extend(
                 counts.map(|nodes| Allocation { nodes, ..node }).filter(|on| on.devices() > 0),
@@ -105,7 +107,7 @@ pub(super) fn offers(
     kinds: &[NodeKind],
     evidence: &Evidence,
     size_on: impl Fn(&Allocation) -> Size,
-    wishes: &PlanOptions,
+    constraints: &PlanOptions,
     request: &Request,
 ) -> Vec<Offer> {
     let mut all = Vec::new();
@@ -114,8 +116,9 @@ pub(super) fn offers(
             Processor::Cpu(_) => device.name == kind.cpu,
             Processor::Gpu => kind.gpus.as_ref().is_some_and(|gpus| gpus.0 == device.name),
         });
-        let offer = |on| Some(Offer::new(on, model.predict(&size_on(&on), &on)?, wishes.gpu_cost));
-        all.extend(allocations(kind, wishes, request).into_iter().filter_map(offer));
+        let offer =
+            |on| Some(Offer::new(on, model.predict(&size_on(&on), &on)?, constraints.gpu_cost));
+        all.extend(allocations(kind, constraints, request).into_iter().filter_map(offer));
     }
     let shape =
         |offer: &Offer| (offer.allocation.nodes, offer.allocation.gpus, offer.allocation.cores());
@@ -124,8 +127,8 @@ pub(super) fn offers(
     all
 }
 
-pub(super) fn why_none(wishes: &PlanOptions, request: &Request) -> &'static str {
-    match (request, wishes.ngpus) {
+pub(super) fn why_none(constraints: &PlanOptions, request: &Request) -> &'static str {
+    match (request, constraints.ngpus) {
         (Request::Gpu, Some(0)) => "--devices gpu needs a GPU",
         (_, Some(1..)) | (Request::Gpu | Request::List(_), _) => {
             "this job has not been timed on those devices; run it on them once"

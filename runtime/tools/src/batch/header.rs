@@ -10,7 +10,7 @@ const PREFIX: &str = "#PBS";
 const COUNT_MARK: &str = "# hetrun: this is resubmission ";
 
 /// A size for PBS, rounded up to whole megabytes.
-pub(super) fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     match bytes.div_ceil(1 << 20) {
         megabytes if megabytes % 1024 == 0 => format!("{}gb", megabytes / 1024),
         megabytes => format!("{megabytes}mb"),
@@ -18,22 +18,22 @@ pub(super) fn size(bytes: u64) -> String {
 }
 
 /// A time for PBS, rounded up to whole seconds.
-pub(super) fn time(seconds: f64) -> String {
+pub(crate) fn time(seconds: f64) -> String {
     let s = seconds.ceil() as u64;
     format!("{:02}:{:02}:{:02}", s / 3600, s / 60 % 60, s % 60)
 }
 
 #[derive(Clone)]
-pub(super) struct Script {
+pub(crate) struct Script {
     lines: Vec<Vec<u8>>,
 }
 
 impl Script {
-    pub(super) fn new(bytes: &[u8]) -> Self {
+    pub(crate) fn new(bytes: &[u8]) -> Self {
         Self { lines: bytes.split(|byte| *byte == b'\n').map(Vec::from).collect() }
     }
 
-    pub(super) fn bytes(&self) -> Vec<u8> {
+    pub(crate) fn bytes(&self) -> Vec<u8> {
         self.lines.join(&b'\n')
     }
 
@@ -50,19 +50,19 @@ impl Script {
     }
 
     /// Whether it was written for `sbatch`, and not for `qsub`.
-    pub(super) fn is_for_sbatch(&self) -> bool {
+    pub(crate) fn is_for_sbatch(&self) -> bool {
         let first =
             self.head().find(|(_, line)| line.starts_with(PREFIX) || line.starts_with("#SBATCH"));
         first.is_some_and(|(_, line)| !line.starts_with(PREFIX))
     }
 
     /// Whether it has an option such as `-A`.
-    pub(super) fn has(&self, option: &str) -> bool {
+    pub(crate) fn has(&self, option: &str) -> bool {
         self.directives().flat_map(|(_, words)| words).any(|word| word.starts_with(option))
     }
 
     /// Whether it has one of these options, perhaps joined to flags as in `-VJ`.
-    pub(super) fn has_after_flags(&self, letters: [char; 2]) -> bool {
+    pub(crate) fn has_after_flags(&self, letters: [char; 2]) -> bool {
         let is_flag = |letter| FLAGS.contains(letter);
         let has = |word: String| {
             word.strip_prefix('-')
@@ -72,12 +72,12 @@ impl Script {
     }
 
     /// The value of an option such as `-A`.
-    pub(super) fn value(&self, option: &str) -> Option<String> {
+    pub(crate) fn value(&self, option: &str) -> Option<String> {
         self.directives().find_map(|(_, mut words)| values(&mut words, option).next().cloned())
     }
 
     /// The value that a list such as that of `-W` gives to `name`.
-    pub(super) fn item(&self, option: &str, name: &str) -> Option<String> {
+    pub(crate) fn item(&self, option: &str, name: &str) -> Option<String> {
         let find = |(_, mut words): (usize, Vec<String>)| {
             let value = |item: String| Some(item.strip_prefix(name)?.strip_prefix('=')?.to_owned());
             values(&mut words, option).find_map(|list| items(list).into_iter().find_map(value))
@@ -85,17 +85,17 @@ impl Script {
         self.directives().find_map(find)
     }
 
-    pub(super) fn resource(&self, name: &str) -> Option<String> {
+    pub(crate) fn resource(&self, name: &str) -> Option<String> {
         self.item("-l", name)
     }
 
     /// The words of its `#SBATCH` lines.
-    pub(super) fn slurm_words(&self) -> impl Iterator<Item = String> {
+    pub(crate) fn slurm_words(&self) -> impl Iterator<Item = String> {
         self.head().filter_map(|(_, line)| directive_words(line.strip_prefix("#SBATCH")?)).flatten()
     }
 
     /// Changes each value of `option`. One that is left empty goes, and the option with it.
-    pub(super) fn edit(&mut self, option: &str, change: impl Fn(&str) -> String) {
+    pub(crate) fn edit(&mut self, option: &str, change: impl Fn(&str) -> String) {
         for (place, old) in self.directives().collect::<Vec<_>>() {
             let mut words = old.clone();
             values(&mut words, option).for_each(|value| *value = change(value));
@@ -116,13 +116,13 @@ impl Script {
     }
 
     /// Takes `name` out of the lists of `option`.
-    pub(super) fn remove_item(&mut self, option: &str, name: &str) {
+    pub(crate) fn remove_item(&mut self, option: &str, name: &str) {
         self.edit_items(option, |item| (item.split('=').next() != Some(name)).then(|| item.into()));
     }
 
     /// Gives `option` this value in place of its own. In the lists of `-l` and `-W`, only the items
     /// of the same names give way, as they do to the command line of `qsub`.
-    pub(super) fn set(&mut self, option: &str, value: &str) {
+    pub(crate) fn set(&mut self, option: &str, value: &str) {
         if self.value(option).is_some_and(|own| own == value) {
             return;
         }
@@ -136,7 +136,7 @@ impl Script {
         self.add(&[option.into(), value.into()]);
     }
 
-    pub(super) fn walltime_s(&self) -> Option<f64> {
+    pub(crate) fn walltime_s(&self) -> Option<f64> {
         qstat::seconds(&self.resource("walltime")?)
     }
 
@@ -150,7 +150,7 @@ impl Script {
 
     /// The memory that it asks for on the node with the least. Without the number of `nodes` that
     /// share it, each `mem` is that of one node.
-    pub(super) fn memory_bytes(&self, nodes: Option<u64>) -> Option<u64> {
+    pub(crate) fn memory_bytes(&self, nodes: Option<u64>) -> Option<u64> {
         let of_chunk = |chunk: &str| {
             values::size(chunk.split(':').find_map(|part| part.strip_prefix("mem="))?).ok()
         };
@@ -161,7 +161,7 @@ impl Script {
     }
 
     /// Asks for at least `bytes` on each node.
-    pub(super) fn raise_memory(&mut self, bytes: u64, nodes: Option<u64>) {
+    pub(crate) fn raise_memory(&mut self, bytes: u64, nodes: Option<u64>) {
         let chunk_bytes = bytes.div_ceil(self.chunks_per_node(nodes));
         let raise = |chunk: &str| {
             let (old, others): (Vec<&str>, _) =
@@ -192,11 +192,11 @@ impl Script {
     }
 
     /// Adds a directive after the others.
-    pub(super) fn add(&mut self, words: &[String]) {
+    pub(crate) fn add(&mut self, words: &[String]) {
         self.insert(line(words));
     }
 
-    pub(super) fn insert(&mut self, line: Vec<u8>) {
+    pub(crate) fn insert(&mut self, line: Vec<u8>) {
         let leads = |line: &str| [PREFIX, "#SBATCH", "#!"].iter().any(|own| line.starts_with(own));
         let last = self.head().filter(|(_, line)| leads(line)).last();
         self.lines.insert(last.map_or(0, |(place, _)| place + 1), line);
@@ -207,11 +207,11 @@ impl Script {
     }
 
     /// How many jobs of its chain have come before this script's.
-    pub(super) fn resubmissions(&self) -> u32 {
+    pub(crate) fn resubmissions(&self) -> u32 {
         self.count_line().map_or(0, |(_, count)| count)
     }
 
-    pub(super) fn count_resubmission(&mut self) {
+    pub(crate) fn count_resubmission(&mut self) {
         let line = format!("{COUNT_MARK}{}", self.resubmissions().saturating_add(1)).into_bytes();
         match self.count_line() {
             Some((place, _)) => self.lines[place] = line,

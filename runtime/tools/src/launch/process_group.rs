@@ -18,7 +18,7 @@ const ANSWER_BYTES_MAX: u64 = 64 << 10;
 const GUARD: &str = "trap '' HUP INT TERM USR1; read -r _; kill -s TERM 0; kill -s CONT 0";
 
 /// An `mpirun`. Dropping it ends it, with its whole process group.
-pub(super) struct Running {
+pub(super) struct ProcessGroup {
     child: Child,
     /// Ends the group if the launch dies, and so an `mpirun` behind a wrapper script too.
     guard: Option<Child>,
@@ -26,7 +26,7 @@ pub(super) struct Running {
     pub(super) may_hide_loss: bool,
 }
 
-impl Running {
+impl ProcessGroup {
     pub(super) fn start(command: &mut Command) -> io::Result<Self> {
         // SAFETY: the closure makes one system call, which is safe between a fork and an exec.
         unsafe {
@@ -66,7 +66,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         let pid = Pid::from_child(&self.child);
         let _ = rustix::process::kill_process(pid, Signal::TERM);
@@ -78,34 +78,39 @@ impl Drop for Running {
 }
 
 /// A command that must end in time, and whose output is kept.
-pub(super) struct Question {
-    running: Running,
+pub(super) struct Query {
+    running: ProcessGroup,
     capture: Capture,
     started: Instant,
     timeout: Duration,
 }
 
-pub(super) struct Answer {
+pub(super) struct QueryOutput {
     pub(super) code: i32,
     pub(crate) stdout: String,
     pub(crate) stderr: String,
 }
 
-impl Question {
+impl Query {
     pub(super) fn start(command: &mut Command, timeout: Duration) -> io::Result<Self> {
         let capture = Capture::attach(command)?;
-        Ok(Self { running: Running::start(command)?, capture, started: Instant::now(), timeout })
+        Ok(Self {
+            running: ProcessGroup::start(command)?,
+            capture,
+            started: Instant::now(),
+            timeout,
+        })
     }
 
-    pub(super) fn finish(self) -> io::Result<Answer> {
+    pub(super) fn finish(self) -> io::Result<QueryOutput> {
         let late =
             || io::Error::other(format!("it gave no answer in {} s", self.timeout.as_secs()));
         let code = self.running.wait_until(self.started + self.timeout).ok_or_else(late)?;
         let (stdout, stderr) = self.capture.read(ANSWER_BYTES_MAX)?;
-        Ok(Answer { code, stdout, stderr })
+        Ok(QueryOutput { code, stdout, stderr })
     }
 }
 
-pub(super) fn ask(program: &Path, arguments: &[&str]) -> io::Result<Answer> {
-    Question::start(Command::new(program).args(arguments), ASK_TIMEOUT)?.finish()
+pub(super) fn ask(program: &Path, arguments: &[&str]) -> io::Result<QueryOutput> {
+    Query::start(Command::new(program).args(arguments), ASK_TIMEOUT)?.finish()
 }

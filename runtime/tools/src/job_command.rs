@@ -1,0 +1,35 @@
+//! The job that `launch` or `pbs` is given to start.
+
+use std::ffi::OsString;
+
+use hetrun_core::Error;
+use hetrun_engine::job::options::RunOptions;
+
+/// A job's command line, which has been parsed and found sound.
+#[derive(Clone, Debug)]
+pub struct JobCommand {
+    /// The name of its app, or `exec`.
+    pub app: String,
+    /// The arguments of `hetrun`, with the app's name and the run options.
+    pub words: Vec<OsString>,
+    /// The run options among them.
+    pub options: RunOptions,
+}
+
+impl JobCommand {
+    /// Whether it runs a user's program, of which hetrun knows neither the size nor the progress.
+    pub fn is_exec(&self) -> bool {
+        self.app == "exec"
+    }
+
+    /// Refuses an app that would read the standard input, which a restart could not read again.
+    pub(crate) fn check_restartable(&self) -> Result<(), Error> {
+        let is_stdin = |word: &OsString| word.as_encoded_bytes().ends_with(b"/dev/stdin");
+        if !self.is_exec() && self.words.iter().any(is_stdin) {
+            return Err(Error::input(
+                "a job under launch has no standard input, since it may have to start again; name a file",
+            ));
+        }
+        Ok(())
+    }
+}
