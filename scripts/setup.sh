@@ -245,7 +245,7 @@ need_build_tools() {
 build() {
     local folder=$1 mpicc=$2 mpi
     shift 2
-    # A folder for a second MPI starts with all that the first has built.
+    # A folder for a second MPI, or for the quick tests, starts with all that the first has built.
     if [ ! -d "$folder" ] && [ -f "$ROOT/target/mpi.txt" ]; then
         mkdir -p "$folder/release"
         cp -a "$ROOT"/target/release/{.fingerprint,build,deps} "$folder/release"

@@ -1,15 +1,48 @@
 #!/usr/bin/env bash
-# Installs what is missing, and runs every test. Any arguments go to pytest.
+# Installs what is missing, and runs the tests: scripts/test.sh [--quick] [PYTEST ARGUMENT]...
 #
 # The whole-program tests run under the MPI on the PATH, and under Debian's other one if it is
 # installed. Those of launching, binding, signals and the library also run under Open MPI 5 and over
 # UCX. A test whose tool cannot be installed says so and is skipped, except in CI.
+#
+# --quick is for use after each edit. It makes an incremental build under target/quick, and runs the
+# fast unit tests, the whole-program tests marked `quick` under one MPI, and the import check.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 cd "$ROOT"
 
+# Many tests spend their time waiting, so four run at once.
+PYTEST=(python -m pytest -n 4 --dist worksteal)
+
+test_quickly() {
+    local mpicc=${MPICC:-mpicc} options=(--workspace --lib --test faults --test scenarios) crate
+    need_python_packages -r tests/requirements.txt
+    want pkg-config pkg-config --version
+    need_nvrtc
+    need_transformers
+    # Only hetrun's own crates get other settings, so the release build's dependencies serve as they are.
+    for crate in $(cargo tree --locked --workspace --depth 0 --prefix none --format '{p}' | cut -d' ' -f1); do
+        options+=(--config "profile.release.package.$crate.incremental=true")
+        case $crate in
+        # The apps' vector loops and the PTX interpreter are far too slow without the whole optimiser.
+        hetrun-kernels | hetrun-cuda-stand-in) ;;
+        *) options+=(--config "profile.release.package.$crate.opt-level=1") ;;
+        esac
+    done
+    build "$ROOT/target/quick" "$mpicc" --bins "${options[@]}"
+    HETRUN_SIM_SEEDS=${HETRUN_SIM_SEEDS:-0..50} MPICC=$mpicc \
+        cargo test --quiet --release --locked --target-dir target/quick "${options[@]}" -- --skip fuzz --skip hostile
+    HETRUN_TEST_BUILDS="mpirun target/quick/release" "${PYTEST[@]}" -m 'quick and not mpi_variant' "$@"
+    python scripts/check_imports.py
+}
+
 need_build_tools
+if [ "${1:-}" = --quick ]; then
+    test_quickly "${@:2}"
+    exit
+fi
+
 # APBS writes a log into the current folder, even for its version.
 want apbs env -C "$TOOLS" sh -c 'apbs --version 2>&1 | grep APBS'
 [ "$(id -u)" != 0 ] || need_scheduler || true
@@ -35,5 +68,4 @@ for other in openmpi mpich; do
 done
 
 MPICC=${MPICC:-mpicc} cargo test --release --locked --workspace --target-dir target
-# Many tests spend their time waiting, so four run at once.
-HETRUN_TEST_BUILDS=$builds python -m pytest -n 4 --dist worksteal "$@"
+HETRUN_TEST_BUILDS=$builds "${PYTEST[@]}" "$@"

@@ -48,6 +48,7 @@ def test_the_cpu_and_opencl_verify_with_the_same_digits(run_once, opencl, name):
     assert ep(run_once, name, "--devices", "cpu") == ep(run_once, name, "--devices", opencl)
 
 
+@pytest.mark.quick
 def test_the_division_of_the_work_changes_no_digit(run):
     alone = ep(run, "S", "--devices", "cpu:1")
     division = ["--devices", "cpu:1,cpu:1", "--schedule", "static", "--chunk", "37"]

@@ -32,6 +32,7 @@ def test_the_potential_at_targets(run_once, device):
     np.testing.assert_allclose(found, (1 / distances(POINTS, ROWS)) @ ROWS[:, 3], atol=1e-4)
 
 
+@pytest.mark.quick
 def test_debye_scattering(run_once, device):
     atoms, options = ROWS[:90], ["--outputs", "21", "--param", "Q_STEP=0.1"]
     source = (EXAMPLES / "debye.c").read_text()
@@ -159,6 +160,7 @@ SLOW = """real term(const real *item, long j) {
 }"""
 
 
+@pytest.mark.quick
 def test_a_killed_worker_and_a_stop_change_nothing(run):
     options = ["--outputs", "4", "--checkpoint", "saved", "--events", "events.jsonl"]
     words = arguments(run, SLOW, *options, rows=np.arange(6000.0), devices="cpu:1")

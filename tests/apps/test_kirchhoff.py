@@ -120,6 +120,7 @@ def test_the_image_is_that_of_the_formula(run_once, name):
     made.assert_matches(survey.noisy(), velocity=table_velocity(made.times), **bins)
 
 
+@pytest.mark.quick
 def test_every_option_follows_the_formula(run_once):
     survey = cross_spread(8).moved(20).noisy()
     grid = ["--origin=500,1200,0.05", "--spacing=33,17,0.006", "--counts=7,5,90"]

@@ -71,6 +71,7 @@ def test_it_stops_when_scikit_learn_does(run_once, options, settings, has_conver
 
 
 @pytest.mark.parametrize("schedule", ["dynamic", "learned"])
+@pytest.mark.quick
 def test_ranks_share_the_rows(run, schedule):
     rows = blobs(40_000, 8) + 1e7
     options = ["--schedule", schedule, "--iterations", "12", *TWO]
@@ -97,6 +98,7 @@ def test_opencl_matches_scikit_learn(run_once, opencl, width, k, dtype):
     assert outcome(run_once)[1][500] == -1
 
 
+@pytest.mark.quick
 def test_the_cuda_kernel_gives_the_bytes_of_the_cpu(run_once, stand_in):
     rows, start, kept = awkward(34, 35, "<f8")
     job = [*arguments(run_once, rows, start), "--drop-missing", "--iterations", "2"]

@@ -58,6 +58,7 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("content", ORDINARY.values(), ids=ORDINARY)
+@pytest.mark.quick
 def test_ordinary_files_need_no_option(run_once, content):
     save(run_once, content)
     assert kernel(run_once, "--outputs", "2") == ROWS.sum(0).tolist()

@@ -48,6 +48,7 @@ def resumed_share(run, *options, **launch):
 
 
 @pytest.mark.parametrize("partition", ["both", "input", "output"])
+@pytest.mark.quick
 def test_a_job_continues_on_other_ranks_and_recomputes_nothing(run, protein, partition):
     arguments, expected = protein(120_000)
     saved = 0
@@ -218,6 +219,7 @@ FIXTURE_JOB = [
 ]
 
 
+@pytest.mark.quick
 def test_a_version_1_checkpoint_continues(run_once):
     run = run_once
     run(*FIXTURE_JOB)

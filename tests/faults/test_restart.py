@@ -21,6 +21,7 @@ def workers(run):
 
 @pytest.mark.parametrize("partition", ["both", "input", "output"])
 @pytest.mark.parametrize("fault", ["panic", "segfault", "exit", "hang"])
+@pytest.mark.quick
 def test_one_failure_costs_one_restart(run, fault, partition):
     (run.folder / "token").touch()
     fails = ["--fault", fault, "--fault-item", "600", "--fault-token", "token"]
@@ -85,6 +86,7 @@ def test_a_device_out_of_restarts_is_retired(run):
 
 @pytest.mark.parametrize("ranks", [None, 3])
 @pytest.mark.parametrize("fault", ["segfault", "hang"])
+@pytest.mark.quick
 def test_an_item_that_kills_every_worker_is_named(run, ranks, fault):
     options = ["--fault", fault, "--fault-item", "777", "--stall-timeout", "0.2"]
     message = run.triangle(*options, *WATCHED, ranks=ranks, code=1).error()

@@ -11,6 +11,7 @@ def conform(run, *arguments, **options):
     return run("conform", *arguments, program="hetrun-gpu-check", **options)
 
 
+@pytest.mark.quick
 def test_the_cpu(run_once):
     assert conform(run_once, "cpu").stdout.count("passes") == CASES
 

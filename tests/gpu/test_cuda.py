@@ -52,6 +52,7 @@ def test_the_next_upload_is_queued_while_a_kernel_is(run_once, stand_in, coulomb
     )
 
 
+@pytest.mark.quick
 def test_a_sticky_error_on_one_of_two_gpus_costs_one_restart(run, stand_in, coulomb):
     (run.folder / "token").touch()
     (run.folder / "locks").mkdir()

@@ -158,7 +158,7 @@ def stored_courses():
 
 
 # Each size of micro-batch sums the products in another order, as another CPU does.
-@pytest.mark.parametrize("micro_batch", [8, 3, 1])
+@pytest.mark.parametrize("micro_batch", [pytest.param(8, marks=pytest.mark.quick), 3, 1])
 def test_the_stored_checkpoint_of_a_training_job_continues(run_once, stored_courses, micro_batch):
     """At its own rate this job is chaotic after step 120: a change of 1e-7 in the weights moves the
     last loss by 1e-3, even in PyTorch's f64. So the bound grows with the step. At a tenth of the

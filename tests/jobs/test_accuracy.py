@@ -82,6 +82,7 @@ def test_every_division_between_threads(run_once, molecule, partition, cpu_sched
     exact.check(np.load(run_once.folder / "map.npy"))
 
 
+@pytest.mark.quick
 def test_a_fine_grid_far_from_a_few_like_charges(run_once):
     """Here most rows share their estimates, and no error cancels."""
     atoms = np.abs(random_atoms(3))
@@ -90,6 +91,7 @@ def test_a_fine_grid_far_from_a_few_like_charges(run_once):
     exact.check(np.load(run_once.folder / "a.npy"))
 
 
+@pytest.mark.quick
 def test_units_and_the_default_grid(run_once):
     write_pqr(run_once.folder / "ion.pqr", [(1, 2, 3, 1)])
     run_once("coulomb", "ion.pqr", "--dielectric", "2", "--temperature", "596.3")

@@ -37,6 +37,7 @@ def refused(run, start):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.quick
 def test_a_bad_file(run, content, cause):
     if content is not None:
         (run.folder / "in.pqr").write_bytes(content)

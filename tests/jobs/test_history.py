@@ -153,6 +153,7 @@ def set_rates(run, rates):
         path.write_text(json.dumps(profile))
 
 
+@pytest.mark.quick
 def test_a_warm_start_takes_over_rates_and_chunks(run_once):
     watched = [*KEEP, "--devices", "cpu:1", "--events", "events.jsonl", "--report", "report.json"]
     run_once.triangle("--items", 10**7, *watched)

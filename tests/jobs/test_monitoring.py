@@ -14,6 +14,7 @@ from support.harness import ROOT, read_events, wait_for
 TWO = ["--devices", "cpu:1,cpu:1"]
 
 
+@pytest.mark.quick
 def test_the_report_and_the_table(run, molecule):
     arguments = ["coulomb", molecule, "--spacing", "1", *TWO, "--weights", "1,4", "--chunk", "100"]
     job = run("--report", "report.json", *arguments, ranks=3, env={"PBS_JOBID": "7.pbs"})

@@ -38,6 +38,7 @@ def result(run):
 
 
 @pytest.mark.parametrize("ranks,schedule", [(None, "dynamic"), (3, "learned"), (4, "static")])
+@pytest.mark.quick
 def test_each_round_starts_from_the_last(run, ranks, schedule):
     options = ["--schedule", schedule, "--devices", "cpu:1,cpu:2", "--events", "events.jsonl"]
     start(run, 40, *options, ranks=ranks).finish()
@@ -99,6 +100,7 @@ def test_a_damaged_state_costs_only_the_rounds_since_the_one_before(run_once):
     assert run_once.events("generation_started")[-1]["round"] == min(rounds)
 
 
+@pytest.mark.quick
 def test_the_stored_checkpoint_of_a_later_round_continues(run_once):
     fixture = ROOT / "tests" / "fixtures" / "checkpoint-rounds-v1"
     shutil.copytree(fixture, run_once.folder / "saved")

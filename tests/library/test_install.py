@@ -65,6 +65,7 @@ def launch(run, ranks, program, *words, env=None):
     return job.stdout.count("ok")
 
 
+@pytest.mark.quick
 def test_c_by_pkg_config_on_split_communicators(run, build, opencl):
     flags = "-Wall -Wextra -Werror -O2"
     build(f"$MPICC {flags} ring.c $(pkg-config --cflags --libs hetrun) -lm -o ring", "c/ring.c")

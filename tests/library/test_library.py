@@ -16,6 +16,7 @@ def scenario(run, *words, **options):
 
 @every_launcher
 @pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.quick
 def test_every_kind_of_sum(run, ranks):
     assert scenario(run, "sums", "devices=cpu", ranks=ranks) == ""
 

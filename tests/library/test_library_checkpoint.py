@@ -84,6 +84,7 @@ def test_a_costly_item_is_probed_alone(run_once, stop, finish):
 
 
 @pytest.mark.parametrize("name", ["checkpoint-library-v1", "checkpoint-library-probe-v1"])
+@pytest.mark.quick
 def test_the_stored_checkpoints_continue(run_once, finish, name):
     """The first is from the release that had no probes."""
     for ranks in [1, 2]:

@@ -89,7 +89,8 @@ def find_variants():
 
 def under(*mpis):
     """Marks a test to run under just these."""
-    return pytest.mark.parametrize("run", mpis, indirect=True, ids=str)
+    cases = [pytest.param(mpi, marks=[pytest.mark.mpi_variant] * bool(mpi.variant)) for mpi in mpis]
+    return pytest.mark.parametrize("run", cases, indirect=True, ids=str)
 
 
 BUILDS = find_builds()

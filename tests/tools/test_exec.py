@@ -56,6 +56,7 @@ def test_nccl_errors_end_a_worker_as_under_torchrun(run_once, own, expected):
     assert job.stdout == expected
 
 
+@pytest.mark.quick
 def test_one_failure_restarts_the_whole_group_once(run):
     script = (
         "env; test $TORCHELASTIC_RESTART_COUNT = 1 || { sleep 0.3; test $RANK = 0 && sleep 600; }"
