@@ -14,6 +14,7 @@ pub struct Partial<'a> {
     pub(crate) sums: &'a mut [f64],
     pub(crate) base: Option<&'a [f64]>,
     pub(crate) on_disk: Option<OnDisk<'a>>,
+    /// The outputs that have been filled from `base`.
     pub(crate) started: RangeSet<usize>,
     /// Those of all items. No two chunks share any, so they need no base.
     pub(crate) item_outputs: &'a mut [f64],
@@ -50,17 +51,18 @@ impl<'a> Partial<'a> {
     /// or disjoint ones.
     pub(crate) fn section(&mut self, outputs: Range<usize>) -> Section<'_> {
         let start = match self.base {
-            _ if self.started.contains(&outputs.start) => Start::Started,
-            Some(base) => Start::From(&base[outputs.clone()]),
-            None => Start::Zero,
+            _ if self.started.contains(&outputs.start) => Initial::Started,
+            Some(base) => Initial::From(&base[outputs.clone()]),
+            None => Initial::Zero,
         };
         self.started.insert(outputs.clone());
         Section { first: outputs.start, sums: &mut self.sums[outputs], start }
     }
 }
 
+/// What a section is set to before its first term.
 #[derive(Clone, Copy, Debug)]
-enum Start<'a> {
+enum Initial<'a> {
     Zero,
     From(&'a [f64]),
     Started,
@@ -71,7 +73,7 @@ enum Start<'a> {
 pub(crate) struct Section<'a> {
     first: usize,
     sums: &'a mut [f64],
-    start: Start<'a>,
+    start: Initial<'a>,
 }
 
 impl<'a> Section<'a> {
@@ -84,7 +86,7 @@ impl<'a> Section<'a> {
         let count = most.min(self.sums.len());
         let sums = self.sums.split_off_mut(..count).filter(|sums| !sums.is_empty())?;
         let start = match &mut self.start {
-            Start::From(base) => Start::From(base.split_off(..count)?),
+            Initial::From(base) => Initial::From(base.split_off(..count)?),
             other => *other,
         };
         self.first += count;
@@ -94,9 +96,9 @@ impl<'a> Section<'a> {
     /// The sums, ready to be added to.
     pub(crate) fn open(self) -> &'a mut [f64] {
         match self.start {
-            Start::Zero => self.sums.fill(0.0),
-            Start::From(base) => self.sums.copy_from_slice(base),
-            Start::Started => {}
+            Initial::Zero => self.sums.fill(0.0),
+            Initial::From(base) => self.sums.copy_from_slice(base),
+            Initial::Started => {}
         }
         self.sums
     }

@@ -1,6 +1,6 @@
 //! The output of `hetrun devices`.
 
-use hetrun_device::{Gpu, Request, Scope, place};
+use hetrun_device::{DeviceRequest, DriverScope, Gpu, place};
 use hetrun_engine::cluster::placement::{Cluster, Host, Placed};
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::master::survey;
@@ -10,7 +10,7 @@ use hetrun_engine::rank::session::Rank;
 use serde_json::{Value, json};
 
 /// One rank for each device, and the master.
-fn best_ranks(cluster: &Cluster, request: &Request) -> usize {
+fn best_ranks(cluster: &Cluster, request: &DeviceRequest) -> usize {
     let devices = |host: &Host| place(&host.node, request, 1).map_or(0, |p| p.devices.len());
     1 + cluster.hosts.iter().map(devices).sum::<usize>()
 }
@@ -29,7 +29,7 @@ fn unused(cluster: &Cluster, index: usize) -> Vec<(String, String, String)> {
     idle.chain(absent.map(|(api, why)| (api.name().into(), String::new(), why.clone()))).collect()
 }
 
-pub(crate) fn describe(cluster: &Cluster, request: &Request, as_json: bool) -> String {
+pub(crate) fn describe(cluster: &Cluster, request: &DeviceRequest, as_json: bool) -> String {
     let best = best_ranks(cluster, request);
     if as_json { format!("{:#}\n", to_json(cluster, best)) } else { to_text(cluster, best) }
 }
@@ -102,7 +102,7 @@ fn to_text(cluster: &Cluster, best: usize) -> String {
 
 /// `hetrun devices`.
 pub(crate) fn list(rank: &mut Rank, options: &RunOptions, as_json: bool) -> Result<(), Halt> {
-    survey::start_survey(&mut rank.comm, &rank.hellos, Some(Scope::All))?;
+    survey::start_survey(&mut rank.comm, &rank.hellos, Some(DriverScope::All))?;
     let hosts = survey::collect_hosts(&mut rank.comm, &rank.hellos)?;
     let cluster = Cluster::place(hosts, &options.devices)?;
     Ok(stdio::print(&describe(&cluster, &options.devices, as_json))?)

@@ -4,7 +4,7 @@ use std::ops::DerefMut;
 
 use hetrun_core::Error;
 
-use super::launch::{Grid, LaunchLimits};
+use super::launch::{LaunchGrid, LaunchLimits};
 
 /// A queue of work that runs in order. The two streams overlap, and only events order them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub(crate) enum Stream {
 }
 
 /// The value of one parameter of a kernel.
-pub(crate) enum Parameter<'a, D: Driver> {
+pub(crate) enum LaunchArgument<'a, D: Driver> {
     Buffer(&'a D::Buffer),
     /// An `i64`.
     Count(usize),
@@ -124,8 +124,8 @@ pub(crate) trait Driver: Send + Sized + 'static {
     fn launch(
         &self,
         function: &Self::Function,
-        grid: Grid,
-        parameters: &[Parameter<'_, Self>],
+        grid: LaunchGrid,
+        arguments: &[LaunchArgument<'_, Self>],
     ) -> Result<(), Error>;
 
     /// Loads the vendor's library for [`Self::multiply`], if there is one. It takes device memory.

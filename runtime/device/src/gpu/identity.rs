@@ -51,7 +51,7 @@ pub struct Gpu {
     pub uuid: Option<[u8; 16]>,
     /// The PCI domain, bus and device, if the driver tells them.
     pub pci: Option<[u32; 3]>,
-    /// Where the driver tells neither, this is equal for processes that chose the device alike.
+    /// Identifies it where the driver tells neither: a hash of the settings that chose it, and its place.
     pub origin: u64,
     /// The largest buffer that it allows.
     pub buffer_bytes: u64,

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::cuda::discovery as cuda;
 use super::identity::{Api, Gpu};
 use super::opencl::discovery as opencl;
-use super::visibility::{Lists, VISIBLE_DEVICES, entries};
+use super::visibility::{VISIBLE_DEVICES, VisibilityLists, entries};
 use crate::host::sysfs;
 
 /// Which drivers a search loads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Scope {
+pub enum DriverScope {
     /// Skips OpenCL on a node that shows no sign of a GPU: loading a CPU driver is slow.
     Gpus,
     /// All of them.
@@ -36,7 +36,7 @@ pub struct Inventory {
 
 impl Inventory {
     /// Loads the drivers into this process and asks them. Creates no GPU context.
-    pub fn discover(scope: Scope) -> Self {
+    pub fn discover(scope: DriverScope) -> Self {
         let mut inventory = Self::discover_hardware(scope);
         for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.api == Api::Cuda) {
             gpu.problem = cuda::find_compiler(gpu.ordinal).err().map(|error| error.to_string());
@@ -45,13 +45,13 @@ impl Inventory {
     }
 
     /// The same for programs that bring their own GPU code, and so need no NVRTC.
-    pub fn discover_hardware(scope: Scope) -> Self {
-        let wants_opencl = scope == Scope::All || has_sign_of_gpu();
+    pub fn discover_hardware(scope: DriverScope) -> Self {
+        let wants_opencl = scope == DriverScope::All || has_sign_of_gpu();
         let opencl =
             if wants_opencl { opencl::list() } else { Err(Error::failure("no GPU was found")) };
-        let (cuda, lists) = (cuda::list(), Lists::read());
+        let (cuda, lists) = (cuda::list(), VisibilityLists::read());
         let names_gpus = lists.cuda.as_deref().map(|list| !entries(list).is_empty());
-        // A node without a driver is only remarkable if it has a card, or the job was given one.
+        // A missing driver deserves a warning only if the node has a card, or the job was given one.
         let is_expected = match &cuda {
             Ok(gpus) => gpus.is_empty() && names_gpus == Some(true),
             Err(cause) => names_gpus
@@ -69,7 +69,7 @@ impl Inventory {
     fn assemble(
         cuda: Result<Vec<Gpu>, Error>,
         opencl: Result<Vec<Gpu>, Error>,
-        lists: &Lists,
+        lists: &VisibilityLists,
     ) -> Self {
         let mut found = Self::default();
         let setting = lists.cuda.as_ref().map(|list| format!("{VISIBLE_DEVICES}={list:?}"));
@@ -115,8 +115,8 @@ impl Inventory {
         }
     }
 
-    /// The entries of `CUDA_VISIBLE_DEVICES=list`, if it names MIG instances and CUDA has not shown
-    /// all that it names. Before driver 570 a process sees one instance, however many are listed.
+    /// The entries of `CUDA_VISIBLE_DEVICES=list`, if it names MIG instances and CUDA has shown only
+    /// some of them. Before driver 570 a process sees one instance, however many are listed.
     pub fn entries_to_try_alone<'a>(&self, list: &'a str) -> Option<Vec<&'a str>> {
         let (listed, shown) = (entries(list), self.gpus.iter().filter(|gpu| gpu.api == Api::Cuda));
         let has_instance = listed.iter().any(|entry| entry.starts_with("MIG-"));
@@ -197,7 +197,7 @@ mod tests {
         taken(&Inventory::assemble(
             Err(Error::failure("no driver")),
             opencl,
-            &Lists::of_cuda(Some(list)),
+            &VisibilityLists::of_cuda(Some(list)),
         ))
     }
 
@@ -208,22 +208,25 @@ mod tests {
         opencl[2].vendor = 0x1002;
         opencl.push(Gpu { is_cpu: true, vendor: 1, ..Gpu::new(Api::OpenCl, 3, "PoCL".into()) });
         let inventory =
-            Inventory::assemble(cards(Api::Cuda, &[0, 1]), Ok(opencl), &Lists::default());
+            Inventory::assemble(cards(Api::Cuda, &[0, 1]), Ok(opencl), &VisibilityLists::default());
         assert_eq!(taken(&inventory), ["cuda:0 card 0", "cuda:1 card 1", "opencl:2 card 2"]);
     }
 
     #[test]
     fn opencl_stands_in_where_cuda_cannot_compile() {
         let cuda = Gpu { problem: Some("no NVRTC".into()), ..card(Api::Cuda, 0, 0) };
-        let inventory =
-            Inventory::assemble(Ok(vec![cuda]), cards(Api::OpenCl, &[0]), &Lists::default());
+        let inventory = Inventory::assemble(
+            Ok(vec![cuda]),
+            cards(Api::OpenCl, &[0]),
+            &VisibilityLists::default(),
+        );
         assert_eq!(taken(&inventory), ["opencl:0 card 0"]);
     }
 
     #[test]
     fn opencl_sees_the_gpus_that_cuda_sees() {
         let (cuda, opencl) = (cards(Api::Cuda, &[2]), cards(Api::OpenCl, &[0, 1, 2]));
-        let inventory = Inventory::assemble(cuda, opencl, &Lists::of_cuda(Some("2")));
+        let inventory = Inventory::assemble(cuda, opencl, &VisibilityLists::of_cuda(Some("2")));
         let seen: Vec<_> = inventory.gpus.iter().map(|g| (g.to_string(), g.ordinal)).collect();
         assert_eq!(seen, [("cuda:0".into(), 0), ("opencl:0".into(), 2)]);
     }
@@ -249,7 +252,7 @@ mod tests {
             Inventory::assemble(
                 cards(Api::Cuda, &[n]),
                 Ok(Vec::new()),
-                &Lists::of_cuda(Some(&n.to_string())),
+                &VisibilityLists::of_cuda(Some(&n.to_string())),
             )
         };
         let mut inventory = view(0);

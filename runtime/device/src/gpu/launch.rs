@@ -32,7 +32,7 @@ pub(crate) struct LaunchLimits {
 
 /// The threads of one launch.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Grid {
+pub(crate) struct LaunchGrid {
     pub(crate) groups: usize,
     pub(crate) group_threads: usize,
 }
@@ -67,7 +67,7 @@ impl Launch {
         (limits.filling_threads / threads.max(1)).max(1)
     }
 
-    pub(crate) fn grid(self, copies: usize, limits: &LaunchLimits) -> Result<Grid, Error> {
+    pub(crate) fn grid(self, copies: usize, limits: &LaunchLimits) -> Result<LaunchGrid, Error> {
         let LaunchLimits { group_threads_max, groups_max, filling_threads, .. } = *limits;
         let (groups, group_threads) = match self.0 {
             Geometry::Groups { groups, group_threads, .. } => {
@@ -86,7 +86,7 @@ impl Launch {
                  allows it 1 to {groups_max} groups of 1 to {group_threads_max}"
             )));
         }
-        Ok(Grid { groups, group_threads })
+        Ok(LaunchGrid { groups, group_threads })
     }
 }
 

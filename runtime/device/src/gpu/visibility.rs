@@ -50,8 +50,8 @@ fn device_files() -> BTreeSet<u64> {
     folders.flatten().flatten().filter_map(number).collect()
 }
 
-/// A digest of all but `CUDA_VISIBLE_DEVICES` that decides which GPUs this process sees. Processes
-/// of one node see the same GPUs if they agree in both. This loads no driver.
+/// A digest of the driver variables and device files of this process. Processes of one node see the
+/// same GPUs if they agree in this and in `CUDA_VISIBLE_DEVICES`. This loads no driver.
 pub fn gpu_access() -> u64 {
     let is_read = |name: &[u8]| DRIVER_VARIABLES.iter().any(|own| name.starts_with(own.as_bytes()));
     let variables: BTreeSet<_> =
@@ -62,7 +62,7 @@ pub fn gpu_access() -> u64 {
 /// A variable that this process's children must not get. Slurm names a task's cards in both of ROCm's
 /// lists, and ROCm's OpenCL would apply the second to what the first has left, and so lose cards.
 pub fn repeated_gpu_list() -> Option<&'static str> {
-    let Lists { rocr, ordinals, .. } = Lists::read();
+    let VisibilityLists { rocr, ordinals, .. } = VisibilityLists::read();
     (rocr.is_some() && rocr == ordinals).then_some(GPU_DEVICE_ORDINAL)
 }
 
@@ -83,14 +83,14 @@ fn is_rocm(gpu: &Gpu) -> bool {
 /// ROCm applies `rocr` first. Its OpenCL then applies `ordinals`, whereas HIP applies `hip`, or
 /// without that `cuda`.
 #[derive(Default)]
-pub(super) struct Lists {
+pub(super) struct VisibilityLists {
     pub(super) cuda: Option<String>,
     hip: Option<String>,
     rocr: Option<String>,
     ordinals: Option<String>,
 }
 
-impl Lists {
+impl VisibilityLists {
     pub(super) fn read() -> Self {
         let [cuda, hip, rocr, ordinals] =
             [VISIBLE_DEVICES, HIP_VISIBLE_DEVICES, "ROCR_VISIBLE_DEVICES", GPU_DEVICE_ORDINAL]
@@ -104,7 +104,7 @@ impl Lists {
         ordinals.and_then(|list| entries(list).get(place)?.parse().ok()).unwrap_or(place)
     }
 
-    /// The entry of `rocr` that chose the card with `number`, which without that list is the number.
+    /// The entry of `rocr` that chose the card with `number`, or that number if there is no such list.
     fn rocr_entry(&self, number: usize) -> String {
         let listed = self.rocr.as_deref().and_then(|list| entries(list).get(number).copied());
         listed.map_or(number.to_string(), String::from)
@@ -174,7 +174,7 @@ impl Lists {
 }
 
 #[cfg(test)]
-impl Lists {
+impl VisibilityLists {
     pub(super) fn of_cuda(list: Option<&str>) -> Self {
         Self { cuda: list.map(String::from), ..Self::default() }
     }

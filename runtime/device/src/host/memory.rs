@@ -31,7 +31,7 @@ const UNLIMITED_BYTES: u64 = 1 << 62;
 
 /// One limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Usage {
+pub struct MemoryUsage {
     /// The limit.
     pub limit_bytes: u64,
     /// What counts against it, less the cached files, which the kernel can reclaim.
@@ -40,7 +40,7 @@ pub struct Usage {
     pub is_machine: bool,
 }
 
-impl Usage {
+impl MemoryUsage {
     /// What can still be taken.
     pub fn headroom_bytes(&self) -> u64 {
         self.limit_bytes.saturating_sub(self.used_bytes)
@@ -49,12 +49,12 @@ impl Usage {
 
 /// The machine, and those of this process's cgroups that have a limit.
 #[derive(Debug)]
-pub struct Limits {
+pub struct MemoryLimits {
     meminfo: PathBuf,
     groups: Vec<(PathBuf, CgroupFiles)>,
 }
 
-impl Limits {
+impl MemoryLimits {
     /// Looks in the file system at `root`.
     pub fn find(root: &Path) -> Self {
         let limited = |folder: PathBuf| {
@@ -69,7 +69,7 @@ impl Limits {
     }
 
     /// The one with the least headroom now, if any can be read.
-    pub fn tightest(&self) -> Option<Usage> {
+    pub fn tightest(&self) -> Option<MemoryUsage> {
         let group =
             |(folder, CgroupFiles { limit, usage, reclaimable }): &(PathBuf, CgroupFiles)| {
                 let [limit_bytes] = read_numbers(folder.join(limit))?;
@@ -77,16 +77,20 @@ impl Limits {
                 let stat = fs::read_to_string(folder.join("memory.stat")).unwrap_or_default();
                 let cached = reclaimable.iter().filter_map(|key| field(&stat, key));
                 let used_bytes = cached.fold(usage, u64::saturating_sub);
-                Some(Usage { limit_bytes, used_bytes, is_machine: false })
+                Some(MemoryUsage { limit_bytes, used_bytes, is_machine: false })
             };
-        self.groups.iter().filter_map(group).chain(self.machine()).min_by_key(Usage::headroom_bytes)
+        self.groups
+            .iter()
+            .filter_map(group)
+            .chain(self.machine())
+            .min_by_key(MemoryUsage::headroom_bytes)
     }
 
-    fn machine(&self) -> Option<Usage> {
+    fn machine(&self) -> Option<MemoryUsage> {
         let text = fs::read_to_string(&self.meminfo).ok()?;
         let available = field(&text, "MemAvailable:")? * 1024;
         let limit_bytes = field(&text, "MemTotal:").map_or(0, |kib| kib * 1024).max(available);
-        Some(Usage { limit_bytes, used_bytes: limit_bytes - available, is_machine: true })
+        Some(MemoryUsage { limit_bytes, used_bytes: limit_bytes - available, is_machine: true })
     }
 }
 
@@ -101,7 +105,7 @@ pub fn read_field(path: &Path, key: &str) -> Option<u64> {
 }
 
 pub(crate) fn memory_headroom(root: &Path) -> Option<u64> {
-    Limits::find(root).tightest().map(|usage| usage.headroom_bytes())
+    MemoryLimits::find(root).tightest().map(|usage| usage.headroom_bytes())
 }
 
 fn field(text: &str, key: &str) -> Option<u64> {

@@ -19,7 +19,7 @@ use super::executor::{CopyTimes, Executor, Product, SendTarget};
 use super::files::SlowTier;
 use super::tensor::{Argument, Tensor};
 use crate::gpu::arithmetic::Arithmetic;
-use crate::gpu::driver::{Driver, Gemm, Operand, Parameter, Stream};
+use crate::gpu::driver::{Driver, Gemm, LaunchArgument, Operand, Stream};
 use crate::gpu::launch::{Launch, LaunchLimits};
 use crate::gpu::modules::Modules;
 use crate::gpu::source::full_source;
@@ -388,22 +388,22 @@ impl<D: Driver> Executor for GpuExecutor<D> {
     }
 
     fn launch(&mut self, name: &str, launch: Launch, arguments: &[Argument]) -> Result<(), Error> {
-        let mut parameters = Vec::with_capacity(2 * arguments.len());
+        let mut values = Vec::with_capacity(2 * arguments.len());
         for argument in arguments {
             match *argument {
                 // The two parameters that `TENSOR` in `kernels.c` declares.
-                Argument::Tensor(tensor) => parameters.extend([
-                    Parameter::Buffer(self.memory.find(tensor)?),
-                    Parameter::Count(tensor.start),
+                Argument::Tensor(tensor) => values.extend([
+                    LaunchArgument::Buffer(self.memory.find(tensor)?),
+                    LaunchArgument::Count(tensor.start),
                 ]),
-                Argument::Count(count) => parameters.push(Parameter::Count(count)),
-                Argument::Number(number) => parameters.push(Parameter::Number(number)),
+                Argument::Count(count) => values.push(LaunchArgument::Count(count)),
+                Argument::Number(number) => values.push(LaunchArgument::Number(number)),
             }
         }
         let (function, limits) = self.modules.function(&self.driver, name)?;
         // A model's launch has no copies, so threads beyond those it asks for would only idle.
         let grid = launch.grid(1, &LaunchLimits { filling_threads: 1, ..*limits })?;
-        self.driver.launch(function, grid, &parameters)
+        self.driver.launch(function, grid, &values)
     }
 
     fn address(&mut self, _: Tensor) -> Result<*mut f32, Error> {

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::limits::{self, Source, ThreadLimit};
-use super::request::{Entry, Request};
+use super::limits::{self, LimitSource, ThreadLimit};
+use super::request::{DeviceEntry, DeviceRequest};
 use crate::gpu::identity::{AMD, INTEL, NVIDIA};
 use crate::host::cgroup::cgroup_folders;
 use crate::host::sysfs::{self, Card};
@@ -49,10 +49,11 @@ impl Allowance {
     }
 
     /// Raises the caps that are not firm to the threads that `request` names.
-    pub fn yield_to(&mut self, request: &Request) {
-        let Request::List(entries) = request else { return };
-        let count =
-            |entry: &Entry| if let Entry::Cpu(threads) = entry { Some(*threads) } else { None };
+    pub fn yield_to(&mut self, request: &DeviceRequest) {
+        let DeviceRequest::List(entries) = request else { return };
+        let count = |entry: &DeviceEntry| {
+            if let DeviceEntry::Cpu(threads) = entry { Some(*threads) } else { None }
+        };
         let counts = || entries.iter().filter_map(count);
         if counts().flatten().next().is_none() {
             return;
@@ -60,7 +61,7 @@ impl Allowance {
         let threads = counts().map(|threads| threads.unwrap_or(1)).sum();
         for limit in &mut self.limits {
             if !limit.source.is_firm() && limit.threads < threads {
-                *limit = ThreadLimit { threads, source: Source::Request };
+                *limit = ThreadLimit { threads, source: LimitSource::Request };
             }
         }
     }

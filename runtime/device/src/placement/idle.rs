@@ -4,9 +4,9 @@
 
 use std::collections::HashSet;
 
-use super::limits::Source;
+use super::limits::LimitSource;
 use super::node::Node;
-use super::request::{Entry, Request};
+use super::request::{DeviceEntry, DeviceRequest};
 use crate::gpu::visibility::VISIBLE_DEVICES;
 
 /// One reason for idle hardware.
@@ -17,14 +17,14 @@ pub(super) struct Idle {
     pub(super) is_surprise: bool,
 }
 
-pub(super) fn cores(node: &Node, request: &Request) -> Option<Idle> {
+pub(super) fn cores(node: &Node, request: &DeviceRequest) -> Option<Idle> {
     let takes_all = match request {
-        Request::Auto => true,
-        Request::Gpu => false,
-        Request::List(entries) => entries.contains(&Entry::Cpu(None)),
+        DeviceRequest::Auto => true,
+        DeviceRequest::Gpu => false,
+        DeviceRequest::List(entries) => entries.contains(&DeviceEntry::Cpu(None)),
     };
     let (allowance, cpus) = (&node.allowance, node.cpus.len());
-    let is_shared = allowance.limits.iter().any(|limit| limit.source == Source::Communicator);
+    let is_shared = allowance.limits.iter().any(|limit| limit.source == LimitSource::Communicator);
     let limit = allowance.thread_limit().filter(|limit| limit.threads <= cpus);
     // A job that leaves out each core's second thread has lost little.
     let within_reach = node.cpus.iter().map(|cpu| cpu.core).collect::<HashSet<_>>().len();
@@ -39,25 +39,27 @@ pub(super) fn cores(node: &Node, request: &Request) -> Option<Idle> {
     };
     let source = limit.map(|limit| limit.source);
     let why = match source {
-        Some(Source::Communicator | Source::Request) => return None,
-        Some(Source::PbsDefault) => format!(
+        Some(LimitSource::Communicator | LimitSource::Request) => return None,
+        Some(LimitSource::PbsDefault) => format!(
             "the job names no ncpus, and that is PBS's default; \
              ask for select=N:ncpus={all} or place=exclhost{or_name_them}"
         ),
-        Some(Source::PbsVariables) => format!(
+        Some(LimitSource::PbsVariables) => format!(
             "qstat did not tell the grant, and NCPUS shows no more; \
              ask for more ncpus and put qstat on the PATH{or_name_them}"
         ),
-        Some(Source::PbsVnodes) => {
+        Some(LimitSource::PbsVnodes) => {
             "PBS has granted only some of its vnodes; ask for more ncpus or place=exclhost".into()
         }
-        Some(Source::Pbs) => "PBS has granted no more; raise ncpus, or ppn under Torque".into(),
-        Some(Source::Slurm) => {
+        Some(LimitSource::Pbs) => {
+            "PBS has granted no more; raise ncpus, or ppn under Torque".into()
+        }
+        Some(LimitSource::Slurm) => {
             "Slurm has granted no more; raise --cpus-per-task, for the job and for srun".into()
         }
-        Some(Source::Lsf) => "LSF has granted no more; raise -n".into(),
-        Some(Source::GridEngine) => "Grid Engine has granted no more; raise -pe".into(),
-        Some(Source::Quota) => {
+        Some(LimitSource::Lsf) => "LSF has granted no more; raise -n".into(),
+        Some(LimitSource::GridEngine) => "Grid Engine has granted no more; raise -pe".into(),
+        Some(LimitSource::Quota) => {
             "the cgroup's CPU quota allows no more; raise it, as with Docker's --cpus".into()
         }
         None if allowance.cpuset_cpus.is_some_and(|in_cpuset| in_cpuset <= cpus) => {
@@ -69,7 +71,7 @@ pub(super) fn cores(node: &Node, request: &Request) -> Option<Idle> {
     };
     Some(Idle {
         text: format!("using {used} of the {all} cores of {}: {why}", node.host),
-        is_surprise: matches!(source, Some(Source::PbsDefault | Source::PbsVariables)),
+        is_surprise: matches!(source, Some(LimitSource::PbsDefault | LimitSource::PbsVariables)),
     })
 }
 

@@ -9,7 +9,7 @@ use crate::host::cgroup::{cgroup_folders, read_numbers};
 
 /// Who has set a [`ThreadLimit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Source {
+pub enum LimitSource {
     /// Slurm.
     Slurm,
     /// OpenPBS, PBS Pro or Torque, as the job asked.
@@ -28,11 +28,11 @@ pub enum Source {
     Quota,
     /// A library call, whose communicator has only some of the node's ranks.
     Communicator,
-    /// The user, in place of a limit that was not firm.
+    /// `--devices`, whose thread count has raised a limit that was not firm.
     Request,
 }
 
-impl Source {
+impl LimitSource {
     /// Whether one of the dialects of PBS has set it.
     pub fn is_pbs(self) -> bool {
         self == Self::Pbs || !self.is_firm()
@@ -44,7 +44,7 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for LimitSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Slurm => "the Slurm allocation",
@@ -65,12 +65,12 @@ pub struct ThreadLimit {
     /// The cap, one at least.
     pub threads: usize,
     /// Who set it.
-    pub source: Source,
+    pub source: LimitSource,
 }
 
 /// The cgroup's CPU quota, and the scheduler's allocation on `host`.
 pub(crate) fn thread_limits(host: &str) -> Vec<ThreadLimit> {
-    let quota = quota_threads(Path::new("/")).map(|threads| (threads, Source::Quota));
+    let quota = quota_threads(Path::new("/")).map(|threads| (threads, LimitSource::Quota));
     let allocation = allocated_threads(host, |name| env::var(name).ok());
     let limit = |(threads, source): (usize, _)| ThreadLimit { threads: threads.max(1), source };
     quota.into_iter().chain(allocation).map(limit).collect()
@@ -90,7 +90,10 @@ fn quota_threads(root: &Path) -> Option<usize> {
 }
 
 /// The cores that a batch scheduler gave the job on `host`, and that scheduler.
-fn allocated_threads(host: &str, var: impl Fn(&str) -> Option<String>) -> Option<(usize, Source)> {
+fn allocated_threads(
+    host: &str,
+    var: impl Fn(&str) -> Option<String>,
+) -> Option<(usize, LimitSource)> {
     let number = |name| var(name)?.trim().parse::<usize>().ok();
     let is_here = |name: &str| name.split('.').next() == host.split('.').next();
     let file = |name| fs::read_to_string(var(name)?).ok();
@@ -108,10 +111,10 @@ fn allocated_threads(host: &str, var: impl Fn(&str) -> Option<String>) -> Option
         [number("NCPUS"), number("PBS_NUM_PPN"), lines].into_iter().flatten().max()
     };
     let sources = [
-        (number("SLURM_CPUS_ON_NODE"), Source::Slurm),
-        (pbs(), number("PBS_NUM_PPN").map_or(Source::PbsVariables, |_| Source::Pbs)),
-        (var("LSB_MCPU_HOSTS").and_then(count_in), Source::Lsf),
-        (file("PE_HOSTFILE").and_then(count_in), Source::GridEngine),
+        (number("SLURM_CPUS_ON_NODE"), LimitSource::Slurm),
+        (pbs(), number("PBS_NUM_PPN").map_or(LimitSource::PbsVariables, |_| LimitSource::Pbs)),
+        (var("LSB_MCPU_HOSTS").and_then(count_in), LimitSource::Lsf),
+        (file("PE_HOSTFILE").and_then(count_in), LimitSource::GridEngine),
     ];
     sources.into_iter().find_map(|(threads, name)| Some((threads.filter(|n| *n > 0)?, name)))
 }

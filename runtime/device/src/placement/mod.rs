@@ -13,7 +13,7 @@ use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 
 use self::node::Node;
-use self::request::{Entry, Request};
+use self::request::{DeviceEntry, DeviceRequest};
 use crate::gpu::identity::{Api, Gpu};
 use crate::gpu::inventory::Inventory;
 
@@ -63,7 +63,7 @@ enum ChosenDevice<'a> {
 }
 
 /// The devices of `node`, with its CPU devices split so that each of `ranks` has one if it can.
-pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, Error> {
+pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Placement, Error> {
     let mut warnings = Vec::new();
     let choices = choose(node, request, &mut warnings)?;
     let (mut gpus, mut asked) = (Vec::new(), Vec::new());
@@ -73,7 +73,7 @@ pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, 
             ChosenDevice::Cpu(threads) => asked.push(*threads),
         }
     }
-    let wants_gpus = warnings.is_empty() && !matches!(request, Request::List(_));
+    let wants_gpus = warnings.is_empty() && !matches!(request, DeviceRequest::List(_));
     let idle_gpus = wants_gpus.then(|| idle::gpus(node, gpus.len())).flatten();
     let mut notes = Vec::new();
     for idle in idle::cores(node, request).into_iter().chain(idle_gpus) {
@@ -139,18 +139,20 @@ pub fn place(node: &Node, request: &Request, ranks: usize) -> Result<Placement, 
 
 fn choose<'a>(
     node: &'a Node,
-    request: &Request,
+    request: &DeviceRequest,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<ChosenDevice<'a>>, Error> {
     let Node { inventory, host, .. } = node;
     let usable = inventory.gpus.iter().filter(|gpu| inventory.reason_to_skip(gpu).is_none());
     let usable: Vec<ChosenDevice<'a>> = usable.map(ChosenDevice::Gpu).collect();
     match request {
-        Request::List(entries) => entries.iter().map(|entry| choose_entry(node, *entry)).collect(),
-        Request::Gpu if usable.is_empty() => {
+        DeviceRequest::List(entries) => {
+            entries.iter().map(|entry| choose_entry(node, *entry)).collect()
+        }
+        DeviceRequest::Gpu if usable.is_empty() => {
             Err(Error::input(format!("{host} has no usable GPU ({})", explain(inventory, None))))
         }
-        Request::Gpu | Request::Auto => {
+        DeviceRequest::Gpu | DeviceRequest::Auto => {
             let failure = inventory.failure.iter();
             warnings.extend(failure.map(|why| format!("listing the GPUs of {host} failed: {why}")));
             let shortfall = inventory.shortfall.iter().filter(|_| usable.is_empty());
@@ -161,16 +163,16 @@ fn choose<'a>(
                 let verb = if alike.len() == 1 { "is" } else { "are" };
                 warnings.push(format!("{names} on {host} {verb} unusable: {cause}"));
             }
-            let cpu = (*request == Request::Auto).then_some(ChosenDevice::Cpu(None));
+            let cpu = (*request == DeviceRequest::Auto).then_some(ChosenDevice::Cpu(None));
             Ok(cpu.into_iter().chain(usable).collect())
         }
     }
 }
 
-fn choose_entry(node: &Node, entry: Entry) -> Result<ChosenDevice<'_>, Error> {
+fn choose_entry(node: &Node, entry: DeviceEntry) -> Result<ChosenDevice<'_>, Error> {
     let (api, index) = match entry {
-        Entry::Cpu(threads) => return Ok(ChosenDevice::Cpu(threads)),
-        Entry::Gpu(api, index) => (api, index),
+        DeviceEntry::Cpu(threads) => return Ok(ChosenDevice::Cpu(threads)),
+        DeviceEntry::Gpu(api, index) => (api, index),
     };
     let Node { inventory, host, .. } = node;
     match inventory.gpus.iter().find(|gpu| gpu.api == api && gpu.index == index) {

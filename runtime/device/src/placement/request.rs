@@ -5,36 +5,36 @@ use std::str::FromStr;
 use hetrun_core::Error;
 
 use crate::gpu::identity::Api;
-use crate::gpu::inventory::Scope;
+use crate::gpu::inventory::DriverScope;
 
 /// The most threads that one list may ask for.
 const THREADS_MAX: usize = 4096;
 
 /// Which devices the user wants on each node.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Request {
+pub enum DeviceRequest {
     /// The CPU and every usable GPU.
     Auto,
     /// Every usable GPU, and no CPU device.
     Gpu,
     /// These devices, in this order.
-    List(Vec<Entry>),
+    List(Vec<DeviceEntry>),
 }
 
 /// One device of a list.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Entry {
+pub enum DeviceEntry {
     /// A CPU device with this many threads, or else with all that the others leave.
     Cpu(Option<usize>),
     /// The API's device with this index.
     Gpu(Api, usize),
 }
 
-impl Request {
+impl DeviceRequest {
     /// The fewest GPUs with which a node can meet it. An OpenCL device may be the CPU.
     pub fn gpus_needed(&self) -> usize {
-        let needs = |entry: &Entry| match entry {
-            Entry::Gpu(Api::Cuda, index) => index.saturating_add(1),
+        let needs = |entry: &DeviceEntry| match entry {
+            DeviceEntry::Gpu(Api::Cuda, index) => index.saturating_add(1),
             _ => 0,
         };
         match self {
@@ -45,26 +45,29 @@ impl Request {
     }
 
     /// Which GPU drivers must be asked, if any.
-    pub fn scope(&self) -> Option<Scope> {
+    pub fn scope(&self) -> Option<DriverScope> {
         let Self::List(entries) = self else {
-            return Some(Scope::Gpus);
+            return Some(DriverScope::Gpus);
         };
-        let names = |api| entries.iter().any(|e| matches!(e, Entry::Gpu(own, _) if *own == api));
-        names(Api::OpenCl).then_some(Scope::All).or(names(Api::Cuda).then_some(Scope::Gpus))
+        let names =
+            |api| entries.iter().any(|e| matches!(e, DeviceEntry::Gpu(own, _) if *own == api));
+        names(Api::OpenCl)
+            .then_some(DriverScope::All)
+            .or(names(Api::Cuda).then_some(DriverScope::Gpus))
     }
 }
 
-impl FromStr for Request {
+impl FromStr for DeviceRequest {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let entries: Vec<Entry> = match text {
+        let entries: Vec<DeviceEntry> = match text {
             "auto" => return Ok(Self::Auto),
             "gpu" => return Ok(Self::Gpu),
             list => list.split(',').map(|word| word.trim().parse()).collect::<Result<_, _>>()?,
         };
         let threads = entries.iter().map(|entry| match entry {
-            Entry::Cpu(Some(threads)) => *threads,
+            DeviceEntry::Cpu(Some(threads)) => *threads,
             _ => 1,
         });
         if threads.fold(0, usize::saturating_add) > THREADS_MAX {
@@ -74,7 +77,7 @@ impl FromStr for Request {
     }
 }
 
-impl FromStr for Entry {
+impl FromStr for DeviceEntry {
     type Err = Error;
 
     fn from_str(word: &str) -> Result<Self, Error> {

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::allowance::Allowance;
-use super::limits::{Source, ThreadLimit};
+use super::limits::{LimitSource, ThreadLimit};
 use super::*;
 use crate::host::topology::Cpu;
 
@@ -20,7 +20,7 @@ fn node(cpus: u32, gpus: usize) -> Node {
 }
 
 fn limited(mut node: Node, threads: usize) -> Node {
-    node.allowance.limits.push(ThreadLimit { threads, source: Source::Quota });
+    node.allowance.limits.push(ThreadLimit { threads, source: LimitSource::Quota });
     node
 }
 
@@ -76,7 +76,7 @@ fn only_a_limit_stops_a_user_from_oversubscribing() {
 fn a_quota_holds_where_the_default_of_pbs_gives_way() {
     let threads = |request: &str| {
         let (mut node, request) = (limited(node(32, 0), 8), request.parse().unwrap());
-        node.allowance.limits.push(ThreadLimit { threads: 1, source: Source::PbsDefault });
+        node.allowance.limits.push(ThreadLimit { threads: 1, source: LimitSource::PbsDefault });
         node.allowance.yield_to(&request);
         place(&node, &request, 1).unwrap().devices.iter().map(|d| d.threads).sum::<usize>()
     };
@@ -88,7 +88,7 @@ fn idle_cores_are_put_down_to_what_holds_the_job_back() {
     let note = |cpus, cpuset_cpus, quota: Option<usize>| {
         let mut node = quota.into_iter().fold(node(cpus, 0), limited);
         (node.allowance.machine_cores, node.allowance.cpuset_cpus) = (16, Some(cpuset_cpus));
-        place(&node, &Request::Auto, 1).unwrap().notes.concat()
+        place(&node, &DeviceRequest::Auto, 1).unwrap().notes.concat()
     };
     assert!(note(32, 32, Some(3)).starts_with("using 3 of the 16 cores of n01: the cgroup's"));
     assert!(note(8, 8, None).starts_with("using 4 of the 16 cores of n01: the job's cpuset"));

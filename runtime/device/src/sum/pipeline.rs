@@ -21,7 +21,7 @@ use super::device::Device;
 use super::kernel::{GpuKernel, Kernel};
 use super::slicer::{Slice, Slicer};
 use crate::gpu::cuda::Cuda;
-use crate::gpu::driver::{Driver, Parameter, Stream};
+use crate::gpu::driver::{Driver, LaunchArgument, Stream};
 use crate::gpu::identity::{Api, Gpu};
 use crate::gpu::launch::LaunchLimits;
 use crate::gpu::modules::Modules;
@@ -296,23 +296,19 @@ impl<D: Driver> Pipeline<D> {
         resident.copies_used = resident.copies_used.max(copies);
         let (function, limits) = self.modules.function(driver, ENTRY)?;
         let grid = kernel.launch(resident.outputs.len()).grid(copies, limits)?;
-        let parameters = [
-            Parameter::Buffer(&*self.sums.get()),
-            Parameter::Buffer(&*self.params.get()),
-            Parameter::Buffer(&*inputs),
-            Parameter::Count(resident.outputs.start),
-            Parameter::Count(resident.outputs.len()),
-            Parameter::Count(items.len()),
-            Parameter::Count(items.start),
-            Parameter::Count(copies),
-            Parameter::Buffer(&*item_outputs),
+        let arguments = [
+            LaunchArgument::Buffer(&*self.sums.get()),
+            LaunchArgument::Buffer(&*self.params.get()),
+            LaunchArgument::Buffer(&*inputs),
+            LaunchArgument::Count(resident.outputs.start),
+            LaunchArgument::Count(resident.outputs.len()),
+            LaunchArgument::Count(items.len()),
+            LaunchArgument::Count(items.start),
+            LaunchArgument::Count(copies),
+            LaunchArgument::Buffer(&*item_outputs),
         ];
         // A kernel may leave out the last parameters.
-        driver.launch(
-            function,
-            grid,
-            &parameters[..parameters.len().min(limits.parameters_max)],
-        )?;
+        driver.launch(function, grid, &arguments[..arguments.len().min(limits.parameters_max)])?;
         match kernel.failure().map_or(returned_bytes, |_| FAILURE_BYTES) {
             0 => staging.fence(driver),
             bytes => {

@@ -12,16 +12,25 @@ pub struct Tile<'a> {
     fold: Fold,
     rounding: Option<FixedPoint>,
     first_item: usize,
-    /// So many for each item, from `first_item` on.
-    item_outputs: (usize, &'a mut [f64]),
+    outputs_per_item: usize,
+    /// Those of the items from `first_item` on.
+    item_outputs: &'a mut [f64],
     failure: Option<String>,
 }
 
 impl<'a> Tile<'a> {
     /// A tile whose sums start at output `first`, for calling a kernel in its own tests.
     pub fn new(first: usize, sums: &'a mut [f64]) -> Self {
-        let (fold, item_outputs) = Default::default();
-        Self { first, sums, fold, rounding: None, first_item: 0, item_outputs, failure: None }
+        Self {
+            first,
+            sums,
+            fold: Fold::default(),
+            rounding: None,
+            first_item: 0,
+            outputs_per_item: 0,
+            item_outputs: &mut [],
+            failure: None,
+        }
     }
 
     pub(crate) fn of_job(layout: &Layout, first: usize, sums: &'a mut [f64]) -> Self {
@@ -36,7 +45,7 @@ impl<'a> Tile<'a> {
         values: &'a mut [f64],
     ) -> Self {
         values.fill(0.0);
-        Self { first_item, item_outputs: (per_item, values), ..self }
+        Self { first_item, outputs_per_item: per_item, item_outputs: values, ..self }
     }
 
     pub(crate) fn check(&mut self) -> Result<(), Error> {
@@ -86,7 +95,7 @@ impl<'a> Tile<'a> {
 
     /// How many values each item yields in this round, besides its terms.
     pub fn item_outputs(&self) -> usize {
-        self.item_outputs.0
+        self.outputs_per_item
     }
 
     /// Sets the outputs of `item`, and of those after it if there are more `values` than one item
@@ -97,9 +106,9 @@ impl<'a> Tile<'a> {
     /// If the kernel was not given those items.
     #[inline]
     pub fn set_item(&mut self, item: usize, values: &[f64]) {
-        if let (per_item @ 1.., all) = &mut self.item_outputs {
-            let first = item.wrapping_sub(self.first_item).saturating_mul(*per_item);
-            all[first..][..values.len()].copy_from_slice(values);
+        if self.outputs_per_item > 0 {
+            let first = item.wrapping_sub(self.first_item).saturating_mul(self.outputs_per_item);
+            self.item_outputs[first..][..values.len()].copy_from_slice(values);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use hetrun_device::{Scope, VISIBLE_DEVICES};
+use hetrun_device::{DriverScope, VISIBLE_DEVICES};
 use serde::{Deserialize, Serialize};
 
 use crate::comm::launcher;
@@ -44,7 +44,7 @@ impl Hello {
 /// How to look for GPUs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Search {
-    pub(crate) scope: Scope,
+    pub(crate) scope: DriverScope,
     /// Whether a GPU is of use only if hetrun can compile for it.
     pub(crate) needs_compiler: bool,
     pub(crate) visible_devices: Option<String>,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use hetrun_core::{DeviceId, Error};
-use hetrun_device::{DeviceSpec, Node, Request, VISIBLE_DEVICES, place};
+use hetrun_device::{DeviceRequest, DeviceSpec, Node, VISIBLE_DEVICES, place};
 
 use super::batch::allocation::GpuFile;
 use super::batch::environment::batch_job_id;
@@ -139,7 +139,7 @@ impl Host {
 
 impl Cluster {
     /// Chooses each host's devices, and deals them out to its ranks.
-    pub fn place(mut hosts: Vec<Host>, request: &Request) -> Result<Self, Error> {
+    pub fn place(mut hosts: Vec<Host>, request: &DeviceRequest) -> Result<Self, Error> {
         let (mut devices, [mut warnings, mut notes]) = (Vec::new(), <[Remarks; 2]>::default());
         hosts.iter_mut().for_each(|host| host.node.allowance.yield_to(request));
         for (index, host) in hosts.iter().enumerate() {

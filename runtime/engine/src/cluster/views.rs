@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use hetrun_device::{DeviceSpec, Gpu, Scope};
+use hetrun_device::{DeviceSpec, DriverScope, Gpu};
 
 use super::batch::allocation::GpuFile;
 use super::hello::{Hello, Search};
@@ -55,7 +55,7 @@ impl View {
 /// How each rank is to look for GPUs, if at all.
 pub(crate) fn searches(
     views: &[View],
-    scope: Option<Scope>,
+    scope: Option<DriverScope>,
     needs_compiler: bool,
 ) -> Vec<Option<Search>> {
     let mut known = HashSet::new();

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 use hetrun_core::{Error, Partition, Supervision};
-use hetrun_device::{CpuSchedule, Request};
+use hetrun_device::{CpuSchedule, DeviceRequest};
 
 use super::attempt::Attempt;
 use super::offload_options::OffloadOptions;
@@ -20,7 +20,7 @@ pub struct RunOptions {
     /// Each node's devices: auto (CPU and GPUs), cpu, gpu, or a list such as cpu:4,cuda:0,opencl:1
     #[arg(long, global = true, default_value = "auto", value_name = "auto|cpu|gpu|LIST")]
     #[doc(hidden)]
-    pub devices: Request,
+    pub devices: DeviceRequest,
 
     /// How the work is divided between devices [default: dynamic, or static with --weights]
     #[arg(long, global = true)]

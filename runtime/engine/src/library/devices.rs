@@ -5,7 +5,9 @@ use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
 
 use hetrun_core::{Error, cannot};
-use hetrun_device::{Device, DeviceSpec, Inventory, Request, Source, ThreadLimit, Topology};
+use hetrun_device::{
+    Device, DeviceRequest, DeviceSpec, Inventory, LimitSource, ThreadLimit, Topology,
+};
 
 use super::isolation::{self, Handlers};
 use super::sum::Settings;
@@ -76,7 +78,7 @@ fn look(
     search: Option<Search>,
     ranks_here: usize,
     grants: &Grants,
-    request: &Request,
+    request: &DeviceRequest,
 ) -> Result<Survey, Error> {
     let topology = Topology::load()?;
     // The search runs in this process, whose variables are the caller's.
@@ -91,10 +93,10 @@ fn look(
     let allowance = &mut survey.allowance;
     grants.cap_threads(&proc::host(), allowance);
     allowance.yield_to(request);
-    let caps = allowance.limits.iter().filter(|limit| limit.source != Source::Request);
+    let caps = allowance.limits.iter().filter(|limit| limit.source != LimitSource::Request);
     let allowed = caps.map(|limit| limit.threads).fold(job_cpus.len(), usize::min);
     let threads = (allowed * ranks_here / all_here).max(ranks_here);
-    allowance.limits = vec![ThreadLimit { threads, source: Source::Communicator }];
+    allowance.limits = vec![ThreadLimit { threads, source: LimitSource::Communicator }];
     Ok(survey)
 }
 

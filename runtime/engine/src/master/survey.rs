@@ -1,6 +1,6 @@
 //! Has every rank look at its node, and collects the answers.
 
-use hetrun_device::Scope;
+use hetrun_device::DriverScope;
 
 use crate::cluster::batch::environment::batch_job_id;
 use crate::cluster::batch::grants::Grants;
@@ -12,7 +12,11 @@ use crate::protocol::{Comm, Down, Up};
 use crate::rank::steps;
 
 /// Has every rank look at its node, and does so itself.
-pub fn start_survey(comm: &mut Comm, hellos: &[Hello], scope: Option<Scope>) -> Result<(), Halt> {
+pub fn start_survey(
+    comm: &mut Comm,
+    hellos: &[Hello],
+    scope: Option<DriverScope>,
+) -> Result<(), Halt> {
     order_searches(comm, hellos, scope, true)
 }
 
@@ -20,7 +24,7 @@ pub fn start_survey(comm: &mut Comm, hellos: &[Hello], scope: Option<Scope>) -> 
 pub fn start_survey_for_programs(
     comm: &mut Comm,
     hellos: &[Hello],
-    scope: Option<Scope>,
+    scope: Option<DriverScope>,
 ) -> Result<(), Halt> {
     order_searches(comm, hellos, scope, false)
 }
@@ -28,7 +32,7 @@ pub fn start_survey_for_programs(
 fn order_searches(
     comm: &mut Comm,
     hellos: &[Hello],
-    scope: Option<Scope>,
+    scope: Option<DriverScope>,
     needs_compiler: bool,
 ) -> Result<(), Halt> {
     let searches = views::searches(&View::of_children(hellos), scope, needs_compiler);

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use hetrun_core::memory_guard::{Guard, Reading};
-use hetrun_device::memory::{Limits, Usage};
+use hetrun_device::memory::{MemoryLimits, MemoryUsage};
 
 use crate::job::options::MemoryLimit;
 use crate::os::proc::{self, Resident, memory_file_bytes};
@@ -22,7 +22,7 @@ pub(super) enum Moment {
 
 pub(super) struct MemoryMonitor {
     pub(super) guard: Guard,
-    limits: Limits,
+    limits: MemoryLimits,
     /// The limit of a batch system that may count processes' memory itself, without a cgroup.
     job_limit_bytes: Option<u64>,
     neighbours: Neighbours,
@@ -35,7 +35,7 @@ impl MemoryMonitor {
     pub(super) fn new(limit: MemoryLimit, neighbours: &Neighbours) -> Option<Self> {
         (!matches!(limit, MemoryLimit::Off)).then(|| Self {
             guard: Guard::new(neighbours.devices).expecting(neighbours.result_bytes),
-            limits: Limits::find(Path::new("/")),
+            limits: MemoryLimits::find(Path::new("/")),
             job_limit_bytes: limit.stated_bytes(),
             neighbours: neighbours.clone(),
             rested: (0, 0),
@@ -72,7 +72,7 @@ impl MemoryMonitor {
     }
 
     /// The tightest limit, and a reading against it that is of no one worker.
-    fn read_node(&self) -> Option<(Usage, Reading)> {
+    fn read_node(&self) -> Option<(MemoryUsage, Reading)> {
         let workers_of = |rank: &u32| proc::children(*rank).into_iter().flatten().map(Resident::of);
         let ranks = &self.neighbours.ranks;
         let workers: Vec<Resident> = ranks.iter().flat_map(workers_of).collect();
@@ -87,10 +87,10 @@ impl MemoryMonitor {
                 let beyond: u64 = all.iter().map(|own| own.shared.saturating_sub(files)).sum();
                 shared = shared.min(files + beyond);
             }
-            Usage { limit_bytes, used_bytes: private + shared, is_machine: false }
+            MemoryUsage { limit_bytes, used_bytes: private + shared, is_machine: false }
         });
         let tightest = self.limits.tightest().into_iter().chain(job);
-        let usage = tightest.min_by_key(Usage::headroom_bytes)?;
+        let usage = tightest.min_by_key(MemoryUsage::headroom_bytes)?;
         let [limit_bytes, used_bytes, workers_bytes] =
             [usage.limit_bytes, usage.used_bytes, workers_bytes].map(|bytes| bytes as f64);
         Some((usage, Reading { limit_bytes, used_bytes, workers_bytes, ..Reading::default() }))

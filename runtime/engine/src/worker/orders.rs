@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{Error, Layout};
-use hetrun_device::{DeviceSpec, Inventory, Scope};
+use hetrun_device::{DeviceSpec, DriverScope, Inventory};
 use serde::{Deserialize, Serialize};
 
 use super::local_output::Slots;
@@ -19,7 +19,7 @@ pub(crate) const PARENT_VARIABLE: &str = "HETRUN_WORKER_OF";
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// List the GPUs, and exit.
-    Probe { scope: Scope, needs_compiler: bool },
+    Probe { scope: DriverScope, needs_compiler: bool },
     /// Open the device. The input, the worker's status and any store come with this. The first round follows,
     /// and one answer serves for both.
     Start(Box<DeviceSpec>),

@@ -1,6 +1,6 @@
 //! What a job asks the batch system for: the user's figures, and the plan's for those left out.
 
-use hetrun_device::Request as Devices;
+use hetrun_device::DeviceRequest;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::{format, stdio};
 
@@ -62,11 +62,11 @@ impl Resources {
     }
 
     /// The best number of ranks on a node, without the master: one for each device.
-    pub(super) fn ranks(&self, devices: &Devices) -> usize {
+    pub(super) fn ranks(&self, devices: &DeviceRequest) -> usize {
         match devices {
-            Devices::Auto => 1 + self.ngpus,
-            Devices::Gpu => self.ngpus,
-            Devices::List(entries) => entries.len(),
+            DeviceRequest::Auto => 1 + self.ngpus,
+            DeviceRequest::Gpu => self.ngpus,
+            DeviceRequest::List(entries) => entries.len(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The allocations that a plan chooses from.
 
 use hetrun_core::perf_model::{Allocation, Offer, Processor, Size};
-use hetrun_device::{Entry, Request};
+use hetrun_device::{DeviceEntry, DeviceRequest};
 use hetrun_engine::records::history::profile::{FirstNode, Hardware, Profile};
 
 use super::PlanOptions;
@@ -26,10 +26,10 @@ pub(super) fn node_kinds(
     runs: &[Profile],
     this_node: &FirstNode,
     these_devices: &[Hardware],
-    request: &Request,
+    request: &DeviceRequest,
 ) -> Vec<NodeKind> {
     // OpenCL on the CPU stands for a GPU only if the user names it.
-    let is_listed = matches!(request, Request::List(_));
+    let is_listed = matches!(request, DeviceRequest::List(_));
     let is_gpu =
         |device: &&Hardware| device.is_gpu || (is_listed && device.processor() == Processor::Gpu);
     let kind = |node: &FirstNode, gpu: Option<&Hardware>| NodeKind {
@@ -66,18 +66,23 @@ fn steps(most: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Parts of one node of this `kind`, and any number of whole ones, as far as the user has left it open.
-fn allocations(kind: &NodeKind, constraints: &PlanOptions, request: &Request) -> Vec<Allocation> {
-    let entries = if let Request::List(entries) = request { &entries[..] } else { &[] };
-    let cpus =
-        entries.iter().filter_map(|entry| if let Entry::Cpu(n) = entry { Some(*n) } else { None });
+fn allocations(
+    kind: &NodeKind,
+    constraints: &PlanOptions,
+    request: &DeviceRequest,
+) -> Vec<Allocation> {
+    let entries = if let DeviceRequest::List(entries) = request { &entries[..] } else { &[] };
+    let cpus = entries
+        .iter()
+        .filter_map(|entry| if let DeviceEntry::Cpu(n) = entry { Some(*n) } else { None });
     let (cpu_entries, listed_threads) = (cpus.clone().count(), cpus.sum::<Option<usize>>());
     let own_gpus = kind.gpus.as_ref().map_or(0, |gpus| gpus.1);
     let (fixed_threads, gpu_counts): (_, Vec<usize>) = match (request, constraints.ngpus) {
-        (Request::List(_), _) => (listed_threads, vec![entries.len() - cpu_entries]),
-        (Request::Auto, None) => (None, [0].into_iter().chain(steps(own_gpus)).collect()),
-        (Request::Gpu, None) => (Some(0), steps(own_gpus).collect()),
-        (Request::Auto, Some(gpus)) => (None, vec![gpus]),
-        (Request::Gpu, Some(gpus)) => (Some(0), vec![gpus]),
+        (DeviceRequest::List(_), _) => (listed_threads, vec![entries.len() - cpu_entries]),
+        (DeviceRequest::Auto, None) => (None, [0].into_iter().chain(steps(own_gpus)).collect()),
+        (DeviceRequest::Gpu, None) => (Some(0), steps(own_gpus).collect()),
+        (DeviceRequest::Auto, Some(gpus)) => (None, vec![gpus]),
+        (DeviceRequest::Gpu, Some(gpus)) => (Some(0), vec![gpus]),
     };
     let mut all = Vec::new();
     for &gpus in &gpu_counts {
@@ -108,7 +113,7 @@ pub(super) fn offers(
     evidence: &Evidence,
     size_on: impl Fn(&Allocation) -> Size,
     constraints: &PlanOptions,
-    request: &Request,
+    request: &DeviceRequest,
 ) -> Vec<Offer> {
     let mut all = Vec::new();
     for kind in kinds {
@@ -127,10 +132,10 @@ pub(super) fn offers(
     all
 }
 
-pub(super) fn why_none(constraints: &PlanOptions, request: &Request) -> &'static str {
+pub(super) fn why_none(constraints: &PlanOptions, request: &DeviceRequest) -> &'static str {
     match (request, constraints.ngpus) {
-        (Request::Gpu, Some(0)) => "--devices gpu needs a GPU",
-        (_, Some(1..)) | (Request::Gpu | Request::List(_), _) => {
+        (DeviceRequest::Gpu, Some(0)) => "--devices gpu needs a GPU",
+        (_, Some(1..)) | (DeviceRequest::Gpu | DeviceRequest::List(_), _) => {
             "this job has not been timed on those devices; run it on them once"
         }
         _ => "this job has not been timed on a CPU",

@@ -2,7 +2,7 @@
 
 use clap::Parser;
 use hetrun_core::perf_model;
-use hetrun_device::Request;
+use hetrun_device::DeviceRequest;
 use hetrun_engine::records::history::likeness::assumptions;
 use hetrun_engine::records::history::profile::Profile;
 use hetrun_fuzz::{Kind, fuzz};
@@ -39,14 +39,14 @@ fn fuzzed_profiles_are_skipped_or_give_finite_figures() {
                 evidence.all_runs(),
                 &good.first_node,
                 &devices,
-                &Request::Auto,
+                &DeviceRequest::Auto,
             );
             let offers = candidates::offers(
                 &kinds,
                 &evidence,
                 |_| evidence.size(),
                 &constraints,
-                &Request::Auto,
+                &DeviceRequest::Auto,
             );
             for offer in
                 candidates::shortlist(&offers, perf_model::choose(&offers, Some(60.0)).copied())

@@ -2,7 +2,7 @@
 
 use hetrun_core::perf_model::{self, Allocation, Extrapolation, Offer, Prediction, Size};
 use hetrun_core::{Error, Layout, Partition};
-use hetrun_device::Request;
+use hetrun_device::DeviceRequest;
 use hetrun_engine::cluster::placement::{Cluster, Host};
 use hetrun_engine::job::app::AnyApp;
 use hetrun_engine::job::description::Job;
@@ -100,7 +100,7 @@ pub(crate) fn make(
 fn find_setting(hosts: Vec<Host>, job: &mut Job, options: &RunOptions) -> Result<Setting, Error> {
     let (mut cluster, mut obstacle) = match Cluster::place(hosts.clone(), &options.devices) {
         Ok(cluster) => (cluster, None),
-        Err(error) => (Cluster::place(hosts, &Request::Auto)?, Some(error)),
+        Err(error) => (Cluster::place(hosts, &DeviceRequest::Auto)?, Some(error)),
     };
     if job.needs_one_kind && options.is_reproducible() {
         cluster.keep_one_kind();
@@ -159,7 +159,7 @@ fn choose(
         ));
     }
     let untimed_cpu = kinds.iter().find(|kind| !evidence.has_timed_cpu(&kind.cpu));
-    notes.extend(untimed_cpu.filter(|_| options.devices != Request::Gpu).map(|kind| {
+    notes.extend(untimed_cpu.filter(|_| options.devices != DeviceRequest::Gpu).map(|kind| {
         format!("this job has not been timed on {}, so another CPU's rate stands in", kind.cpu)
     }));
     extrapolations.retain(|extrapolation| extrapolation.is_far());

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use hetrun_device::{Api, Gpu, Inventory, Scope};
+use hetrun_device::{Api, DriverScope, Gpu, Inventory};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -31,7 +31,7 @@ pub fn program(name: &str) -> PathBuf {
 
 impl Machine {
     pub fn find() -> Outcome<Self> {
-        let inventory = Inventory::discover(Scope::Gpus);
+        let inventory = Inventory::discover(DriverScope::Gpus);
         for gpu in inventory.gpus.iter().filter(|gpu| !gpu.is_cpu) {
             println!(
                 "{gpu}: {}{}",

@@ -13,17 +13,17 @@ use super::status::{check, fetch};
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A device's primary context, which a program that uses CUDA itself shares.
-pub(super) struct Context {
+pub(super) struct CudaContext {
     pub(super) device: sys::CUdevice,
     handle: sys::CUcontext,
 }
 
 // SAFETY: any thread may make a context current, or release it.
-unsafe impl Send for Context {}
+unsafe impl Send for CudaContext {}
 // SAFETY: the driver's calls are thread-safe.
-unsafe impl Sync for Context {}
+unsafe impl Sync for CudaContext {}
 
-impl Context {
+impl CudaContext {
     pub(super) fn retain(device: sys::CUdevice) -> Result<Arc<Self>, Error> {
         let (started, mut handle) = (Instant::now(), null_mut());
         loop {
@@ -67,7 +67,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for CudaContext {
     fn drop(&mut self) {
         // SAFETY: the context is released once, after all handles that belong to it.
         unsafe {
@@ -81,7 +81,7 @@ impl Drop for Context {
 pub(crate) struct Owned<T: Copy> {
     handle: T,
     destroy: unsafe fn(T) -> CUresult,
-    _context: Arc<Context>,
+    _context: Arc<CudaContext>,
 }
 
 // SAFETY: the driver's handles belong to the context, and to no thread.

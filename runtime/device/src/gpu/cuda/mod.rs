@@ -15,12 +15,12 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use hetrun_core::Error;
 
-use self::context::{Context, Owned};
+use self::context::{CudaContext, Owned};
 use self::cublas::{Cublas, DeviceMatrix};
 use self::nvrtc::Nvrtc;
 use self::status::{check, fetch};
-use super::driver::{Driver, Gemm, Operand, Parameter, Stream};
-use super::launch::{Grid, LaunchLimits};
+use super::driver::{Driver, Gemm, LaunchArgument, Operand, Stream};
+use super::launch::{LaunchGrid, LaunchLimits};
 
 /// Groups take unequal times, so a device is kept full by several times what it can hold at once.
 const FILLING_WAVES: usize = 2;
@@ -32,7 +32,7 @@ pub(crate) struct Cuda {
     copy: Owned<sys::CUstream>,
     compute: Owned<sys::CUstream>,
     event_flags: u32,
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
 }
 
 pub(crate) struct CudaBuffer {
@@ -96,7 +96,7 @@ impl Driver for Cuda {
 
     fn open(ordinal: usize, have_timers: bool) -> Result<Self, Error> {
         let nvrtc = discovery::find_compiler(ordinal)?;
-        let context = Context::retain(discovery::device(ordinal)?)?;
+        let context = CudaContext::retain(discovery::device(ordinal)?)?;
         context.make_current()?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver writes one handle, which is a stream.
@@ -254,16 +254,16 @@ impl Driver for Cuda {
     fn launch(
         &self,
         function: &CudaFunction,
-        grid: Grid,
-        parameters: &[Parameter<'_, Self>],
+        grid: LaunchGrid,
+        arguments: &[LaunchArgument<'_, Self>],
     ) -> Result<(), Error> {
-        let value = |parameter: &Parameter<'_, Self>| match *parameter {
-            Parameter::Buffer(buffer) => buffer.at(0, 0),
-            Parameter::Count(count) => count as u64,
+        let value = |argument: &LaunchArgument<'_, Self>| match *argument {
+            LaunchArgument::Buffer(buffer) => buffer.at(0, 0),
+            LaunchArgument::Count(count) => count as u64,
             // The driver reads a `float` from the first four bytes.
-            Parameter::Number(number) => number.to_bits().into(),
+            LaunchArgument::Number(number) => number.to_bits().into(),
         };
-        let mut values: Vec<u64> = parameters.iter().map(value).collect();
+        let mut values: Vec<u64> = arguments.iter().map(value).collect();
         let pointers = values.iter_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
         // With the null, a kernel that declares too many parameters gets an error and no wild pointer.
         let mut pointers: Vec<_> = pointers.chain([null_mut()]).collect();

@@ -16,7 +16,7 @@ use crate::gpu::source::shows_compiler_log;
 
 /// NVRTC 11 rejects `-std=c++20`.
 const MAJOR_MIN: c_int = 12;
-/// The last is looked for only so that the user hears what is wrong with it.
+/// NVRTC 11 is looked for only to tell the user that it is too old.
 const NAMES: [&str; 4] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so", "libnvrtc.so.11.2"];
 const BY_PIP: &str = "pip install nvidia-cuda-nvrtc-cu12";
 

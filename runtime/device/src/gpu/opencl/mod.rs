@@ -22,8 +22,8 @@ use opencl3::program::Program;
 use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_mem, cl_mem_flags};
 
 use self::status::{allocation_failed, failed, wait_failed};
-use super::driver::{Driver, Parameter, Stream};
-use super::launch::{Grid, LaunchLimits};
+use super::driver::{Driver, LaunchArgument, Stream};
+use super::launch::{LaunchGrid, LaunchLimits};
 
 /// The threads that keep one compute unit busy, which OpenCL does not tell.
 const GPU_UNIT_THREADS: usize = 4096;
@@ -235,18 +235,18 @@ impl Driver for OpenCl {
     fn launch(
         &self,
         kernel: &Kernel,
-        grid: Grid,
-        parameters: &[Parameter<'_, Self>],
+        grid: LaunchGrid,
+        arguments: &[LaunchArgument<'_, Self>],
     ) -> Result<(), Error> {
         let threads = grid.groups * grid.group_threads;
         // SAFETY: OpenCL checks the parameters' number and sizes against the kernel's, and copies
         // them. Each size points to one number, for the one dimension.
         let launch = || unsafe {
-            for (index, parameter) in (0..).zip(parameters) {
-                match *parameter {
-                    Parameter::Buffer(buffer) => kernel.set_arg(index, &buffer.get())?,
-                    Parameter::Count(count) => kernel.set_arg(index, &(count as i64))?,
-                    Parameter::Number(number) => kernel.set_arg(index, &number)?,
+            for (index, argument) in (0..).zip(arguments) {
+                match *argument {
+                    LaunchArgument::Buffer(buffer) => kernel.set_arg(index, &buffer.get())?,
+                    LaunchArgument::Count(count) => kernel.set_arg(index, &(count as i64))?,
+                    LaunchArgument::Number(number) => kernel.set_arg(index, &number)?,
                 }
             }
             let (kernel, group) = (kernel.get(), &grid.group_threads);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use hetrun_device::Source;
+use hetrun_device::LimitSource;
 use serde::{Deserialize, Serialize};
 
 use super::environment::key;
@@ -12,7 +12,7 @@ use super::environment::key;
 pub struct Grant {
     pub(super) host: String,
     pub(super) cores: usize,
-    pub(super) source: Source,
+    pub(super) source: LimitSource,
     pub(super) gpus: Option<usize>,
     pub(super) memory_bytes: Option<u64>,
     /// Whether no other job can run on the host, whatever this one asked for.
@@ -20,7 +20,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    pub(super) fn new(host: String, cores: usize, source: Source) -> Self {
+    pub(super) fn new(host: String, cores: usize, source: LimitSource) -> Self {
         Self { host, cores, source, gpus: None, memory_bytes: None, is_exclusive: false }
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
-use hetrun_device::{Allowance, Node, Source, ThreadLimit};
+use hetrun_device::{Allowance, LimitSource, Node, ThreadLimit};
 use serde::{Deserialize, Serialize};
 
 use super::allocation::{listed_hosts, slurm_nodes};
@@ -62,7 +62,7 @@ impl Grants {
         let Some(&Grant { cores, source, is_exclusive, .. }) = self.by_host.get(&key(host)) else {
             return;
         };
-        let is_same = |own: Source| own == source || (own.is_pbs() && source.is_pbs());
+        let is_same = |own: LimitSource| own == source || (own.is_pbs() && source.is_pbs());
         allowance.limits.retain(|own| !(self.are_exact && is_same(own.source)));
         let limit = ThreadLimit { threads: cores.max(1), source };
         allowance.limits.extend((!is_exclusive).then_some(limit));
@@ -88,7 +88,7 @@ impl Grants {
 
 fn by_slurm() -> Option<Vec<Grant>> {
     let (hosts, counts) = (slurm_nodes()?, slurm::counts(&variable("SLURM_JOB_CPUS_PER_NODE")?)?);
-    let grant = |(host, cores)| Grant::new(host, cores, Source::Slurm);
+    let grant = |(host, cores)| Grant::new(host, cores, LimitSource::Slurm);
     (hosts.len() == counts.len()).then(|| hosts.into_iter().zip(counts).map(grant).collect())
 }
 
@@ -131,9 +131,9 @@ fn by_node_file() -> Option<Vec<Grant>> {
     let number = |name| variable(name)?.trim().parse::<usize>().ok();
     let has_all_lines = hosts.iter().any(|host| host.slots > 1);
     let (least, source) = match number("PBS_NUM_PPN") {
-        Some(_) if has_all_lines => (0, Source::Pbs),
-        Some(cores) => (cores, Source::Pbs),
-        None => (number("NCPUS")?, Source::PbsVariables),
+        Some(_) if has_all_lines => (0, LimitSource::Pbs),
+        Some(cores) => (cores, LimitSource::Pbs),
+        None => (number("NCPUS")?, LimitSource::PbsVariables),
     };
     let is_exclusive = qstat::this_job().is_some_and(Attributes::has_whole_hosts);
     let grant = |host: ListedHost| Grant {

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use hetrun_device::Source;
+use hetrun_device::LimitSource;
 
 use super::client;
 use super::environment::{self, variable};
@@ -115,9 +115,9 @@ impl Attributes {
         // `excl` is about vnodes, and a host may have several.
         let (has_vnodes, has_hosts) = (self.is_placed("excl"), self.has_whole_hosts());
         let source = match self.names_cores() {
-            _ if has_vnodes => Source::PbsVnodes,
-            true => Source::Pbs,
-            false => Source::PbsDefault,
+            _ if has_vnodes => LimitSource::PbsVnodes,
+            true => LimitSource::Pbs,
+            false => LimitSource::PbsDefault,
         };
         // Many sites do not count GPUs at all.
         let counts_gpus = resources.contains(":ngpus=");

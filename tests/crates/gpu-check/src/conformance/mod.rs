@@ -10,7 +10,8 @@ use hetrun_core::{
     Chunk, Error, ErrorKind, Fold, Layout, Number, Partition, Reduction, Shape, cut,
 };
 use hetrun_device::{
-    CpuDevice, CpuSchedule, Device, Gpu, Inventory, Partial, Progress, Scope, open_gpu, start_pool,
+    CpuDevice, CpuSchedule, Device, DriverScope, Gpu, Inventory, Partial, Progress, open_gpu,
+    start_pool,
 };
 
 use self::probe::{POISON, Probe, Style};
@@ -51,8 +52,9 @@ fn open(gpu: Option<&Gpu>) -> Outcome<Box<dyn Device>> {
 
 /// Runs all cases on `cpu`, `cuda:N` or `opencl:N`, or only the one that is named.
 pub fn run(name: &str, only: Option<&str>) -> Outcome {
-    let find =
-        || Inventory::discover(Scope::All).gpus.into_iter().find(|gpu| gpu.to_string() == name);
+    let find = || {
+        Inventory::discover(DriverScope::All).gpus.into_iter().find(|gpu| gpu.to_string() == name)
+    };
     let gpu =
         (name != "cpu").then(|| find().ok_or(format!("there is no device {name}"))).transpose()?;
     let mut subject = Subject { device: open(gpu.as_ref())?, gpu, progress: Progress::default() };
