@@ -1,5 +1,6 @@
 //! Checks of the command line that several apps share.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -19,7 +20,12 @@ pub fn number_in(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> 
     number.ok_or(format!("expected a number from {} to {}", range.start(), range.end()))
 }
 
-pub fn cannot_write(path: &Path, cause: &str) -> Error {
+/// Turns the cause of a refusal into bad input that names the user's file.
+pub fn in_file<C: Display>(path: &Path) -> impl Fn(C) -> Error {
+    move |cause| Error::input(format!("{}: {cause}", path.display()))
+}
+
+pub fn cannot_write(path: &Path, cause: impl Display) -> Error {
     Error::input(format!("cannot write {}: {cause}", path.display()))
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::LazyLock;
 
 use super::grid::Grid;
-use crate::encode::write_encoded;
+use crate::formats::encode::write_encoded;
 
 const FOOTER: &str = "attribute \"dep\" string \"positions\"
 object \"regular positions regular connections\" class field

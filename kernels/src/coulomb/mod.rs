@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::grid::{Grid, GridOptions};
 use self::system::System;
 use crate::arguments::{cannot_write, is_among, number_in, output_format};
-use crate::npy;
+use crate::formats::npy;
 use crate::simd::Isa;
 
 /// e²/(4π ε₀ k) in kelvin ångströms, from the 2018 CODATA constants.
@@ -110,7 +110,7 @@ impl App for Coulomb {
             )));
         }
         let (file, format) = self.open_output(options)?;
-        let atoms = &pqr::read(&self.input, &self.choice).map_err(Error::input)?;
+        let atoms = &pqr::read(&self.input, &self.choice)?;
         let grid = self.grid.around(atoms).map_err(Error::input)?;
         let packed = system::pack(atoms, &grid, options.is_reproducible());
         // The rounding drops the sum's own error, and adding zero turns -0 into 0.

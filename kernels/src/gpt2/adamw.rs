@@ -15,7 +15,8 @@ const PIECE_VALUES: usize = 1 << 15;
 /// Calls `work` with the gradient of so many parameters, from `first` on.
 fn with_gradient<T>(
     result: &RoundResult<'_>,
-    (first, count): (usize, usize),
+    first: usize,
+    count: usize,
     work: impl FnOnce(&[f64]) -> T,
 ) -> Result<T, Error> {
     thread_local!(static GRADIENT: RefCell<Vec<f64>> = const { RefCell::new(Vec::new()) });
@@ -28,8 +29,8 @@ fn with_gradient<T>(
 /// The length of the gradient.
 pub fn norm(result: &RoundResult<'_>, parameters: usize) -> Result<f64, Error> {
     let squares = (0..parameters).into_par_iter().step_by(PIECE_VALUES).map(|first| {
-        with_gradient(result, (first, PIECE_VALUES.min(parameters - first)), |piece| {
-            sum_of([piece], |[slope]| slope * slope)
+        with_gradient(result, first, PIECE_VALUES.min(parameters - first), |piece| {
+            sum_of([piece], |[grad]| grad * grad)
         })
     });
     Ok(squares.collect::<Result<Vec<_>, _>>()?.iter().sum::<f64>().sqrt())
@@ -46,7 +47,7 @@ pub struct Step {
 
 impl Step {
     /// For the step of this `number`, from 1.
-    pub fn new(number: u32, rate: f64, weight_decay: f64, (norm, norm_max): (f64, f64)) -> Self {
+    pub fn new(number: u32, rate: f64, weight_decay: f64, norm: f64, norm_max: f64) -> Self {
         let [first, second] = BETAS.map(|beta| 1.0 - beta.powf(number.into()));
         Self {
             clipping: if norm_max > 0.0 { (norm_max / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 },
@@ -62,12 +63,12 @@ impl Step {
         wide(
             #[inline(always)]
             move || {
-                for (((weight, mean), square), slope) in
+                for (((weight, mean), square), grad) in
                     weights.iter_mut().zip(means).zip(squares).zip(gradient)
                 {
-                    let slope = *slope as f32 * clipping;
-                    *mean += mean_gain * (slope - *mean);
-                    *square = BETAS[1] as f32 * *square + square_gain * slope * slope;
+                    let grad = *grad as f32 * clipping;
+                    *mean += mean_gain * (grad - *mean);
+                    *square = BETAS[1] as f32 * *square + square_gain * grad * grad;
                     *weight =
                         *weight * shrinking - rate * (*mean / (square.sqrt() * spread + EPSILON));
                 }
@@ -78,7 +79,7 @@ impl Step {
     /// Changes the store.
     pub fn take(&self, result: &RoundResult<'_>, parameters: usize) -> Result<(), Error> {
         store_of(result).update([0, parameters, 2 * parameters], parameters, |first, state| {
-            with_gradient(result, (first, state[0].len()), |gradient| self.apply(gradient, state))
+            with_gradient(result, first, state[0].len(), |gradient| self.apply(gradient, state))
         })
     }
 
@@ -97,7 +98,7 @@ impl Step {
             for (part, values) in state.iter_mut().enumerate() {
                 store_of(result).read(part * parameters + first, values)?;
             }
-            with_gradient(result, (first, count), |gradient| self.apply(gradient, state))?;
+            with_gradient(result, first, count, |gradient| self.apply(gradient, state))?;
             let is_finite = weights.iter().all(|weight| weight.is_finite());
             let cause = "the last step makes the weights NaN or infinite; try a lower --lr";
             is_finite.then_some(()).ok_or_else(|| Error::diverged(cause))

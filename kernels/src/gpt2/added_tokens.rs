@@ -9,9 +9,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use super::bad;
-use super::folder::Folder;
-use super::tokenizer::{SETTINGS, WHOLE};
+use super::folder::{Folder, TOKENIZER, TOKENIZER_SETTINGS};
+use crate::arguments::in_file;
 
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
@@ -82,7 +81,7 @@ pub fn gather(
     settings: &mut Map<String, Value>,
     in_whole: &Value,
 ) -> Result<Vec<AddedToken>, Error> {
-    let damaged = |name: &str, cause: serde_json::Error| bad(&folder.path.join(name))(cause);
+    let damaged = |name: &str, cause: serde_json::Error| in_file(&folder.path.join(name))(cause);
     // Releases have written an empty object here, beside the list under its older name.
     let is_empty =
         |extra: &Value| list(Some(extra)).is_empty() && extra.as_object().is_none_or(Map::is_empty);
@@ -94,7 +93,7 @@ pub fn gather(
     let mut numbered = BTreeMap::new();
     if let Some(decoder) = settings.get(DECODER_KEY) {
         let decoder = BTreeMap::<u32, Described>::deserialize(decoder);
-        let decoder = decoder.map_err(|cause| damaged(SETTINGS, cause))?;
+        let decoder = decoder.map_err(|cause| damaged(TOKENIZER_SETTINGS, cause))?;
         numbered.extend(decoder.into_iter().map(|(id, token)| (id, token.token(false))));
     } else {
         merge(settings, folder.parse(SPECIAL_TOKENS)?.unwrap_or_default());
@@ -104,7 +103,7 @@ pub fn gather(
             numbered.insert(id, AddedToken::from(&text, special.contains(text.as_str())));
         }
         for token in list(Some(in_whole)) {
-            let token = Described::deserialize(token).map_err(|cause| damaged(WHOLE, cause))?;
+            let token = Described::deserialize(token).map_err(|cause| damaged(TOKENIZER, cause))?;
             numbered.insert(token.id, token.token(false));
         }
     }
@@ -117,7 +116,7 @@ pub fn gather(
     for value in with_roles(settings).chain(list(extra)) {
         let token = match value.as_str() {
             Some(text) => AddedToken::from(text, true),
-            None => Described::deserialize(value).map_err(bad(&folder.path))?.token(true),
+            None => Described::deserialize(value).map_err(in_file(&folder.path))?.token(true),
         };
         if known.insert(token.content.clone()) {
             tokens.push(token);

@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 
+use super::config::Sizes;
 use super::cpu::{exp, largest, sum_of, wide};
-use super::ops::Ops;
 
 /// A band sees only the keys up to its last query, which halves the work of a long window.
 const BAND_ROWS: usize = 48;
@@ -57,7 +57,7 @@ fn multiply(result: &mut [f32], adds: bool, factor: f32, left: View<'_>, right: 
 }
 
 /// One head of one window.
-struct Head<'a> {
+struct AttentionHead<'a> {
     queries: View<'a>,
     keys: View<'a>,
     values: View<'a>,
@@ -65,7 +65,7 @@ struct Head<'a> {
     start: usize,
 }
 
-impl Head<'_> {
+impl AttentionHead<'_> {
     /// Calls `work` with each band's first and last row, and its weights of the keys up to there.
     fn for_each_band(&self, mut work: impl FnMut(usize, usize, &[f32])) {
         let [rows, size] = self.queries.sizes;
@@ -101,19 +101,20 @@ impl Head<'_> {
 
 /// Has `work` fill `PARTS` matrices for each head, and lays those side by side in the rows of `output`.
 fn for_each_head<const PARTS: usize>(
-    Ops { sizes, window_rows }: &Ops,
+    sizes: &Sizes,
+    window_rows: usize,
     output: &mut [f32],
     qkv: &[f32],
-    work: impl Fn(&Head<'_>, [&mut [f32]; PARTS]) + Sync,
+    work: impl Fn(&AttentionHead<'_>, [&mut [f32]; PARTS]) + Sync,
 ) {
     let (width, heads, size, rows) =
-        (sizes.width, sizes.heads, sizes.width / sizes.heads, *window_rows);
+        (sizes.width, sizes.heads, sizes.width / sizes.heads, window_rows);
     let compute = |index: usize| {
         let (first_row, column) = (index / heads * rows, index % heads * size);
         let part = |part| {
             View::new(&qkv[(3 * first_row + part) * width + column..], [rows, size], 3 * width)
         };
-        let head = Head {
+        let head = AttentionHead {
             queries: part(0),
             keys: part(1),
             values: part(2),
@@ -133,8 +134,8 @@ fn for_each_head<const PARTS: usize>(
     });
 }
 
-pub fn forward(ops: &Ops, output: &mut [f32], qkv: &[f32]) {
-    for_each_head(ops, output, qkv, |head, [output]| {
+pub fn forward(sizes: &Sizes, window_rows: usize, output: &mut [f32], qkv: &[f32]) {
+    for_each_head(sizes, window_rows, output, qkv, |head, [output]| {
         head.for_each_band(|start, end, weights| {
             let (weights, values) =
                 (View::new(weights, [end - start, end], end), head.values.rows(0, end));
@@ -143,25 +144,31 @@ pub fn forward(ops: &Ops, output: &mut [f32], qkv: &[f32]) {
     });
 }
 
-/// Sets the `slopes` of `qkv` from those `given` for the output.
-pub fn backward(ops: &Ops, slopes: &mut [f32], qkv: &[f32], given: &[f32]) {
-    for_each_head(ops, slopes, qkv, |head, [of_queries, of_keys, of_values]| {
-        let (given, size) = (
-            View::new(&given[head.start..], head.queries.sizes, ops.sizes.width),
+/// Sets the `gradient` of `qkv` from the `upstream` one of the output.
+pub fn backward(
+    sizes: &Sizes,
+    window_rows: usize,
+    gradient: &mut [f32],
+    qkv: &[f32],
+    upstream: &[f32],
+) {
+    for_each_head(sizes, window_rows, gradient, qkv, |head, [of_queries, of_keys, of_values]| {
+        let (upstream, size) = (
+            View::new(&upstream[head.start..], head.queries.sizes, sizes.width),
             head.queries.sizes[1],
         );
         let mut of_scores = Vec::new();
         head.for_each_band(|start, end, weights| {
-            let (given, band) = (given.rows(start, end), [end - start, end]);
-            multiply(of_values, true, 1.0, View::new(weights, band, end).transposed(), given);
+            let (upstream, band) = (upstream.rows(start, end), [end - start, end]);
+            multiply(of_values, true, 1.0, View::new(weights, band, end).transposed(), upstream);
             of_scores.resize(weights.len(), 0.0);
-            multiply(&mut of_scores, false, 1.0, given, head.values.rows(0, end).transposed());
-            for (slopes, weights) in of_scores.chunks_mut(end).zip(weights.chunks(end)) {
-                let level = sum_of([slopes, weights], |[slope, weight]| slope * weight);
-                slopes
+            multiply(&mut of_scores, false, 1.0, upstream, head.values.rows(0, end).transposed());
+            for (gradient, weights) in of_scores.chunks_mut(end).zip(weights.chunks(end)) {
+                let level = sum_of([gradient, weights], |[grad, weight]| grad * weight);
+                gradient
                     .iter_mut()
                     .zip(weights)
-                    .for_each(|(slope, weight)| *slope = weight * (*slope - level));
+                    .for_each(|(grad, weight)| *grad = weight * (*grad - level));
             }
             let of_scores = View::new(&of_scores, band, end);
             multiply(

@@ -3,7 +3,7 @@
 use hetrun::{Blueprint, Pass, Tensor};
 
 use super::config::Sizes;
-use super::ops::Ops;
+use super::ops::{Ops, Outcome};
 
 /// A linear map, or its gradient. The matrix has a row for each input.
 #[derive(Clone, Copy)]
@@ -50,40 +50,35 @@ impl Linear {
     }
 
     /// Leaves out the bias.
-    fn apply(self, pass: &mut Pass<'_>, output: Tensor, input: Tensor) -> Result<(), String> {
+    fn apply(self, pass: &mut Pass<'_>, output: Tensor, input: Tensor) -> Outcome {
         pass.multiply(output, input.matrix(self.sizes().0), self.matrix.matrix(self.sizes().1))
     }
 
     /// Adds the map of `input` to the residual `stream`.
-    fn add_to(
-        self,
-        ops: &Ops,
-        pass: &mut Pass<'_>,
-        stream: Tensor,
-        input: Tensor,
-    ) -> Result<(), String> {
+    fn add_to(self, ops: &Ops, pass: &mut Pass<'_>, stream: Tensor, input: Tensor) -> Outcome {
         ops.add_bias(pass, stream, self.bias)?;
         pass.multiply_add(stream, input.matrix(self.sizes().0), self.matrix.matrix(self.sizes().1))
     }
 
-    /// From the `slopes` of its output, adds to `gradient` and sets the slopes of its `input`, which
+    /// From the `gradient` of its output, adds to `weight_gradient` and sets the gradient of its `input`, which
     /// may take the input's place.
     fn backward(
         self,
-        (ops, pass): (&Ops, &mut Pass<'_>),
-        gradient: Self,
-        [input, input_slopes, slopes]: [Tensor; 3],
-    ) -> Result<(), String> {
+        ops: &Ops,
+        pass: &mut Pass<'_>,
+        weight_gradient: Self,
+        [input, input_gradient, gradient]: [Tensor; 3],
+    ) -> Outcome {
         let (inputs, outputs) = self.sizes();
-        ops.add_columns(pass, gradient.bias, slopes)?;
+        ops.add_columns(pass, weight_gradient.bias, gradient)?;
         pass.multiply_add(
-            gradient.matrix,
+            weight_gradient.matrix,
             input.matrix(inputs).transposed(),
-            slopes.matrix(outputs),
+            gradient.matrix(outputs),
         )?;
         pass.multiply(
-            input_slopes,
-            slopes.matrix(outputs),
+            input_gradient,
+            gradient.matrix(outputs),
             self.matrix.matrix(outputs).transposed(),
         )
     }
@@ -97,13 +92,13 @@ pub struct Scratch {
     qkv: Tensor,
     attended: Tensor,
     /// Two numbers for each row and head, which a GPU keeps for the backward step.
-    notes: Tensor,
+    softmax_stats: Tensor,
     pub hidden: Tensor,
     activated: Tensor,
-    /// Only in training: the stream after attention, and later the slopes of `attended`.
+    /// Only in training: the stream after attention, and later the gradient of `attended`.
     middle: Tensor,
     /// Only in training.
-    qkv_slopes: Tensor,
+    qkv_gradient: Tensor,
 }
 
 impl Scratch {
@@ -115,29 +110,35 @@ impl Scratch {
     }
 
     fn of(rows: usize, tensors: [Tensor; 8]) -> Self {
-        let [normed, qkv, attended, notes, hidden, activated, middle, qkv_slopes] = tensors;
-        Self { rows, normed, qkv, attended, notes, hidden, activated, middle, qkv_slopes }
+        let [normed, qkv, attended, softmax_stats, hidden, activated, middle, qkv_gradient] =
+            tensors;
+        Self { rows, normed, qkv, attended, softmax_stats, hidden, activated, middle, qkv_gradient }
     }
 
     /// For a micro-batch of so many `rows`.
     pub fn cut_to(self, rows: usize) -> Self {
-        let Self { normed, qkv, attended, notes, hidden, activated, middle, qkv_slopes, .. } = self;
-        let tensors = [normed, qkv, attended, notes, hidden, activated, middle, qkv_slopes];
+        let Self {
+            normed,
+            qkv,
+            attended,
+            softmax_stats,
+            hidden,
+            activated,
+            middle,
+            qkv_gradient,
+            ..
+        } = self;
+        let tensors =
+            [normed, qkv, attended, softmax_stats, hidden, activated, middle, qkv_gradient];
         Self::of(rows, tensors.map(|tensor| tensor.part(0, tensor.values() / self.rows * rows)))
     }
 
     /// All of a block but its last map. `stream` gets the attention added.
-    fn activate(
-        &self,
-        ops: &Ops,
-        pass: &mut Pass<'_>,
-        block: &Block,
-        stream: Tensor,
-    ) -> Result<(), String> {
+    fn activate(&self, ops: &Ops, pass: &mut Pass<'_>, block: &Block, stream: Tensor) -> Outcome {
         ops.norm(pass, self.normed, stream, block.first_norm)?;
         block.qkv.apply(pass, self.qkv, self.normed)?;
         ops.add_bias(pass, self.qkv, block.qkv.bias)?;
-        ops.attend(pass, self.attended, self.notes, self.qkv)?;
+        ops.attend(pass, self.attended, self.softmax_stats, self.qkv)?;
         block.mix.add_to(ops, pass, stream, self.attended)?;
         ops.norm(pass, self.normed, stream, block.second_norm)?;
         block.up.apply(pass, self.hidden, self.normed)?;
@@ -150,43 +151,52 @@ impl Scratch {
         pass: &mut Pass<'_>,
         weights: Tensor,
         stream: Tensor,
-    ) -> Result<(), String> {
+    ) -> Outcome {
         let block = Block::of(weights, ops.sizes);
         self.activate(ops, pass, &block, stream)?;
         block.down.add_to(ops, pass, stream, self.activated)
     }
 
-    /// Turns the `slopes` of the block's output into those of its `input`, and adds to the gradient.
+    /// Turns the `gradient` of the block's output into that of its `input`, and adds to the weights' gradient.
     /// The activations are computed again first.
     pub fn backward(
         &self,
         ops: &Ops,
         pass: &mut Pass<'_>,
         layer: [Tensor; 2],
-        [input, slopes]: [Tensor; 2],
-    ) -> Result<(), String> {
-        let [block, gradient] = layer.map(|tensor| Block::of(tensor, ops.sizes));
-        let Self { normed, qkv, attended, notes, hidden, activated, middle, qkv_slopes, .. } =
-            *self;
+        [input, gradient]: [Tensor; 2],
+    ) -> Outcome {
+        let [block, weight_gradient] = layer.map(|tensor| Block::of(tensor, ops.sizes));
+        let Self {
+            normed,
+            qkv,
+            attended,
+            softmax_stats,
+            hidden,
+            activated,
+            middle,
+            qkv_gradient,
+            ..
+        } = *self;
         pass.copy(middle, input)?;
         self.activate(ops, pass, &block, middle)?;
 
-        block.down.backward((ops, pass), gradient.down, [activated, activated, slopes])?;
+        block.down.backward(ops, pass, weight_gradient.down, [activated, activated, gradient])?;
         ops.gelu_backward(pass, activated, hidden, block.up.bias)?;
-        block.up.backward((ops, pass), gradient.up, [normed, normed, activated])?;
-        let norm = [block.second_norm, gradient.second_norm];
-        ops.norm_backward(pass, norm, [middle, slopes], normed, qkv_slopes)?;
+        block.up.backward(ops, pass, weight_gradient.up, [normed, normed, activated])?;
+        let norm = [block.second_norm, weight_gradient.second_norm];
+        ops.norm_backward(pass, norm, [middle, gradient], normed, qkv_gradient)?;
 
-        block.mix.backward((ops, pass), gradient.mix, [attended, middle, slopes])?;
-        ops.attend_backward(pass, [qkv_slopes, notes], [qkv, attended, middle])?;
+        block.mix.backward(ops, pass, weight_gradient.mix, [attended, middle, gradient])?;
+        ops.attend_backward(pass, [qkv_gradient, softmax_stats], [qkv, attended, middle])?;
         ops.norm(pass, normed, input, block.first_norm)?;
-        block.qkv.backward((ops, pass), gradient.qkv, [normed, normed, qkv_slopes])?;
+        block.qkv.backward(ops, pass, weight_gradient.qkv, [normed, normed, qkv_gradient])?;
         ops.norm_backward(
             pass,
-            [block.first_norm, gradient.first_norm],
-            [input, slopes],
+            [block.first_norm, weight_gradient.first_norm],
+            [input, gradient],
             normed,
-            notes,
+            softmax_stats,
         )
     }
 
@@ -196,10 +206,10 @@ impl Scratch {
         ops: &Ops,
         pass: &mut Pass<'_>,
         layer: [Tensor; 2],
-        [input, slopes]: [Tensor; 2],
-    ) -> Result<(), String> {
-        pass.copy(self.normed, slopes)?;
-        pass.zero(slopes)?;
-        ops.norm_backward(pass, layer, [input, slopes], self.normed, self.notes)
+        [input, gradient]: [Tensor; 2],
+    ) -> Outcome {
+        pass.copy(self.normed, gradient)?;
+        pass.zero(gradient)?;
+        ops.norm_backward(pass, layer, [input, gradient], self.normed, self.softmax_stats)
     }
 }

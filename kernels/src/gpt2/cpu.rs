@@ -7,9 +7,10 @@ use std::sync::LazyLock;
 
 use rayon::prelude::*;
 
-use super::ops::SCAN_VALUES;
 use crate::simd::{Isa, Lanes, Vectorised};
 
+/// A row's running softmax: its largest logit, its sum of exponentials below that, and its target's logit.
+pub const SCAN_VALUES: usize = 3;
 /// The partial sums in a reduction.
 const LANES: usize = 16;
 /// The columns that a thread sums over all rows.
@@ -125,29 +126,29 @@ pub fn norm(output: &mut [f32], input: &[f32], norm: &[f32], epsilon: f32) {
 }
 
 pub fn norm_backward(
-    [slopes, all_moments, gain_sums]: [&mut [f32]; 3],
-    [given, input, norm]: [&[f32]; 3],
+    [gradient, all_moments, gain_sums]: [&mut [f32]; 3],
+    [upstream, input, norm]: [&[f32]; 3],
     epsilon: f32,
 ) {
     let (width, gains) = (gain_sums.len(), &norm[..gain_sums.len()]);
-    let written = slopes.par_chunks_mut(width).zip(all_moments.par_chunks_mut(2));
-    let read = given.par_chunks(width).zip(input.par_chunks(width));
-    each!(((slopes, noted), (given, input)) in written.zip(read) => {
+    let written = gradient.par_chunks_mut(width).zip(all_moments.par_chunks_mut(2));
+    let read = upstream.par_chunks(width).zip(input.par_chunks(width));
+    each!(((gradient, noted), (upstream, input)) in written.zip(read) => {
         let [mean, scale] = moments(input, epsilon);
         noted.copy_from_slice(&[mean, scale]);
-        let level = sum_of([given, gains], |[slope, gain]| slope * gain) / width as f32;
-        let tilt = sum_of([given, gains, input], |[slope, gain, x]| slope * gain * (x - mean));
+        let level = sum_of([upstream, gains], |[grad, gain]| grad * gain) / width as f32;
+        let tilt = sum_of([upstream, gains, input], |[grad, gain, x]| grad * gain * (x - mean));
         let tilt = tilt * scale * scale / width as f32;
-        for (((sum, slope), gain), x) in slopes.iter_mut().zip(given).zip(gains).zip(input) {
-            *sum += scale * (slope * gain - level - (x - mean) * tilt);
+        for (((sum, grad), gain), x) in gradient.iter_mut().zip(upstream).zip(gains).zip(input) {
+            *sum += scale * (grad * gain - level - (x - mean) * tilt);
         }
     });
     let all_moments: &[[f32; 2]] = all_moments.as_chunks().0;
     each!((strip, sums) in gain_sums.par_chunks_mut(STRIP_COLUMNS).enumerate() => {
         let first = strip * STRIP_COLUMNS;
-        for ((given, input), [mean, scale]) in given.chunks(width).zip(input.chunks(width)).zip(all_moments) {
-            for ((sum, slope), x) in sums.iter_mut().zip(&given[first..]).zip(&input[first..]) {
-                *sum += slope * (x - mean) * scale;
+        for ((upstream, input), [mean, scale]) in upstream.chunks(width).zip(input.chunks(width)).zip(all_moments) {
+            for ((sum, grad), x) in sums.iter_mut().zip(&upstream[first..]).zip(&input[first..]) {
+                *sum += grad * (x - mean) * scale;
             }
         }
     });
@@ -205,9 +206,9 @@ pub fn softmax_backward(
     first: usize,
     scale: f32,
 ) {
-    let (columns, given) =
+    let (columns, read) =
         (logits.len() / targets.len(), scans.par_chunks(SCAN_VALUES).zip(targets));
-    each!((logits, (scan, target)) in logits.par_chunks_mut(columns).zip(given) => {
+    each!((logits, (scan, target)) in logits.par_chunks_mut(columns).zip(read) => {
         let (most, factor) = (scan[0], scale / scan[1]);
         for logit in logits.iter_mut() {
             *logit = exp(*logit - most) * factor;

@@ -12,9 +12,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::bad;
 use super::config::Sizes;
 use super::weights::Catalogue;
+use crate::arguments::in_file;
 
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
@@ -22,11 +22,13 @@ pub const WEIGHTS: &str = "model.safetensors";
 pub const ADAPTER: &str = "adapter_config.json";
 /// The key in the config that names the weights or their index, in place of the usual names.
 pub const WEIGHTS_KEY: &str = "transformers_weights";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_SETTINGS: &str = "tokenizer_config.json";
 const INDEX: &str = "model.safetensors.index.json";
 /// What a trained model takes over unchanged, where it is there.
 pub const COMPANIONS: [&str; 8] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER,
+    TOKENIZER_SETTINGS,
     "vocab.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -52,7 +54,7 @@ pub fn read_text(file: File, bytes_max: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn read_small(path: &Path) -> Result<Vec<u8>, Error> {
-    read_text(open_regular(path)?, SMALL_BYTES_MAX).map_err(bad(path))
+    read_text(open_regular(path)?, SMALL_BYTES_MAX).map_err(in_file(path))
 }
 
 pub fn open_regular(path: &Path) -> Result<File, Error> {
@@ -70,16 +72,16 @@ struct Opened(Vec<(PathBuf, Metadata)>);
 impl Opened {
     fn open(&mut self, path: &Path) -> Result<File, Error> {
         let file = open_regular(path)?;
-        self.0.push((path.into(), file.metadata().map_err(bad(path))?));
+        self.0.push((path.into(), file.metadata().map_err(in_file(path))?));
         Ok(file)
     }
 
     fn read(&mut self, path: &Path) -> Result<Vec<u8>, Error> {
-        read_text(self.open(path)?, SMALL_BYTES_MAX).map_err(bad(path))
+        read_text(self.open(path)?, SMALL_BYTES_MAX).map_err(in_file(path))
     }
 
     fn parse<T: DeserializeOwned>(&mut self, path: &Path) -> Result<T, Error> {
-        serde_json::from_slice(&self.read(path)?).map_err(bad(path))
+        serde_json::from_slice(&self.read(path)?).map_err(in_file(path))
     }
 }
 
@@ -100,27 +102,27 @@ pub struct Folder {
 impl Folder {
     pub fn open(path: &Path) -> Result<Self, Error> {
         if !path.is_dir() {
-            return Err(bad(path)(
+            return Err(in_file(path)(
                 "--model needs a folder; to fetch one, run hf download NAME --local-dir DIR",
             ));
         } else if path.join(ADAPTER).exists() {
-            return Err(bad(path)(format!(
+            return Err(in_file(path)(format!(
                 "it has {ADAPTER}, and hetrun reads no PEFT adapter; save merge_and_unload() in a folder of its own"
             )));
         }
         let mut opened = Opened::default();
         let config = opened.parse(&path.join(CONFIG))?;
-        let sizes = Sizes::of(&config).map_err(bad(&path.join(CONFIG)))?;
+        let sizes = Sizes::of(&config).map_err(in_file(&path.join(CONFIG)))?;
 
         let (list, shards) = find_shards(path, &config, &mut opened)?;
         let (mut catalogue, mut files) = (Catalogue::default(), Vec::new());
         for shard in &shards {
             let file = opened.open(shard)?;
-            catalogue.add(&file).map_err(bad(shard))?;
+            catalogue.add(&file).map_err(in_file(shard))?;
             files.push(file);
         }
-        let weights = SlowTier::new(files).map_err(bad(&list))?;
-        let (sizes, tensors) = catalogue.locate(sizes, &weights).map_err(bad(&list))?;
+        let weights = SlowTier::new(files).map_err(in_file(&list))?;
+        let (sizes, tensors) = catalogue.locate(sizes, &weights).map_err(in_file(&list))?;
 
         let mut companions = BTreeMap::new();
         for name in COMPANIONS.into_iter().filter(|name| path.join(name).exists()) {
@@ -132,7 +134,7 @@ impl Folder {
     /// The companion of this `name`, if it is there.
     pub fn parse<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
         let parsed = self.companions.get(name).map(|bytes| serde_json::from_slice(bytes));
-        parsed.transpose().map_err(bad(&self.path.join(name)))
+        parsed.transpose().map_err(in_file(&self.path.join(name)))
     }
 
     /// The files that make the model.
@@ -160,7 +162,7 @@ impl Folder {
         let mut segment = vec![0; 1 << 18];
         for shard in &self.shards {
             let mut file = open_regular(shard)?;
-            while let count @ 1.. = file.read(&mut segment).map_err(bad(shard))? {
+            while let count @ 1.. = file.read(&mut segment).map_err(in_file(shard))? {
                 hash.update(&segment[..count]);
             }
         }
@@ -180,14 +182,14 @@ fn find_shards(
     }
     let inside = |name: &str| {
         let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        let outside = || bad(folder)(format!("the weights {name:?} lie outside this folder"));
+        let outside = || in_file(folder)(format!("the weights {name:?} lie outside this folder"));
         Path::new(name).components().all(stays).then(|| folder.join(name)).ok_or_else(outside)
     };
     let found = |names: [&'static str; 2]| names.into_iter().find(|it| folder.join(it).exists());
     let name = config.get(WEIGHTS_KEY).and_then(Value::as_str).or(found([WEIGHTS, INDEX]));
     let pickle = found(["pytorch_model.bin", "pytorch_model.bin.index.json"]);
     if let (None, Some(pickle)) = (name, pickle) {
-        return Err(bad(folder)(format!(
+        return Err(in_file(folder)(format!(
             "it has {pickle}, but no {WEIGHTS}; write one with save_pretrained(DIR)"
         )));
     }

@@ -50,19 +50,19 @@ KERNEL void norm_rows(TENSOR(output), TENSOR(input), TENSOR(gains)) {
     EACH(i, WIDTH) output[row + i] = (input[row + i] - mean) * scale * gains[i] + gains[WIDTH + i];
 }
 
-KERNEL void norm_backward(TENSOR(slopes), TENSOR(moments), TENSOR(given), TENSOR(input), TENSOR(gains)) {
-    OPEN(slopes); OPEN(moments); OPEN(given); OPEN(input); OPEN(gains);
+KERNEL void norm_backward(TENSOR(gradient), TENSOR(moments), TENSOR(upstream), TENSOR(input), TENSOR(gains)) {
+    OPEN(gradient); OPEN(moments); OPEN(upstream); OPEN(input); OPEN(gains);
     SHARED float shared[THREADS];
     const i64 row = GROUP_INDEX * WIDTH;
     const float mean = mean_of(shared, input + row), scale = scale_of(shared, input + row, mean);
     float level = 0.0f, tilt = 0.0f;
     EACH(i, WIDTH) {
-        level += given[row + i] * gains[i];
-        tilt += given[row + i] * gains[i] * (input[row + i] - mean);
+        level += upstream[row + i] * gains[i];
+        tilt += upstream[row + i] * gains[i] * (input[row + i] - mean);
     }
     level = join(shared, level, 0) / WIDTH;
     tilt = join(shared, tilt, 0) * scale * scale / WIDTH;
-    EACH(i, WIDTH) slopes[row + i] += scale * (given[row + i] * gains[i] - level - (input[row + i] - mean) * tilt);
+    EACH(i, WIDTH) gradient[row + i] += scale * (upstream[row + i] * gains[i] - level - (input[row + i] - mean) * tilt);
     if (THREAD_INDEX < 2) moments[2 * GROUP_INDEX + THREAD_INDEX] = THREAD_INDEX ? scale : mean;
 }
 
@@ -131,17 +131,17 @@ KERNEL void add_columns(TENSOR(sums), TENSOR(rows), i64 columns, i64 count) {
     add_to_column(shared, sums, columns, sum);
 }
 
-KERNEL void add_gain_gradient(TENSOR(sums), TENSOR(given), TENSOR(input), TENSOR(moments), i64 count) {
-    OPEN(sums); OPEN(given); OPEN(input); OPEN(moments);
+KERNEL void add_gain_gradient(TENSOR(sums), TENSOR(upstream), TENSOR(input), TENSOR(moments), i64 count) {
+    OPEN(sums); OPEN(upstream); OPEN(input); OPEN(moments);
     SHARED float shared[THREADS];
     float sum = 0.0f;
-    OWN_ROWS(row, WIDTH) sum += given[row * WIDTH + COLUMN] * (input[row * WIDTH + COLUMN] - moments[2 * row]) * moments[2 * row + 1];
+    OWN_ROWS(row, WIDTH) sum += upstream[row * WIDTH + COLUMN] * (input[row * WIDTH + COLUMN] - moments[2 * row]) * moments[2 * row + 1];
     add_to_column(shared, sums, WIDTH, sum);
 }
 
 // Attention has a thread for each row and head, which keeps its vectors in registers. Neighbouring
 // threads have the same head of one window, so that one read of another row serves them all. A row's
-// notes are the logarithm of its softmax's sum, and the product of its output with that one's slopes.
+// softmax_stats are the logarithm of its softmax's sum, and the product of its output with that one's gradient.
 
 #define FIND_PLACE                                                     \
     const i64 thread = GROUP_INDEX * THREADS + THREAD_INDEX;           \
@@ -153,7 +153,7 @@ KERNEL void add_gain_gradient(TENSOR(sums), TENSOR(given), TENSOR(input), TENSOR
 #define OUTPUT(tensor, row) (tensor + (row) * WIDTH + head * HEAD)
 // The same row, which the compiler cannot tell. It would keep a fourth vector, and run out of registers.
 #define AGAIN(row) ((row) + (rows >> 62))
-#define NOTES(row) (notes + 2 * ((row) * HEADS + head))
+#define SOFTMAX_STATS(row) (softmax_stats + 2 * ((row) * HEADS + head))
 
 FUNCTION float dot_with(const float *kept, GLOBAL const float *other) {
     float sum = 0.0f;
@@ -161,8 +161,8 @@ FUNCTION float dot_with(const float *kept, GLOBAL const float *other) {
     return sum;
 }
 
-KERNEL void attend(TENSOR(qkv), TENSOR(output), TENSOR(notes), i64 rows, i64 count) {
-    OPEN(qkv); OPEN(output); OPEN(notes);
+KERNEL void attend(TENSOR(qkv), TENSOR(output), TENSOR(softmax_stats), i64 rows, i64 count) {
+    OPEN(qkv); OPEN(output); OPEN(softmax_stats);
     FIND_PLACE;
     float query[HEAD], mixed[HEAD], most = LOWEST, sum = 0.0f;
     OVER_HEAD(i) query[i] = SCALE * QUERY(qkv, own)[i], mixed[i] = 0.0f;
@@ -173,45 +173,45 @@ KERNEL void attend(TENSOR(qkv), TENSOR(output), TENSOR(notes), i64 rows, i64 cou
         sum = fading * sum + weight, most = higher;
     }
     OVER_HEAD(i) OUTPUT(output, own)[i] = mixed[i] / sum;
-    NOTES(own)[0] = most + logf(sum);
+    SOFTMAX_STATS(own)[0] = most + logf(sum);
 }
 
-KERNEL void query_slopes(TENSOR(qkv), TENSOR(slopes), TENSOR(given), TENSOR(notes), TENSOR(output), i64 rows, i64 count) {
-    OPEN(qkv); OPEN(slopes); OPEN(given); OPEN(notes); OPEN(output);
+KERNEL void query_gradient(TENSOR(qkv), TENSOR(gradient), TENSOR(upstream), TENSOR(softmax_stats), TENSOR(output), i64 rows, i64 count) {
+    OPEN(qkv); OPEN(gradient); OPEN(upstream); OPEN(softmax_stats); OPEN(output);
     FIND_PLACE;
-    float query[HEAD], slope[HEAD], sums[HEAD];
-    OVER_HEAD(i) query[i] = SCALE * QUERY(qkv, own)[i], slope[i] = OUTPUT(given, own)[i], sums[i] = 0.0f;
-    const float log_sum = NOTES(own)[0], level = dot_with(slope, OUTPUT(output, own));
+    float query[HEAD], grad[HEAD], sums[HEAD];
+    OVER_HEAD(i) query[i] = SCALE * QUERY(qkv, own)[i], grad[i] = OUTPUT(upstream, own)[i], sums[i] = 0.0f;
+    const float log_sum = SOFTMAX_STATS(own)[0], level = dot_with(grad, OUTPUT(output, own));
     for (i64 row = first; row <= own; row++) {
-        const float of_weight = dot_with(slope, VALUE(qkv, row)) - level;
+        const float of_weight = dot_with(grad, VALUE(qkv, row)) - level;
         const float of_score = expf(dot_with(query, KEY(qkv, row)) - log_sum) * of_weight;
         OVER_HEAD(i) sums[i] = fmaf(of_score, KEY(qkv, AGAIN(row))[i], sums[i]);
     }
-    OVER_HEAD(i) QUERY(slopes, own)[i] = SCALE * sums[i];
-    NOTES(own)[1] = level;
+    OVER_HEAD(i) QUERY(gradient, own)[i] = SCALE * sums[i];
+    SOFTMAX_STATS(own)[1] = level;
 }
 
-KERNEL void key_slopes(TENSOR(qkv), TENSOR(slopes), TENSOR(given), TENSOR(notes), i64 rows, i64 count) {
-    OPEN(qkv); OPEN(slopes); OPEN(given); OPEN(notes);
+KERNEL void key_gradient(TENSOR(qkv), TENSOR(gradient), TENSOR(upstream), TENSOR(softmax_stats), i64 rows, i64 count) {
+    OPEN(qkv); OPEN(gradient); OPEN(upstream); OPEN(softmax_stats);
     FIND_PLACE;
     float key[HEAD], value[HEAD], sums[HEAD];
     OVER_HEAD(i) key[i] = SCALE * KEY(qkv, own)[i], value[i] = VALUE(qkv, own)[i], sums[i] = 0.0f;
     for (i64 row = first + rows - 1; row >= own; row--) {
-        const float of_weight = dot_with(value, OUTPUT(given, row)) - NOTES(row)[1];
-        const float of_score = expf(dot_with(key, QUERY(qkv, row)) - NOTES(row)[0]) * of_weight;
+        const float of_weight = dot_with(value, OUTPUT(upstream, row)) - SOFTMAX_STATS(row)[1];
+        const float of_score = expf(dot_with(key, QUERY(qkv, row)) - SOFTMAX_STATS(row)[0]) * of_weight;
         OVER_HEAD(i) sums[i] = fmaf(of_score, QUERY(qkv, AGAIN(row))[i], sums[i]);
     }
-    OVER_HEAD(i) KEY(slopes, own)[i] = SCALE * sums[i];
+    OVER_HEAD(i) KEY(gradient, own)[i] = SCALE * sums[i];
 }
 
-KERNEL void value_slopes(TENSOR(qkv), TENSOR(slopes), TENSOR(given), TENSOR(notes), i64 rows, i64 count) {
-    OPEN(qkv); OPEN(slopes); OPEN(given); OPEN(notes);
+KERNEL void value_gradient(TENSOR(qkv), TENSOR(gradient), TENSOR(upstream), TENSOR(softmax_stats), i64 rows, i64 count) {
+    OPEN(qkv); OPEN(gradient); OPEN(upstream); OPEN(softmax_stats);
     FIND_PLACE;
     float key[HEAD], sums[HEAD];
     OVER_HEAD(i) key[i] = SCALE * KEY(qkv, own)[i], sums[i] = 0.0f;
     for (i64 row = first + rows - 1; row >= own; row--) {
-        const float weight = expf(dot_with(key, QUERY(qkv, row)) - NOTES(row)[0]);
-        OVER_HEAD(i) sums[i] = fmaf(weight, OUTPUT(given, row)[i], sums[i]);
+        const float weight = expf(dot_with(key, QUERY(qkv, row)) - SOFTMAX_STATS(row)[0]);
+        OVER_HEAD(i) sums[i] = fmaf(weight, OUTPUT(upstream, row)[i], sums[i]);
     }
-    OVER_HEAD(i) VALUE(slopes, own)[i] = sums[i];
+    OVER_HEAD(i) VALUE(gradient, own)[i] = sums[i];
 }

@@ -8,17 +8,18 @@ use std::ops::Range;
 use hetrun::{Blueprint, Error, Model, Pass, Saved, SlowTier, Tensor, Weights};
 use serde::{Deserialize, Serialize};
 
-use super::Common;
 use super::block::Scratch;
+use super::common::Common;
 use super::config::{BLOCK_TENSORS, Sizes, TABLES};
-use super::ops::{Ops, SCAN_VALUES};
-use crate::cut;
+use super::cpu::SCAN_VALUES;
+use super::ops::{Ops, Outcome};
+use crate::ranges::cut;
 use crate::simd::Isa;
 
 /// The target of a row that only fills up a short window.
 const NO_TARGET: f32 = -1.0;
 
-/// What training has given so far.
+/// What training has yielded so far.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct History {
     pub losses: Vec<f64>,
@@ -120,9 +121,9 @@ struct Training {
     /// The input of each block, and of the final norm.
     inputs: Vec<Saved>,
     /// The derivatives by `stream`.
-    slopes: Tensor,
-    /// Those by one layer's weights.
     gradient: Tensor,
+    /// Those by one layer's weights.
+    weight_gradient: Tensor,
     /// Turns the sum of the losses into their mean over the batch.
     scale: f64,
 }
@@ -159,8 +160,8 @@ impl Network {
         blueprint.gpu_source(ops.gpu_source());
         let training = batch.history.as_ref().map(|_| Training {
             inputs: (0..=sizes.blocks).map(|_| blueprint.saved(pass_rows * width)).collect(),
-            slopes: blueprint.tensor(pass_rows * width),
-            gradient: blueprint.tensor(sizes.block_values()),
+            gradient: blueprint.tensor(pass_rows * width),
+            weight_gradient: blueprint.tensor(sizes.block_values()),
             scale: 1.0 / (batch.tokens.len() / batch.context * ops.window_rows) as f64,
         });
         let [stream, targets, scans] =
@@ -185,7 +186,7 @@ impl Network {
         Some(pair.map(|token| token as usize))
     }
 
-    fn embed(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Result<(), String> {
+    fn embed(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Outcome {
         let (width, tables) = (self.batch.sizes.width, &self.batch.tensors);
         let mut positions = vec![0.0; self.ops.window_rows * width];
         pass.read_weights(&[tables[1].part(0, positions.len())], &mut positions)?;
@@ -208,7 +209,7 @@ impl Network {
     }
 
     /// Leaves the final norm's output in `stream`, and adds the loss.
-    fn forward(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Result<(), String> {
+    fn forward(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Outcome {
         let Sizes { width, blocks, .. } = self.batch.sizes;
         let (micro_batches, all) = (self.micro_batches(items), self.all_rows(items));
         self.embed(items, pass)?;
@@ -275,31 +276,27 @@ impl Network {
         pass.multiply(logits, stream, table.transposed()).map(|()| logits)
     }
 
-    fn backward(
-        &self,
-        training: &Training,
-        items: &Range<usize>,
-        pass: &mut Pass<'_>,
-    ) -> Result<(), String> {
+    fn backward(&self, training: &Training, items: &Range<usize>, pass: &mut Pass<'_>) -> Outcome {
         let (sizes, all) = (self.batch.sizes, self.all_rows(items));
         let (micro_batches, width) = (self.micro_batches(items), sizes.width);
         // Sums in `f32` would make the bits depend on which micro-batches share a pass.
         let together = if pass.is_reproducible() { 1 } else { micro_batches.len() };
-        pass.zero(all.of(training.slopes, width))?;
+        pass.zero(all.of(training.gradient, width))?;
         for layer in (0..=sizes.blocks + self.tiles.len()).rev() {
             let mut pass = pass.backward(layer)?;
             let tile = layer.checked_sub(sizes.blocks + 1).map(|index| &self.tiles[index]);
             let weights = pass.weights();
-            let gradient = training.gradient.part(0, weights.values());
+            let weight_gradient = training.weight_gradient.part(0, weights.values());
             if tile.is_none() {
                 pass.restore(all.of(self.stream, width), training.inputs[layer])?;
             }
             for group in micro_batches.chunks(together) {
-                pass.zero(gradient)?;
+                pass.zero(weight_gradient)?;
                 for rows in group {
-                    let flow = [self.stream, training.slopes].map(|tensor| rows.of(tensor, width));
+                    let flow =
+                        [self.stream, training.gradient].map(|tensor| rows.of(tensor, width));
                     let (scratch, layer_tensors) =
-                        (self.scratch.cut_to(rows.count), [weights, gradient]);
+                        (self.scratch.cut_to(rows.count), [weights, weight_gradient]);
                     match tile {
                         Some(tile) => {
                             self.tile_backward(&mut pass, training, *rows, tile, layer_tensors)
@@ -315,18 +312,18 @@ impl Network {
                         || sizes.block_start(layer),
                         |tile| sizes.head_start() + tile.start * width,
                     ),
-                    gradient,
+                    weight_gradient,
                 )?;
             }
         }
         for rows in micro_batches {
-            let slopes = pass.read(rows.of(training.slopes, width))?;
-            for window in slopes.chunks(self.ops.window_rows * width) {
+            let gradient = pass.read(rows.of(training.gradient, width))?;
+            for window in gradient.chunks(self.ops.window_rows * width) {
                 pass.add(sizes.vocabulary * width, window)?;
             }
-            for (row, slopes) in (rows.start..).zip(slopes.chunks(width)) {
+            for (row, gradient) in (rows.start..).zip(gradient.chunks(width)) {
                 self.tokens_of(items, row)
-                    .map_or(Ok(()), |[own, _]| pass.add(own * width, slopes))?;
+                    .map_or(Ok(()), |[own, _]| pass.add(own * width, gradient))?;
             }
         }
         Ok(())
@@ -340,17 +337,19 @@ impl Network {
         rows: Rows,
         tile: &Range<usize>,
         layer: [Tensor; 2],
-    ) -> Result<(), String> {
+    ) -> Outcome {
         let width = self.batch.sizes.width;
-        let [stream, slopes] = [self.stream, training.slopes].map(|tensor| rows.of(tensor, width));
-        let given = [rows.of(self.scans, SCAN_VALUES), rows.of(self.targets, 1)];
+        let [stream, gradient] =
+            [self.stream, training.gradient].map(|tensor| rows.of(tensor, width));
+        let softmax = [rows.of(self.scans, SCAN_VALUES), rows.of(self.targets, 1)];
         self.strips(tile).try_for_each(|strip| {
-            let [table, gradient] = layer.map(|tensor| self.part_of_tile(tensor, tile, &strip));
+            let [table, weight_gradient] =
+                layer.map(|tensor| self.part_of_tile(tensor, tile, &strip));
             let logits = self.logits(pass, rows, table)?;
-            self.ops.softmax_backward(pass, logits, given, strip.start, training.scale as f32)?;
+            self.ops.softmax_backward(pass, logits, softmax, strip.start, training.scale as f32)?;
             let logits = logits.matrix(strip.len());
-            pass.multiply_add(slopes, logits, table.matrix(width))?;
-            pass.multiply_add(gradient, logits.transposed(), stream.matrix(width))
+            pass.multiply_add(gradient, logits, table.matrix(width))?;
+            pass.multiply_add(weight_gradient, logits.transposed(), stream.matrix(width))
         })
     }
 }

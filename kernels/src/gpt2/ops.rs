@@ -1,19 +1,18 @@
 //! GPT-2's operations other than products. Each runs `cpu.rs` or `kernels.c`, as the device needs.
 //!
-//! A *slope* is the derivative of the loss by an activation.
+//! A `gradient` is that of the loss by some activations, and `upstream` that by an operation's output.
 
 use hetrun::{Launch, Pass, Tensor};
 
 use super::config::Sizes;
 use super::{attention, cpu};
 
-/// A row's running softmax: its largest logit, its sum of exponentials below that, and its target's logit.
-pub const SCAN_VALUES: usize = 3;
 /// The threads of a group that takes one row, or 32 columns.
 const GROUP_THREADS: usize = 128;
 const GROUP_COLUMNS: usize = 32;
 
-type Outcome = Result<(), String>;
+/// What the methods of [`Pass`] return, and `Model::pass` too.
+pub type Outcome = Result<(), String>;
 
 pub struct Ops {
     pub sizes: Sizes,
@@ -60,30 +59,31 @@ impl Ops {
         })
     }
 
-    /// From the slopes of a norm's output, adds to its `gradient` and to the `slopes` of its `input`.
+    /// From the gradient of a norm's output, adds to its `weight_gradient` and to the `gradient` of its `input`.
     /// `spare` has room for two numbers a row.
     pub fn norm_backward(
         &self,
         pass: &mut Pass<'_>,
-        [norm, gradient]: [Tensor; 2],
-        [input, slopes]: [Tensor; 2],
-        given: Tensor,
+        [norm, weight_gradient]: [Tensor; 2],
+        [input, gradient]: [Tensor; 2],
+        upstream: Tensor,
         spare: Tensor,
     ) -> Outcome {
         let Sizes { width, epsilon, .. } = self.sizes;
-        let (rows, gains) = (input.values() / width, gradient.part(0, width));
+        let (rows, gains) = (input.values() / width, weight_gradient.part(0, width));
         let moments = spare.part(0, 2 * rows);
-        self.add_columns(pass, gradient.part(width, width), given)?;
+        self.add_columns(pass, weight_gradient.part(width, width), upstream)?;
         if pass.is_gpu() {
             pass.launch(
                 "norm_backward",
                 by_rows(rows),
-                &[slopes, moments, given, input, norm].map(Into::into),
+                &[gradient, moments, upstream, input, norm].map(Into::into),
             )?;
-            let arguments = [gains.into(), given.into(), input.into(), moments.into(), rows.into()];
+            let arguments =
+                [gains.into(), upstream.into(), input.into(), moments.into(), rows.into()];
             return pass.launch("add_gain_gradient", by_columns(width), &arguments);
         }
-        pass.on_cpu([slopes, moments, gains], [given, input, norm], |written, read| {
+        pass.on_cpu([gradient, moments, gains], [upstream, input, norm], |written, read| {
             cpu::norm_backward(written, read, epsilon)
         })
     }
@@ -118,15 +118,15 @@ impl Ops {
         self.gelu_either_way::<false>(pass, [output, input, bias])
     }
 
-    /// Turns the `slopes` of its output into those of its input.
+    /// Turns the `gradient` of its output into that of its input.
     pub fn gelu_backward(
         &self,
         pass: &mut Pass<'_>,
-        slopes: Tensor,
+        gradient: Tensor,
         input: Tensor,
         bias: Tensor,
     ) -> Outcome {
-        self.gelu_either_way::<true>(pass, [slopes, input, bias])
+        self.gelu_either_way::<true>(pass, [gradient, input, bias])
     }
 
     fn gelu_either_way<const BACKWARD: bool>(
@@ -168,29 +168,41 @@ impl Ops {
         &self,
         pass: &mut Pass<'_>,
         output: Tensor,
-        notes: Tensor,
+        softmax_stats: Tensor,
         qkv: Tensor,
     ) -> Outcome {
         if pass.is_gpu() {
-            return self.launch_by_heads(pass, "attend", qkv, &[output, notes]);
+            return self.launch_by_heads(pass, "attend", qkv, &[output, softmax_stats]);
         }
-        pass.on_cpu([output], [qkv], |[output], [qkv]| attention::forward(self, output, qkv))
+        pass.on_cpu([output], [qkv], |[output], [qkv]| {
+            attention::forward(&self.sizes, self.window_rows, output, qkv)
+        })
     }
 
-    /// Sets the `slopes` of `qkv` from those `given` for the `output`.
+    /// Sets the `gradient` of `qkv` from the `upstream` one of the `output`.
     pub fn attend_backward(
         &self,
         pass: &mut Pass<'_>,
-        [slopes, notes]: [Tensor; 2],
-        [qkv, output, given]: [Tensor; 3],
+        [gradient, softmax_stats]: [Tensor; 2],
+        [qkv, output, upstream]: [Tensor; 3],
     ) -> Outcome {
         if pass.is_gpu() {
-            self.launch_by_heads(pass, "query_slopes", qkv, &[slopes, given, notes, output])?;
-            self.launch_by_heads(pass, "key_slopes", qkv, &[slopes, given, notes])?;
-            return self.launch_by_heads(pass, "value_slopes", qkv, &[slopes, given, notes]);
+            self.launch_by_heads(
+                pass,
+                "query_gradient",
+                qkv,
+                &[gradient, upstream, softmax_stats, output],
+            )?;
+            self.launch_by_heads(pass, "key_gradient", qkv, &[gradient, upstream, softmax_stats])?;
+            return self.launch_by_heads(
+                pass,
+                "value_gradient",
+                qkv,
+                &[gradient, upstream, softmax_stats],
+            );
         }
-        pass.on_cpu([slopes], [qkv, given], |[slopes], [qkv, given]| {
-            attention::backward(self, slopes, qkv, given)
+        pass.on_cpu([gradient], [qkv, upstream], |[gradient], [qkv, upstream]| {
+            attention::backward(&self.sizes, self.window_rows, gradient, qkv, upstream)
         })
     }
 
@@ -214,7 +226,7 @@ impl Ops {
         })
     }
 
-    /// Turns those `logits` into their slopes, for a loss times `scale`.
+    /// Turns those `logits` into their gradient, for a loss times `scale`.
     pub fn softmax_backward(
         &self,
         pass: &mut Pass<'_>,

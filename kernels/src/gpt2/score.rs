@@ -6,9 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use hetrun::{App, Error, Job, Kernel, Round, RunOptions, SlowTier, layered};
 use serde_json::{Value, json};
 
+use super::common::Common;
 use super::folder::{Folder, open_regular};
 use super::model::{Batch, Transformer};
-use super::{Common, bad};
+use crate::arguments::in_file;
 
 /// No usable model comes near this mean loss: guessing at random gives 11.
 const LOSS_MAX: f64 = 1000.0;
@@ -29,7 +30,7 @@ fn job_on(folder: &Folder, windows: usize) -> Result<Job, Error> {
     }
     let mut paths = Vec::new();
     for shard in &folder.shards {
-        paths.push(shard.canonicalize().map_err(bad(shard))?.as_os_str().as_bytes().to_vec());
+        paths.push(shard.canonicalize().map_err(in_file(shard))?.as_os_str().as_bytes().to_vec());
     }
     // The paths are no part of the job, so that a checkpoint outlasts a move of the folder.
     let job = Job::new(windows, 1, [SHARDS, &paths.join(&0)].concat())

@@ -7,9 +7,9 @@ use hetrun::Error;
 use rayon::prelude::*;
 use tokenizers::{AddedToken, PreTokenizerWrapper, Tokenizer};
 
-use super::bad;
 use super::folder::{Folder, read_text};
 use super::tokenizer::ModelTokenizer;
+use crate::arguments::in_file;
 
 /// The text and its tokens are held in memory.
 const TEXT_BYTES_MAX: u64 = 4 << 30;
@@ -22,19 +22,19 @@ pub fn tokenise(
     tokenizer: &ModelTokenizer,
     folder: &Folder,
 ) -> Result<Vec<u32>, Error> {
-    let text = read(path).map_err(bad(path))?;
-    let mut pieces = encode(&text, &tokenizer.inner, PIECE_BYTES).map_err(bad(path))?;
+    let text = read(path).map_err(in_file(path))?;
+    let mut pieces = encode(&text, &tokenizer.inner, PIECE_BYTES).map_err(in_file(path))?;
     let [before, after] = tokenizer.frame.clone();
     pieces.insert(0, before);
     pieces.push(after);
     let (tokens, vocabulary) = (pieces.concat(), folder.sizes.vocabulary);
     if let Some(&id) = tokens.iter().find(|token| **token as usize >= vocabulary) {
         let token = tokenizer.inner.id_to_token(id).unwrap_or_default();
-        return Err(bad(&folder.path)(format!(
+        return Err(in_file(&folder.path)(format!(
             "its tokenizer gives the token {id}, {token:?}, but the model knows only {vocabulary}"
         )));
     } else if tokens.len() < 2 {
-        return Err(bad(path)("the text is too short: it takes two tokens to predict one"));
+        return Err(in_file(path)("the text is too short: it takes two tokens to predict one"));
     }
     Ok(tokens)
 }

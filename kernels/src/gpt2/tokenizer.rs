@@ -6,11 +6,9 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{Encoding, Token, Tokenizer};
 
 use super::added_tokens::{self, ADDED_TOKENS, DECODER_KEY, SPECIAL_TOKENS};
-use super::bad;
-use super::folder::Folder;
+use super::folder::{Folder, TOKENIZER, TOKENIZER_SETTINGS};
+use crate::arguments::in_file;
 
-pub const WHOLE: &str = "tokenizer.json";
-pub const SETTINGS: &str = "tokenizer_config.json";
 const VOCABULARY: &str = "vocab.json";
 const MERGES: &str = "merges.txt";
 /// The classes that take `tokenizer.json` as it is.
@@ -29,8 +27,8 @@ pub struct ModelTokenizer {
 
 /// The files that a loader reads, or would read if they were added to `folder`.
 pub fn sources(folder: &Folder) -> Result<Vec<&'static str>, Error> {
-    let mut names = vec![WHOLE, SETTINGS];
-    if !folder.companions.contains_key(WHOLE) {
+    let mut names = vec![TOKENIZER, TOKENIZER_SETTINGS];
+    if !folder.companions.contains_key(TOKENIZER) {
         names.extend([VOCABULARY, MERGES]);
     }
     if !settings(folder)?.contains_key(DECODER_KEY) {
@@ -40,7 +38,7 @@ pub fn sources(folder: &Folder) -> Result<Vec<&'static str>, Error> {
 }
 
 fn settings(folder: &Folder) -> Result<Map<String, Value>, Error> {
-    Ok(folder.parse(SETTINGS)?.unwrap_or_default())
+    Ok(folder.parse(TOKENIZER_SETTINGS)?.unwrap_or_default())
 }
 
 /// Whether the tokenizer is of GPT-2's own class, and not a plain one.
@@ -50,7 +48,7 @@ fn is_gpt2(folder: &Folder, settings: &Map<String, Value>) -> Result<bool, Error
     match class.trim_end_matches("Fast") {
         "GPT2Tokenizer" => Ok(true),
         class if PLAIN_CLASSES.contains(&class) => Ok(false),
-        _ => Err(bad(&folder.path)(format!(
+        _ => Err(in_file(&folder.path)(format!(
             "tokenizer_class is {class:?}, whose own rules hetrun lacks; {}",
             plain_advice()
         ))),
@@ -59,23 +57,25 @@ fn is_gpt2(folder: &Folder, settings: &Map<String, Value>) -> Result<bool, Error
 
 fn plain_advice() -> String {
     format!(
-        "to use {WHOLE} as it is, set tokenizer_class to \"PreTrainedTokenizerFast\" in {SETTINGS}"
+        "to use {TOKENIZER} as it is, set tokenizer_class to \"PreTrainedTokenizerFast\" in {TOKENIZER_SETTINGS}"
     )
 }
 
 pub fn load(folder: &Folder) -> Result<ModelTokenizer, Error> {
     let mut settings = settings(folder)?;
     let is_gpt2 = is_gpt2(folder, &settings)?;
-    let whole: Option<Map<String, Value>> = folder.parse(WHOLE)?;
+    let whole: Option<Map<String, Value>> = folder.parse(TOKENIZER)?;
     let has_whole = whole.is_some();
-    let path = folder.path.join(if has_whole { WHOLE } else { VOCABULARY });
+    let path = folder.path.join(if has_whole { TOKENIZER } else { VOCABULARY });
     let mut description = match whole {
         Some(whole) => Value::from(whole),
         None if is_gpt2 => from_vocabulary(folder)?,
-        None => return Err(bad(&folder.path)(format!("its tokenizer_class needs a {WHOLE}"))),
+        None => {
+            return Err(in_file(&folder.path)(format!("its tokenizer_class needs a {TOKENIZER}")));
+        }
     };
     if !description["model"].is_object() {
-        return Err(bad(&path)("it describes no tokenizer's model"));
+        return Err(in_file(&path)("it describes no tokenizer's model"));
     }
     if is_gpt2 {
         for name in ["bos_token", "eos_token", "unk_token"] {
@@ -86,15 +86,15 @@ pub fn load(folder: &Folder) -> Result<ModelTokenizer, Error> {
     let flag = |name: &str| match settings.get(name) {
         None | Some(Value::Null) => Ok(false),
         Some(Value::Bool(is_on)) => Ok(*is_on),
-        Some(other) => {
-            Err(bad(&folder.path.join(SETTINGS))(format!("{name} is {other}, not true or false")))
-        }
+        Some(other) => Err(in_file(&folder.path.join(TOKENIZER_SETTINGS))(format!(
+            "{name} is {other}, not true or false"
+        ))),
     };
 
     let mut warning = None;
     if is_gpt2 {
         let passed_over = keep_to_gpt2(&mut description, flag("add_prefix_space")?);
-        warning = passed_over.map_err(bad(&path))?.map(|part| {
+        warning = passed_over.map_err(in_file(&path))?.map(|part| {
             let (path, advice) = (path.display(), plain_advice());
             format!("{path}: its {part} is passed over, as in transformers; {advice}")
         });
@@ -102,13 +102,13 @@ pub fn load(folder: &Folder) -> Result<ModelTokenizer, Error> {
     // A call of a tokenizer in `transformers` turns these two off, unless it asks for them.
     (description["truncation"], description["padding"]) = (Value::Null, Value::Null);
     description["model"]["dropout"] = Value::Null;
-    check_merges(&description["model"]).map_err(bad(&path))?;
-    let mut inner = Tokenizer::from_bytes(description.to_string()).map_err(bad(&path))?;
-    inner.add_tokens(added).map_err(bad(&path))?;
+    check_merges(&description["model"]).map_err(in_file(&path))?;
+    let mut inner = Tokenizer::from_bytes(description.to_string()).map_err(in_file(&path))?;
+    inner.add_tokens(added).map_err(in_file(&path))?;
     inner.set_encode_special_tokens(flag("split_special_tokens")?);
 
     let frame = if has_whole {
-        post_processors_frame(&inner).map_err(bad(&path))?
+        post_processors_frame(&inner).map_err(in_file(&path))?
     } else {
         let asked_for = |name: &str| {
             let token = settings.get(name).and_then(added_tokens::content);
@@ -124,16 +124,18 @@ pub fn load(folder: &Folder) -> Result<ModelTokenizer, Error> {
 fn from_vocabulary(folder: &Folder) -> Result<Value, Error> {
     let vocabulary: Option<Map<String, Value>> = folder.parse(VOCABULARY)?;
     let Some((vocabulary, merges)) = vocabulary.zip(folder.companions.get(MERGES)) else {
-        return Err(bad(&folder.path)(format!("it has no {WHOLE}, nor {VOCABULARY} and {MERGES}")));
+        return Err(in_file(&folder.path)(format!(
+            "it has no {TOKENIZER}, nor {VOCABULARY} and {MERGES}"
+        )));
     };
     let path = folder.path.join(MERGES);
     let mut pairs = Vec::new();
-    for (number, line) in (1..).zip(str::from_utf8(merges).map_err(bad(&path))?.lines()) {
+    for (number, line) in (1..).zip(str::from_utf8(merges).map_err(in_file(&path))?.lines()) {
         match line.split_ascii_whitespace().collect::<Vec<_>>()[..] {
             [] => {}
             _ if line.starts_with("#version") => {}
             [left, right] => pairs.push([left, right]),
-            _ => return Err(bad(&path)(format!("line {number} is not a pair of tokens"))),
+            _ => return Err(in_file(&path)(format!("line {number} is not a pair of tokens"))),
         }
     }
     Ok(json!({"model": {"vocab": vocabulary, "merges": pairs}}))

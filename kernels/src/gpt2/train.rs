@@ -12,10 +12,11 @@ use hetrun::{
 use serde_json::{Value, json};
 
 use super::adamw::{self, Step};
-use super::destination::Destination;
+use super::common::{BATCH_MAX, Common};
 use super::folder::Folder;
 use super::model::{Batch, History, Transformer};
-use super::{BATCH_MAX, Common, bad};
+use super::output::OutputFolder;
+use crate::arguments::in_file;
 use crate::arguments::number_in;
 
 /// With `--reproducible` a loss or a derivative beyond this counts as NaN. Their sums then have a
@@ -83,7 +84,7 @@ fn amount(text: &str) -> Result<f64, String> {
 
 pub struct Context {
     folder: Folder,
-    destination: Destination,
+    output: OutputFolder,
     /// Whole windows only.
     tokens: Vec<u32>,
     history: History,
@@ -162,13 +163,13 @@ impl App for Train {
         if tokens.len() < window {
             let cause =
                 format!("its {} tokens do not fill one window of --context {window}", tokens.len());
-            return Err(bad(&self.common.text)(cause));
+            return Err(in_file(&self.common.text)(cause));
         }
         tokens.truncate(tokens.len() / window * window);
         let checksum = folder.checksum()?;
         let fingerprint = self.fingerprint(&checksum, &tokens);
-        let destination = Destination::new(&self.output, &folder, fingerprint, self.overwrite)?;
-        let context = Context { folder, destination, tokens, history: History::default() };
+        let output = OutputFolder::new(&self.output, &folder, fingerprint, self.overwrite)?;
+        let context = Context { folder, output, tokens, history: History::default() };
         let (folder, parameters) = (&context.folder, context.folder.sizes.parameters());
         let job = Job::new(windows, parameters + 1, Vec::new())
             .store(3 * parameters, parameters)
@@ -182,7 +183,7 @@ impl App for Train {
             .parameter("--lr-warmup-iters", self.lr_warmup_iters)
             .parameter("--weight-decay", self.weight_decay)
             .note(format!("{}; {} windows of text", folder.sizes, context.tokens.len() / window));
-        let job = context.destination.files().fold(job, |job, path| job.file(&path));
+        let job = context.output.files().fold(job, |job, path| job.file(&path));
         let job = warning.into_iter().fold(job, Job::warning);
         Ok((self.common.describe(job, folder, windows, options)?, context))
     }
@@ -208,7 +209,7 @@ impl App for Train {
         places(folder).try_for_each(|(start, tensor)| {
             store.update([start], tensor.values(), |place, [values]| {
                 let part = tensor.part(place, values.len());
-                folder.weights.read(&[part], values).map_err(bad(&folder.path))
+                folder.weights.read(&[part], values).map_err(in_file(&folder.path))
             })
         })
     }
@@ -242,14 +243,12 @@ impl App for Train {
         }
         context.history.losses.push(loss);
         context.history.grad_norms.push(norm);
-        let step = Step::new(number, self.rate(number), self.weight_decay, (norm, self.clip_grad));
+        let step = Step::new(number, self.rate(number), self.weight_decay, norm, self.clip_grad);
         if number < self.steps {
             return step.take(&result, parameters).map(|()| Some(self.round(context)));
         }
         // The store is left as it is, so that it can still be saved if this write fails.
-        context
-            .destination
-            .write(|first, weights| step.foresee(&result, parameters, first, weights))?;
+        context.output.write(|first, weights| step.foresee(&result, parameters, first, weights))?;
         Ok(None)
     }
 

@@ -11,7 +11,7 @@ use serde_json::json;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::config::{HEAD, Sizes};
-use crate::cut;
+use crate::ranges::cut;
 
 /// `transformers` writes all names but the head's with this. The first published models have none.
 const PREFIX: &str = "transformer.";

@@ -6,7 +6,7 @@ use bincode::config::standard;
 use hetrun::Error;
 use hetrun_compiler::{Precision, Program};
 
-use crate::table::Table;
+use crate::formats::table::Table;
 
 pub struct Input<'a> {
     pub program: Program,

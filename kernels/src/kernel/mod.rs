@@ -14,8 +14,9 @@ use hetrun_compiler::{
 use serde_json::{Value, json};
 
 use self::input::Input;
-use crate::table::{self, Access, Dialect, Number, Output, Selection, Table, TargetDialect};
-use crate::text::Lines;
+use crate::formats::table::{Access, Dialect, Selection, Table, TargetDialect, count};
+use crate::formats::text::Lines;
+use crate::formats::{Number, Output, read_table};
 
 /// Runs your own sum, written in C, on every device
 #[derive(Debug, clap::Args)]
@@ -118,7 +119,7 @@ fn shape(path: &Path, table: &Table) -> Rows {
 impl UserKernel {
     fn read_items(&self) -> Result<Table, Error> {
         let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
-        self.read_table(&self.input, Selection { columns, dialect, ..Selection::default() })
+        self.read_rows(&self.input, Selection { columns, dialect, ..Selection::default() })
     }
 
     fn read_targets(&self, path: &Path) -> Result<Table, Error> {
@@ -128,13 +129,13 @@ impl UserKernel {
             has_result_per_row: self.outputs.is_none(),
             ..Selection::default()
         };
-        self.read_table(path, selection)
+        self.read_rows(path, selection)
     }
 
-    fn read_table(&self, path: &Path, selection: Selection<'_>) -> Result<Table, Error> {
+    fn read_rows(&self, path: &Path, selection: Selection<'_>) -> Result<Table, Error> {
         let is_f32 = self.precision == Precision::F32;
         let selection = Selection { access: Access::ByPlace, is_f32, ..selection };
-        let table = table::read(path, &selection).map_err(Error::input)?;
+        let table = read_table(path, &selection).map_err(Error::input)?;
         if is_f32 {
             precision::check_range(&table, path)?;
         }
@@ -196,8 +197,8 @@ impl App for UserKernel {
             .note(format!(
                 "{}: {} of {}",
                 self.input.display(),
-                table::count(items.rows(), "item"),
-                table::count(items.columns, "column")
+                count(items.rows(), "item"),
+                count(items.columns, "column")
             ));
         job = files.iter().fold(job, |job, file| job.file(file));
         job = program.identity().iter().fold(job, |job, (name, value)| job.parameter(name, value));

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hetrun::Error;
 
-use crate::table::Table;
+use crate::formats::table::Table;
 
 /// The rows from which a column's spread is judged.
 const SAMPLE_ROWS: usize = 1024;

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use hetrun::{GpuKernel, Launch};
 
+use super::migration::Migration;
 use super::operator::{BLOCK_TRACES, Operator, ROUNDER, SEED_MAGIC, SEED_STEP, TAPER_SLOPE};
-use super::traces::{Station, fill_bank};
-use super::worker::Migration;
+use super::traces::{TraceGeometry, fill_bank};
 use crate::simd::{Lanes, Vectorised};
 
 /// A group has a warp of `LANES` threads for each of its columns, and a thread has `TIMES` samples.
@@ -73,7 +73,7 @@ impl GpuKernel for Migration<'_> {
     }
 }
 
-/// Gives each trace's station and then its bank.
+/// Gives each trace's geometry and then its bank.
 struct Packing<'a> {
     migration: &'a Migration<'a>,
     traces: Range<usize>,
@@ -85,16 +85,17 @@ impl Vectorised for Packing<'_> {
     fn run<V: Lanes>(self) {
         let Migration { operator, traces, .. } = self.migration;
         let mut bank = vec![0.0_f32; operator.bank.values()];
-        self.bytes.reserve(self.traces.len() * (size_of::<Station>() + size_of_val(&bank[..])));
+        self.bytes
+            .reserve(self.traces.len() * (size_of::<TraceGeometry>() + size_of_val(&bank[..])));
         for trace in self.traces {
-            let station = traces.station(trace, operator.bank);
-            if station.is_live != 0 {
+            let geometry = traces.geometry(trace, operator.bank);
+            if geometry.is_live != 0 {
                 // A bad sample spoils the image, and the master then finds and names it.
                 let filtered = traces.filter::<V>(trace, &operator.taps);
                 let filtered = filtered.unwrap_or_else(|_| vec![f32::NAN; operator.bank.samples]);
                 fill_bank(operator.bank, &filtered, &mut bank);
             }
-            self.bytes.extend_from_slice(bytemuck::bytes_of(&station));
+            self.bytes.extend_from_slice(bytemuck::bytes_of(&geometry));
             self.bytes.extend_from_slice(bytemuck::cast_slice(&bank));
         }
     }

@@ -1,11 +1,9 @@
 //! The places and times at which the image is wanted.
 
 use super::segy::{SAMPLES_MAX, Scan};
-use super::survey::plane::{Frame, Point};
+use super::survey::plane::{Frame, LENGTH_MAX, Point};
 use super::survey::{Bins, Cover, Numbering};
-use super::{LENGTH_MAX, number_in};
-
-use crate::arguments::{AXIS_POINTS_MAX, axis_points};
+use crate::arguments::{AXIS_POINTS_MAX, axis_points, number_in};
 
 const POINTS_MAX: usize = 1 << 48;
 

@@ -6,11 +6,13 @@
 
 mod cpu;
 mod filter;
-mod gpu;
+mod floors;
 #[cfg(test)]
-mod hostile;
+mod fuzz;
+mod gpu;
 mod image;
 mod input;
+mod migration;
 mod operator;
 mod output;
 mod segy;
@@ -33,6 +35,7 @@ use self::operator::{BLOCK_TRACES, Operator, Settings};
 use self::output::Output;
 use self::segy::Overrides;
 use self::summary::Summary;
+use self::survey::plane::LENGTH_MAX;
 use self::survey::{GeometryOptions, Survey};
 use self::traces::{Reader, check_samples};
 use self::velocity::VelocityOptions;
@@ -40,8 +43,6 @@ use self::worker::{Plan, Worker};
 use crate::arguments::number_in;
 use crate::simd::Isa;
 
-/// The greatest magnitude of a coordinate or a distance.
-const LENGTH_MAX: f64 = 1e9;
 /// A tile has a multiple of this many columns, among which the work of making a bank is shared.
 const GRANULE_COLUMNS: usize = 8;
 /// Up to this size the master checks the samples too, which then takes no noticeable time.
@@ -89,7 +90,7 @@ fn length(text: &str) -> Result<f64, String> {
 }
 
 /// What the master needs to write the image.
-pub struct Destination {
+pub struct KirchhoffContext {
     output: Output,
     image: Image,
     /// For each time, turns a sum into an amplitude.
@@ -137,7 +138,7 @@ impl Kirchhoff {
     }
 
     /// Finds the cause of a sum that is not finite: a sample that the master had not read.
-    fn explain_spoilt_image(&self) -> Result<Error, Error> {
+    fn explain_non_finite_image(&self) -> Result<Error, Error> {
         let input = self.open_input()?;
         let scan =
             segy::scan(input.bytes(), &self.overrides).map_err(|cause| self.refusal(cause))?;
@@ -149,9 +150,9 @@ impl Kirchhoff {
 impl App for Kirchhoff {
     const NAME: &'static str = "kirchhoff";
 
-    type Context = Destination;
+    type Context = KirchhoffContext;
 
-    fn prepare(&self, options: &RunOptions) -> Result<(Job, Destination), Error> {
+    fn prepare(&self, options: &RunOptions) -> Result<(Job, KirchhoffContext), Error> {
         Isa::choose().map_err(Error::input)?;
         let (path, is_reproducible) = (self.output_path(), options.is_reproducible());
         let file = match self.output.is_some() || self.overwrite {
@@ -226,18 +227,18 @@ impl App for Kirchhoff {
         let scales = operator::scales(&scan, &survey, &image, &velocity);
         let scales = scales.into_iter().map(|scale| scale / gain).collect();
         let (text, result) = (self.text(&summary), summary.result());
-        Ok((job, Destination { output, image, scales, text, result }))
+        Ok((job, KirchhoffContext { output, image, scales, text, result }))
     }
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
         Ok(Worker::new(Isa::choose().map_err(Error::input)?, input))
     }
 
-    fn finish(&self, to: Destination, sum: &[f64]) -> Result<Value, Error> {
+    fn finish(&self, context: KirchhoffContext, sum: &[f64]) -> Result<Value, Error> {
         if sum.par_chunks(1 << 16).any(|sums| !sums.iter().sum::<f64>().is_finite()) {
-            return Err(self.explain_spoilt_image()?);
+            return Err(self.explain_non_finite_image()?);
         }
-        to.output.write(&to.image, &to.text, sum, &to.scales)?;
-        Ok(to.result)
+        context.output.write(&context.image, &context.text, sum, &context.scales)?;
+        Ok(context.result)
     }
 }

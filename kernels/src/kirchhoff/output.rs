@@ -9,7 +9,7 @@ use super::image::Image;
 use super::segy::Unit;
 use super::segy::write::Writer;
 use crate::arguments::{cannot_write, is_among, output_format};
-use crate::npy;
+use crate::formats::npy;
 
 const BUFFER_BYTES: usize = 1 << 20;
 

@@ -7,7 +7,7 @@ use super::segy::{Scan, Unit};
 use super::survey::plane::{Point, length};
 use super::survey::{Survey, midpoint};
 use super::velocity::Velocity;
-use crate::table::count;
+use crate::formats::table::count;
 
 pub struct Summary<'a> {
     pub scan: &'a Scan,

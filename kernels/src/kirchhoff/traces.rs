@@ -35,7 +35,7 @@ pub struct Reader {
 /// Where and when a trace was recorded, in the image's frame. `kernel.c` has the same fields.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Station {
+pub struct TraceGeometry {
     pub source: [f32; 2],
     pub receiver: [f32; 2],
     /// A time plus this is half a sample less than its index in a row of the bank.
@@ -93,16 +93,16 @@ impl<'a> Traces<'a> {
         Self { file, reader, cache: (0..slots).map(|_| Mutex::new(None)).collect() }
     }
 
-    pub fn station(&self, trace: usize, bank: BankShape) -> Station {
+    pub fn geometry(&self, trace: usize, bank: BankShape) -> TraceGeometry {
         let Reader { layout, placement, frame, interval_s, .. } = &self.reader;
         let header = layout.header(self.file, trace);
         if !header.is_live {
-            return Station::zeroed();
+            return TraceGeometry::zeroed();
         }
         let [source, receiver] =
             placement.ends(trace, &header).map(|end| frame.local(end).map(|x| x as f32));
         let shift = (bank.margin() as f64 - 0.5 - header.delay_s / interval_s) as f32;
-        Station { source, receiver, shift, is_live: 1, padding: [0; 2] }
+        TraceGeometry { source, receiver, shift, is_live: 1, padding: [0; 2] }
     }
 
     /// As [`Self::filter`], but keeps the result for the next tile.

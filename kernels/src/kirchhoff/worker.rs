@@ -5,10 +5,11 @@ use std::ops::Range;
 use hetrun::{GpuKernel, Kernel, Tile};
 use serde::{Deserialize, Serialize};
 
-use super::cpu::{self, Floors};
-use super::gpu;
+use super::floors::Floors;
+use super::migration::Migration;
 use super::operator::Operator;
 use super::traces::{Reader, Traces};
+use super::{cpu, gpu};
 use crate::simd::Isa;
 
 /// All that a worker needs beside the file: the state of the job's one round.
@@ -22,15 +23,6 @@ impl Plan {
     pub fn encode(&self) -> Vec<u8> {
         bincode::serde::encode_to_vec(self, bincode::config::standard()).expect("it is plain data")
     }
-}
-
-/// What a worker computes with.
-pub struct Migration<'a> {
-    pub isa: Isa,
-    pub operator: Operator,
-    pub traces: Traces<'a>,
-    pub floors: Floors,
-    pub gpu_tables: Vec<f32>,
 }
 
 pub struct Worker<'a> {

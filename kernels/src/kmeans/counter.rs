@@ -2,8 +2,8 @@
 //! largest by far, so the clusters would be little more than ranges of row numbers.
 
 use super::rows::Rows;
-use super::survey::Survey;
-use crate::table::{Column, spell};
+use super::statistics::Statistics;
+use crate::formats::table::{Column, spell};
 
 /// In fewer rows, equal steps happen by chance.
 const ROWS_MIN: usize = 4;
@@ -27,8 +27,8 @@ struct Suspect {
 }
 
 /// If every column counts the rows, there is nothing else to cluster, and so no doubt.
-pub fn refuse(rows: &Rows, survey: &Survey, columns: &[Column]) -> Result<(), String> {
-    let counters = find(rows, survey, columns);
+pub fn refuse(rows: &Rows, stats: &Statistics, columns: &[Column]) -> Result<(), String> {
+    let counters = find(rows, stats, columns);
     let Some(&first) = counters.first().filter(|_| counters.len() < columns.len()) else {
         return Ok(());
     };
@@ -44,18 +44,18 @@ pub fn refuse(rows: &Rows, survey: &Survey, columns: &[Column]) -> Result<(), St
 }
 
 /// The columns that count the rows. Others are ruled out within a few rows, which ends the reading.
-fn find(rows: &Rows, survey: &Survey, columns: &[Column]) -> Vec<usize> {
-    let centred = |row: usize| (row, rows.centred(row, &survey.origin));
+fn find(rows: &Rows, stats: &Statistics, columns: &[Column]) -> Vec<usize> {
+    let centred = |row: usize| (row, rows.centred(row, &stats.origin));
     let kept = || (0..rows.count).map(centred).filter(|(_, row)| !row.iter().any(|v| v.is_nan()));
-    let ends = kept().next().zip(kept().next_back()).filter(|_| survey.kept >= ROWS_MIN);
+    let ends = kept().next().zip(kept().next_back()).filter(|_| stats.kept >= ROWS_MIN);
     let Some(((first_row, first), (last_row, last))) = ends else { return Vec::new() };
 
     let suspect = |column: usize| {
         let step = (last[column] - first[column]) / (last_row - first_row) as f64;
-        let (reach, count) = (survey.reach[column], survey.kept as f64);
-        let is_whole = survey.origin[column].fract() == 0.0;
+        let (reach, count) = (stats.reach[column], stats.kept as f64);
+        let is_whole = stats.origin[column].fract() == 0.0;
         let may_be_dense = is_whole
-            && survey.kept >= SHUFFLED_ROWS_MIN
+            && stats.kept >= SHUFFLED_ROWS_MIN
             && reach < 2.0 * count
             && count <= 2.0 * reach + 1.0;
         Suspect {
@@ -69,13 +69,13 @@ fn find(rows: &Rows, survey: &Survey, columns: &[Column]) -> Vec<usize> {
     };
     let mut suspects: Vec<_> = (0..rows.width).map(suspect).collect();
     for (row, values) in kept() {
-        suspects.retain_mut(|it| it.take(row, values[it.column], survey.reach[it.column]));
+        suspects.retain_mut(|it| it.take(row, values[it.column], stats.reach[it.column]));
         if suspects.is_empty() {
             break;
         }
     }
     let is_dense =
-        |it: &Suspect| it.seen.is_some() && it.greatest - it.least < 2.0 * survey.kept as f64;
+        |it: &Suspect| it.seen.is_some() && it.greatest - it.least < 2.0 * stats.kept as f64;
     suspects.retain(|it| it.line.is_some() || it.is_named || is_dense(it));
     suspects.iter().map(|suspect| suspect.column).collect()
 }

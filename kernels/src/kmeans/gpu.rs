@@ -7,8 +7,8 @@ use bytemuck::cast_slice;
 use hetrun::{GpuKernel, Launch};
 
 use super::Assignment;
-use super::lottery::{self, Lottery};
 use super::rows::Values;
+use super::sampler::{self, Sampler};
 use super::screen::Screen;
 use super::state::{State, Step};
 use super::sums::{INERTIA_DIGITS, LABEL_BITS};
@@ -29,7 +29,7 @@ fn group_size(clusters: usize) -> usize {
 /// The `Params` of `kernel.c`, and the arrays that follow them.
 fn params(state: &State) -> Vec<u8> {
     let screen = Screen::new(state, group_size(state.final_clusters()));
-    let Lottery { rate, salt, slots } = state.lottery().copied().unwrap_or_default();
+    let Sampler { rate, salt, slots } = state.sampler().copied().unwrap_or_default();
     let is_last = u64::from(state.step == Step::Finish);
     let words = [state.sums.clusters as u64, is_last, salt, slots as u64];
     let scalars = [screen.scale, state.inertia_factor(), screen.row_margin.into(), rate];
@@ -49,8 +49,8 @@ impl GpuKernel for Assignment<'_> {
             ("SLAB", sums.width.min(SLAB_MAX)),
             ("GROUP", group_size(state.final_clusters())),
             ("STRIDE", sums.stride()),
-            ("LOTTERY_PARTS", lottery::PARTS),
-            ("ROW_DIGITS", lottery::row_digits(&sums)),
+            ("SAMPLER_PARTS", sampler::PARTS),
+            ("ROW_DIGITS", sampler::row_digits(&sums)),
             ("INERTIA_DIGITS", INERTIA_DIGITS),
             ("DIGIT_BITS", sums.digit_bits as usize),
             ("LABEL_BITS", LABEL_BITS as usize),

@@ -7,8 +7,9 @@ use hetrun::Job;
 use memmap2::Mmap;
 
 use super::rows;
-use crate::npy::{self, Array};
-use crate::table::{self, Column, Selection, Table, count};
+use crate::formats::npy::{self, Array};
+use crate::formats::read_table;
+use crate::formats::table::{Column, Selection, Table, count, spell};
 
 pub struct Input {
     store: Store,
@@ -31,7 +32,7 @@ impl Input {
         // watches the file, and fails the job if it changes.
         let map = file.and_then(|file| unsafe { Mmap::map(&file) }.ok());
         let Some(map) = map.filter(|map| map.starts_with(npy::MAGIC)) else {
-            let table = table::read(path, selection)?;
+            let table = read_table(path, selection)?;
             let store = Store::Packed(rows::pack(&table));
             return Ok(Self {
                 store,
@@ -77,7 +78,7 @@ impl Input {
     /// Centres with a value for each of the input's columns. They are matched by name, in any
     /// case. Their order counts only if `selection` lists them, or if either file has no names.
     pub fn read_centres(&self, path: &Path, selection: &Selection) -> Result<Table, String> {
-        let (name, mut centres) = (path.display(), table::read(path, selection)?);
+        let (name, mut centres) = (path.display(), read_table(path, selection)?);
         let is_listed = selection.columns.is_some();
         let is_alike = |a: &str, b: &str| a.to_lowercase() == b.to_lowercase();
         let places =
@@ -103,7 +104,7 @@ impl Input {
             Some((given, own)) => Err(format!(
                 "{name} has the column {given} where the rows to cluster have {own}; give \
                  --init-columns with those of its columns that stand for {}, in that order",
-                table::spell(&self.columns, &self.columns)
+                spell(&self.columns, &self.columns)
             )),
             None => Ok(centres),
         }

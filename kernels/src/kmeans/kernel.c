@@ -1,5 +1,5 @@
 // One round of k-means for CUDA and OpenCL. gpu.rs defines the constants; screen.rs, sums.rs and
-// lottery.rs explain the scores, the digits and the draw.
+// sampler.rs explain the scores, the digits and the draw.
 //
 // A group takes THREADS rows at a time, one for each thread. It moves SLAB columns of those rows
 // and of GROUP centres into shared memory, and each thread keeps GROUP scores in registers. Then
@@ -10,9 +10,9 @@
 #endif
 
 typedef struct {
-    // Only a round of seeding has lottery slots.
-    u64 clusters, is_last, lottery_salt, lottery_slots;
-    double scale, inertia_factor, row_margin, lottery_rate;
+    // Only a round of seeding has sampler slots.
+    u64 clusters, is_last, sampler_salt, sampler_slots;
+    double scale, inertia_factor, row_margin, sampler_rate;
     double origin[WIDTH], factors[WIDTH];
 } Params;
 
@@ -27,7 +27,7 @@ typedef struct {
 #define SIZES_AT (CLUSTERS * STRIDE)
 #define CHECKSUM_AT (SIZES_AT + CLUSTERS)
 #define INERTIA_AT (CHECKSUM_AT + 1)
-#define LOTTERY_AT (INERTIA_AT + INERTIA_DIGITS)
+#define SAMPLER_AT (INERTIA_AT + INERTIA_DIGITS)
 
 #define BASE ((double)((u64)1 << DIGIT_BITS))
 #define NO_SCORE bits_float(0x7f800000u)
@@ -78,13 +78,13 @@ FUNCTION u64 mix_bits(u64 bits) {
 // The same as Sums::tag.
 FUNCTION u64 tag(i64 row, int label) { return mix_bits((u64)row << LABEL_BITS | (u64)label) >> (64 - DIGIT_BITS); }
 
-// The same as Lottery::is_drawn and Lottery::enter.
+// The same as Sampler::is_drawn and Sampler::enter.
 FUNCTION void draw(GLOBAL sum_t *table, GLOBAL const Params *params, u64 row, double distance) {
-    const u64 ticket = mix_bits(params->lottery_salt + row * 0x9e3779b97f4a7c15ul), slots = params->lottery_slots;
-    if (!((double)(ticket >> 11) / (double)((u64)1 << 53) < distance * params->lottery_rate)) return;
+    const u64 hash = mix_bits(params->sampler_salt + row * 0x9e3779b97f4a7c15ul), slots = params->sampler_slots;
+    if (!((double)(hash >> 11) / (double)((u64)1 << 53) < distance * params->sampler_rate)) return;
 #pragma unroll 1
-    for (int part = 0; part < LOTTERY_PARTS; part++) {
-        const u64 place = part * slots + ((mix_bits(ticket + part) >> 32) * slots >> 32);
+    for (int part = 0; part < SAMPLER_PARTS; part++) {
+        const u64 place = part * slots + ((mix_bits(hash + part) >> 32) * slots >> 32);
         GLOBAL sum_t *slot = table + place * (1 + ROW_DIGITS);
         atomic_add_term(slot, 1.0);
         for (int digit = 0; digit < ROW_DIGITS; digit++)
@@ -113,7 +113,7 @@ KERNEL void add_items(GLOBAL sum_t *sums, GLOBAL const Params *params, GLOBAL co
     SHARED float weights[SLAB * GROUP] __attribute__((aligned(16)));
     SHARED int labels[THREADS];
 
-    const int thread = THREAD_INDEX, is_last = params->is_last != 0, is_seeding = params->lottery_slots != 0;
+    const int thread = THREAD_INDEX, is_last = params->is_last != 0, is_seeding = params->sampler_slots != 0;
     // Neighbouring groups run at the same time, so they add to different copies.
     GLOBAL sum_t *own_sums = sums + GROUP_INDEX % copies * output_count;
     u64 checksum = 0;
@@ -189,7 +189,7 @@ KERNEL void add_items(GLOBAL sum_t *sums, GLOBAL const Params *params, GLOBAL co
                         add_digits(own_sums + INERTIA_AT, found * params->inertia_factor, INERTIA_DIGITS, 1);
                     else
                         output = found;
-                    if (is_seeding) draw(own_sums + LOTTERY_AT, params, first_item + first + thread, found);
+                    if (is_seeding) draw(own_sums + SAMPLER_AT, params, first_item + first + thread, found);
                 }
             }
             if (ITEM_OUTPUTS) item_outputs[first + thread] = output;

@@ -6,14 +6,14 @@ mod cpu;
 mod gpu;
 mod input;
 mod lloyd;
-mod lottery;
 mod metric;
 mod rows;
+mod sampler;
 mod screen;
 mod seeding;
 mod state;
+mod statistics;
 mod sums;
-mod survey;
 mod ward;
 
 use std::ops::Range;
@@ -28,10 +28,11 @@ use self::input::Input;
 use self::lloyd::Lloyd;
 use self::rows::Rows;
 use self::state::{State, Step};
+use self::statistics::{MAGNITUDE_MAX, Statistics};
 use self::sums::{LABEL_BITS, SUM_BITS, Sums};
-use self::survey::{MAGNITUDE_MAX, Survey};
+use crate::formats::table::{Dialect, InitDialect, Selection, count};
+use crate::formats::{Number, Output};
 use crate::simd::Isa;
-use crate::table::{Dialect, InitDialect, Number, Output, Selection, count};
 
 /// The most values in all centres, which every device gets anew in each round.
 const CENTRE_VALUES_MAX: usize = 1 << 26;
@@ -177,7 +178,7 @@ impl Kmeans {
         input: &mut Input,
         options: &RunOptions,
         isa: Isa,
-    ) -> Result<(State, Survey), Error> {
+    ) -> Result<(State, Statistics), Error> {
         let given = self.given_centres(input)?;
         let rows = self.rows(input.bytes())?;
         let clusters = given.as_ref().map(|centres| centres.len() / rows.width);
@@ -198,34 +199,34 @@ impl Kmeans {
                 count(rows.width, "column")
             )));
         }
-        let survey = Survey::new(&rows, &input.columns, self.drop_missing)
-            .and_then(|survey| check_rows(survey.kept).map(|()| survey))
+        let stats = Statistics::new(&rows, &input.columns, self.drop_missing)
+            .and_then(|stats| check_rows(stats.kept).map(|()| stats))
             .map_err(|cause| self.input_complaint(cause))?;
         if self.columns.is_none() {
-            counter::refuse(&rows, &survey, &input.columns).map_err(|c| self.input_complaint(c))?;
+            counter::refuse(&rows, &stats, &input.columns).map_err(|c| self.input_complaint(c))?;
         }
         let sums = Sums::new(rows.count, clusters, rows.width, options.is_reproducible());
         if sums.is_exact && moves_centres {
-            survey
+            stats
                 .check_digits(&rows, &input.columns, &sums)
                 .map_err(|cause| self.input_complaint(cause))?;
         }
-        let centres = given.iter().flatten().zip(survey.origin.iter().cycle());
+        let centres = given.iter().flatten().zip(stats.origin.iter().cycle());
         let state = State {
             step: self.step_after_seeding(),
             iterations: 0,
             has_converged: false,
             checksum: None,
             sums,
-            origin: survey.origin.clone(),
-            reach: survey.reach.clone(),
+            origin: stats.origin.clone(),
+            reach: stats.reach.clone(),
             centres: centres.map(|(centre, origin)| centre - origin).collect(),
         };
         let state = match given {
             Some(_) => state,
-            None => seeding::begin(state, &rows, &survey, self.seed, isa),
+            None => seeding::begin(state, &rows, &stats, self.seed, isa),
         };
-        let distinct = moves_centres.then(|| survey::count_distinct(&rows, clusters));
+        let distinct = moves_centres.then(|| statistics::count_distinct(&rows, clusters));
         if let Some(distinct) = distinct.filter(|&distinct| distinct < clusters) {
             input.warnings.push(format!(
                 "{} has only {}, so {} of the {clusters} clusters will be empty; give a smaller -k",
@@ -234,7 +235,7 @@ impl Kmeans {
                 clusters - distinct
             ));
         }
-        Ok((state, survey))
+        Ok((state, stats))
     }
 
     fn step_after_seeding(&self) -> Step {
@@ -262,7 +263,7 @@ impl App for Kmeans {
         let (centres_file, labels_file) = self.open_outputs()?;
         let mut input =
             Input::open(&self.input, &self.selection()).map_err(|cause| self.complaint(cause))?;
-        let (state, survey) = self.first_state(&mut input, options, isa)?;
+        let (state, stats) = self.first_state(&mut input, options, isa)?;
 
         let sums = Sums { clusters: state.final_clusters(), ..state.sums };
         let Sums { clusters, width, .. } = sums;
@@ -298,17 +299,14 @@ impl App for Kmeans {
         let files = self.inputs().into_iter().chain([&*self.output]).chain(self.labels.as_deref());
         job = input.notes.iter().fold(files.fold(job, Job::file), Job::note);
         job = input.warnings.iter().fold(job, Job::warning);
-        if input.is_mapped() && survey.kept < rows {
-            let dropped = count(rows - survey.kept, "row");
+        if input.is_mapped() && stats.kept < rows {
+            let dropped = count(rows - stats.kept, "row");
             job = job.note(format!("{name}: dropped {dropped} with missing values"));
         }
-        job = job.note(format!(
-            "{name}: {} of {}",
-            count(survey.kept, "row"),
-            count(width, "column")
-        ));
+        job =
+            job.note(format!("{name}: {} of {}", count(stats.kept, "row"), count(width, "column")));
 
-        let shift_max = self.tolerance * survey.variance;
+        let shift_max = self.tolerance * stats.variance;
         let lloyd = Lloyd { iterations_max: self.iterations, shift_max };
         Ok((job, Fit { input, lloyd, centres_file, labels_file, last: None }))
     }

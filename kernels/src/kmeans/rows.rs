@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::npy::{self, Array};
-use crate::table::{Selection, Table};
+use crate::formats::npy::{self, Array};
+use crate::formats::table::{Selection, Table};
 
 /// A view of the job's input. A row with a NaN has a missing value, and is in no cluster.
 pub struct Rows<'a> {

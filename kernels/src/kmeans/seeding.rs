@@ -16,14 +16,14 @@ use rayon::prelude::*;
 
 use super::cpu::Plan;
 use super::lloyd::Clusters;
-use super::lottery::Lottery;
 use super::metric::{distance, random};
 use super::rows::{Rows, Values};
+use super::sampler::Sampler;
 use super::state::{Seeding, State, Step};
+use super::statistics::Statistics;
 use super::sums::{LABEL_BITS, Sums};
-use super::survey::Survey;
 use super::ward::Means;
-use crate::cut;
+use crate::ranges::cut;
 use crate::simd::Isa;
 
 /// One round to draw, and one to weigh what was drawn.
@@ -63,22 +63,22 @@ fn slots(clusters: usize, width: usize) -> usize {
 
 /// The most outputs of any round, for a job whose final centres have these `sums`.
 pub fn outputs(sums: &Sums) -> usize {
-    let lottery = Lottery { slots: slots(sums.clusters, sums.width), ..Lottery::default() };
-    Sums { clusters: sums.clusters + lottery.slots, ..*sums }.outputs() + lottery.outputs(sums)
+    let sampler = Sampler { slots: slots(sums.clusters, sums.width), ..Sampler::default() };
+    Sums { clusters: sums.clusters + sampler.slots, ..*sums }.outputs() + sampler.outputs(sums)
 }
 
 /// The first round of seeding, for a `state` that lacks only its centres.
-pub fn begin(state: State, rows: &Rows, survey: &Survey, seed: u64, isa: Isa) -> State {
+pub fn begin(state: State, rows: &Rows, stats: &Statistics, seed: u64, isa: Isa) -> State {
     let Sums { clusters, width, .. } = state.sums;
     let [first_seed, sample_seed, sample_salt, salt] = [1, 2, 3, 4].map(|i| random(seed, i));
     let count = clusters + draws(clusters, width).min(slots(clusters, width));
-    let first = spread_rows(rows, survey, count.min(survey.kept), first_seed);
+    let first = spread_rows(rows, stats, count.min(stats.kept), first_seed);
     let mut centres = first.iter().flat_map(|&row| rows.centred(row, &state.origin)).collect();
 
-    let size = (survey.kept / SAMPLE_PART).min(SAMPLE_ROWS_MAX).min(SAMPLE_VALUES_MAX / width);
+    let size = (stats.kept / SAMPLE_PART).min(SAMPLE_ROWS_MAX).min(SAMPLE_VALUES_MAX / width);
     if size >= count {
         let mut values = vec![0.0; size * width];
-        let sampled = spread_rows(rows, survey, size, sample_seed);
+        let sampled = spread_rows(rows, stats, size, sample_seed);
         let places = values.par_chunks_mut(width).zip(sampled);
         places.for_each(|(values, row)| rows.read(row..row + 1, values));
         let sample = Rows { count: size, width, values: Values::F64(&values) };
@@ -91,10 +91,10 @@ pub fn begin(state: State, rows: &Rows, survey: &Survey, seed: u64, isa: Isa) ->
 
 /// The round after one of `seeding`, which gave `sum`. After the last of them comes the step `then`.
 pub fn advance(state: State, seeding: Seeding, sum: &[f64], rows: &Rows, then: Step) -> State {
-    let (Seeding { clusters, lottery, .. }, width) = (seeding, rows.width);
+    let (Seeding { clusters, sampler, .. }, width) = (seeding, rows.width);
     let (mut means, gain) = means(&state, sum);
     let round_inertia = state.inertia(sum);
-    let inertia = (round_inertia - gain).max(0.0) + means.merge_down_to(clusters, lottery.salt);
+    let inertia = (round_inertia - gain).max(0.0) + means.merge_down_to(clusters, sampler.salt);
     let (mut centres, best_inertia) = match inertia < seeding.best_inertia {
         true => (means.values, inertia),
         false => (state.centres[..seeding.best_count * width].to_vec(), seeding.best_inertia),
@@ -112,30 +112,30 @@ pub fn advance(state: State, seeding: Seeding, sum: &[f64], rows: &Rows, then: S
     }
 
     let best_count = centres.len() / width;
-    let (drawn, is_all) = lottery.drawn(&state.sums, &sum[state.sums.outputs()..]);
+    let (drawn, is_all) = sampler.drawn(&state.sums, &sum[state.sums.outputs()..]);
     let mut drawn: Vec<_> = drawn.iter().map(|&row| rows.centred(row, &state.origin)).collect();
     // Equal candidates would make a close call of every row near them.
     drawn.sort_by(|a, b| a.partial_cmp(b).expect("a row with a NaN is never drawn"));
     drawn.dedup();
     centres.extend(drawn.concat());
 
-    let (state, salt) = (State { centres, ..state }, random(lottery.salt, rows.count));
-    // The probe may miss a few far rows, and too high a rate then overfills the lottery's table.
+    let (state, salt) = (State { centres, ..state }, random(sampler.salt, rows.count));
+    // The probe may miss a few far rows, and too high a rate then overfills the sampler's table.
     let expected = if is_all { probe(&state, rows, salt).min(best_inertia) } else { best_inertia };
-    let drawn_rate = if is_all { lottery.rate } else { 0.0 };
-    let lottery = Lottery { rate: draws / expected, salt, ..lottery };
-    round(state, Seeding { clusters, rounds, best_count, best_inertia, drawn_rate, lottery })
+    let drawn_rate = if is_all { sampler.rate } else { 0.0 };
+    let sampler = Sampler { rate: draws / expected, salt, ..sampler };
+    round(state, Seeding { clusters, rounds, best_count, best_inertia, drawn_rate, sampler })
 }
 
 /// `state` has the sums of the final centres, and any number of candidates.
 fn first_round(state: State, rows: &Rows, salt: u64) -> State {
     let Sums { clusters, width, .. } = state.sums;
     let rate = draws(clusters, width) as f64 / probe(&state, rows, salt);
-    let lottery = Lottery { rate, salt, slots: slots(clusters, width) };
+    let sampler = Sampler { rate, salt, slots: slots(clusters, width) };
     let best_inertia = f64::INFINITY;
     round(
         state,
-        Seeding { clusters, rounds: 0, best_count: 0, best_inertia, drawn_rate: 0.0, lottery },
+        Seeding { clusters, rounds: 0, best_count: 0, best_inertia, drawn_rate: 0.0, sampler },
     )
 }
 
@@ -204,12 +204,12 @@ fn one_in_run(run: usize, runs: usize, end: usize, seed: u64) -> usize {
 }
 
 /// So many random rows without a missing value, spread evenly over all such rows.
-fn spread_rows(rows: &Rows, survey: &Survey, count: usize, seed: u64) -> Vec<usize> {
-    let mut ranks = (0..count).map(|run| one_in_run(run, count, survey.kept, seed)).peekable();
+fn spread_rows(rows: &Rows, stats: &Statistics, count: usize, seed: u64) -> Vec<usize> {
+    let mut ranks = (0..count).map(|run| one_in_run(run, count, stats.kept, seed)).peekable();
     let (mut chosen, mut before) = (Vec::new(), 0);
-    for (block, kept) in &survey.blocks {
+    for (block, kept) in &stats.blocks {
         let is_whole = *kept == block.len();
-        let is_kept = |&row: &usize| !rows.centred(row, &survey.origin).iter().any(|v| v.is_nan());
+        let is_kept = |&row: &usize| !rows.centred(row, &stats.origin).iter().any(|v| v.is_nan());
         let mut kept_rows = None;
         while let Some(rank) = ranks.next_if(|rank| *rank < before + kept) {
             let list = || block.clone().filter(is_kept).collect::<Vec<_>>();

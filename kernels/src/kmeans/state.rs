@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::lottery::Lottery;
+use super::sampler::Sampler;
 use super::sums::Sums;
 
 /// What a round is for. Each assigns every row to its nearest centre. Checkpoints hold a step's
@@ -33,7 +33,7 @@ pub struct Seeding {
     /// The rate at which the others were drawn, or 0 if some that were drawn have been lost.
     pub drawn_rate: f64,
     /// This round's draw.
-    pub lottery: Lottery,
+    pub sampler: Sampler,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ pub struct State {
     /// Of the labels that gave these centres.
     pub checksum: Option<u64>,
     pub sums: Sums,
-    /// See [`Survey`](super::survey::Survey) for these two.
+    /// See [`Statistics`](super::statistics::Statistics) for these two.
     pub origin: Vec<f64>,
     pub reach: Vec<f64>,
     /// Less the origin, one after the other.
@@ -70,16 +70,16 @@ impl State {
         }
     }
 
-    pub fn lottery(&self) -> Option<&Lottery> {
+    pub fn sampler(&self) -> Option<&Sampler> {
         match &self.step {
-            Step::Seed(seeding) => Some(&seeding.lottery),
+            Step::Seed(seeding) => Some(&seeding.sampler),
             _ => None,
         }
     }
 
     /// The outputs that the round adds to, which are the first of the job's.
     pub fn outputs(&self) -> usize {
-        self.sums.outputs() + self.lottery().map_or(0, |lottery| lottery.outputs(&self.sums))
+        self.sums.outputs() + self.sampler().map_or(0, |sampler| sampler.outputs(&self.sums))
     }
 
     /// The sum of the squared distances, from the `sum` of a round that finds it.

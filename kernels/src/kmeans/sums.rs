@@ -17,7 +17,7 @@ pub const INERTIA_DIGITS: usize = 8;
 pub const LABEL_BITS: u32 = 24;
 
 /// The output has each cluster's coordinates, then the sizes, the checksum and the inertia. In a
-/// round of seeding the [lottery](super::lottery)'s table follows.
+/// round of seeding the [sampler](super::sampler)'s table follows.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sums {
     pub clusters: usize,

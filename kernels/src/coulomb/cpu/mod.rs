@@ -17,7 +17,7 @@ use hetrun::Tile;
 
 use self::tables::{STRIP_POINTS, Tables};
 use super::system::{PackedAtom, Params, ROWS, runs};
-use crate::cut;
+use crate::ranges::cut;
 use crate::simd::{Isa, Lanes, Vectorised};
 
 /// The rows that are staged at once.

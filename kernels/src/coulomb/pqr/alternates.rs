@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Flaw;
+use super::choice::Location;
+use super::flaw::Flaw;
 use super::frames::{self, Site};
 use super::record::AtomRecord;
 
@@ -12,23 +13,6 @@ const CONTACT: f64 = 1.5;
 const BOND_MIN: f64 = 0.7;
 /// An atom's locations are at most so many records apart.
 const RESIDUE_RECORDS: usize = 32;
-
-/// The value of `--altloc`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Location {
-    Letter(u8),
-    All,
-}
-
-impl Location {
-    pub fn parse(text: &str) -> Result<Self, &'static str> {
-        match text.as_bytes() {
-            b"all" => Ok(Self::All),
-            [letter] => Ok(Self::Letter(*letter)),
-            _ => Err("expected one letter, such as A, or all"),
-        }
-    }
-}
 
 /// An atom with a letter before its residue's name. `NALA` and `TIP3` look like that too, so only
 /// a second letter for the same atom proves that there are alternate locations.
@@ -113,7 +97,7 @@ impl Alternates {
                      one with --altloc {one} or --altloc {other}, or add them up with --altloc all",
                     a.line
                 );
-                return Err((Some(b.line), cause));
+                return Err(Flaw::in_line(b.line, cause));
             };
             letters.extend([first.letter, atom.letter]);
             let letter = kept.entry(residue(atom)).or_insert(first.letter);
@@ -124,10 +108,10 @@ impl Alternates {
         if let Some(Location::Letter(wanted)) = wanted
             && !(letters.is_empty() || letters.contains(&wanted))
         {
-            return Err((
-                None,
-                format!("no atom has the alternate location {}", char::from(wanted)),
-            ));
+            return Err(Flaw::in_file(format!(
+                "no atom has the alternate location {}",
+                char::from(wanted)
+            )));
         }
         for atom in lettered.iter().filter(|atom| letters.contains(&atom.letter)) {
             is_kept[atom.site] =
@@ -152,7 +136,7 @@ pub fn refuse_unlettered(sites: &[Site], is_kept: &[bool]) -> Result<(), Flaw> {
                  add them up with --altloc all",
                 sites[other].line
             );
-            return Err((Some(site.line), cause));
+            return Err(Flaw::in_line(site.line, cause));
         }
     }
     Ok(())

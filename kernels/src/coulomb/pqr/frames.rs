@@ -7,8 +7,10 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::atom::Atom;
+use super::choice::Choice;
+use super::flaw::Flaw;
 use super::record::AtomRecord;
-use super::{Atom, Choice, Flaw};
 
 /// The largest serial number that fits its columns. Programs go on with 0, stars or letters.
 const SERIAL_MAX: u32 = 99_999;
@@ -176,11 +178,11 @@ pub fn choose(
              with --join",
             sites[originals[*index].block.start].line
         );
-        return Err((Some(sites[block.start].line), cause));
+        return Err(Flaw::in_line(sites[block.start].line, cause));
     };
     if !(1..=frames).contains(&wanted) {
         let has = if frames == 1 { "only one".into() } else { format!("frames 1 to {frames}") };
-        return Err((None, format!("there is no model {wanted}; the file has {has}")));
+        return Err(Flaw::in_file(format!("there is no model {wanted}; the file has {has}")));
     }
     // A block that is not repeated, such as a frame's own water, goes with the frame that it follows
     // in its section. Outside the frames' sections it belongs to every frame.

@@ -1,9 +1,12 @@
 //! Reads PQR files: PDB records with a charge and a radius after the coordinates.
 
 mod alternates;
+mod atom;
+mod choice;
+mod flaw;
 mod frames;
 #[cfg(test)]
-mod hostile;
+mod fuzz;
 mod models;
 mod names;
 mod occupancy;
@@ -13,66 +16,30 @@ mod tests;
 
 use std::path::Path;
 
-use self::alternates::{Alternates, Location};
+use hetrun::Error;
+
+use self::alternates::Alternates;
+pub use self::atom::{Atom, COORDINATE_MAX};
+pub use self::choice::Choice;
+use self::choice::Location;
+use self::flaw::Flaw;
 use self::frames::{Break, Site};
 use self::models::Models;
 use self::occupancy::Occupancies;
 use self::record::{AtomRecord, Record};
-use crate::text::Lines;
+use crate::formats::text::Lines;
 
-/// The largest coordinate, in Å. With it, no squared distance overflows an `f32`.
-pub const COORDINATE_MAX: f64 = 1e6;
 const ATOMS_MAX: usize = 50_000_000;
 /// After this many radii with equally many decimals, a shorter last one has been cut.
 const PATTERN_ATOMS: usize = 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Atom {
-    pub position: [f64; 3],
-    pub charge: f64,
-}
-
-/// The options that say which of a file's atoms are meant.
-#[derive(Debug, Default, clap::Args)]
-#[command(about = None, long_about = None)]
-pub struct Choice {
-    /// Read only the MODEL with this number, or else this frame, counted from 1
-    #[arg(long, value_name = "N")]
-    model: Option<u64>,
-
-    /// Add up models and frames, as parts of one system
-    #[arg(long)]
-    join: bool,
-
-    /// The alternate location to read, such as A, or all to add them up
-    #[arg(long, value_name = "LETTER|all", value_parser = Location::parse)]
-    altloc: Option<Location>,
-
-    /// Read the charges even if they look like the occupancies of a PDB file
-    #[arg(long)]
-    trust_charges: bool,
-}
-
-impl Atom {
-    fn distance(&self, other: &Self) -> f64 {
-        let squares = [0, 1, 2].map(|axis| (self.position[axis] - other.position[axis]).powi(2));
-        squares.iter().sum::<f64>().sqrt()
-    }
-}
-
 /// Reads the chosen atoms, which are never none. An error names the file and the line.
-pub fn read(path: &Path, choice: &Choice) -> Result<Vec<Atom>, String> {
+pub fn read(path: &Path, choice: &Choice) -> Result<Vec<Atom>, Error> {
     let name = path.display();
-    let lines = Lines::open(path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
-    parse(lines, choice).map_err(|(line, cause)| match line {
-        Some(line) => format!("{name}, line {line}: {cause}"),
-        None => format!("{name}: {cause}"),
-    })
+    let lines =
+        Lines::open(path).map_err(|cause| Error::input(format!("cannot read {name}: {cause}")))?;
+    parse(lines, choice).map_err(|flaw| flaw.into_error(path))
 }
-
-/// The line, if one is to blame, and the cause.
-type Flaw = (Option<usize>, String);
 
 fn parse(mut lines: Lines<'_>, choice: &Choice) -> Result<Vec<Atom>, Flaw> {
     let mut models = Models::default();
@@ -81,7 +48,7 @@ fn parse(mut lines: Lines<'_>, choice: &Choice) -> Result<Vec<Atom>, Flaw> {
     let (mut gap, mut first_line, mut is_blank) = (Break::File, None, true);
     loop {
         let number = lines.number() + 1;
-        let here = |cause| (Some(number), cause);
+        let here = |cause| Flaw::in_line(number, cause);
         let Some(line) = lines.next_line().map_err(here)? else {
             break;
         };
@@ -110,23 +77,23 @@ fn parse(mut lines: Lines<'_>, choice: &Choice) -> Result<Vec<Atom>, Flaw> {
             Record::Other => {}
         }
         if sites.len() > ATOMS_MAX {
-            return Err(here(format!("the limit is {ATOMS_MAX} atoms")));
+            return Err(Flaw::in_line(number, format!("the limit is {ATOMS_MAX} atoms")));
         }
     }
     match first_line {
-        None if is_blank => return Err((None, "the file is empty".into())),
+        None if is_blank => return Err(Flaw::in_file("the file is empty")),
         None => {
-            return Err((None, "there is no ATOM or HETATM record; is this a PQR file?".into()));
+            return Err(Flaw::in_file("there is no ATOM or HETATM record; is this a PQR file?"));
         }
-        Some(_) if occupancies.are_likely() && !choice.trust_charges => {
+        Some(line) if occupancies.are_likely() && !choice.trust_charges => {
             let cause = "this is a PDB file, with an occupancy and a B-factor where a PQR file has \
                          a charge and a radius; convert it with pdb2pqr, or give --trust-charges if \
                          they are charges";
-            return Err((first_line, cause.into()));
+            return Err(Flaw::in_line(line, cause));
         }
         Some(_) => {}
     }
-    let (mut is_kept, frame) = models.choose(choice).map_err(|cause| (None, cause))?;
+    let (mut is_kept, frame) = models.choose(choice).map_err(Flaw::in_file)?;
     frames::choose(&sites, frame, choice, &mut is_kept)?;
     alternates.choose(&sites, choice.altloc, &mut is_kept)?;
     if !choice.join && choice.altloc != Some(Location::All) {

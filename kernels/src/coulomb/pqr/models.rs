@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Choice;
+use super::choice::Choice;
 
 /// Consecutive atoms of one model.
 struct Model {

@@ -3,8 +3,8 @@
 //! Programs disagree on the columns and on which fields there are, but all end an atom with a
 //! residue number and five numbers, and perhaps an element. So a record is read from the right.
 
+use super::atom::{Atom, COORDINATE_MAX};
 use super::names::Names;
-use super::{Atom, COORDINATE_MAX};
 
 const CHARGE_MAX: f64 = 1e6;
 const FIELDS: [&str; 5] = ["x", "y", "z", "charge", "radius"];

@@ -12,7 +12,7 @@ fn read_bytes(bytes: &[u8], model: Option<u64>) -> Result<Vec<[f64; 4]>, Flaw> {
 }
 
 fn charges(text: &str, model: Option<u64>) -> Result<Vec<f64>, String> {
-    let atoms = read_bytes(text.as_bytes(), model).map_err(|flaw| flaw.1)?;
+    let atoms = read_bytes(text.as_bytes(), model).map_err(|flaw| flaw.cause)?;
     Ok(atoms.iter().map(|atom| atom[3]).collect())
 }
 
@@ -71,7 +71,7 @@ fn a_damaged_record_is_named_with_its_line() {
     ];
     for (from, to, cause) in cases {
         let text = format!("REMARK 1.0 2.0 3.0\n{GOOD}{}{GOOD}", GOOD.replace(from, to));
-        let (line, message) = read_bytes(text.as_bytes(), None).unwrap_err();
+        let Flaw { line, cause: message } = read_bytes(text.as_bytes(), None).unwrap_err();
         assert!(line == Some(3) && message.contains(cause), "{to}: {message}");
     }
 }
@@ -80,7 +80,7 @@ fn a_damaged_record_is_named_with_its_line() {
 fn a_file_cut_anywhere_inside_a_record_is_refused() {
     for length in 1..GOOD.len() - 1 {
         let text = GOOD.repeat(PATTERN_ATOMS) + &GOOD[..length];
-        let line = read_bytes(text.as_bytes(), None).unwrap_err().0;
+        let line = read_bytes(text.as_bytes(), None).unwrap_err().line;
         assert_eq!(line, Some(PATTERN_ATOMS + 1), "{}", &GOOD[..length]);
     }
 }
@@ -114,7 +114,7 @@ fn encodings_and_line_ends_change_nothing() {
     for bytes in forms {
         assert_eq!(read_bytes(&bytes, None), Ok(vec![[11.104, 6.134, -6.504, -0.3]; 2]));
     }
-    assert!(read_bytes(&gzip[..gzip.len() - 5], None).unwrap_err().1.contains("cut off"));
+    assert!(read_bytes(&gzip[..gzip.len() - 5], None).unwrap_err().cause.contains("cut off"));
 }
 
 #[test]

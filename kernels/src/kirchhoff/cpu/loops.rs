@@ -114,7 +114,8 @@ pub fn locate<V: Lanes, const PRESTACK: bool, const AREA: bool, const REPRODUCIB
 #[inline(always)]
 pub fn fetch<V: Lanes, const REPRODUCIBLE: bool>(
     permuter: Option<Permuter<V>>,
-    (bank, stride): (&[f32], usize),
+    bank: &[f32],
+    stride: usize,
     lookups: &mut Lookups,
     sums: &mut [f32],
 ) {

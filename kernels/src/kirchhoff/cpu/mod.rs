@@ -12,11 +12,11 @@ use hetrun::Tile;
 
 use self::loops::{Lookups, Pair, SPAN_SAMPLES};
 use self::vector::Permuter;
+use super::migration::Migration;
 use super::operator::{BLOCK_TRACES, Operator, STRIP_SAMPLES, TAPER_SLOPE};
 use super::survey::plane::{Point, extent};
-use super::traces::{Station, fill_bank};
-use super::worker::Migration;
-use crate::simd::{LANES_MAX, Lanes, Vectorised};
+use super::traces::{TraceGeometry, fill_bank};
+use crate::simd::{Lanes, Vectorised};
 
 /// Keeps vectors from straddling two cache lines.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -26,46 +26,6 @@ struct Strip([f32; STRIP_SAMPLES]);
 thread_local! {
     /// The sums of a block for each column of a tile. They are zero between calls.
     static STAGING: RefCell<Vec<Strip>> = const { RefCell::new(Vec::new()) };
-}
-
-/// For each strip of a column, the least of each table: together they bound its times from below.
-pub struct Floors {
-    depth: Vec<f32>,
-    slowness: Vec<f32>,
-}
-
-impl Floors {
-    pub fn new(operator: &Operator) -> Self {
-        let least = |table: &[f32]| {
-            let strips = table.chunks(STRIP_SAMPLES);
-            let mut floors: Vec<f32> =
-                strips.map(|s| s.iter().fold(s[0], |a, b| a.min(*b))).collect();
-            floors.resize(floors.len().next_multiple_of(LANES_MAX), floors[floors.len() - 1]);
-            floors
-        };
-        Self { depth: least(&operator.depth), slowness: least(&operator.slowness) }
-    }
-
-    /// The samples of a column outside which all terms are zero, since the trace has ended.
-    #[inline(always)]
-    fn reached<V: Lanes>(&self, operator: &Operator, pair: &Pair) -> Range<usize> {
-        // Each leg takes `2√s`, and a stacked trace has only one. 1.001 allows for the estimates.
-        let factor = if operator.is_prestack { 0.5 } else { 1.0 } * 1.001;
-        let end = V::splat((operator.bank.last() as f32 - pair.shift) * factor);
-        let (mut first, mut last) = (usize::MAX, 0);
-        for index in 0..self.depth.len() / V::COUNT {
-            let at = index * V::COUNT;
-            let (depth, slowness) = (&self.depth[at..], &self.slowness[at..]);
-            let s0 = V::splat(pair.squares[0]).mul_add(V::load(slowness), V::load(depth));
-            let s1 = V::splat(pair.squares[1]).mul_add(V::load(slowness), V::load(depth));
-            let live = s0.mul_add(s0.rsqrt_estimate(), s1.mul(s1.rsqrt_estimate())).below(end);
-            if live != 0 {
-                first = first.min(at + live.trailing_zeros() as usize);
-                last = at + live.ilog2() as usize + 1;
-            }
-        }
-        first.min(last) * STRIP_SAMPLES..(last * STRIP_SAMPLES).min(operator.depth.len())
-    }
 }
 
 /// Adds `traces` to `tile`, which holds whole columns.
@@ -127,13 +87,13 @@ impl Task<'_, '_> {
         let permuter = Permuter::<V>::new();
         for block in self.traces.clone().step_by(BLOCK_TRACES) {
             for trace in block..self.traces.end.min(block + BLOCK_TRACES) {
-                let (station, mut has_bank) = (traces.station(trace, shape), false);
-                if station.is_live == 0 || misses(operator, &station, bounds) {
+                let (geometry, mut has_bank) = (traces.geometry(trace, shape), false);
+                if geometry.is_live == 0 || misses(operator, &geometry, bounds) {
                     continue;
                 }
                 for (index, sums) in self.sums.chunks_exact_mut(length).enumerate() {
-                    let Some(pair) = pair(operator, &station, places[index]) else { continue };
-                    let reached = floors.reached::<V>(operator, &pair);
+                    let Some(pair) = pair(operator, &geometry, places[index]) else { continue };
+                    let reached = floors.reached::<V>(operator, pair.squares, pair.shift);
                     if reached.is_empty() {
                         continue;
                     }
@@ -154,8 +114,14 @@ impl Task<'_, '_> {
                             span,
                             &mut lookups,
                         );
-                        let bank = (&bank[..], shape.stride());
-                        loops::fetch::<V, REPRODUCIBLE>(permuter, bank, &mut lookups, sums);
+                        let stride = shape.stride();
+                        loops::fetch::<V, REPRODUCIBLE>(
+                            permuter,
+                            &bank,
+                            stride,
+                            &mut lookups,
+                            sums,
+                        );
                     }
                 }
             }
@@ -173,10 +139,10 @@ impl Task<'_, '_> {
 
 /// Whether a rectangle lies outside a trace's aperture, by more than `pair` can be off.
 #[inline(always)]
-fn misses(operator: &Operator, station: &Station, [low, high]: [Point; 2]) -> bool {
+fn misses(operator: &Operator, geometry: &TraceGeometry, [low, high]: [Point; 2]) -> bool {
     let [u, v] = [0, 1].map(|axis| {
         let (source, receiver) =
-            (f64::from(station.source[axis]), f64::from(station.receiver[axis]));
+            (f64::from(geometry.source[axis]), f64::from(geometry.receiver[axis]));
         let middle = 0.5 * (source + receiver);
         let gap = (low[axis] - middle).max(middle - high[axis]);
         (gap - 1e-6 * (source - receiver).abs()).max(0.0)
@@ -186,16 +152,16 @@ fn misses(operator: &Operator, station: &Station, [low, high]: [Point; 2]) -> bo
 
 /// `None` outside the aperture. `kernel.c` has the same operations.
 #[inline(always)]
-fn pair(operator: &Operator, station: &Station, [u, v]: [f32; 2]) -> Option<Pair> {
-    let [su, sv] = [u - station.source[0], v - station.source[1]];
-    let [ru, rv] = [u - station.receiver[0], v - station.receiver[1]];
+fn pair(operator: &Operator, geometry: &TraceGeometry, [u, v]: [f32; 2]) -> Option<Pair> {
+    let [su, sv] = [u - geometry.source[0], v - geometry.source[1]];
+    let [ru, rv] = [u - geometry.receiver[0], v - geometry.receiver[1]];
     let [mu, mv] = [0.5 * (su + ru), 0.5 * (sv + rv)];
     let inside = (1.0 - (mu * mu + mv * mv) * operator.aperture_factor) * TAPER_SLOPE;
     let ([du, dv], x) = (operator.sides, inside.min(1.0));
     (inside > 0.0).then_some(Pair {
         squares: [su * su + sv * sv, ru * ru + rv * rv],
         parts: [[su * du, sv * dv], [ru * du, rv * dv]],
-        shift: station.shift,
+        shift: geometry.shift,
         taper: x * x * (3.0 - 2.0 * x),
     })
 }

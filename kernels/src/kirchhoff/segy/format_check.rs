@@ -4,8 +4,9 @@
 //! them apart, and floats of the one kind still look like a seismic trace when read as the other.
 
 use super::fields::Order;
+use super::layout::Layout;
 use super::samples::Format;
-use super::{Layout, Scan};
+use super::scan::Scan;
 
 /// So many traces are looked at, spread over the file, and so many samples in each at most.
 const TRACES: usize = 128;

@@ -1,6 +1,6 @@
 //! SEG-Y, revisions 0 to 2.
 //!
-//! The master walks the headers once with [`scan`]. That gives a small [`Layout`], with which a
+//! The master walks the headers once with [`scan()`]. That gives a small [`Layout`], with which a
 //! worker finds any trace in its own mapping of the file.
 //!
 //! The `giga-segy` crates do not serve: the reader opens the file itself and keeps every header,
@@ -10,7 +10,9 @@
 mod fields;
 mod file_header;
 mod format_check;
+mod layout;
 mod samples;
+mod scan;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -18,11 +20,11 @@ mod trace_codes;
 mod trace_header;
 pub mod write;
 
-use serde::{Deserialize, Serialize};
-
-use self::fields::Order;
 pub use self::file_header::{FILE_HEADER_BYTES, FileHeader, Sorting, Unit, has_sample_format};
+pub use self::layout::Layout;
+use self::layout::Run;
 use self::samples::Format;
+pub use self::scan::Scan;
 pub use self::text::wrap;
 pub use self::trace_header::Header;
 use self::trace_header::{RawHeader, TRACE_HEADER_BYTES};
@@ -45,84 +47,6 @@ pub struct Overrides {
     /// Migrate all traces that are not dead or auxiliary, whatever else bytes 29-30 call them
     #[arg(long)]
     any_trace_code: bool,
-}
-
-/// Where the traces lie, and how to read them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Layout {
-    order: Order,
-    format: Format,
-    runs: Vec<Run>,
-}
-
-/// Consecutive traces of one size. Most files have one run.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Run {
-    first_trace: usize,
-    start: usize,
-    header_bytes: usize,
-    samples: usize,
-}
-
-impl Layout {
-    fn run_of(&self, trace: usize) -> Run {
-        self.runs[self.runs.partition_point(|run| run.first_trace <= trace) - 1]
-    }
-
-    /// The bytes of a trace's headers, and those of its samples.
-    fn parts<'a>(&self, file: &'a [u8], trace: usize) -> (&'a [u8], &'a [u8]) {
-        let run = self.run_of(trace);
-        let length = run.header_bytes + run.samples * self.format.bytes();
-        file[run.start + (trace - run.first_trace) * length..][..length].split_at(run.header_bytes)
-    }
-
-    pub fn header(&self, file: &[u8], trace: usize) -> Header {
-        RawHeader::new(self.parts(file, trace).0, self.order).parse()
-    }
-
-    pub fn sample_count(&self, trace: usize) -> usize {
-        self.run_of(trace).samples
-    }
-
-    /// Replaces `values` with a trace's samples.
-    pub fn samples(&self, file: &[u8], trace: usize, values: &mut Vec<f64>) {
-        self.format.decode(self.order, self.parts(file, trace).1, values);
-    }
-}
-
-/// All that the headers of a file say.
-#[derive(Debug)]
-pub struct Scan {
-    pub file: FileHeader,
-    pub layout: Layout,
-    pub headers: Vec<Header>,
-    pub interval_s: f64,
-    pub warnings: Vec<String>,
-}
-
-impl Scan {
-    /// The traces that hold seismic data, each with its index.
-    pub fn live(&self) -> impl Iterator<Item = (usize, &Header)> + Clone {
-        self.headers.iter().enumerate().filter(|(_, header)| header.is_live)
-    }
-
-    /// The samples in the longest live trace.
-    pub fn samples(&self) -> usize {
-        self.live().map(|(trace, _)| self.layout.sample_count(trace)).max().unwrap_or(0)
-    }
-
-    /// The times of the earliest and the latest sample.
-    pub fn times_s(&self) -> [f64; 2] {
-        self.live().fold([f64::MAX, f64::MIN], |[first, last], (trace, header)| {
-            let length_s = (self.layout.sample_count(trace) - 1) as f64 * self.interval_s;
-            [first.min(header.delay_s), last.max(header.delay_s + length_s)]
-        })
-    }
-
-    pub fn encoding(&self) -> String {
-        let order = if self.layout.order == Order::Big { "big" } else { "little" };
-        format!("{}, {order}-endian", self.layout.format)
-    }
 }
 
 /// Reads every header of `bytes`, and enough of the samples to check their format.

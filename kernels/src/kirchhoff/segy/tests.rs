@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 
+use super::fields::Order;
 use super::write::Writer;
 use super::*;
 

@@ -1,6 +1,6 @@
 //! Refuses traces that are no seismic data in time, going by their identification codes.
 
-use super::Scan;
+use super::scan::Scan;
 
 /// What revision 2 calls a trace that time migration cannot use.
 fn foreign_kind(code: i16) -> Option<&'static str> {

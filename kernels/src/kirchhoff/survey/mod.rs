@@ -15,9 +15,8 @@ use std::collections::HashSet;
 pub use self::numbering::Numbering;
 pub use self::options::GeometryOptions;
 pub use self::placement::{Placement, midpoint};
-use self::plane::{Frame, Hull, Point, dot, extent, length, minus, moved};
+use self::plane::{Frame, Hull, LENGTH_MAX, Point, dot, extent, length, minus, moved};
 use self::spacing::{Spacing, median, within_shots};
-use super::LENGTH_MAX;
 use super::segy::Scan;
 
 #[derive(Debug)]

@@ -1,8 +1,8 @@
 //! The options that settle what a survey's headers leave open.
 
+use super::plane::LENGTH_MAX;
 use super::plane::{Point, length};
 use crate::arguments::number_in;
-use crate::kirchhoff::LENGTH_MAX;
 
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Geometry", about = None, long_about = None)]

@@ -1,5 +1,8 @@
 //! Points on the map, and the axes that suit them.
 
+/// The greatest magnitude of a coordinate or a distance.
+pub const LENGTH_MAX: f64 = 1e9;
+
 pub type Point = [f64; 2];
 
 pub fn minus(a: Point, b: Point) -> Point {

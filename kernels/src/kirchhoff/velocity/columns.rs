@@ -1,8 +1,8 @@
 //! Finds the times and the velocities in a table, and the units that the table states for them.
 
-use super::remarks::{Remarks, brackets};
+use super::comments::{CommentUnits, brackets};
 use super::units::{SpeedUnit, metres_in, per_second, words};
-use crate::table::{self, Table};
+use crate::formats::table::{self, Table};
 
 /// No first pick is this late in ms, and no RMS velocity of rock is slower in m/s.
 const SPEED_LIKE: f64 = 1000.0;
@@ -14,7 +14,7 @@ pub struct Picks {
     pub times_per_s: Option<f64>,
     /// An error if the table states a unit that is not understood.
     pub speed_unit: Result<Option<SpeedUnit>, String>,
-    /// Units that the table's remarks mention, and that may or may not be the velocities'.
+    /// Units that the table's comments mention, and that may or may not be the velocities'.
     pub mentioned: Vec<SpeedUnit>,
 }
 
@@ -57,7 +57,7 @@ impl Label {
     }
 
     fn is_place(&self) -> bool {
-        let words = ["sp", "shot", "shotpoint", "trace", "station", "il", "xl", "x", "y"];
+        let words = ["sp", "shot", "shotpoint", "trace", "geometry", "il", "xl", "x", "y"];
         self.has(&words, &["cdp", "cmp", "inline", "iline", "xline", "crossline"])
     }
 
@@ -78,7 +78,7 @@ impl Label {
         }
     }
 
-    /// What a table's remarks say that it holds, if that is something else and the names of its
+    /// What a table's comments say that it holds, if that is something else and the names of its
     /// columns leave it open.
     fn foreign_title(&self, time: &Self, speed: &Self) -> Option<&'static str> {
         let has_unit = brackets(&self.text).any(|unit| per_second(&unit).is_some());
@@ -211,7 +211,7 @@ impl Picks {
         if let Some((index, Some(what))) = faults.into_iter().find(|(_, what)| what.is_some()) {
             return Err(format!("column {} holds {what}; {convert}", table.sources[index]));
         }
-        let above = table.remarks.join("\n");
+        let above = table.comments.join("\n");
         if !has_chosen {
             check_unchosen(table, &labels, [time, speed])?;
         }
@@ -224,7 +224,8 @@ impl Picks {
                 table.sources[speed].index + 1
             ));
         }
-        let Remarks { times_per_s, speed_unit: speed_above, mentioned } = Remarks::read(&above);
+        let CommentUnits { times_per_s, speed_unit: speed_above, mentioned } =
+            CommentUnits::read(&above);
         // Under a header, a time in brackets may be another column's.
         let time_above = times_per_s.filter(|_| labels[time].words.is_empty());
         let Label { text, words } = &labels[speed];

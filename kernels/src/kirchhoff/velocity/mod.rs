@@ -1,7 +1,7 @@
 //! The RMS velocity as a function of two-way time, in the survey's unit of length.
 
 mod columns;
-mod remarks;
+mod comments;
 mod units;
 
 use std::fmt;
@@ -11,7 +11,8 @@ use self::columns::Picks;
 use self::units::{FOOT_M, SpeedUnit, per_second};
 use super::image::tidy;
 use super::segy::{Scan, Unit};
-use crate::table::{self, Dialect, Selection};
+use crate::formats::read_table;
+use crate::formats::table::{Dialect, Selection};
 
 /// No table in seconds goes on for longer than this.
 const SECONDS_MAX: f64 = 30.0;
@@ -57,7 +58,7 @@ fn is_speed(velocity: f64) -> bool {
 }
 
 impl VelocityOptions {
-    /// The velocity for the traces of `scan`. A table's remarks are added to `notes`.
+    /// The velocity for the traces of `scan`. A table's comments are added to `notes`.
     pub fn read(&self, scan: &Scan, notes: &mut Vec<String>) -> Result<Velocity, String> {
         let name = self.velocity.display();
         let describes_table = self.time_unit.is_some()
@@ -84,7 +85,7 @@ impl VelocityOptions {
             None => {
                 let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
                 let selection = Selection { columns, dialect, ..Selection::default() };
-                let mut table = table::read(&self.velocity, &selection)?;
+                let mut table = read_table(&self.velocity, &selection)?;
                 notes.append(&mut table.notes);
                 Picks::of(&table, columns.is_some())
                     .and_then(|picks| self.convert(picks, scan))

@@ -174,8 +174,8 @@ impl Tally<'_, '_> {
             Step::Seed(seeding) => {
                 let distance = distance(centred, state.centre(label));
                 add_inertia(&mut self.totals, &sums, distance * inertia_factor);
-                if seeding.lottery.is_drawn(item, distance) {
-                    seeding.lottery.enter(item, &sums, &mut self.totals[sums.outputs()..]);
+                if seeding.sampler.is_drawn(item, distance) {
+                    seeding.sampler.enter(item, &sums, &mut self.totals[sums.outputs()..]);
                 }
             }
         }

@@ -1,0 +1,114 @@
+//! The types of an array's values, and their conversion to f64.
+
+use half::f16;
+use npyz::TypeChar::{
+    self, Bool, ByteStr, Complex, DateTime, Float, Int, TimeDelta, Uint, UnicodeStr,
+};
+use npyz::{Endianness, TypeStr};
+
+use crate::formats::table::Obstacle;
+
+/// One value's type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dtype {
+    kind: TypeChar,
+    pub bytes: usize,
+    is_big_endian: bool,
+}
+
+impl Dtype {
+    pub fn new(descr: &TypeStr) -> Result<Self, String> {
+        Ok(Self {
+            kind: descr.type_char(),
+            bytes: descr
+                .num_bytes()
+                .ok_or("it holds Python objects; save it with .astype(float)")?,
+            is_big_endian: descr.endianness() == Endianness::Big,
+        })
+    }
+
+    /// What the values are, if they cannot be read as real numbers.
+    pub fn obstacle(self) -> Option<Obstacle> {
+        Some(match (self.kind, self.bytes) {
+            (Float, ..=8) | (Int | Uint | Bool, _) => return None,
+            (Float, _) => Obstacle::Doubtful("long doubles".into()),
+            (Complex, _) => Obstacle::Doubtful("complex numbers".into()),
+            (TimeDelta, _) => Obstacle::Doubtful("durations".into()),
+            (UnicodeStr | ByteStr, _) => Obstacle::Labels("text"),
+            (DateTime, _) => Obstacle::Labels("dates or times"),
+            _ => Obstacle::Labels("raw bytes"),
+        })
+    }
+
+    /// Whether f32 holds every value exactly.
+    pub fn fits_f32(self) -> bool {
+        self.bytes <= if self.kind == Float { 4 } else { 2 }
+    }
+
+    /// Whether these are integers that f64, or f32 if `is_f32`, cannot all hold.
+    pub fn may_be_rounded(self, is_f32: bool) -> bool {
+        matches!(self.kind, Int | Uint) && self.bytes >= if is_f32 { 4 } else { 8 }
+    }
+
+    /// Whether this is the machine's own `f32` or `f64`, whichever has so many `bytes`.
+    pub fn is_native_float(self, bytes: usize) -> bool {
+        self == Self { kind: Float, bytes, is_big_endian: cfg!(target_endian = "big") }
+    }
+
+    /// The integer that `data` starts with, for a type that [`Self::may_be_rounded`].
+    #[inline]
+    pub fn integer(self, data: &[u8]) -> i128 {
+        match (self.kind, self.bytes) {
+            (Int, 4) => i32::from_le_bytes(self.little_endian(data)).into(),
+            (Uint, 4) => u32::from_le_bytes(self.little_endian(data)).into(),
+            (Int, _) => i64::from_le_bytes(self.little_endian(data)).into(),
+            _ => u64::from_le_bytes(self.little_endian(data)).into(),
+        }
+    }
+
+    #[inline]
+    fn little_endian<const N: usize>(self, data: &[u8]) -> [u8; N] {
+        let mut bytes = [0; N];
+        bytes.copy_from_slice(&data[..N]);
+        if self.is_big_endian {
+            bytes.reverse();
+        }
+        bytes
+    }
+
+    /// Fills `values` from `data`, which has one value every `stride` bytes.
+    pub fn convert<'a>(
+        self,
+        data: &[u8],
+        stride: usize,
+        values: impl Iterator<Item = &'a mut f64>,
+    ) {
+        macro_rules! convert {
+            ($type:ty, $widen:expr) => {
+                for (index, value) in values.enumerate() {
+                    let mut bytes = [0; size_of::<$type>()];
+                    bytes.copy_from_slice(&data[index * stride..][..size_of::<$type>()]);
+                    *value = $widen(match self.is_big_endian {
+                        true => <$type>::from_be_bytes(bytes),
+                        false => <$type>::from_le_bytes(bytes),
+                    });
+                }
+            };
+        }
+        match (self.kind, self.bytes) {
+            (Float, 2) => convert!(f16, f64::from),
+            (Float, 4) => convert!(f32, f64::from),
+            (Float, 8) => convert!(f64, f64::from),
+            (Int, 1) => convert!(i8, f64::from),
+            (Int, 2) => convert!(i16, f64::from),
+            (Int, 4) => convert!(i32, f64::from),
+            (Int, 8) => convert!(i64, |value| value as f64),
+            (Uint, 1) => convert!(u8, f64::from),
+            (Uint, 2) => convert!(u16, f64::from),
+            (Uint, 4) => convert!(u32, f64::from),
+            (Uint, 8) => convert!(u64, |value| value as f64),
+            (Bool, 1) => convert!(u8, |value| f64::from(value != 0)),
+            _ => unreachable!("columns that hold no numbers are never selected"),
+        }
+    }
+}
