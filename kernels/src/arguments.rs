@@ -1,6 +1,7 @@
 //! Checks of the command line that several apps share.
 
 use std::fmt::Display;
+use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -23,6 +24,10 @@ pub fn number_in(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> 
 /// Turns the cause of a refusal into bad input that names the user's file.
 pub fn in_file<C: Display>(path: &Path) -> impl Fn(C) -> Error {
     move |cause| Error::input(format!("{}: {cause}", path.display()))
+}
+
+pub fn cannot_read(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::input(format!("cannot read {}: {cause}", path.display()))
 }
 
 pub fn cannot_write(path: &Path, cause: impl Display) -> Error {

@@ -5,6 +5,8 @@
 //! A vector type is private to this module and reaches a kernel only through [`Isa::run`], which
 //! has checked that the CPU has its instructions. That is why its methods are safe.
 
+use hetrun::Error;
+
 /// Names an instruction set to use in place of the best one.
 const VARIABLE: &str = "HETRUN_SIMD";
 
@@ -81,11 +83,14 @@ impl Isa {
     }
 
     /// The best one, or the one that `HETRUN_SIMD` names.
-    pub fn choose() -> Result<Self, String> {
+    pub fn choose() -> Result<Self, Error> {
         let (all, wanted) = (Self::available(), std::env::var(VARIABLE).unwrap_or_default());
         all.iter().copied().find(|isa| wanted.is_empty() || isa.0 == wanted).ok_or_else(|| {
             let names: Vec<&str> = all.iter().map(|isa| isa.0).collect();
-            format!("{VARIABLE} is '{wanted}', but this CPU has only {}", names.join(", "))
+            Error::input(format!(
+                "{VARIABLE} is '{wanted}', but this CPU has only {}",
+                names.join(", ")
+            ))
         })
     }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use hetrun::Error;
+
 use super::number_in;
 use super::pqr::{Atom, COORDINATE_MAX};
 use crate::arguments::{AXIS_POINTS_MAX, axis_points};
@@ -65,7 +67,7 @@ pub struct Grid {
 
 impl GridOptions {
     /// The grid that the user named, or else the smallest that covers `atoms` and the padding.
-    pub fn around(&self, atoms: &[Atom]) -> Result<Grid, String> {
+    pub fn around(&self, atoms: &[Atom]) -> Result<Grid, Error> {
         let spacing = self.spacing;
         let (origin, counts) = self.origin.zip(self.counts).unwrap_or_else(|| {
             let along = |axis: usize| atoms.iter().map(move |atom| atom.position[axis]);
@@ -81,14 +83,17 @@ impl GridOptions {
         let [nx, ny, nz] = counts;
         let points = counts.iter().fold(1_usize, |product, count| product.saturating_mul(*count));
         if points > POINTS_MAX || counts.iter().any(|count| *count > AXIS_POINTS_MAX) {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "a grid of {nx} x {ny} x {nz} points is too large for any memory; use a larger \
                  --spacing or fewer points"
-            ));
+            )));
         }
         let end = |axis: usize| origin[axis] + (counts[axis] - 1) as f64 * spacing[axis];
         if (0..3).any(|axis| end(axis) > 3.0 * COORDINATE_MAX) {
-            return Err(format!("the grid reaches beyond {} Å", 3.0 * COORDINATE_MAX));
+            return Err(Error::input(format!(
+                "the grid reaches beyond {} Å",
+                3.0 * COORDINATE_MAX
+            )));
         }
         Ok(Grid { origin, spacing, counts })
     }

@@ -102,7 +102,7 @@ impl App for Coulomb {
     type Context = Map;
 
     fn prepare(&self, options: &RunOptions) -> Result<(Job, Map), Error> {
-        Isa::choose().map_err(Error::input)?;
+        Isa::choose()?;
         if self.input.is_dir() {
             return Err(Error::input(format!(
                 "{} is a folder, not a PQR file",
@@ -111,7 +111,7 @@ impl App for Coulomb {
         }
         let (file, format) = self.open_output(options)?;
         let atoms = &pqr::read(&self.input, &self.choice)?;
-        let grid = self.grid.around(atoms).map_err(Error::input)?;
+        let grid = self.grid.around(atoms)?;
         let packed = system::pack(atoms, &grid, options.is_reproducible());
         // The rounding drops the sum's own error, and adding zero turns -0 into 0.
         let net_charge = (atoms.iter().map(|a| a.charge).sum::<f64>() * 1e6).round() / 1e6 + 0.0;
@@ -139,7 +139,7 @@ impl App for Coulomb {
     }
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        Ok(Potential { system: System::unpack(input), isa: Isa::choose().map_err(Error::input)? })
+        Ok(Potential { system: System::unpack(input), isa: Isa::choose()? })
     }
 
     fn finish(&self, map: Map, sum: &[f64]) -> Result<Value, Error> {

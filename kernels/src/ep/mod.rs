@@ -57,7 +57,7 @@ impl App for Ep {
     type Context = ();
 
     fn prepare(&self, _: &RunOptions) -> Result<(Job, ()), Error> {
-        Isa::choose().map_err(Error::input)?;
+        Isa::choose()?;
         let (class, (pairs, _)) = (format!("{:?}", self.class), self.class.published());
         let job = Job::new(pairs / cpu::ITEM_PAIRS, tally::OUTPUTS, Vec::new())
             .whole_output()
@@ -68,7 +68,7 @@ impl App for Ep {
     }
 
     fn kernel<'a>(&'a self, _: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        Ok(Pairs { isa: Isa::choose().map_err(Error::input)? })
+        Ok(Pairs { isa: Isa::choose()? })
     }
 
     fn finish(&self, (): (), sum: &[f64]) -> Result<Value, Error> {

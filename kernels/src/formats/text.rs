@@ -7,6 +7,7 @@ use std::path::Path;
 use encoding_rs::UTF_8;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
+use hetrun::Error;
 
 /// No record of a format with fixed fields comes near this.
 const LINE_BYTES_MAX: usize = 1 << 16;
@@ -24,10 +25,10 @@ pub fn decompressed<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>
 }
 
 /// Why reading failed, in a user's words.
-pub fn describe(error: io::Error) -> String {
+pub fn describe(error: io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::UnexpectedEof => "the compressed data are cut off".into(),
-        _ => error.to_string(),
+        io::ErrorKind::UnexpectedEof => Error::input("the compressed data are cut off"),
+        _ => Error::input(error.to_string()),
     }
 }
 
@@ -72,14 +73,16 @@ impl<'a> Lines<'a> {
     }
 
     /// The next line. Bytes that are not UTF-8, as in an old file's remarks, are replaced.
-    pub fn next_line(&mut self) -> Result<Option<Line<'_>>, String> {
+    pub fn next_line(&mut self) -> Result<Option<Line<'_>>, Error> {
         self.number += 1;
         let is_terminated = self.read_line().map_err(describe)?;
         if memchr::memchr(0, &self.bytes).is_some() {
-            return Err("it holds NUL bytes, so this is not a text file, or it is damaged".into());
+            return Err(Error::input(
+                "it holds NUL bytes, so this is not a text file, or it is damaged",
+            ));
         }
         // Files that were joined end to end have a byte-order mark at each seam.
-        let text = str::from_utf8(&self.bytes).map_err(|error| error.to_string())?;
+        let text = str::from_utf8(&self.bytes).map_err(|error| Error::input(error.to_string()))?;
         let text = text.trim_start_matches('\u{feff}');
         Ok((is_terminated || !text.is_empty()).then_some(Line { text, is_terminated }))
     }

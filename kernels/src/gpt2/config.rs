@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use hetrun::Error;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -44,7 +45,7 @@ pub struct Sizes {
 
 impl Sizes {
     /// What is left out has the value that `transformers` gives it.
-    pub fn of(config: &Map<String, Value>) -> Result<Self, String> {
+    pub fn of(config: &Map<String, Value>) -> Result<Self, Error> {
         let given = |name: &str| config.get(name).filter(|value| !value.is_null());
         let key = |name: &'static str| {
             let alias = ALIASES.iter().find(|(own, alias)| *own == name && given(alias).is_some());
@@ -52,11 +53,13 @@ impl Sizes {
         };
         match given("model_type") {
             Some(kind) if kind != "gpt2" => {
-                return Err(format!(
+                return Err(Error::input(format!(
                     "the architecture is {kind}, and hetrun gpt2 runs only \"gpt2\""
-                ));
+                )));
             }
-            None if given(key("n_embd")).is_none() => return Err("it names no model_type".into()),
+            None if given(key("n_embd")).is_none() => {
+                return Err(Error::input("it names no model_type"));
+            }
             _ => {}
         }
         let fixed = [
@@ -74,24 +77,24 @@ impl Sizes {
         let activation =
             given("activation_function").filter(|it| !ACTIVATIONS.iter().any(|name| *it == name));
         if let Some((name, value)) = unusual.or(activation.map(|it| ("activation_function", it))) {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "{name} is {value}, which is another architecture than GPT-2's own"
-            ));
+            )));
         }
         if let Some(class) = given("auto_map").and_then(|map| map.get("AutoModelForCausalLM")) {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "auto_map names {class}, code of the model's own that hetrun cannot run"
-            ));
+            )));
         }
         let is_tied = given(TIED_KEY).map_or(Some(true), Value::as_bool);
         let size = |name: &'static str, usual: usize| match given(key(name)) {
             None => Ok(usual),
             Some(value) => match value.as_u64() {
                 Some(size @ 1..=SIZE_MAX) => Ok(size as usize),
-                _ => Err(format!(
+                _ => Err(Error::input(format!(
                     "{} is {value}, not a whole number from 1 to {SIZE_MAX}",
                     key(name)
-                )),
+                ))),
             },
         };
         let epsilon = given("layer_norm_epsilon").map_or(Some(1e-5), Value::as_f64);
@@ -104,21 +107,24 @@ impl Sizes {
             hidden: size("n_inner", 4 * width)?,
             heads: size("n_head", 12)?,
             blocks: size("n_layer", 12)?,
-            epsilon: epsilon.ok_or("layer_norm_epsilon is not a number from 0 to 1")? as f32,
-            has_own_head: !is_tied.ok_or(format!("{TIED_KEY} is not true or false"))?,
+            epsilon: epsilon
+                .ok_or_else(|| Error::input("layer_norm_epsilon is not a number from 0 to 1"))?
+                as f32,
+            has_own_head: !is_tied
+                .ok_or_else(|| Error::input(format!("{TIED_KEY} is not true or false")))?,
         };
         if !width.is_multiple_of(sizes.heads) {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "{} is {width}, which {} heads cannot share",
                 key("n_embd"),
                 sizes.heads
-            ));
+            )));
         } else if sizes.blocks > BLOCKS_MAX {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "{} is {}, and the most is {BLOCKS_MAX}",
                 key("n_layer"),
                 sizes.blocks
-            ));
+            )));
         }
         Ok(sizes)
     }

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 
 use super::config::Sizes;
 use super::weights::Catalogue;
-use crate::arguments::in_file;
+use crate::arguments::{cannot_read, in_file};
 
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
@@ -62,7 +62,7 @@ pub fn open_regular(path: &Path) -> Result<File, Error> {
         true => File::open(path),
         false => Err(io::Error::other("it is not a regular file")),
     };
-    open().map_err(|cause| Error::input(format!("cannot read {}: {cause}", path.display())))
+    open().map_err(cannot_read(path))
 }
 
 /// The files that have been opened, each with its metadata at that time.

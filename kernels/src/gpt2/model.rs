@@ -47,10 +47,10 @@ impl Batch {
             .expect("bincode has these types")
     }
 
-    pub fn decode(state: &[u8]) -> Result<Self, String> {
+    pub fn decode(state: &[u8]) -> Result<Self, Error> {
         let decoded = bincode::serde::decode_from_slice(state, bincode::config::standard());
-        let (mut batch, _): (Self, _) =
-            decoded.map_err(|cause| format!("the round's state is damaged: {cause}"))?;
+        let (mut batch, _): (Self, _) = decoded
+            .map_err(|cause| Error::failure(format!("the round's state is damaged: {cause}")))?;
         batch.sizes.has_own_head = batch.tensors.len() > batch.sizes.tensors_before_head();
         Ok(batch)
     }
@@ -66,14 +66,14 @@ pub struct Transformer<'a> {
 
 impl<'a> Transformer<'a> {
     pub(super) fn new(common: &'a Common, shards: Option<SlowTier>) -> Result<Self, Error> {
-        Isa::choose().map_err(Error::input)?;
+        Isa::choose()?;
         Ok(Self { common, shards, blueprint: Blueprint::new(1), round: None })
     }
 }
 
 impl Model for Transformer<'_> {
     fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
-        let batch = Batch::decode(state)?;
+        let batch = Batch::decode(state).map_err(|error| error.to_string())?;
         let windows = batch.tokens.len().div_ceil(batch.context);
         let (micro_batch, pass) = (self.common.micro_batch(windows), self.common.pass(windows));
         self.blueprint = Blueprint::new(pass);
@@ -269,7 +269,7 @@ impl Network {
     }
 
     /// The logits of the tokens whose rows of the head are in `table`.
-    fn logits(&self, pass: &mut Pass<'_>, rows: Rows, table: Tensor) -> Result<Tensor, String> {
+    fn logits(&self, pass: &mut Pass<'_>, rows: Rows, table: Tensor) -> Outcome<Tensor> {
         let width = self.batch.sizes.width;
         let logits = self.scratch.hidden.part(0, rows.count * (table.values() / width));
         let (stream, table) = (rows.of(self.stream, width).matrix(width), table.matrix(width));

@@ -12,7 +12,7 @@ const GROUP_THREADS: usize = 128;
 const GROUP_COLUMNS: usize = 32;
 
 /// What the methods of [`Pass`] return, and `Model::pass` too.
-pub type Outcome = Result<(), String>;
+pub type Outcome<T = ()> = Result<T, String>;
 
 pub struct Ops {
     pub sizes: Sizes,

@@ -39,15 +39,16 @@ pub fn tokenise(
     Ok(tokens)
 }
 
-fn read(path: &Path) -> Result<String, String> {
+fn read(path: &Path) -> Result<String, Error> {
     let bytes = File::open(path).and_then(|file| read_text(file, TEXT_BYTES_MAX));
-    let mut text = String::from_utf8(bytes.map_err(|it| it.to_string())?).map_err(|error| {
+    let bytes = bytes.map_err(|cause| Error::input(cause.to_string()))?;
+    let mut text = String::from_utf8(bytes).map_err(|error| {
         let (bytes, at) = (error.as_bytes(), error.utf8_error().valid_up_to());
         let line = 1 + memchr::memchr_iter(b'\n', &bytes[..at]).count();
-        format!(
+        Error::input(format!(
             "line {line}: the text is not UTF-8 (byte {:#04x}); convert it with iconv -t UTF-8",
             bytes[at]
-        )
+        ))
     })?;
     // As Python reads a text file, so that the same text scores the same from any editor.
     if text.contains('\r') {
@@ -55,11 +56,11 @@ fn read(path: &Path) -> Result<String, String> {
     }
     if let Some(at) = text.find('\0') {
         let line = 1 + text[..at].matches('\n').count();
-        return Err(format!(
+        return Err(Error::input(format!(
             "line {line}: a NUL byte, so this is not UTF-8 text; it may be UTF-16"
-        ));
+        )));
     }
-    if text.is_empty() { Err("the text is empty".into()) } else { Ok(text) }
+    if text.is_empty() { Err(Error::input("the text is empty")) } else { Ok(text) }
 }
 
 /// The tokens of each piece of `text`. Together they are those that the whole text would give.

@@ -146,10 +146,10 @@ fn from_vocabulary(folder: &Folder) -> Result<Value, Error> {
 fn keep_to_gpt2(
     description: &mut Value,
     add_prefix_space: bool,
-) -> Result<Option<&'static str>, String> {
+) -> Result<Option<&'static str>, Error> {
     let (model, splitter) = (&description["model"], &description["pre_tokenizer"]);
     if !model["merges"].is_array() {
-        return Err(format!("it is not GPT-2's byte-level BPE; {}", plain_advice()));
+        return Err(Error::input(format!("it is not GPT-2's byte-level BPE; {}", plain_advice())));
     }
     let is_usual = splitter["type"] == "ByteLevel" && splitter["use_regex"] != false;
     let differences = [
@@ -168,7 +168,7 @@ fn keep_to_gpt2(
 }
 
 /// The `tokenizers` crate panics on a merge that is longer than any token of the vocabulary.
-fn check_merges(model: &Value) -> Result<(), String> {
+fn check_merges(model: &Value) -> Result<(), Error> {
     let prefix = model["continuing_subword_prefix"].as_str().unwrap_or_default();
     model["merges"].as_array().into_iter().flatten().try_for_each(|merge| {
         let in_list = || merge[0].as_str().zip(merge[1].as_str());
@@ -177,7 +177,9 @@ fn check_merges(model: &Value) -> Result<(), String> {
             pair.and_then(|(left, right)| Some([left, right.strip_prefix(prefix)?].concat()));
         match merged.is_some_and(|token| !model["vocab"][token].is_null()) {
             true => Ok(()),
-            false => Err(format!("the merge {merge} gives no token of the vocabulary")),
+            false => {
+                Err(Error::input(format!("the merge {merge} gives no token of the vocabulary")))
+            }
         }
     })
 }

@@ -6,8 +6,8 @@ use std::f64::consts::PI;
 use std::path::PathBuf;
 
 use hetrun::{
-    App, Error, Format, Job, Kernel, Round, RoundResult, RunOptions, SavedRound, Store, Weights,
-    layered,
+    App, Error, ErrorKind, Format, Job, Kernel, Round, RoundResult, RunOptions, SavedRound, Store,
+    Weights, layered,
 };
 use serde_json::{Value, json};
 
@@ -189,7 +189,8 @@ impl App for Train {
     }
 
     fn check_saved_round(&self, saved: &SavedRound) -> Result<(), Error> {
-        let history = Batch::decode(&saved.state).map_err(Error::input)?.history;
+        let history =
+            Batch::decode(&saved.state).map_err(|error| error.with_kind(ErrorKind::Input))?.history;
         let is_free = self.change_optimiser || saved.has_diverged;
         match history.and_then(|it| it.settings).filter(|it| *it != self.settings() && !is_free) {
             None => Ok(()),
@@ -231,8 +232,7 @@ impl App for Train {
                 "the {what} is NaN or infinite in step {number}; {advice}"
             )));
         }
-        context.history =
-            Batch::decode(result.state).map_err(Error::failure)?.history.unwrap_or_default();
+        context.history = Batch::decode(result.state)?.history.unwrap_or_default();
         let settings = self.settings();
         if let Some([lr, clip]) =
             context.history.settings.replace(settings).filter(|it| *it != settings)

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 
-use hetrun::{Format, SlowTier, Weights};
+use hetrun::{Error, Format, SlowTier, Weights};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde_json::json;
@@ -23,12 +23,13 @@ const JOB_NOTE: &str = "hetrun_job";
 const COMPARED_VALUES: usize = 1 << 16;
 
 /// The header of `file`, the bytes before its tensors, and all its bytes.
-fn read_header(file: &File) -> Result<(Metadata, usize, usize), String> {
+fn read_header(file: &File) -> Result<(Metadata, usize, usize), Error> {
     // SAFETY: only the header is touched, within this call. If the file is written to meanwhile, the
     // job fails before it uses what was read.
-    let bytes = unsafe { memmap2::Mmap::map(file) }.map_err(|cause| cause.to_string())?;
-    let (header_bytes, header) =
-        SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
+    let bytes =
+        unsafe { memmap2::Mmap::map(file) }.map_err(|cause| Error::input(cause.to_string()))?;
+    let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| {
+        Error::input(match cause {
             _ if bytes.starts_with(b"version https://git-lfs") => {
                 "it is a Git LFS pointer, and not the weights; run git lfs pull".into()
             }
@@ -41,7 +42,8 @@ fn read_header(file: &File) -> Result<(Metadata, usize, usize), String> {
                 )
             }
             cause => format!("it is not a safetensors file: {cause}"),
-        })?;
+        })
+    })?;
     Ok((header, LENGTH_BYTES + header_bytes, bytes.len()))
 }
 
@@ -55,34 +57,38 @@ pub struct Catalogue {
 
 impl Catalogue {
     /// Takes in the next file.
-    pub fn add(&mut self, file: &File) -> Result<(), String> {
+    pub fn add(&mut self, file: &File) -> Result<(), Error> {
         let (header, data_start, bytes) = read_header(file)?;
         for (name, info) in header.tensors() {
             let name = name.strip_prefix(PREFIX).unwrap_or(&name);
             let start = self.bytes + data_start + info.data_offsets.0;
             if self.tensors.insert(name.into(), (info.clone(), start)).is_some() {
-                return Err(format!("the model has the tensor {name} twice"));
+                return Err(Error::input(format!("the model has the tensor {name} twice")));
             }
         }
         self.bytes += bytes;
         Ok(())
     }
 
-    fn find(&self, name: &str, shape: &[usize]) -> Result<Weights, String> {
-        let (info, start) =
-            self.tensors.get(name).ok_or(format!("it has no tensor {name}, which GPT-2 needs"))?;
+    fn find(&self, name: &str, shape: &[usize]) -> Result<Weights, Error> {
+        let (info, start) = self
+            .tensors
+            .get(name)
+            .ok_or_else(|| Error::input(format!("it has no tensor {name}, which GPT-2 needs")))?;
         if info.shape != shape {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "{name} has the shape {:?}, but config.json says {shape:?}",
                 info.shape
-            ));
+            )));
         }
         let format = match info.dtype {
             Dtype::F32 => Format::F32,
             Dtype::F16 => Format::F16,
             Dtype::BF16 => Format::Bf16,
             other => {
-                return Err(format!("{name} is {other}, and only F32, F16 and BF16 can be read"));
+                return Err(Error::input(format!(
+                    "{name} is {other}, and only F32, F16 and BF16 can be read"
+                )));
             }
         };
         Ok(Weights::new(*start as u64, shape.iter().product(), format))
@@ -94,14 +100,17 @@ impl Catalogue {
         &self,
         mut sizes: Sizes,
         files: &SlowTier,
-    ) -> Result<(Sizes, Vec<Weights>), String> {
+    ) -> Result<(Sizes, Vec<Weights>), Error> {
         let has = |name: &str| self.tensors.contains_key(name);
         if has(&format!("h.{}.ln_1.weight", sizes.blocks)) {
-            return Err(format!("it has more layers than the {} of config.json", sizes.blocks));
+            return Err(Error::input(format!(
+                "it has more layers than the {} of config.json",
+                sizes.blocks
+            )));
         } else if sizes.has_own_head && !has(HEAD) {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "it has no {HEAD}, though config.json turns tie_word_embeddings off"
-            ));
+            )));
         } else if !sizes.has_own_head && has(HEAD) && has(EMBEDDING) {
             let table = |name| self.find(name, &[sizes.vocabulary, sizes.width]);
             sizes.has_own_head = differ([table(EMBEDDING)?, table(HEAD)?], files)?;
@@ -116,10 +125,12 @@ impl Catalogue {
 }
 
 /// Whether two tensors of one size differ in any value.
-fn differ(tensors: [Weights; 2], files: &SlowTier) -> Result<bool, String> {
+fn differ(tensors: [Weights; 2], files: &SlowTier) -> Result<bool, Error> {
     for part in cut(0..tensors[0].values(), COMPARED_VALUES) {
         let mut values = vec![0.0; 2 * part.len()];
-        files.read(&tensors.map(|tensor| tensor.part(part.start, part.len())), &mut values)?;
+        files
+            .read(&tensors.map(|tensor| tensor.part(part.start, part.len())), &mut values)
+            .map_err(Error::input)?;
         if values[..part.len()] != values[part.len()..] {
             return Ok(true);
         }

@@ -14,6 +14,7 @@ use hetrun_compiler::{
 use serde_json::{Value, json};
 
 use self::input::Input;
+use crate::arguments::cannot_read;
 use crate::formats::table::{Access, Dialect, Selection, Table, TargetDialect, count};
 use crate::formats::text::Lines;
 use crate::formats::{Number, Output, read_table};
@@ -99,14 +100,13 @@ pub struct KernelContext {
 /// The file's text, or enough of a longer file for the compiler to refuse it.
 fn read_source(path: &Path) -> Result<String, Error> {
     let (name, mut text) = (path.display(), String::new());
-    let mut lines =
-        Lines::open(path).map_err(|cause| Error::input(format!("cannot read {name}: {cause}")))?;
+    let mut lines = Lines::open(path).map_err(cannot_read(path))?;
     // The compiler counts a no-break space, which has two bytes, as one.
     while text.len() <= 3 * SOURCE_BYTES_MAX {
         match lines.next_line() {
             Ok(Some(line)) => text.extend([line.text, "\n"]),
             Ok(None) => break,
-            Err(cause) => return Err(Error::input(format!("{name}:{}: {cause}", lines.number()))),
+            Err(error) => return Err(error.at(format_args!("{name}:{}", lines.number()))),
         }
     }
     Ok(text)
@@ -135,7 +135,7 @@ impl UserKernel {
     fn read_rows(&self, path: &Path, selection: Selection<'_>) -> Result<Table, Error> {
         let is_f32 = self.precision == Precision::F32;
         let selection = Selection { access: Access::ByPlace, is_f32, ..selection };
-        let table = read_table(path, &selection).map_err(Error::input)?;
+        let table = read_table(path, &selection)?;
         if is_f32 {
             precision::check_range(&table, path)?;
         }

@@ -48,7 +48,7 @@ fn file(midpoints: &[[i32; 2]], offset: i32, is_extended: bool) -> Vec<u8> {
 }
 
 /// The steps of [`Kirchhoff::prepare`], and a worker's for the first columns.
-fn migrate(rest: &[u8], command: &Command, trace_spacing: Option<f64>) -> Result<(), String> {
+fn migrate(rest: &[u8], command: &Command, trace_spacing: Option<f64>) -> Result<(), Error> {
     let file = [&[b' '; TEXT_BYTES], rest].concat();
     let scan = segy::scan(&file, &Overrides::default())?;
     let trace_spacing = trace_spacing.map(|spacing| [spacing; 2]);
@@ -78,7 +78,7 @@ fn migrate(rest: &[u8], command: &Command, trace_spacing: Option<f64>) -> Result
     let plan = Plan { reader, operator }.encode();
     if xxhash_rust::xxh3::xxh3_64(&plan).is_multiple_of(8) {
         let mut worker = Worker::new(Isa::choose()?, &file);
-        worker.start_round(&plan)?;
+        worker.start_round(&plan).map_err(Error::failure)?;
         worker.add(0..scan.headers.len(), &mut Tile::new(0, &mut sums));
     }
     assert!(sums.iter().all(|sum| sum.is_finite()));

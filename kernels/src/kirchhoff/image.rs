@@ -1,5 +1,7 @@
 //! The places and times at which the image is wanted.
 
+use hetrun::Error;
+
 use super::segy::{SAMPLES_MAX, Scan};
 use super::survey::plane::{Frame, LENGTH_MAX, Point};
 use super::survey::{Bins, Cover, Numbering};
@@ -75,7 +77,7 @@ impl ImageOptions {
     }
 
     /// The image that the user named. What they left out is chosen to cover the input.
-    pub fn cover(&self, scan: &Scan, bins: &Bins) -> Result<Image, String> {
+    pub fn cover(&self, scan: &Scan, bins: &Bins) -> Result<Image, Error> {
         self.check_axes(bins)?;
         let ([x, y, start_s], [dx, dy, dt], [nx, ny, nt]) =
             (given(self.origin), given(self.spacing), given(self.counts));
@@ -105,16 +107,16 @@ impl ImageOptions {
         let start_s = start_s.unwrap_or(if first_s > last_s - first_s { first_s } else { 0.0 });
         let dt = dt.unwrap_or(scan.interval_s);
         if dt >= 100.0 * scan.interval_s && nt.is_none_or(|nt| (nt - 1) as f64 * dt > last_s) {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "--spacing gives a time step of {dt} s, and the input has {} s; give the step in s \
                  and not in ms, or give --counts NX,NY,NT with times that lie within the record",
                 tidy(scan.interval_s)
-            ));
+            )));
         }
         let nt = nt.unwrap_or_else(|| count_over((last_s - start_s).max(0.0), dt));
         check_size([nx, ny, nt])?;
         if start_s < 0.0 {
-            return Err("the image cannot start before time 0".into());
+            return Err(Error::input("the image cannot start before time 0"));
         }
 
         let sideways = |i: usize| match &bins.cover {
@@ -131,7 +133,7 @@ impl ImageOptions {
             numbering: None,
         };
         if image.reach() > 3.0 * LENGTH_MAX {
-            return Err(format!("the image reaches beyond {:e}", 3.0 * LENGTH_MAX));
+            return Err(Error::input(format!("the image reaches beyond {:e}", 3.0 * LENGTH_MAX)));
         }
         if let Cover::Area(Some(numbering)) = bins.cover {
             image.numbering = Some(numbering).filter(|numbering| image.stands_on(numbering));
@@ -140,7 +142,7 @@ impl ImageOptions {
     }
 
     /// Refuses values that would mean something else than the user is likely to think.
-    fn check_axes(&self, bins: &Bins) -> Result<(), String> {
+    fn check_axes(&self, bins: &Bins) -> Result<(), Error> {
         let ([x, y, _], [_, dy, dt], [nx, ny, nt]) =
             (given(self.origin), given(self.spacing), given(self.counts));
         let is_wide = ny.is_some_and(|ny| ny > 1);
@@ -158,7 +160,7 @@ impl ImageOptions {
             }
             _ => return Ok(()),
         };
-        Err(cause.into())
+        Err(Error::input(cause))
     }
 }
 
@@ -172,15 +174,17 @@ pub fn tidy(value: f64) -> f64 {
     format!("{value:.8e}").parse().unwrap_or(value)
 }
 
-fn check_size(counts @ [nx, ny, nt]: [usize; 3]) -> Result<(), String> {
+fn check_size(counts @ [nx, ny, nt]: [usize; 3]) -> Result<(), Error> {
     let points = counts.iter().fold(1_usize, |product, count| product.saturating_mul(*count));
     if nt > SAMPLES_MAX {
-        Err(format!("the image would have {nt} samples a trace, and the limit is {SAMPLES_MAX}"))
+        Err(Error::input(format!(
+            "the image would have {nt} samples a trace, and the limit is {SAMPLES_MAX}"
+        )))
     } else if points > POINTS_MAX || nx.max(ny) > AXIS_POINTS_MAX {
-        Err(format!(
+        Err(Error::input(format!(
             "an image of {nx} x {ny} x {nt} points is too large for any memory; use a larger \
              --spacing or fewer points"
-        ))
+        )))
     } else {
         Ok(())
     }

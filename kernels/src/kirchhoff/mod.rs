@@ -22,7 +22,6 @@ mod traces;
 mod velocity;
 mod worker;
 
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use hetrun::{App, Error, Job, Kernel, OutputFile, Round, RunOptions};
@@ -40,7 +39,7 @@ use self::survey::{GeometryOptions, Survey};
 use self::traces::{Reader, check_samples};
 use self::velocity::VelocityOptions;
 use self::worker::{Plan, Worker};
-use crate::arguments::number_in;
+use crate::arguments::{cannot_read, in_file, number_in};
 use crate::simd::Isa;
 
 /// A tile has a multiple of this many columns, among which the work of making a bank is shared.
@@ -108,17 +107,12 @@ impl Kirchhoff {
         })
     }
 
-    fn refusal(&self, cause: impl Display) -> Error {
-        Error::input(format!("{}: {cause}", self.input.display()))
-    }
-
     fn open_input(&self) -> Result<Input, Error> {
         let name = self.input.display();
         if self.input.is_dir() {
             return Err(Error::input(format!("{name} is a folder, not a SEG-Y file")));
         }
-        Input::open(&self.input)
-            .map_err(|cause| Error::input(format!("cannot read {name}: {cause}")))
+        Input::open(&self.input).map_err(cannot_read(&self.input))
     }
 
     /// The cards of the output's text header. Those of the input follow hetrun's own.
@@ -140,9 +134,8 @@ impl Kirchhoff {
     /// Finds the cause of a sum that is not finite: a sample that the master had not read.
     fn explain_non_finite_image(&self) -> Result<Error, Error> {
         let input = self.open_input()?;
-        let scan =
-            segy::scan(input.bytes(), &self.overrides).map_err(|cause| self.refusal(cause))?;
-        check_samples(&scan, input.bytes()).map_err(|cause| self.refusal(cause))?;
+        let scan = segy::scan(input.bytes(), &self.overrides).map_err(in_file(&self.input))?;
+        check_samples(&scan, input.bytes()).map_err(in_file(&self.input))?;
         Ok(Error::failure("the image is not finite, although all samples are"))
     }
 }
@@ -153,7 +146,7 @@ impl App for Kirchhoff {
     type Context = KirchhoffContext;
 
     fn prepare(&self, options: &RunOptions) -> Result<(Job, KirchhoffContext), Error> {
-        Isa::choose().map_err(Error::input)?;
+        Isa::choose()?;
         let (path, is_reproducible) = (self.output_path(), options.is_reproducible());
         let file = match self.output.is_some() || self.overwrite {
             true => OutputFile::new(&path)?,
@@ -161,24 +154,24 @@ impl App for Kirchhoff {
         };
         let mut output = Output::new(file, [&self.input, &self.velocity.velocity])?;
         let input = self.open_input()?;
-        let refuse = |cause| self.refusal(cause);
+        let refuse = in_file(&self.input);
 
-        let scan = segy::scan(input.bytes(), &self.overrides).map_err(refuse)?;
+        let scan = segy::scan(input.bytes(), &self.overrides).map_err(&refuse)?;
         let (mut notes, mut warnings) = (Vec::new(), scan.warnings.clone());
-        let velocity = self.velocity.read(&scan, &mut notes).map_err(Error::input)?;
+        let velocity = self.velocity.read(&scan, &mut notes)?;
         let lone_side = self.image.first_spacing();
-        let survey = Survey::find(&scan, &self.geometry, lone_side).map_err(refuse)?;
-        let image = self.image.cover(&scan, &survey.bins).map_err(refuse)?;
+        let survey = Survey::find(&scan, &self.geometry, lone_side).map_err(&refuse)?;
+        let image = self.image.cover(&scan, &survey.bins).map_err(&refuse)?;
         output.accept(&path, &image, scan.file.unit)?;
         let settings =
             Settings { aperture: self.aperture, antialias: self.antialias, is_reproducible };
         let operator =
-            Operator::new(&scan, &survey, &image, &velocity, settings).map_err(refuse)?;
+            Operator::new(&scan, &survey, &image, &velocity, settings).map_err(&refuse)?;
 
         let is_checked =
             is_reproducible || input.is_piped() || input.bytes().len() <= CHECKED_BYTES_MAX;
         let peak =
-            is_checked.then(|| check_samples(&scan, input.bytes())).transpose().map_err(refuse)?;
+            is_checked.then(|| check_samples(&scan, input.bytes())).transpose().map_err(&refuse)?;
         if peak == Some(0.0) {
             warnings.push("all samples are zero, so the image is zero".into());
         }
@@ -231,7 +224,7 @@ impl App for Kirchhoff {
     }
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        Ok(Worker::new(Isa::choose().map_err(Error::input)?, input))
+        Ok(Worker::new(Isa::choose()?, input))
     }
 
     fn finish(&self, context: KirchhoffContext, sum: &[f64]) -> Result<Value, Error> {

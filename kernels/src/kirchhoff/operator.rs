@@ -7,6 +7,7 @@
 
 use std::f64::consts::TAU;
 
+use hetrun::Error;
 use serde::{Deserialize, Serialize};
 
 use super::filter;
@@ -107,19 +108,21 @@ impl Operator {
         image: &Image,
         velocity: &Velocity,
         settings: Settings,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         let interval_s = scan.interval_s;
         let [first_s, last_s] = scan.times_s();
         let latest_s = image.times_s().fold(last_s.max(-first_s), f64::max);
         if latest_s / interval_s > TIME_MAX_SAMPLES {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "a time of {latest_s} s is more than the limit of {TIME_MAX_SAMPLES} samples of \
                  {interval_s} s"
-            ));
+            )));
         }
         let [slowest, fastest] = velocity.range().map(|velocity| velocity * interval_s);
         if let Some(step) = [slowest, fastest].iter().find(|step| !(1e-6..=1e6).contains(*step)) {
-            return Err(format!("at this --velocity a wave goes {step:e} units in one sample"));
+            return Err(Error::input(format!(
+                "at this --velocity a wave goes {step:e} units in one sample"
+            )));
         }
         let table = |value: &dyn Fn(f64, f64) -> f64| {
             // Time 0 gets a weight of zero later; here it must only not divide by zero.

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, Zeroable};
+use hetrun::Error;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -45,23 +46,23 @@ pub struct TraceGeometry {
 }
 
 /// The greatest magnitude among `values`, which are those of `trace`.
-fn peak(trace: usize, values: &[f64]) -> Result<f64, String> {
+fn peak(trace: usize, values: &[f64]) -> Result<f64, Error> {
     // Magnitudes are in the order of their bits, in which NaN comes last.
     let most = values.iter().fold(0, |most, value| value.abs().to_bits().max(most));
     if most < SAMPLE_MAX.to_bits() {
         return Ok(f64::from_bits(most));
     }
     let index = values.iter().position(|v| v.is_nan() || v.abs() >= SAMPLE_MAX).unwrap_or(0);
-    Err(format!(
+    Err(Error::input(format!(
         "trace {}, sample {} is {:e}; correct it, or mark the trace as dead with 2 in bytes 29-30",
         trace + 1,
         index + 1,
         values[index]
-    ))
+    )))
 }
 
 /// The greatest magnitude in the live traces, or the first sample that is no number.
-pub fn check_samples(scan: &Scan, file: &[u8]) -> Result<f64, String> {
+pub fn check_samples(scan: &Scan, file: &[u8]) -> Result<f64, Error> {
     let live = (0..scan.headers.len()).into_par_iter().filter(|trace| scan.headers[*trace].is_live);
     let peaks = live.map_init(Vec::new, |values, trace| {
         scan.layout.samples(file, trace, values);
@@ -107,7 +108,7 @@ impl<'a> Traces<'a> {
 
     /// As [`Self::filter`], but keeps the result for the next tile.
     #[inline(always)]
-    pub fn filter_once<V: Lanes>(&self, trace: usize, taps: &[f32]) -> Result<Arc<[f32]>, String> {
+    pub fn filter_once<V: Lanes>(&self, trace: usize, taps: &[f32]) -> Result<Arc<[f32]>, Error> {
         let slot = || self.cache[trace % self.cache.len()].lock().expect("a panic ends the chunk");
         if let Some((_, samples)) = slot().as_ref().filter(|(held, _)| *held == trace) {
             return Ok(samples.clone());
@@ -119,7 +120,7 @@ impl<'a> Traces<'a> {
 
     /// A trace after the derivative filter. Nothing is fused, so every `V` gives the same bits.
     #[inline(always)]
-    pub fn filter<V: Lanes>(&self, trace: usize, taps: &[f32]) -> Result<Vec<f32>, String> {
+    pub fn filter<V: Lanes>(&self, trace: usize, taps: &[f32]) -> Result<Vec<f32>, Error> {
         let mut values = Vec::new();
         self.reader.layout.samples(self.file, trace, &mut values);
         peak(trace, &values)?;

@@ -55,8 +55,8 @@ impl Kernel for Worker<'_> {
 
     fn add(&self, traces: Range<usize>, tile: &mut Tile<'_>) {
         let migration = self.migration.as_ref().expect("a round starts before its terms");
-        if let Err(cause) = cpu::add(migration, traces, tile) {
-            tile.fail(cause);
+        if let Err(error) = cpu::add(migration, traces, tile) {
+            tile.fail(error.to_string());
         }
     }
 

@@ -1,6 +1,8 @@
 //! Refuses a column that counts the rows, such as an id or pandas' index. Its spread is usually the
 //! largest by far, so the clusters would be little more than ranges of row numbers.
 
+use hetrun::Error;
+
 use super::rows::Rows;
 use super::statistics::Statistics;
 use crate::formats::table::{Column, spell};
@@ -27,20 +29,20 @@ struct Suspect {
 }
 
 /// If every column counts the rows, there is nothing else to cluster, and so no doubt.
-pub fn refuse(rows: &Rows, stats: &Statistics, columns: &[Column]) -> Result<(), String> {
+pub fn refuse(rows: &Rows, stats: &Statistics, columns: &[Column]) -> Result<(), Error> {
     let counters = find(rows, stats, columns);
     let Some(&first) = counters.first().filter(|_| counters.len() < columns.len()) else {
         return Ok(());
     };
     let others = (0..columns.len()).filter(|column| counters.binary_search(column).is_err());
     let others: Vec<_> = others.map(|column| columns[column].clone()).collect();
-    Err(format!(
+    Err(Error::input(format!(
         "column {} counts the rows, so they would be clustered by their numbers; leave it out with \
          --columns {}, or keep it with --columns {}",
         columns[first],
         spell(columns, &others),
         spell(columns, columns)
-    ))
+    )))
 }
 
 /// The columns that count the rows. Others are ruled out within a few rows, which ends the reading.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
-use hetrun::Job;
+use hetrun::{Error, Job};
 use memmap2::Mmap;
 
 use super::rows;
@@ -25,7 +25,7 @@ enum Store {
 }
 
 impl Input {
-    pub fn open(path: &Path, selection: &Selection) -> Result<Self, String> {
+    pub fn open(path: &Path, selection: &Selection) -> Result<Self, Error> {
         let name = path.display();
         let file = path.is_file().then(|| File::open(path).ok()).flatten();
         // SAFETY: the map is only read, as numbers that may have any bits. The runtime
@@ -43,7 +43,7 @@ impl Input {
         };
         let Array { columns, notes, .. } = Array::parse(&map, selection)
             .and_then(|array| array.check_integers(false).map(|()| array))
-            .map_err(|cause| format!("{name}: {cause}"))?;
+            .map_err(|error| error.at(&name))?;
         let notes = notes.iter().map(|note| format!("{name}: {note}")).collect();
         Ok(Self { store: Store::Mapped(map), columns, notes, warnings: Vec::new() })
     }
@@ -77,7 +77,7 @@ impl Input {
 
     /// Centres with a value for each of the input's columns. They are matched by name, in any
     /// case. Their order counts only if `selection` lists them, or if either file has no names.
-    pub fn read_centres(&self, path: &Path, selection: &Selection) -> Result<Table, String> {
+    pub fn read_centres(&self, path: &Path, selection: &Selection) -> Result<Table, Error> {
         let (name, mut centres) = (path.display(), read_table(path, selection)?);
         let is_listed = selection.columns.is_some();
         let is_alike = |a: &str, b: &str| a.to_lowercase() == b.to_lowercase();
@@ -90,22 +90,22 @@ impl Input {
             return Ok(centres);
         }
         if centres.columns != self.columns.len() {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "{name} has {}, but the rows to cluster have {}; choose them with --columns or \
                  --init-columns",
                 count(centres.columns, "column"),
                 self.columns.len()
-            ));
+            )));
         }
         let differ = |(a, b): &(&Column, &Column)| {
             !a.name.is_empty() && !b.name.is_empty() && !is_alike(&a.name, &b.name)
         };
         match centres.sources.iter().zip(&self.columns).find(differ).filter(|_| !is_listed) {
-            Some((given, own)) => Err(format!(
+            Some((given, own)) => Err(Error::input(format!(
                 "{name} has the column {given} where the rows to cluster have {own}; give \
                  --init-columns with those of its columns that stand for {}, in that order",
                 spell(&self.columns, &self.columns)
-            )),
+            ))),
             None => Ok(centres),
         }
     }

@@ -124,18 +124,20 @@ impl Kmeans {
         }
     }
 
-    fn complaint(&self, cause: String) -> Error {
-        let is_missing = cause.contains("the value is missing") && !self.drop_missing;
-        let hint = if is_missing { "; --drop-missing leaves such rows out" } else { "" };
-        Error::input(format!("{cause}{hint}"))
+    fn with_hint(&self, error: Error) -> Error {
+        match error.to_string().contains("the value is missing") && !self.drop_missing {
+            true => Error::input(format!("{error}; --drop-missing leaves such rows out")),
+            false => error,
+        }
     }
 
-    fn input_complaint(&self, cause: String) -> Error {
-        self.complaint(format!("{}: {cause}", self.input.display()))
+    /// Names the input in an error about it.
+    fn in_input(&self, error: Error) -> Error {
+        self.with_hint(error.at(self.input.display()))
     }
 
     fn rows<'a>(&self, input: &'a [u8]) -> Result<Rows<'a>, Error> {
-        Rows::new(input, &self.selection()).map_err(|cause| self.input_complaint(cause))
+        Rows::new(input, &self.selection()).map_err(|error| self.in_input(error))
     }
 
     fn inputs(&self) -> Vec<&Path> {
@@ -159,7 +161,7 @@ impl Kmeans {
             dialect: self.init_dialect.dialect(),
             ..Selection::default()
         };
-        let centres = input.read_centres(path, &selection).map_err(Error::input)?;
+        let centres = input.read_centres(path, &selection)?;
         let name = path.display();
         if let Some(clusters) = self.clusters.filter(|&k| k as usize != centres.rows()) {
             let rows = count(centres.rows(), "row");
@@ -185,13 +187,13 @@ impl Kmeans {
         let clusters = clusters.or(self.clusters.map(|k| k as usize)).unwrap_or(1);
         let moves_centres = self.iterations > 0 || given.is_none();
         let check_rows = |kept: usize| match kept < clusters && moves_centres {
-            true => Err(format!(
+            true => Err(Error::input(format!(
                 "it has {}, too few for {clusters} clusters",
                 count(kept, "usable row")
-            )),
+            ))),
             false => Ok(()),
         };
-        check_rows(rows.count).map_err(|cause| self.input_complaint(cause))?;
+        check_rows(rows.count).map_err(|error| self.in_input(error))?;
         let most = (CENTRE_VALUES_MAX / rows.width).min((1 << LABEL_BITS) - 1);
         if clusters > most {
             return Err(Error::input(format!(
@@ -201,15 +203,15 @@ impl Kmeans {
         }
         let stats = Statistics::new(&rows, &input.columns, self.drop_missing)
             .and_then(|stats| check_rows(stats.kept).map(|()| stats))
-            .map_err(|cause| self.input_complaint(cause))?;
+            .map_err(|error| self.in_input(error))?;
         if self.columns.is_none() {
-            counter::refuse(&rows, &stats, &input.columns).map_err(|c| self.input_complaint(c))?;
+            counter::refuse(&rows, &stats, &input.columns).map_err(|error| self.in_input(error))?;
         }
         let sums = Sums::new(rows.count, clusters, rows.width, options.is_reproducible());
         if sums.is_exact && moves_centres {
             stats
                 .check_digits(&rows, &input.columns, &sums)
-                .map_err(|cause| self.input_complaint(cause))?;
+                .map_err(|error| self.in_input(error))?;
         }
         let centres = given.iter().flatten().zip(stats.origin.iter().cycle());
         let state = State {
@@ -259,10 +261,10 @@ impl App for Kmeans {
     type Context = Fit;
 
     fn prepare(&self, options: &RunOptions) -> Result<(Job, Fit), Error> {
-        let isa = Isa::choose().map_err(Error::input)?;
+        let isa = Isa::choose()?;
         let (centres_file, labels_file) = self.open_outputs()?;
         let mut input =
-            Input::open(&self.input, &self.selection()).map_err(|cause| self.complaint(cause))?;
+            Input::open(&self.input, &self.selection()).map_err(|error| self.with_hint(error))?;
         let (state, stats) = self.first_state(&mut input, options, isa)?;
 
         let sums = Sums { clusters: state.final_clusters(), ..state.sums };
@@ -312,12 +314,12 @@ impl App for Kmeans {
     }
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        let (rows, isa) = (self.rows(input)?, Isa::choose().map_err(Error::input)?);
+        let (rows, isa) = (self.rows(input)?, Isa::choose()?);
         Ok(Assignment { rows, isa, plan: None, gpu_params: OnceLock::new() })
     }
 
     fn next_round(&self, fit: &mut Fit, result: RoundResult<'_>) -> Result<Option<Round>, Error> {
-        let state = State::from_bytes(result.state).map_err(Error::failure)?;
+        let state = State::from_bytes(result.state)?;
         if state.step != Step::Finish {
             let rows = self.rows(fit.input.bytes())?;
             let next = match state.step {
@@ -369,7 +371,7 @@ impl Assignment<'_> {
 
 impl Kernel for Assignment<'_> {
     fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
-        self.plan = Some(Plan::new(State::from_bytes(state)?));
+        self.plan = Some(Plan::new(State::from_bytes(state).map_err(|error| error.to_string())?));
         self.gpu_params.take();
         Ok(())
     }

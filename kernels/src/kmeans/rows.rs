@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use hetrun::Error;
+
 use crate::formats::npy::{self, Array};
 use crate::formats::table::{Selection, Table};
 
@@ -21,10 +23,11 @@ pub enum Values<'a> {
 
 impl<'a> Rows<'a> {
     /// `input` is a `.npy` file, or what [`pack`] has made. It is aligned for f64.
-    pub fn new(input: &'a [u8], selection: &Selection) -> Result<Self, String> {
+    pub fn new(input: &'a [u8], selection: &Selection) -> Result<Self, Error> {
         if !input.starts_with(npy::MAGIC) {
             let words = bytemuck::try_cast_slice::<_, f64>(input).ok();
-            let (&width, values) = words.and_then(<[_]>::split_first).ok_or("it has changed")?;
+            let (&width, values) =
+                words.and_then(<[_]>::split_first).ok_or_else(|| Error::input("it has changed"))?;
             let (width, count) = (width as usize, values.len() / width as usize);
             return Ok(Self { count, width, values: Values::F64(values) });
         }

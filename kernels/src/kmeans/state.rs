@@ -1,5 +1,6 @@
 //! All that lasts from one round to the next, which workers get and checkpoints keep.
 
+use hetrun::Error;
 use serde::{Deserialize, Serialize};
 
 use super::sampler::Sampler;
@@ -57,9 +58,11 @@ impl State {
         bincode::serde::encode_to_vec(self, bincode::config::standard()).expect("it is plain data")
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let decoded = bincode::serde::decode_from_slice(bytes, bincode::config::standard());
-        decoded.map(|(state, _)| state).map_err(|cause| format!("the round's state: {cause}"))
+        decoded
+            .map(|(state, _)| state)
+            .map_err(|cause| Error::failure(format!("the round's state: {cause}")))
     }
 
     /// How many centres the job is to find.

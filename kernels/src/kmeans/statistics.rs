@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Mutex;
 
+use hetrun::Error;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -86,7 +87,7 @@ struct Scanner<'a> {
 }
 
 impl Statistics {
-    pub fn new(rows: &Rows, columns: &[Column], drop_missing: bool) -> Result<Self, String> {
+    pub fn new(rows: &Rows, columns: &[Column], drop_missing: bool) -> Result<Self, Error> {
         let origin: Vec<_> = samples(rows).map(|values| median(values).unwrap_or(0.0)).collect();
         let scanner = Scanner { rows, columns, drop_missing, origin: &origin };
         let block_rows = (BLOCK_VALUES / rows.width).max(64);
@@ -101,10 +102,12 @@ impl Statistics {
             }
         }
         if all.rows == 0 {
-            return Err("every row has a missing value".into());
+            return Err(Error::input("every row has a missing value"));
         }
         if (f64::from_bits(1)..REACH_MIN).contains(&all.reach.iter().copied().fold(0.0, f64::max)) {
-            return Err(format!("its rows differ by less than {REACH_MIN:e}; scale them up"));
+            return Err(Error::input(format!(
+                "its rows differ by less than {REACH_MIN:e}; scale them up"
+            )));
         }
         let count = all.rows as f64;
         let variance = |(sum, squares): (&f64, &f64)| squares / count - (sum / count).powi(2);
@@ -114,7 +117,7 @@ impl Statistics {
     }
 
     /// Refuses a column in which one value lies so far out that exact sums would lose the others.
-    pub fn check_digits(&self, rows: &Rows, columns: &[Column], sums: &Sums) -> Result<(), String> {
+    pub fn check_digits(&self, rows: &Rows, columns: &[Column], sums: &Sums) -> Result<(), Error> {
         for (index, values) in samples(rows).enumerate() {
             let (origin, reach) = (self.origin[index], self.reach[index]);
             let distances = values.iter().map(|value| (value - origin).abs());
@@ -129,20 +132,20 @@ impl Statistics {
                 values[index].abs() == reach && !values.iter().any(|value| value.is_nan())
             };
             let row = (0..rows.count).into_par_iter().find_first(is_farthest).unwrap_or(0);
-            return Err(format!(
+            return Err(Error::input(format!(
                 "row {}, column {}: this value is {reach:.1e} from the others, which differ by \
                  about {spread:.1e}, so --reproducible would round them away; correct it, or leave \
                  out --reproducible",
                 row + 1,
                 columns[index]
-            ));
+            )));
         }
         Ok(())
     }
 }
 
 impl Scanner<'_> {
-    fn block(&self, block: &Range<usize>) -> Result<Moments, String> {
+    fn block(&self, block: &Range<usize>) -> Result<Moments, Error> {
         let moments = self.moments(block, |_, _| Ok(true))?;
         // A NaN or a huge value shows in the squares, so sound rows need no look of their own.
         match moments.squares.iter().all(|squares| *squares < MAGNITUDE_MAX) {
@@ -154,8 +157,8 @@ impl Scanner<'_> {
     fn moments(
         &self,
         block: &Range<usize>,
-        is_kept: impl Fn(usize, &[f64]) -> Result<bool, String>,
-    ) -> Result<Moments, String> {
+        is_kept: impl Fn(usize, &[f64]) -> Result<bool, Error>,
+    ) -> Result<Moments, Error> {
         let width = self.rows.width;
         let (mut moments, mut values) = (Moments::new(width), Vec::new());
         for piece in cut(block.clone(), PIECE_VALUES.div_ceil(width)) {
@@ -170,7 +173,7 @@ impl Scanner<'_> {
         Ok(moments)
     }
 
-    fn is_kept(&self, row: usize, values: &[f64]) -> Result<bool, String> {
+    fn is_kept(&self, row: usize, values: &[f64]) -> Result<bool, Error> {
         for (value, column) in values.iter().zip(self.columns) {
             let cause = if value.is_nan() && !self.drop_missing {
                 "the value is missing (NaN)".into()
@@ -179,7 +182,7 @@ impl Scanner<'_> {
             } else {
                 continue;
             };
-            return Err(format!("row {}, column {column}: {cause}", row + 1));
+            return Err(Error::input(format!("row {}, column {column}: {cause}", row + 1)));
         }
         Ok(!values.iter().any(|value| value.is_nan()))
     }

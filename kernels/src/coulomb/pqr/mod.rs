@@ -27,6 +27,7 @@ use self::frames::{Break, Site};
 use self::models::Models;
 use self::occupancy::Occupancies;
 use self::record::{AtomRecord, Record};
+use crate::arguments::cannot_read;
 use crate::formats::text::Lines;
 
 const ATOMS_MAX: usize = 50_000_000;
@@ -35,9 +36,7 @@ const PATTERN_ATOMS: usize = 10;
 
 /// Reads the chosen atoms, which are never none. An error names the file and the line.
 pub fn read(path: &Path, choice: &Choice) -> Result<Vec<Atom>, Error> {
-    let name = path.display();
-    let lines =
-        Lines::open(path).map_err(|cause| Error::input(format!("cannot read {name}: {cause}")))?;
+    let lines = Lines::open(path).map_err(cannot_read(path))?;
     parse(lines, choice).map_err(|flaw| flaw.into_error(path))
 }
 
@@ -113,13 +112,15 @@ struct Decimals {
 
 impl Decimals {
     /// Refuses a record that has five numbers, but not those of the records before it.
-    fn observe(&mut self, record: &AtomRecord<'_>, is_terminated: bool) -> Result<(), String> {
+    fn observe(&mut self, record: &AtomRecord<'_>, is_terminated: bool) -> Result<(), Error> {
         let Self { usual, streak } = *self;
         let is_shortened = streak >= PATTERN_ATOMS && record.decimals[4] < usual[4];
         // Where a chain is a digit, a record without its radius still ends with six numbers.
         let is_shifted = record.decimals[0] == 0 && record.decimals[1..4] == usual[..3];
         if (is_shortened && !is_terminated) || (is_shifted && usual[0] >= 3) {
-            return Err("the record is cut off or lacks a field, going by those before it".into());
+            return Err(Error::input(
+                "the record is cut off or lacks a field, going by those before it",
+            ));
         }
         self.streak = if record.decimals == usual { streak + 1 } else { 1 };
         self.usual = record.decimals;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use hetrun::Error;
+
 use super::choice::Choice;
 
 /// Consecutive atoms of one model.
@@ -59,7 +61,7 @@ impl Models {
 
     /// Marks the atoms of the chosen model among those that were taken. Also returns the frame to
     /// choose among them, which is what `--model` means in a file with only one model number.
-    pub fn choose(&self, choice: &Choice) -> Result<(Vec<bool>, Option<u64>), String> {
+    pub fn choose(&self, choice: &Choice) -> Result<(Vec<bool>, Option<u64>), Error> {
         let mut is_kept = vec![true; self.atoms];
         let (first, last) = match &self.models[..] {
             [first, .., last] if self.has_several => (first.number, last.number),
@@ -73,19 +75,21 @@ impl Models {
         }
         let times = |number| self.models.iter().filter(|model| model.number == number).count();
         match choice.model {
-            None if !choice.join => Err(format!(
+            None if !choice.join => Err(Error::input(format!(
                 "it has {count} models, numbered from {first} to {last}; choose one with --model \
                  {first}, or add them up with --join"
-            )),
-            Some(wanted) if !has_wanted => Err(format!(
+            ))),
+            Some(wanted) if !has_wanted => Err(Error::input(format!(
                 "there is no model {wanted}; its {count} models run from {first} to {last}"
-            )),
-            Some(wanted) if times(wanted) < times(first) => Err(format!(
+            ))),
+            Some(wanted) if times(wanted) < times(first) => Err(Error::input(format!(
                 "model {first} comes more often than model {wanted}, as when a receptor's file was \
                  joined with its poses; remove the MODEL and ENDMDL records around the atoms that \
                  belong to every model"
-            )),
-            Some(wanted) if !is_kept.contains(&true) => Err(format!("model {wanted} has no atoms")),
+            ))),
+            Some(wanted) if !is_kept.contains(&true) => {
+                Err(Error::input(format!("model {wanted} has no atoms")))
+            }
             _ => Ok((is_kept, None)),
         }
     }

@@ -3,6 +3,8 @@
 //! Programs disagree on the columns and on which fields there are, but all end an atom with a
 //! residue number and five numbers, and perhaps an element. So a record is read from the right.
 
+use hetrun::Error;
+
 use super::atom::{Atom, COORDINATE_MAX};
 use super::names::Names;
 
@@ -35,7 +37,7 @@ pub struct AtomRecord<'a> {
     pub decimals: [usize; 5],
 }
 
-pub fn parse(line: &str) -> Result<Record<'_>, String> {
+pub fn parse(line: &str) -> Result<Record<'_>, Error> {
     let line = line.trim();
     let name = line.split(char::is_whitespace).next().unwrap_or_default();
     let after = |prefix: &str| {
@@ -74,13 +76,15 @@ pub fn parse(line: &str) -> Result<Record<'_>, String> {
         return Ok(Record::Other);
     }
     if !line.is_empty() && ["ATOM", "HETATM"].iter().any(|whole| whole.starts_with(line)) {
-        return Err("the record is cut off".into());
+        return Err(Error::input("the record is cut off"));
     }
     // Passing over a damaged atom would give a wrong map without a word.
     let is_misspelt = ["ATOM", "HETATM"].iter().any(|whole| is_one_slip_from(name, whole));
     if is_misspelt || pieces(line).iter().filter(|piece| is_decimal(piece)).count() >= 3 {
         let name: String = name.chars().take(20).collect();
-        return Err(format!("{name:?} is not ATOM or HETATM, but the line looks like an atom"));
+        return Err(Error::input(format!(
+            "{name:?} is not ATOM or HETATM, but the line looks like an atom"
+        )));
     }
     Ok(Record::Other)
 }
@@ -115,7 +119,7 @@ fn pdb_columns<'a>(line: &'a str, text: &'a str) -> Option<AtomRecord<'a>> {
     (!has_more_numbers && line.get(..30)?.ends_with(' ')).then_some(record)
 }
 
-fn free_fields<'a>(line: &'a str, whole: &'a str) -> Result<AtomRecord<'a>, String> {
+fn free_fields<'a>(line: &'a str, whole: &'a str) -> Result<AtomRecord<'a>, Error> {
     let mut text = whole;
     // An element, and before it perhaps a segment's name.
     for _ in 0..2 {
@@ -128,9 +132,10 @@ fn free_fields<'a>(line: &'a str, whole: &'a str) -> Result<AtomRecord<'a>, Stri
     }
     let pieces = pieces(text);
     let incomplete = || {
-        "the record is cut off or lacks a field: it must end with a residue number, x, y, z, a \
-         charge and a radius"
-            .to_owned()
+        Error::input(
+            "the record is cut off or lacks a field: it must end with a residue number, x, y, z, a \
+         charge and a radius",
+        )
     };
     let ([names @ .., residue], fields) = pieces.split_last_chunk::<5>().ok_or_else(incomplete)?
     else {
@@ -141,15 +146,20 @@ fn free_fields<'a>(line: &'a str, whole: &'a str) -> Result<AtomRecord<'a>, Stri
         numbers[index] =
             field.parse().map_err(|_| match field.starts_with(char::is_alphabetic) {
                 true if !fields[..index].iter().any(|earlier| is_decimal(earlier)) => incomplete(),
-                _ => format!("{:?} is not a number", field.chars().take(20).collect::<String>()),
+                _ => Error::input(format!(
+                    "{:?} is not a number",
+                    field.chars().take(20).collect::<String>()
+                )),
             })?;
     }
     if let Some(index) = numbers.iter().position(|number| !number.is_finite()) {
         let (name, field) = (FIELDS[index], fields[index]);
-        return Err(format!("the {name} is {field}, which is not a finite number"));
+        return Err(Error::input(format!("the {name} is {field}, which is not a finite number")));
     }
     if is_decimal(residue) || names.iter().any(|name| is_decimal(name)) {
-        return Err("the record has more than the five numbers x, y, z, charge and radius".into());
+        return Err(Error::input(
+            "the record has more than the five numbers x, y, z, charge and radius",
+        ));
     }
     // With the radius gone, the residue number passes for x, and the field before it for that.
     if names.is_empty() || !(fields[0].contains('.') || residue.parse::<i64>().is_ok()) {
@@ -159,7 +169,10 @@ fn free_fields<'a>(line: &'a str, whole: &'a str) -> Result<AtomRecord<'a>, Stri
     let limits = [COORDINATE_MAX, COORDINATE_MAX, COORDINATE_MAX, CHARGE_MAX];
     if let Some(index) = (0..4).find(|index| numbers[*index].abs() > limits[*index]) {
         let (name, limit) = (FIELDS[index], limits[index]);
-        return Err(format!("the {name} is {:e}; the limit is ±{limit}", numbers[index]));
+        return Err(Error::input(format!(
+            "the {name} is {:e}; the limit is ±{limit}",
+            numbers[index]
+        )));
     }
     let atom = Atom { position: [x, y, z], charge };
     let decimals = fields.map(count_decimals);

@@ -1,5 +1,7 @@
 //! Finds the header and the first row in the head of a file.
 
+use hetrun::Error;
+
 use super::cell::Cell;
 use super::contents::Tally;
 use super::numeric_names::{self, Verdict, counts_rows};
@@ -44,7 +46,7 @@ fn lines_above(line: usize) -> String {
 }
 
 impl<'a> FirstRecords<'a> {
-    pub fn new(sample: &'a Sample, dialect: &'a Dialect) -> Result<Self, String> {
+    pub fn new(sample: &'a Sample, dialect: &'a Dialect) -> Result<Self, Error> {
         let records: Vec<_> = sample.records.iter().filter(|record| !record.is_comment).collect();
         let is_typical = |record: &&Record| record.len() == sample.width && has_number(record);
         let typical: Vec<_> = records.iter().copied().filter(is_typical).collect();
@@ -52,12 +54,12 @@ impl<'a> FirstRecords<'a> {
         let numeric: Vec<_> =
             (0..width).filter(|&i| Tally::of(&typical, i).holds_numbers()).collect();
         match records.last() {
-            None => Err("it has no rows".into()),
-            Some(last) if numeric.is_empty() => Err(format!(
+            None => Err(Error::input("it has no rows")),
+            Some(last) if numeric.is_empty() => Err(Error::input(format!(
                 "it has no column of numbers; line {} starts with \"{}\"",
                 last.line,
                 excerpt(last.get(0))
-            )),
+            ))),
             Some(_) => Ok(Self {
                 sample,
                 dialect,
@@ -69,7 +71,7 @@ impl<'a> FirstRecords<'a> {
         }
     }
 
-    pub fn top(&self) -> Result<Top<'a>, String> {
+    pub fn top(&self) -> Result<Top<'a>, Error> {
         self.header_of_words()?.map_or_else(|| self.top_without_words(), Ok)
     }
 
@@ -145,7 +147,7 @@ impl<'a> FirstRecords<'a> {
 
     /// Finds a header that has words above the numbers. Whatever may be a row is taken for one,
     /// so that a fault in it is reported.
-    fn header_of_words(&self) -> Result<Option<Top<'a>>, String> {
+    fn header_of_words(&self) -> Result<Option<Top<'a>>, Error> {
         let (records, dialect) = (&self.records, self.dialect);
         let last = records[..self.first_sound()].iter().rposition(|r| self.could_be_header(r));
         let Some(last) = last.filter(|_| !dialect.no_header) else { return Ok(None) };
@@ -168,13 +170,13 @@ impl<'a> FirstRecords<'a> {
             _ => Top { header: Some(lower), units: None, start: last + 1 },
         };
         if self.lacks_row_numbers(lower) && !self.lacks_text_names(lower) && !dialect.header {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "line {} may be a title, or a header that leaves an index in column 1 unnamed; give \
                  {} to pass over that column, or {} to read it",
                 lower.line,
                 dialect.option("header"),
                 dialect.skipping(lines_above(lower.line + 1))
-            ));
+            )));
         }
         if top.units.is_none()
             && top.start > last
@@ -201,7 +203,7 @@ impl<'a> FirstRecords<'a> {
     }
 
     /// Finds the first line below the titles, and whether its numbers are names.
-    fn top_without_words(&self) -> Result<Top<'a>, String> {
+    fn top_without_words(&self) -> Result<Top<'a>, Error> {
         let (records, dialect, sound) = (&self.records, self.dialect, self.first_sound());
         let is_row = |record: &&Record| {
             let is_wordless = record.iter().all(|field| Cell::parse_either(field) != Cell::Word);
@@ -227,13 +229,13 @@ impl<'a> FirstRecords<'a> {
                 }
                 false => String::new(),
             };
-            return Err(format!(
+            return Err(Error::input(format!(
                 "line {} has {}, but the rows below it have {}; give {} if it is a title{as_header}",
                 title.line,
                 count(title.filled_len(), "field"),
                 self.width,
                 dialect.skipping(title.line)
-            ));
+            )));
         }
         let comment = self.comment_with_names(first.line);
         let verdict = match self.fits(first) {
@@ -248,23 +250,23 @@ impl<'a> FirstRecords<'a> {
             _ if !self.fits(first) && !self.lacks_row_names(first) => false,
             (Verdict::Header, _) => true,
             (Verdict::Doubtful, _) if !dialect.header => {
-                return Err(format!(
+                return Err(Error::input(format!(
                     "line {} ({}) may be a header or a row; give {header} if those numbers name \
                      the columns, or {no_header} if they are values",
                     first.line,
                     excerpt(&first.iter().collect::<Vec<_>>().join(" "))
-                ));
+                )));
             }
             // The user may mean the line above, and would then lose a row.
             (Verdict::Row, Some(above)) if dialect.header && self.kind(first) == Kind::Numbers => {
                 if comment.is_none() || self.width == 1 || self.sample.separator == SPACES {
-                    return Err(format!(
+                    return Err(Error::input(format!(
                         "{header} may mean line {} or line {}; leave it off for the first, or add \
                          {} for the second",
                         above.line,
                         first.line,
                         dialect.skipping(lines_above(first.line))
-                    ));
+                    )));
                 }
                 false
             }

@@ -1,5 +1,7 @@
 //! Names the columns of a file, and tells which of them hold numbers.
 
+use hetrun::Error;
+
 use super::contents;
 use super::head::{FirstRecords, Kind, Top};
 use super::records::{Record, SPACES};
@@ -35,12 +37,12 @@ impl<'a> Layout<'a> {
         sample: &'a Sample,
         dialect: &'a Dialect,
         notes: &mut Vec<String>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         let head = FirstRecords::new(sample, dialect)?;
         let Top { header, units, start } = head.top()?;
         let (above, rows) = head.records.split_at(start);
         let Some(first_row) = rows.first() else {
-            return Err("it has no rows below its header".into());
+            return Err(Error::input("it has no rows below its header"));
         };
         let mut first_line = units.or(header).map_or(first_row.line, |last| last.line + 1);
         let titles = above.iter().filter(|record| record.line < header.unwrap_or(first_row).line);

@@ -18,13 +18,15 @@ mod words;
 
 use std::io::Read;
 
+use hetrun::Error;
+
 use self::layout::Layout;
 use self::reader::Reader;
 use self::records::{Record, Source};
 use self::separator::Sample;
 use super::table::{Selection, Table, select};
 
-pub fn read(source: impl Read, selection: &Selection) -> Result<Table, String> {
+pub fn read(source: impl Read, selection: &Selection) -> Result<Table, Error> {
     let dialect = &selection.dialect;
     let mut source = Source::new(source, dialect)?;
     let sample = Sample::best(&mut source, dialect)?;

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use hetrun::Error;
+
 use super::cell::{self, Cell, Mark};
 use super::layout::Layout;
 use super::mark::{self, Evidence};
@@ -66,7 +68,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Where labels come first, a line such as `# 1,5` may be a comment or a row.
-    pub fn is_comment(&self, record: &Record) -> Result<bool, String> {
+    pub fn is_comment(&self, record: &Record) -> Result<bool, Error> {
         // A spreadsheet's errors, such as #DIV/0! and #N/A, are in capitals.
         let is_prose = |first: &str| {
             first.starts_with('#') && first.contains(char::is_lowercase) && !has_number(record)
@@ -93,15 +95,15 @@ impl<'a> Reader<'a> {
     }
 
     /// Lines of nothing but separators add nothing to a sum, but may hold a place in a result.
-    pub fn add_empty_rows(&mut self, lines: &[usize]) -> Result<(), String> {
+    pub fn add_empty_rows(&mut self, lines: &[usize]) -> Result<(), Error> {
         match lines.first() {
             Some(_) if self.selection.drop_missing => lines.iter().for_each(|_| self.drop_row()),
             Some(line) if self.selection.has_result_per_row && !self.dialect().is_settled() => {
-                return Err(format!(
+                return Err(Error::input(format!(
                     "line {line} has nothing but separators, so the results would not line up with \
                      the rows; give {} to pass over all such lines",
                     self.dialect().skipping("none")
-                ));
+                )));
             }
             _ => {}
         }
@@ -109,19 +111,21 @@ impl<'a> Reader<'a> {
     }
 
     /// Takes `record`, and leaves another in its place for the next line.
-    pub fn add(&mut self, record: &mut Record) -> Result<(), String> {
+    pub fn add(&mut self, record: &mut Record) -> Result<(), Error> {
         let (line, width) = (record.line, self.layout.columns.len());
         if record.len() < width || record.filled_len() > width {
             let may_be_header = record.len() + 1 == width;
             let (fields, remedy) = (count(record.len(), "field"), self.remedy(line, may_be_header));
-            return Err(format!("line {line} has {fields}, but the table has {width}{remedy}"));
+            return Err(Error::input(format!(
+                "line {line} has {fields}, but the table has {width}{remedy}"
+            )));
         }
         reserve(&mut self.table.values, self.table.columns)?;
         let (start, mut is_whole) = (self.table.values.len(), true);
         for index in 0..self.table.columns {
             let value =
-                self.value(record.get(self.table.sources[index].index), line).map_err(|cause| {
-                    format!("line {line}, column {}: {cause}", self.table.sources[index])
+                self.value(record.get(self.table.sources[index].index), line).map_err(|error| {
+                    error.at(format_args!("line {line}, column {}", self.table.sources[index]))
                 })?;
             is_whole &= value.is_some();
             self.table.values.push(value.unwrap_or(0.0));
@@ -152,11 +156,13 @@ impl<'a> Reader<'a> {
 
     /// A field's number, or `None` for a missing value whose row is to be dropped.
     #[inline]
-    fn value(&mut self, field: &str, line: usize) -> Result<Option<f64>, String> {
+    fn value(&mut self, field: &str, line: usize) -> Result<Option<f64>, Error> {
         if self.mark.is_none() {
             match mark::evidence(field) {
                 Evidence::For(mark) => self.mark = Some(mark),
-                Evidence::Ambiguous => return Err(mark::complaint(field, self.dialect())),
+                Evidence::Ambiguous => {
+                    return Err(Error::input(mark::complaint(field, self.dialect())));
+                }
                 Evidence::Nothing => {}
             }
         }
@@ -170,7 +176,7 @@ impl<'a> Reader<'a> {
                 value
             }
             Cell::Missing if self.selection.drop_missing => return Ok(None),
-            cell => return Err(self.complaint(cell, field, line)),
+            cell => return Err(Error::input(self.complaint(cell, field, line))),
         };
         if integers::may_be_rounded(value, self.selection.is_f32)
             && let Some(integer) = cell::integer(field, mark)
@@ -206,7 +212,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Refuses a total at the top, or at the foot with any rows below it.
-    fn check_ends(&self) -> Result<(), String> {
+    fn check_ends(&self) -> Result<(), Error> {
         let Some((first, last)) = self.first.as_ref().zip(self.last.back()) else { return Ok(()) };
         let (dialect, rows) = (self.dialect(), self.table.rows());
         let is_trimmed = !dialect.skipped().is_empty();
@@ -248,20 +254,22 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self, lines: usize) -> Result<Table, String> {
+    pub fn finish(mut self, lines: usize) -> Result<Table, Error> {
         let dialect = &self.selection.dialect;
         if let Some(line) = dialect.skipped().iter().map(|r| *r.start()).find(|&line| line > lines)
         {
             let (option, lines) = (dialect.option("skip-rows"), count(lines, "line"));
-            return Err(format!("{option} names line {line}, but the file has {lines}"));
+            return Err(Error::input(format!(
+                "{option} names line {line}, but the file has {lines}"
+            )));
         }
         if let Some(watched) = self.watched.iter().find(|watched| watched.numbers > watched.words) {
             let (line, column) = (watched.first_other_line.unwrap_or(1), watched.column);
             let remedy = format!("; choose the columns to read with {}", dialect.option("columns"));
-            return Err(format!(
+            return Err(Error::input(format!(
                 "line {line}, column {column}: there is no number here, but there are numbers \
                  further down{remedy}"
-            ));
+            )));
         }
         self.check_ends()?;
         if !dialect.skipped().is_empty() {

@@ -6,6 +6,8 @@
 use std::io::Read;
 use std::ops::{Range, RangeInclusive};
 
+use hetrun::Error;
+
 use crate::formats::table::{COLUMNS_MAX, Dialect};
 use crate::formats::text::{self, Lines};
 
@@ -81,17 +83,19 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn new(source: impl Read + 'a, dialect: &Dialect) -> Result<Self, String> {
+    pub fn new(source: impl Read + 'a, dialect: &Dialect) -> Result<Self, Error> {
         let skipped = dialect.skipped().to_vec();
         let mut rest = Lines::new(source).map_err(text::describe)?.limited_to(RECORD_BYTES_MAX);
         let (mut head, mut bytes, mut filled) = (Vec::<String>::new(), 0, 0);
         while filled < HEAD_LINES && (bytes < HEAD_BYTES || filled < HEAD_LINES_MIN) {
             let number = head.len() + 1;
-            let line = rest.next_line().map_err(|cause| format!("line {number}: {cause}"))?;
+            let line = rest.next_line().map_err(|error| error.at(format_args!("line {number}")))?;
             let Some(line) = line else { break };
             let text = unless_skipped(line.text, number, &skipped);
             if number > HEAD_BYTES || bytes > HEAD_LINES_MIN * RECORD_BYTES_MAX {
-                return Err(format!("line {number}: so far there are only blanks and comments"));
+                return Err(Error::input(format!(
+                    "line {number}: so far there are only blanks and comments"
+                )));
             }
             bytes += text.len();
             filled += usize::from(!text.trim().is_empty() && comment(text).is_none());
@@ -127,7 +131,7 @@ impl<'a> Source<'a> {
     }
 
     /// Fills `record` with the next one, and tells whether there was one.
-    pub fn read(&mut self, separator: u8, record: &mut Record) -> Result<bool, String> {
+    pub fn read(&mut self, separator: u8, record: &mut Record) -> Result<bool, Error> {
         record.text.clear();
         record.fields.clear();
         if !self.append_line(&mut record.text)? {
@@ -138,10 +142,10 @@ impl<'a> Source<'a> {
         record.is_comment = comment_bytes.is_some();
         let start = comment_bytes.map_or(0, |length| record.text.len() - length);
         let split = self.split(separator, start, record);
-        split.map(|()| true).map_err(|cause| format!("line {}: {cause}", record.line))
+        split.map(|()| true).map_err(|error| error.at(format_args!("line {}", record.line)))
     }
 
-    fn split(&mut self, separator: u8, mut at: usize, record: &mut Record) -> Result<(), String> {
+    fn split(&mut self, separator: u8, mut at: usize, record: &mut Record) -> Result<(), Error> {
         let is_padding = |byte: &&u8| **byte == b' ' || **byte == b'\t' && separator != b'\t';
         let field_end = |text: &str, from: usize| {
             let rest = &text.as_bytes()[from..];
@@ -161,7 +165,7 @@ impl<'a> Source<'a> {
                     if record.text[close + 1..end].trim().is_empty() {
                         (at + 1..close, end)
                     } else if record.text[at..close].contains('\n') {
-                        return Err("a quote is not closed".into());
+                        return Err(Error::input("a quote is not closed"));
                     } else {
                         (at..end, end)
                     }
@@ -172,7 +176,7 @@ impl<'a> Source<'a> {
                 }
             };
             if record.fields.len() == COLUMNS_MAX {
-                return Err(format!("it has more than {COLUMNS_MAX} fields"));
+                return Err(Error::input(format!("it has more than {COLUMNS_MAX} fields")));
             }
             record.fields.push(field);
             at = end + 1;
@@ -181,7 +185,7 @@ impl<'a> Source<'a> {
     }
 
     /// Adds lines to `text` until the quote is closed.
-    fn closing_quote(&mut self, mut at: usize, text: &mut String) -> Result<usize, String> {
+    fn closing_quote(&mut self, mut at: usize, text: &mut String) -> Result<usize, Error> {
         loop {
             if let Some(quote) = find_closing_quote(text, at) {
                 return Ok(quote);
@@ -189,19 +193,20 @@ impl<'a> Source<'a> {
             at = text.len();
             text.push('\n');
             if at > RECORD_BYTES_MAX || !self.append_line(text)? {
-                return Err("a quote is not closed".into());
+                return Err(Error::input("a quote is not closed"));
             }
         }
     }
 
-    fn append_line(&mut self, text: &mut String) -> Result<bool, String> {
+    fn append_line(&mut self, text: &mut String) -> Result<bool, Error> {
         self.line += 1;
         let line = match self.head.get(self.line - 1) {
             Some(line) => Some(line.as_str()),
             None if self.ends_with_head => None,
             None => {
                 let line = self.rest.next_line();
-                line.map_err(|cause| format!("line {}: {cause}", self.line))?.map(|line| line.text)
+                line.map_err(|error| error.at(format_args!("line {}", self.line)))?
+                    .map(|line| line.text)
             }
         };
         Ok(line.map(|line| text.push_str(unless_skipped(line, self.line, &self.skipped))).is_some())

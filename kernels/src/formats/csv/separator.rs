@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use hetrun::Error;
+
 use super::cell::{Cell, Mark};
 use super::records::{Record, SPACES, Source};
 use crate::formats::table::{Dialect, excerpt};
@@ -38,7 +40,7 @@ pub fn name(separator: u8) -> String {
 }
 
 impl Sample {
-    pub fn best(source: &mut Source, dialect: &Dialect) -> Result<Self, String> {
+    pub fn best(source: &mut Source, dialect: &Dialect) -> Result<Self, Error> {
         if let Some(separator) = source.declared_separator {
             return Ok(Self::new(source, separator));
         }
@@ -49,7 +51,7 @@ impl Sample {
             let next = Self::new(source, separator);
             if first.may_be_cut_by(&next) {
                 match (first.sign_of_one_column(&next), dialect.decimal) {
-                    (Some(row), None) => return Err(next.complaint(row, dialect)),
+                    (Some(row), None) => return Err(Error::input(next.complaint(row, dialect))),
                     (Some(_), Some(_)) => return Ok(first),
                     (None, Some(Mark::Comma)) if separator == b',' => return Ok(first),
                     (None, _) => {}

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use hetrun::Error;
 
 use super::dtype::Dtype;
 use super::header::{Header, Member};
@@ -30,7 +31,7 @@ pub struct Array<'a> {
 
 impl<'a> Array<'a> {
     /// Checks the header against the length of `file`, and reads no value.
-    pub fn parse(file: &'a [u8], selection: &Selection) -> Result<Self, String> {
+    pub fn parse(file: &'a [u8], selection: &Selection) -> Result<Self, Error> {
         selection.dialect.check_for_array()?;
         let (Header { rows, members, is_by_column }, data) = Header::parse(file)?;
         let row_bytes = check_size(rows, &members, data.len())?;
@@ -53,7 +54,7 @@ impl<'a> Array<'a> {
         let mut notes = Vec::new();
         let columns = select(&columns, selection, &mut notes)?;
         if let Some((column, what)) = columns.iter().find_map(|c| Some((c, c.obstacle.as_ref()?))) {
-            return Err(format!("column {column} holds {what}"));
+            return Err(Error::input(format!("column {column} holds {what}")));
         }
         let fields: Vec<_> = columns.iter().map(|column| fields[column.index]).collect();
         let stride_bytes = if is_by_column { fields[0].dtype.bytes } else { row_bytes };
@@ -95,7 +96,7 @@ impl<'a> Array<'a> {
     }
 
     /// Refuses an integer that f64, or f32 if `is_f32`, would round. Reads no column of floats.
-    pub fn check_integers(&self, is_f32: bool) -> Result<(), String> {
+    pub fn check_integers(&self, is_f32: bool) -> Result<(), Error> {
         let fields = self.fields.iter().zip(&self.columns);
         let wide: Vec<_> = fields.filter(|(field, _)| field.dtype.may_be_rounded(is_f32)).collect();
         for row in 0..if wide.is_empty() { 0 } else { self.rows } {
@@ -103,45 +104,48 @@ impl<'a> Array<'a> {
                 let integer =
                     field.dtype.integer(&self.data[field.offset + row * self.stride_bytes..]);
                 integers::check(integer, is_f32)
-                    .map_err(|cause| format!("row {}, column {column}: {cause}", row + 1))?;
+                    .map_err(|error| error.at(format_args!("row {}, column {column}", row + 1)))?;
             }
         }
         Ok(())
     }
 
     /// Whether the row of index `row` is to be kept. NaN is a missing value.
-    pub fn check_row(
-        &self,
-        row: usize,
-        values: &[f64],
-        drop_missing: bool,
-    ) -> Result<bool, String> {
+    pub fn check_row(&self, row: usize, values: &[f64], drop_missing: bool) -> Result<bool, Error> {
         if values.iter().fold(true, |all, value| all & value.is_finite()) {
             return Ok(true);
         }
         let is_refused = |value: &f64| value.is_infinite() || value.is_nan() && !drop_missing;
         let Some(index) = values.iter().position(is_refused) else { return Ok(false) };
         let cause = if values[index].is_nan() { "missing (NaN)" } else { "infinite" };
-        Err(format!("row {}, column {}: the value is {cause}", row + 1, self.columns[index]))
+        Err(Error::input(format!(
+            "row {}, column {}: the value is {cause}",
+            row + 1,
+            self.columns[index]
+        )))
     }
 }
 
 /// The bytes in a row, once the data are found to be as long as the header says.
-fn check_size(rows: usize, members: &[Member], data_bytes: usize) -> Result<usize, String> {
+fn check_size(rows: usize, members: &[Member], data_bytes: usize) -> Result<usize, Error> {
     let total = |of: fn(&Member) -> usize| members.iter().map(of).fold(0, usize::saturating_add);
     let columns = total(|member| member.count);
     let row_bytes = total(|member| member.count.saturating_mul(member.dtype.bytes));
     let bytes = rows.saturating_mul(row_bytes);
     if bytes == 0 {
-        Err(format!("its array is empty, with {rows} rows and {columns} columns"))
+        Err(Error::input(format!("its array is empty, with {rows} rows and {columns} columns")))
     } else if columns > COLUMNS_MAX {
-        Err(format!("it has {columns} columns, and the most is {COLUMNS_MAX}"))
+        Err(Error::input(format!("it has {columns} columns, and the most is {COLUMNS_MAX}")))
     } else if bytes > data_bytes {
         let row = data_bytes / row_bytes + 1;
-        Err(format!("it is cut off in row {row} of the {rows} that its header announces"))
+        Err(Error::input(format!(
+            "it is cut off in row {row} of the {rows} that its header announces"
+        )))
     } else if bytes < data_bytes {
         let extra = data_bytes - bytes;
-        Err(format!("{extra} bytes follow its {rows} rows; it is damaged or holds several arrays"))
+        Err(Error::input(format!(
+            "{extra} bytes follow its {rows} rows; it is damaged or holds several arrays"
+        )))
     } else {
         Ok(row_bytes)
     }

@@ -1,6 +1,7 @@
 //! The types of an array's values, and their conversion to f64.
 
 use half::f16;
+use hetrun::Error;
 use npyz::TypeChar::{
     self, Bool, ByteStr, Complex, DateTime, Float, Int, TimeDelta, Uint, UnicodeStr,
 };
@@ -17,12 +18,12 @@ pub struct Dtype {
 }
 
 impl Dtype {
-    pub fn new(descr: &TypeStr) -> Result<Self, String> {
+    pub fn new(descr: &TypeStr) -> Result<Self, Error> {
         Ok(Self {
             kind: descr.type_char(),
-            bytes: descr
-                .num_bytes()
-                .ok_or("it holds Python objects; save it with .astype(float)")?,
+            bytes: descr.num_bytes().ok_or_else(|| {
+                Error::input("it holds Python objects; save it with .astype(float)")
+            })?,
             is_big_endian: descr.endianness() == Endianness::Big,
         })
     }

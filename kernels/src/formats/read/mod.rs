@@ -9,29 +9,34 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use hetrun::Error;
+
 use super::table::{Selection, Table, count, reserve};
 use super::{csv, npy, text};
+use crate::arguments::cannot_read;
 
 /// Reads a CSV or `.npy` file, whatever its name. An error names the file, the row and the cause.
-pub fn read_table(path: &Path, selection: &Selection) -> Result<Table, String> {
+pub fn read_table(path: &Path, selection: &Selection) -> Result<Table, Error> {
     let name = path.display();
     if path.is_dir() {
-        return Err(format!("{name} is a folder, not a table"));
+        return Err(Error::input(format!("{name} is a folder, not a table")));
     }
-    let file = File::open(path).map_err(|cause| format!("cannot read {name}: {cause}"))?;
-    let mut table = parse(file, selection).map_err(|cause| format!("{name}: {cause}"))?;
+    let file = File::open(path).map_err(cannot_read(path))?;
+    let mut table = parse(file, selection).map_err(|error| error.at(&name))?;
     for note in &mut table.notes {
         *note = format!("{name}: {note}");
     }
     Ok(table)
 }
 
-fn parse(source: impl Read, selection: &Selection) -> Result<Table, String> {
+fn parse(source: impl Read, selection: &Selection) -> Result<Table, Error> {
     let mut source = text::decompressed(source).map_err(text::describe)?;
     let mut bytes = Vec::new();
     source.by_ref().take(8).read_to_end(&mut bytes).map_err(text::describe)?;
     if let Some(format) = foreign_format(&bytes) {
-        return Err(format!("this is {format}; save the table as CSV or with numpy.save"));
+        return Err(Error::input(format!(
+            "this is {format}; save the table as CSV or with numpy.save"
+        )));
     }
     let mut table = if bytes.starts_with(npy::MAGIC) {
         source.read_to_end(&mut bytes).map_err(text::describe)?;
@@ -40,7 +45,7 @@ fn parse(source: impl Read, selection: &Selection) -> Result<Table, String> {
         csv::read(bytes.as_slice().chain(source), selection)?
     };
     if table.values.is_empty() {
-        return Err("every row has a missing value".into());
+        return Err(Error::input("every row has a missing value"));
     }
     if !table.dropped.is_empty() {
         table
@@ -61,7 +66,7 @@ fn foreign_format(start: &[u8]) -> Option<&'static str> {
     }
 }
 
-fn load(array: npy::Array, selection: &Selection) -> Result<Table, String> {
+fn load(array: npy::Array, selection: &Selection) -> Result<Table, Error> {
     array.check_integers(selection.is_f32)?;
     let columns = array.columns.len();
     let mut table = Table { columns, ..Table::default() };

@@ -9,6 +9,14 @@ use crate::formats::{Number, Output};
 
 const CLEAN: [f64; 6] = [1.5, -2.0, 30.25, 4.0, 1234.5, 6.0];
 
+/// Parses as the apps do, and gives a refusal as its message.
+fn parse(source: &[u8], selection: &Selection) -> Result<Table, String> {
+    super::parse(source, selection).map_err(|error| {
+        assert!(error.is_input(), "{error}");
+        error.to_string()
+    })
+}
+
 fn table(bytes: impl AsRef<[u8]>) -> Result<Table, String> {
     parse(bytes.as_ref(), &Selection::default())
 }

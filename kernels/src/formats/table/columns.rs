@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use hetrun::Error;
+
 use super::dialect::number_range;
 use super::selection::{Access, Selection};
 use super::wording::excerpt;
@@ -60,13 +62,13 @@ pub fn select(
     columns: &[Column],
     selection: &Selection,
     notes: &mut Vec<String>,
-) -> Result<Vec<Column>, String> {
+) -> Result<Vec<Column>, Error> {
     if let Some(names @ [_, ..]) = selection.columns {
         let (mut taken, mut is_taken) = (Vec::new(), vec![false; columns.len()]);
         for name in names {
             for column in find(columns, name.trim())? {
                 if std::mem::replace(&mut is_taken[column.index], true) {
-                    return Err(format!("column {column} is asked for twice"));
+                    return Err(Error::input(format!("column {column} is asked for twice")));
                 }
                 taken.push(column.clone());
             }
@@ -77,14 +79,14 @@ pub fn select(
     let explain = |column: &Column| Some(format!("{column} ({})", column.obstacle.as_ref()?));
     let others = list(columns.iter().filter_map(explain));
     if taken.is_empty() {
-        return Err(format!("no column holds numbers: {others}"));
+        return Err(Error::input(format!("no column holds numbers: {others}")));
     }
     if let Some(cause) = columns.iter().find_map(|c| objection(c, &taken, selection.access)) {
-        return Err(format!(
+        return Err(Error::input(format!(
             "{cause}; choose the columns to read, as in {} {}, which leaves it out",
             selection.dialect.option("columns"),
             spell(columns, &taken)
-        ));
+        )));
     }
     if taken.iter().any(|column| !column.name.is_empty()) {
         notes.push(format!("reading the columns {}", list(taken.iter())));
@@ -135,7 +137,7 @@ fn has_numbers_for_names(columns: &[Column]) -> bool {
 }
 
 /// The column of that name, or those of that number or range of numbers.
-fn find<'a>(columns: &'a [Column], name: &str) -> Result<&'a [Column], String> {
+fn find<'a>(columns: &'a [Column], name: &str) -> Result<&'a [Column], Error> {
     let tests: [fn(&str, &str) -> bool; 2] = [|a, b| a == b, str::eq_ignore_ascii_case];
     for is_same in tests {
         let mut found = columns.iter().filter(|column| is_same(&column.name, name));
@@ -143,14 +145,18 @@ fn find<'a>(columns: &'a [Column], name: &str) -> Result<&'a [Column], String> {
             (Some(column), None) => return Ok(std::slice::from_ref(column)),
             (Some(first), Some(second)) if !name.is_empty() => {
                 let (a, b) = (first.index + 1, second.index + 1);
-                return Err(format!("columns {a} and {b} are both named {first}; give a number"));
+                return Err(Error::input(format!(
+                    "columns {a} and {b} are both named {first}; give a number"
+                )));
             }
             _ => {}
         }
     }
     let numbers = number_range(name).filter(|_| !has_numbers_for_names(columns));
     let numbered = numbers.and_then(|numbers| columns.get(numbers.start() - 1..*numbers.end()));
-    numbered.ok_or_else(|| format!("it has no column \"{name}\", only {}", list(columns.iter())))
+    numbered.ok_or_else(|| {
+        Error::input(format!("it has no column \"{name}\", only {}", list(columns.iter())))
+    })
 }
 
 fn list(mut items: impl Iterator<Item = impl ToString>) -> String {

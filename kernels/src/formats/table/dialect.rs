@@ -6,6 +6,8 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use hetrun::Error;
+
 const HEADING: &str = "Reading CSV";
 
 /// How a CSV file is written, as far as the user has said. An app's main table takes these.
@@ -68,16 +70,18 @@ impl Dialect {
     }
 
     /// Refuses a line that may not be a row, unless the user has settled that.
-    pub fn doubt_row(&self, cause: &str, lines: impl Display) -> Result<(), String> {
+    pub fn doubt_row(&self, cause: &str, lines: impl Display) -> Result<(), Error> {
         if self.is_settled() {
             return Ok(());
         }
         let (skip, keep) = (self.skipping(lines), self.skipping("none"));
-        Err(format!("{cause}; give {skip} to leave it out, or {keep} to read it as a row"))
+        Err(Error::input(format!(
+            "{cause}; give {skip} to leave it out, or {keep} to read it as a row"
+        )))
     }
 
     /// Refuses the options that a `.npy` file would ignore.
-    pub fn check_for_array(&self) -> Result<(), String> {
+    pub fn check_for_array(&self) -> Result<(), Error> {
         let given = [
             ("header", self.header),
             ("delimiter", self.delimiter.is_some()),
@@ -85,7 +89,9 @@ impl Dialect {
             ("skip-rows", !self.skipped().is_empty()),
         ];
         match given.into_iter().find(|(_, is_given)| *is_given) {
-            Some((name, _)) => Err(format!("{} is for CSV, not for .npy", self.option(name))),
+            Some((name, _)) => {
+                Err(Error::input(format!("{} is for CSV, not for .npy", self.option(name))))
+            }
             None => Ok(()),
         }
     }

@@ -1,5 +1,7 @@
 //! Refuses integers that an app's floats would round, such as timestamps in nanoseconds.
 
+use hetrun::Error;
+
 /// Whether `value` is so large that not every integer near it is a float.
 #[inline]
 pub fn may_be_rounded(value: f64, is_f32: bool) -> bool {
@@ -12,7 +14,7 @@ fn exact_bits(is_f32: bool) -> u32 {
 
 /// Refuses `integer` unless the float holds it exactly.
 #[inline]
-pub fn check(integer: i128, is_f32: bool) -> Result<(), String> {
+pub fn check(integer: i128, is_f32: bool) -> Result<(), Error> {
     if integer.unsigned_abs() >> exact_bits(is_f32) == 0 {
         return Ok(());
     }
@@ -21,12 +23,12 @@ pub fn check(integer: i128, is_f32: bool) -> Result<(), String> {
     if held == integer {
         return Ok(());
     }
-    Err(format!(
+    Err(Error::input(format!(
         "{name} would round the integer {integer} to {held}; subtract an offset from the column{}",
         if as_f64 == integer {
             ", or give --precision f64"
         } else {
             ", or save it as floats if that does no harm"
         }
-    ))
+    )))
 }

@@ -1,5 +1,7 @@
 //! The numbers that a file held, and what it said about them.
 
+use hetrun::Error;
+
 use super::columns::Column;
 
 /// What was read.
@@ -29,6 +31,6 @@ impl Table {
 }
 
 /// Makes room for `more` values, or refuses the table.
-pub fn reserve(values: &mut Vec<f64>, more: usize) -> Result<(), String> {
-    values.try_reserve(more).map_err(|_| "the table does not fit in memory".into())
+pub fn reserve(values: &mut Vec<f64>, more: usize) -> Result<(), Error> {
+    values.try_reserve(more).map_err(|_| Error::input("the table does not fit in memory"))
 }

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use hetrun::Tile;
+use hetrun::{Error, Tile};
 
 use self::loops::{Lookups, Pair, SPAN_SAMPLES};
 use self::vector::Permuter;
@@ -33,7 +33,7 @@ pub fn add(
     migration: &Migration<'_>,
     traces: Range<usize>,
     tile: &mut Tile<'_>,
-) -> Result<(), String> {
+) -> Result<(), Error> {
     let operator = &migration.operator;
     let samples = operator.counts[2];
     let columns = tile.outputs().start / samples..tile.outputs().end / samples;
@@ -53,7 +53,7 @@ struct Task<'a, 'b> {
     columns: Range<usize>,
     sums: &'a mut [f32],
     tile: &'a mut Tile<'b>,
-    outcome: &'a mut Result<(), String>,
+    outcome: &'a mut Result<(), Error>,
 }
 
 impl Vectorised for Task<'_, '_> {
@@ -77,7 +77,7 @@ impl Task<'_, '_> {
     #[inline(always)]
     fn add<V: Lanes, const PRESTACK: bool, const AREA: bool, const REPRODUCIBLE: bool>(
         &mut self,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let Migration { operator, traces, floors, .. } = self.migration;
         let (shape, length) = (operator.bank, operator.depth.len());
         let places: Vec<[f32; 2]> = self.columns.clone().map(|c| operator.place(c)).collect();

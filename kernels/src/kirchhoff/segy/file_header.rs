@@ -1,5 +1,7 @@
 //! What stands before the first trace.
 
+use hetrun::Error;
+
 use super::fields::{Fields, Order};
 use super::samples::Format;
 use super::text::{self, TEXT_BYTES};
@@ -59,18 +61,18 @@ pub struct FileHeader {
 }
 
 impl FileHeader {
-    pub fn read(file: &[u8]) -> Result<Self, String> {
+    pub fn read(file: &[u8]) -> Result<Self, Error> {
         let label = label_bytes(file);
         let Some(bytes) = file.get(label..label + FILE_HEADER_BYTES) else {
             return Err(explain(
                 file,
-                format!(
+                Error::input(format!(
                     "it has only {} bytes, and SEG-Y headers take {FILE_HEADER_BYTES}",
                     file.len()
-                ),
+                )),
             ));
         };
-        let (order, format) = order_and_format(bytes).map_err(|cause| explain(file, cause))?;
+        let (order, format) = order_and_format(bytes).map_err(|error| explain(file, error))?;
         let fields = Fields { bytes, order };
         // Some writers swap the two bytes of the revision, as if they were one number.
         let [major, minor] = match [bytes[3500], bytes[3501]] {
@@ -113,9 +115,10 @@ impl FileHeader {
             header.starts.push(body);
         }
         if header.starts.is_empty() {
-            return Err("bytes 3505-3506 announce extended text headers, but none of them holds \
-                        the closing ((SEG: EndText))"
-                .into());
+            return Err(Error::input(
+                "bytes 3505-3506 announce extended text headers, but none of them holds \
+                        the closing ((SEG: EndText))",
+            ));
         }
         Ok(header)
     }
@@ -150,33 +153,39 @@ pub fn has_sample_format(start: &[u8]) -> bool {
 }
 
 /// Few files carry the mark, but a format's code is small in only one byte order.
-fn order_and_format(bytes: &[u8]) -> Result<(Order, Format), String> {
+fn order_and_format(bytes: &[u8]) -> Result<(Order, Format), Error> {
     let read = |order| Fields { bytes, order };
     let order = match read(Order::Big).u32(3297) {
         ORDER_MARK => Order::Big,
         0x0403_0201 => Order::Little,
-        0x0201_0403 => return Err("its bytes are swapped in pairs, which is not supported".into()),
+        0x0201_0403 => {
+            return Err(Error::input("its bytes are swapped in pairs, which is not supported"));
+        }
         _ if read(Order::Little).u16(3225) < read(Order::Big).u16(3225) => Order::Little,
         _ => Order::Big,
     };
     match read(order).u16(3225) {
-        4 => Err("sample format 4, fixed point with gain, is obsolete and not supported".into()),
-        code => Format::from_code(code).map(|format| (order, format)).ok_or(format!(
-            "bytes 3225-3226 hold {code}, which is no sample format; is it a SEG-Y file?"
+        4 => Err(Error::input(
+            "sample format 4, fixed point with gain, is obsolete and not supported",
         )),
+        code => Format::from_code(code).map(|format| (order, format)).ok_or_else(|| {
+            Error::input(format!(
+                "bytes 3225-3226 hold {code}, which is no sample format; is it a SEG-Y file?"
+            ))
+        }),
     }
 }
 
 /// Names what the file is instead, where that is plain.
-fn explain(file: &[u8], cause: String) -> String {
-    match file {
-        [] => "the file is empty".into(),
-        [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => "it is compressed; unpack it first".into(),
+fn explain(file: &[u8], error: Error) -> Error {
+    Error::input(match file {
+        [] => "the file is empty",
+        [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => "it is compressed; unpack it first",
         _ if file.starts_with(b"version https://git-lfs") => {
-            "it is a Git LFS pointer, not the data; run git lfs pull".into()
+            "it is a Git LFS pointer, not the data; run git lfs pull"
         }
-        _ => cause,
-    }
+        _ => return error,
+    })
 }
 
 /// The length of the extended text headers, up to the one with the closing stanza.

@@ -3,6 +3,8 @@
 //! IBM floats, IEEE floats and 32-bit integers all take four bytes, so the file's size cannot tell
 //! them apart, and floats of the one kind still look like a seismic trace when read as the other.
 
+use hetrun::Error;
+
 use super::fields::Order;
 use super::layout::Layout;
 use super::samples::Format;
@@ -67,7 +69,7 @@ fn contradiction(stated: Format, words: &mut Vec<u32>) -> Option<(&'static str, 
 }
 
 /// Refuses a file whose samples contradict its format code.
-pub fn check(scan: &Scan, file: &[u8]) -> Result<(), String> {
+pub fn check(scan: &Scan, file: &[u8]) -> Result<(), Error> {
     let stated = scan.layout.format;
     let name = match stated {
         Format::Ibm => "ibm",
@@ -78,9 +80,9 @@ pub fn check(scan: &Scan, file: &[u8]) -> Result<(), String> {
     let mut words = words(scan, file);
     let found = (words.len() >= WORDS_MIN).then(|| contradiction(stated, &mut words)).flatten();
     found.map_or(Ok(()), |(likely, reason)| {
-        Err(format!(
+        Err(Error::input(format!(
             "bytes 3225-3226 say that the samples are {stated}, but {reason}; give --sample-format \
              {likely} if the header is wrong, or --sample-format {name} if it is right"
-        ))
+        )))
     })
 }

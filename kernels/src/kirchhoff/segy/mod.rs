@@ -20,6 +20,8 @@ mod trace_codes;
 mod trace_header;
 pub mod write;
 
+use hetrun::Error;
+
 pub use self::file_header::{FILE_HEADER_BYTES, FileHeader, Sorting, Unit, has_sample_format};
 pub use self::layout::Layout;
 use self::layout::Run;
@@ -50,7 +52,7 @@ pub struct Overrides {
 }
 
 /// Reads every header of `bytes`, and enough of the samples to check their format.
-pub fn scan(bytes: &[u8], overrides: &Overrides) -> Result<Scan, String> {
+pub fn scan(bytes: &[u8], overrides: &Overrides) -> Result<Scan, Error> {
     let mut file = FileHeader::read(bytes)?;
     file.format = overrides.sample_format.unwrap_or(file.format);
     file.unit = overrides.length_unit.unwrap_or(file.unit);
@@ -58,10 +60,10 @@ pub fn scan(bytes: &[u8], overrides: &Overrides) -> Result<Scan, String> {
     let first = attempts.next().expect("a file header has a start");
     let (walk, warnings) = first.or_else(|cause| attempts.find_map(Result::ok).ok_or(cause))?;
     if !walk.headers.iter().any(|header| header.is_live) {
-        return Err(format!(
+        return Err(Error::input(format!(
             "all {} traces are marked as dead or auxiliary in bytes 29-30",
             walk.headers.len()
-        ));
+        )));
     }
     let interval_s = walk.interval_us()? / 1e6;
     let layout = Layout { order: file.order, format: file.format, runs: walk.runs };
@@ -80,7 +82,7 @@ fn find_traces(
     bytes: &[u8],
     file: &FileHeader,
     start: usize,
-) -> Result<(Walk, Vec<String>), String> {
+) -> Result<(Walk, Vec<String>), Error> {
     let mut walk = Walk::default();
     let outcome = walk.run(bytes, file, start, Trust::TraceHeaders);
     let Some((trace, count)) = walk.other_count.filter(|_| file.samples != 0) else {
@@ -103,7 +105,9 @@ fn find_traces(
     if fits && fixed.last_interval_field == fixed.first_interval_field {
         return Ok((fixed, vec![format!("{dispute}; the file's size agrees with the latter")]));
     }
-    Err(format!("{dispute}, and neither fits the file's size: by the former, {cause}"))
+    Err(Error::input(format!(
+        "{dispute}, and neither fits the file's size: by the former, {cause}"
+    )))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -134,13 +138,13 @@ impl Walk {
         file: &FileHeader,
         mut start: usize,
         trust: Trust,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let end = bytes.len().saturating_sub(file.trailer_bytes.unwrap_or(0));
         if start >= end {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "it has no traces: its headers take {start} bytes, and the file has {}",
                 bytes.len()
-            ));
+            )));
         }
         self.interval = (file.interval_us, None);
         // Where the trailer's length is unknown, only the count of traces marks its start.
@@ -150,10 +154,10 @@ impl Walk {
         }
         match self.headers.len() as u64 {
             found if file.traces == 0 || found == file.traces => Ok(()),
-            found => Err(format!(
+            found => Err(Error::input(format!(
                 "it ends after trace {found}, but bytes 3513-3520 announce {} traces",
                 file.traces
-            )),
+            ))),
         }
     }
 
@@ -164,11 +168,13 @@ impl Walk {
         file: &FileHeader,
         start: usize,
         trust: Trust,
-    ) -> Result<usize, String> {
+    ) -> Result<usize, Error> {
         let (trace, number) = (self.headers.len(), self.headers.len() + 1);
         let known_bytes = TRACE_HEADER_BYTES * (1 + file.extra_headers.min(1));
         let Some(known) = rest.get(..known_bytes) else {
-            return Err(format!("the file is cut off in the header of trace {number}"));
+            return Err(Error::input(format!(
+                "the file is cut off in the header of trace {number}"
+            )));
         };
         let raw = RawHeader::new(known, file.order);
         let own = raw.samples(file.samples);
@@ -177,22 +183,26 @@ impl Walk {
         }
         let samples = if trust == Trust::TraceHeaders { own } else { file.samples };
         match samples {
-            0 => return Err(format!("no header says how many samples trace {number} has")),
+            0 => {
+                return Err(Error::input(format!(
+                    "no header says how many samples trace {number} has"
+                )));
+            }
             1..=SAMPLES_MAX => {}
             _ => {
-                return Err(format!(
+                return Err(Error::input(format!(
                     "trace {number} has {samples} samples, and the limit is {SAMPLES_MAX}"
-                ));
+                )));
             }
         }
         let headers = 1 + raw.extra_headers().unwrap_or(file.extra_headers);
         let header_bytes = headers * TRACE_HEADER_BYTES;
         let length = header_bytes + samples * file.format.bytes();
         if length > rest.len() {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "the file is cut off in trace {number}, after {} of its {length} bytes",
                 rest.len()
-            ));
+            )));
         }
         let size = |run: &Run| (run.header_bytes, run.samples);
         if self.runs.last().map(size) != Some((header_bytes, samples)) {
@@ -218,18 +228,18 @@ impl Walk {
         }
     }
 
-    fn interval_us(&self) -> Result<f64, String> {
+    fn interval_us(&self) -> Result<f64, Error> {
         let (usual, giver) = self.interval;
         let giver = giver.map_or("the binary header".into(), |t| format!("trace {}", t + 1));
         match self.other_interval {
-            _ if usual == 0.0 => Err("no header gives the sample interval".into()),
+            _ if usual == 0.0 => Err(Error::input("no header gives the sample interval")),
             _ if !(1e-6..=1e9).contains(&usual) => {
-                Err(format!("{giver} gives a sample interval of {usual:e} µs"))
+                Err(Error::input(format!("{giver} gives a sample interval of {usual:e} µs")))
             }
-            Some((trace, own)) => Err(format!(
+            Some((trace, own)) => Err(Error::input(format!(
                 "trace {} has a sample interval of {own} µs, but {giver} gives {usual} µs",
                 trace + 1
-            )),
+            ))),
             None => Ok(usual),
         }
     }

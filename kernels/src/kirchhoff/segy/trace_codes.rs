@@ -1,5 +1,7 @@
 //! Refuses traces that are no seismic data in time, going by their identification codes.
 
+use hetrun::Error;
+
 use super::scan::Scan;
 
 /// What revision 2 calls a trace that time migration cannot use.
@@ -20,22 +22,22 @@ fn is_component(code: i16) -> bool {
     matches!(code, 11..=17 | 39..=41)
 }
 
-pub fn check(scan: &Scan) -> Result<(), String> {
+pub fn check(scan: &Scan) -> Result<(), Error> {
     let codes = || scan.live().map(|(trace, header)| (trace + 1, header.code));
     if let Some((trace, code, kind)) =
         codes().find_map(|(n, code)| Some((n, code, foreign_kind(code)?)))
     {
-        return Err(format!(
+        return Err(Error::input(format!(
             "trace {trace} holds {kind} (code {code} in bytes 29-30), and time migration needs \
              seismic data in time; give --any-trace-code if the code is wrong"
-        ));
+        )));
     }
     let mut components = codes().filter(|(_, code)| is_component(*code));
     let Some((first, usual)) = components.next() else { return Ok(()) };
     components.find(|(_, code)| *code != usual).map_or(Ok(()), |(trace, code)| {
-        Err(format!(
+        Err(Error::input(format!(
             "traces {first} and {trace} are different components of a sensor (codes {usual} and \
              {code} in bytes 29-30); keep one component, or give --any-trace-code to add them up"
-        ))
+        )))
     })
 }

@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use hetrun::Error;
+
 use super::file_header::{FILE_HEADER_BYTES, ORDER_MARK, Unit};
 use super::text;
 use super::trace_header::TRACE_HEADER_BYTES;
@@ -34,9 +36,9 @@ impl Writer {
         [start_s, interval_s]: [f64; 2],
         reach: f64,
         unit: Unit,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         if i32::try_from(traces).is_err() {
-            return Err(format!("SEG-Y cannot number {traces} traces"));
+            return Err(Error::input(format!("SEG-Y cannot number {traces} traces")));
         }
         let delay =
             [1, -10, -100, -1000, -10_000, 10, 100, 1000, 10_000].into_iter().find_map(|s| {
@@ -44,11 +46,13 @@ impl Writer {
                 let fits = (steps - steps.round()).abs() < 1e-6 && steps.abs() <= i16::MAX.into();
                 fits.then_some((steps.round() as i16, s))
             });
-        let delay = delay.ok_or(format!("SEG-Y cannot record a first time of {start_s} s"))?;
+        let delay = delay.ok_or_else(|| {
+            Error::input(format!("SEG-Y cannot record a first time of {start_s} s"))
+        })?;
         let coordinate_scalar = [-10_000, -1000, -100, -10, 1, 10]
             .into_iter()
             .find(|scalar| unscaled(reach, *scalar) < i32::MAX.into())
-            .ok_or(format!("SEG-Y cannot record a coordinate of {reach}"))?;
+            .ok_or_else(|| Error::input(format!("SEG-Y cannot record a coordinate of {reach}")))?;
         // The rounding drops the error of the conversion to seconds and back.
         let interval_us = (interval_s * 1e15).round() / 1e9;
         Ok(Self { traces, samples, interval_us, unit, delay, coordinate_scalar })

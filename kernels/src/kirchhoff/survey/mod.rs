@@ -12,6 +12,8 @@ mod tests;
 
 use std::collections::HashSet;
 
+use hetrun::Error;
+
 pub use self::numbering::Numbering;
 pub use self::options::GeometryOptions;
 pub use self::placement::{Placement, midpoint};
@@ -53,16 +55,16 @@ impl Survey {
         scan: &Scan,
         options: &GeometryOptions,
         lone_side: Option<f64>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         let (placement, trace_spacing) = (choice::choose(scan, options)?, options.trace_spacing);
         let ends: Vec<[Point; 2]> = scan.live().map(|(i, h)| placement.ends(i, h)).collect();
         let midpoints: Vec<Point> = ends.iter().copied().map(midpoint).collect();
         if let Some((index, cause)) = find_stray(&ends, &midpoints) {
             let trace = scan.live().nth(index).map_or(0, |(trace, _)| trace + 1);
-            return Err(format!(
+            return Err(Error::input(format!(
                 "trace {trace} {cause}; correct its header, or mark it as dead with 2 in bytes \
                  29-30"
-            ));
+            )));
         }
         let numbering = (trace_spacing.is_none() || placement.is_by_lines()).then(|| {
             let numbers: Vec<[i32; 2]> = scan.live().map(|(_, header)| header.lines).collect();
@@ -78,12 +80,11 @@ impl Survey {
         });
         let bins = Bins::find(&midpoints, numbering.flatten(), within_shots(&ends), lone_side)?;
         if placement.offsets.is_some() && bins.is_area() && options.receivers.is_none() {
-            return Err(
+            return Err(Error::input(
                 "this is a 3-D survey with offsets but no azimuths; give the direction from \
                         source to receiver with --receivers DEGREES, or give --receivers ahead or \
-                        --receivers behind if it is along the survey's longer side"
-                    .into(),
-            );
+                        --receivers behind if it is along the survey's longer side",
+            ));
         }
         let [[least, _], [most, _]] = extent(ends.iter().map(|[a, b]| [length(minus(*a, *b)); 2]));
         Ok(Self { placement, offsets: [least, most], bins })
@@ -117,7 +118,7 @@ impl Bins {
         numbering: Option<Numbering>,
         shot_step: Option<f64>,
         lone_side: Option<f64>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         if let Some(numbering) = numbering {
             return Ok(Self::numbered(midpoints, numbering));
         }
@@ -128,10 +129,12 @@ impl Bins {
             Some(Spacing { step, is_regular: true }) => step,
             Some(Spacing { step, .. }) => step.max(shot_step.unwrap_or(0.0)),
             None => {
-                let side = lone_side.ok_or(
-                    "all traces have one midpoint, so the image needs --spacing, and better \
+                let side = lone_side.ok_or_else(|| {
+                    Error::input(
+                        "all traces have one midpoint, so the image needs --spacing, and better \
                      --origin and --counts too",
-                )?;
+                    )
+                })?;
                 return Ok(Self::line(frame, &points, side));
             }
         };

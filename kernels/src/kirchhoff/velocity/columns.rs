@@ -1,5 +1,7 @@
 //! Finds the times and the velocities in a table, and the units that the table states for them.
 
+use hetrun::Error;
+
 use super::comments::{CommentUnits, brackets};
 use super::units::{SpeedUnit, metres_in, per_second, words};
 use crate::formats::table::{self, Table};
@@ -13,7 +15,7 @@ pub struct Picks {
     pub rows: Vec<[f64; 2]>,
     pub times_per_s: Option<f64>,
     /// An error if the table states a unit that is not understood.
-    pub speed_unit: Result<Option<SpeedUnit>, String>,
+    pub speed_unit: Result<Option<SpeedUnit>, Error>,
     /// Units that the table's comments mention, and that may or may not be the velocities'.
     pub mentioned: Vec<SpeedUnit>,
 }
@@ -130,7 +132,7 @@ fn only(labels: &[Label], test: impl Fn(&Label) -> bool) -> Option<usize> {
 }
 
 /// The columns of time and velocity, by their names or else by their order.
-fn find(labels: &[Label]) -> Result<[usize; 2], String> {
+fn find(labels: &[Label]) -> Result<[usize; 2], Error> {
     let time = only(labels, |label| label.is_time() && label.foreign_time().is_none());
     let speed = only(labels, Label::is_rms)
         .or(only(labels, |label| label.is_speed() && label.foreign_speed().is_none()));
@@ -138,31 +140,27 @@ fn find(labels: &[Label]) -> Result<[usize; 2], String> {
         (Some(time), Some(speed), _) if time != speed => Ok([time, speed]),
         (Some(1), _, 2) | (None, Some(0), 2) => Ok([1, 0]),
         (_, _, 2) => Ok([0, 1]),
-        _ => Err(format!(
+        _ => Err(Error::input(format!(
             "it has {} of numbers; expected two-way time and RMS velocity, or a header or \
              --columns that names those two",
             table::count(labels.len(), "column")
-        )),
+        ))),
     }
 }
 
 /// Refuses a reading that the names, or the lack of them, leave in doubt.
-fn check_unchosen(
-    table: &Table,
-    labels: &[Label],
-    [time, speed]: [usize; 2],
-) -> Result<(), String> {
+fn check_unchosen(table: &Table, labels: &[Label], [time, speed]: [usize; 2]) -> Result<(), Error> {
     let column = |index: usize| table.values.iter().skip(index).step_by(table.columns);
     let varies = |index: usize| column(index).any(|value| *value != table.values[index]);
     let [t, v] = [time, speed].map(|index| table.sources[index].index + 1);
     let is_other_place =
         |index: &usize| ![time, speed].contains(index) && labels[*index].is_place();
     if let Some(index) = (0..labels.len()).filter(is_other_place).find(|index| varies(*index)) {
-        return Err(format!(
+        return Err(Error::input(format!(
             "column {} varies, but one function serves the whole survey; keep the rows of one \
              place, or give --columns {t},{v} to take all rows as one function",
             table.sources[index]
-        ));
+        )));
     }
     let [is_time, is_speed] = [labels[time].is_time(), labels[speed].is_speed()];
     let is_named = |index: usize| !labels[index].words.is_empty();
@@ -183,15 +181,15 @@ fn check_unchosen(
         }
         () => return Ok(()),
     };
-    Err(format!(
+    Err(Error::input(format!(
         "{doubt}; give --columns {t},{v} for two-way time and RMS velocity in that order, or \
          --columns {v},{t} for the other"
-    ))
+    )))
 }
 
 impl Picks {
     /// If the user `has_chosen` the columns, they are the time and the velocity in that order.
-    pub fn of(table: &Table, has_chosen: bool) -> Result<Self, String> {
+    pub fn of(table: &Table, has_chosen: bool) -> Result<Self, Error> {
         let label = |(index, column): (usize, &table::Column)| {
             let unit = table.units.get(index).map_or("", String::as_str);
             Label::new(&format!("{} {unit}", column.name))
@@ -199,7 +197,9 @@ impl Picks {
         let labels: Vec<Label> = table.sources.iter().enumerate().map(label).collect();
         let [time, speed] = match labels.len() {
             2 if has_chosen => [0, 1],
-            _ if has_chosen => return Err("--columns takes two: the time and the velocity".into()),
+            _ if has_chosen => {
+                return Err(Error::input("--columns takes two: the time and the velocity"));
+            }
             _ => find(&labels)?,
         };
         let convert = "convert the table to two-way time and RMS velocity";
@@ -209,7 +209,10 @@ impl Picks {
             (speed, labels[speed].foreign_speed().or(depths)),
         ];
         if let Some((index, Some(what))) = faults.into_iter().find(|(_, what)| what.is_some()) {
-            return Err(format!("column {} holds {what}; {convert}", table.sources[index]));
+            return Err(Error::input(format!(
+                "column {} holds {what}; {convert}",
+                table.sources[index]
+            )));
         }
         let above = table.comments.join("\n");
         if !has_chosen {
@@ -218,11 +221,11 @@ impl Picks {
         if !has_chosen
             && let Some(what) = Label::new(&above).foreign_title(&labels[time], &labels[speed])
         {
-            return Err(format!(
+            return Err(Error::input(format!(
                 "its text speaks of {what}; {convert}, or give --columns {},{} if it has those",
                 table.sources[time].index + 1,
                 table.sources[speed].index + 1
-            ));
+            )));
         }
         let CommentUnits { times_per_s, speed_unit: speed_above, mentioned } =
             CommentUnits::read(&above);
@@ -231,10 +234,10 @@ impl Picks {
         let Label { text, words } = &labels[speed];
         let speed_unit = match SpeedUnit::find(words) {
             None if text.contains('/') || words.iter().any(|word| metres_in(word).is_some()) => {
-                Err(format!(
+                Err(Error::input(format!(
                     "the unit of column {} is unknown; give --velocity-unit",
                     table.sources[speed]
-                ))
+                )))
             }
             own => Ok(own.or(speed_above)),
         };

@@ -7,6 +7,8 @@ mod units;
 use std::fmt;
 use std::path::PathBuf;
 
+use hetrun::Error;
+
 use self::columns::Picks;
 use self::units::{FOOT_M, SpeedUnit, per_second};
 use super::image::tidy;
@@ -59,15 +61,15 @@ fn is_speed(velocity: f64) -> bool {
 
 impl VelocityOptions {
     /// The velocity for the traces of `scan`. A table's comments are added to `notes`.
-    pub fn read(&self, scan: &Scan, notes: &mut Vec<String>) -> Result<Velocity, String> {
+    pub fn read(&self, scan: &Scan, notes: &mut Vec<String>) -> Result<Velocity, Error> {
         let name = self.velocity.display();
         let describes_table = self.time_unit.is_some()
             || self.columns.is_some()
             || self.dialect != Dialect::default();
         match self.velocity.to_str().and_then(|text| text.trim().parse().ok()) {
-            Some(_) if describes_table => {
-                Err("--velocity is a number, so the options for its table do not apply".into())
-            }
+            Some(_) if describes_table => Err(Error::input(
+                "--velocity is a number, so the options for its table do not apply",
+            )),
             Some(velocity) if is_speed(velocity) => {
                 let rows = vec![[0.0, velocity]];
                 let picks = Picks {
@@ -76,11 +78,13 @@ impl VelocityOptions {
                     speed_unit: Ok(None),
                     mentioned: Vec::new(),
                 };
-                self.convert(picks, scan).map_err(|cause| format!("--velocity: {cause}"))
+                self.convert(picks, scan).map_err(|error| error.at("--velocity"))
             }
-            Some(_) => Err(format!("--velocity must be above 0 and at most {VELOCITY_MAX:e}")),
+            Some(_) => Err(Error::input(format!(
+                "--velocity must be above 0 and at most {VELOCITY_MAX:e}"
+            ))),
             None if !self.velocity.exists() => {
-                Err(format!("--velocity {name} is neither a number nor a file"))
+                Err(Error::input(format!("--velocity {name} is neither a number nor a file")))
             }
             None => {
                 let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
@@ -89,12 +93,12 @@ impl VelocityOptions {
                 notes.append(&mut table.notes);
                 Picks::of(&table, columns.is_some())
                     .and_then(|picks| self.convert(picks, scan))
-                    .map_err(|cause| format!("{name}: {cause}"))
+                    .map_err(|error| error.at(&name))
             }
         }
     }
 
-    fn convert(&self, picks: Picks, scan: &Scan) -> Result<Velocity, String> {
+    fn convert(&self, picks: Picks, scan: &Scan) -> Result<Velocity, Error> {
         let Picks { rows, times_per_s, speed_unit, mentioned } = picks;
         check(&rows)?;
         let times_per_s = match self.time_unit.or(times_per_s) {
@@ -104,11 +108,10 @@ impl VelocityOptions {
         let speed_unit = self.velocity_unit.map_or(speed_unit, |given| Ok(Some(given)))?;
         let is_foreign = |unit: &SpeedUnit| factor(*unit, scan.file.unit) != Ok(1.0);
         if speed_unit.is_none() && mentioned.iter().any(is_foreign) {
-            return Err(
+            return Err(Error::input(
                 "its text mentions another unit than the survey's, and leaves open whether \
-                        that is the velocities'; give --velocity-unit"
-                    .into(),
-            );
+                        that is the velocities'; give --velocity-unit",
+            ));
         }
         let factor = speed_unit.map_or(Ok(1.0), |from| factor(from, scan.file.unit))?;
         let knots = rows.iter().map(|[time, speed]| [time / times_per_s, speed * factor]).collect();
@@ -122,24 +125,25 @@ impl VelocityOptions {
 
 /// Times that go beyond [`SECONDS_MAX`] are in ms. Smaller ones are in s, unless the record is so
 /// short that they would cover much of it in ms too.
-fn unstated_times_per_s(rows: &[[f64; 2]], record_s: f64) -> Result<f64, String> {
+fn unstated_times_per_s(rows: &[[f64; 2]], record_s: f64) -> Result<f64, Error> {
     match rows[rows.len() - 1][0] {
         last if last > SECONDS_MAX => Ok(1e3),
-        last if rows.len() > 1 && last / 1e3 >= record_s / 10.0 => Err(format!(
+        last if rows.len() > 1 && last / 1e3 >= record_s / 10.0 => Err(Error::input(format!(
             "its times end at {last}, and the traces at {record_s} s; give --time-unit s or \
              --time-unit ms"
-        )),
+        ))),
         _ => Ok(1.0),
     }
 }
 
 /// Turns a velocity in the unit `from` into the survey's lengths a second. A survey that states no
 /// unit is in metres if its velocities are metric.
-fn factor(from: SpeedUnit, survey: Unit) -> Result<f64, String> {
+fn factor(from: SpeedUnit, survey: Unit) -> Result<f64, Error> {
     match survey {
-        Unit::Unstated if from.is_imperial() => Err("the velocities are in feet, and the SEG-Y \
-            file does not say what its coordinates are in; give --length-unit ft or --length-unit m"
-            .into()),
+        Unit::Unstated if from.is_imperial() => Err(Error::input(
+            "the velocities are in feet, and the SEG-Y \
+            file does not say what its coordinates are in; give --length-unit ft or --length-unit m",
+        )),
         Unit::Feet => Ok(from.metres / FOOT_M / from.seconds),
         Unit::Metres | Unit::Unstated => Ok(from.metres / from.seconds),
     }
@@ -147,7 +151,7 @@ fn factor(from: SpeedUnit, survey: Unit) -> Result<f64, String> {
 
 impl Velocity {
     /// A velocity that no rock has is most often in another unit than the coordinates.
-    fn check_size(&self, survey: Unit, has_unit: bool) -> Result<(), String> {
+    fn check_size(&self, survey: Unit, has_unit: bool) -> Result<(), Error> {
         let [slowest, fastest] = self.range();
         let (speed, verdict, likely) = match survey {
             _ if fastest < 20.0 => (fastest, "low", "km/s"),
@@ -156,10 +160,10 @@ impl Velocity {
             _ => return Ok(()),
         };
         let own = if survey == Unit::Feet { "ft/s" } else { "m/s" };
-        Err(format!(
+        Err(Error::input(format!(
             "{speed} {own} is too {verdict} for rock; give --velocity-unit {likely} if that is the \
              unit, or --velocity-unit {own} if the value is meant"
-        ))
+        )))
     }
 
     pub fn at(&self, time_s: f64) -> f64 {
@@ -187,7 +191,7 @@ impl Velocity {
     }
 }
 
-fn check(knots: &[[f64; 2]]) -> Result<(), String> {
+fn check(knots: &[[f64; 2]]) -> Result<(), Error> {
     let mut before = None;
     for (&[time, velocity], row) in knots.iter().zip(1..) {
         let cause = match before {
@@ -202,9 +206,9 @@ fn check(knots: &[[f64; 2]]) -> Result<(), String> {
                 continue;
             }
         };
-        return Err(format!("data row {row}: {cause}"));
+        return Err(Error::input(format!("data row {row}: {cause}")));
     }
-    before.map(|_| ()).ok_or("it has no rows".into())
+    before.map(|_| ()).ok_or_else(|| Error::input("it has no rows"))
 }
 
 /// Says how the table was understood.
