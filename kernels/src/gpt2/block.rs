@@ -60,7 +60,7 @@ impl Linear {
         pass.multiply_add(stream, input.matrix(self.sizes().0), self.matrix.matrix(self.sizes().1))
     }
 
-    /// From the `gradient` of its output, adds to `weight_gradient` and sets the gradient of its `input`, which
+    /// From the `gradient` of its output, adds to `weight_gradient` and sets `input_gradient`, which
     /// may take the input's place.
     fn backward(
         self,
@@ -157,8 +157,8 @@ impl Scratch {
         block.down.add_to(ops, pass, stream, self.activated)
     }
 
-    /// Turns the `gradient` of the block's output into that of its `input`, and adds to the weights' gradient.
-    /// The activations are computed again first.
+    /// Turns the `gradient` of the block's output into that of its `input`, and adds to the
+    /// weights' gradient. The activations are computed again first.
     pub fn backward(
         &self,
         ops: &Ops,

@@ -74,7 +74,7 @@ impl Common {
     ) -> Result<Job, Error> {
         let micro_batch = self.micro_batch(windows);
         let job = job.passes(self.pass(windows)).block(micro_batch).one_kind_of_device();
-        // A pipe has been read to its end.
+        // A pipe cannot be watched, and has been read to its end already.
         let watch = if self.text.is_file() { Job::watch_on_master } else { Job::file };
         let job = folder.files().fold(watch(job, &self.text), Job::watch_on_master);
         folder.check_unchanged()?;
@@ -82,7 +82,7 @@ impl Common {
         let job = job.variant(folder.sizes).variant(format!("--context {}", self.context));
         let stated = self.micro_batch_size.map(|size| format!("--micro-batch-size {size}"));
         let job = stated.into_iter().fold(job, Job::variant);
-        // Only then do the bits depend on it.
+        // Only a reproducible job promises bits, which depend on the size of a micro-batch.
         Ok(if options.is_reproducible() {
             job.parameter("--micro-batch-size", micro_batch)
         } else {

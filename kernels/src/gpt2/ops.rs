@@ -59,8 +59,8 @@ impl Ops {
         })
     }
 
-    /// From the gradient of a norm's output, adds to its `weight_gradient` and to the `gradient` of its `input`.
-    /// `spare` has room for two numbers a row.
+    /// From the `upstream` gradient, adds to a norm's `weight_gradient` and to the `gradient` of its
+    /// `input`. `spare` has room for two numbers a row.
     pub fn norm_backward(
         &self,
         pass: &mut Pass<'_>,

@@ -47,7 +47,7 @@ pub struct TraceGeometry {
 
 /// The greatest magnitude among `values`, which are those of `trace`.
 fn peak(trace: usize, values: &[f64]) -> Result<f64, Error> {
-    // Magnitudes are in the order of their bits, in which NaN comes last.
+    // Magnitudes sort as their bit patterns do, and there NaN is the greatest.
     let most = values.iter().fold(0, |most, value| value.abs().to_bits().max(most));
     if most < SAMPLE_MAX.to_bits() {
         return Ok(f64::from_bits(most));

@@ -96,7 +96,7 @@ impl Clusters {
 fn farthest(distances: &[f64], count: usize) -> impl Iterator<Item = usize> {
     let mut heap = BinaryHeap::with_capacity(count);
     for (row, distance) in distances.iter().enumerate().filter(|(_, distance)| **distance > 0.0) {
-        // The bits of positive numbers are in the numbers' order.
+        // Positive numbers sort as their bit patterns do.
         let entry = (Reverse(distance.to_bits()), row);
         if heap.len() < count {
             heap.push(entry);

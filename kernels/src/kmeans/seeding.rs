@@ -114,7 +114,7 @@ pub fn advance(state: State, seeding: Seeding, sum: &[f64], rows: &Rows, then: S
     let best_count = centres.len() / width;
     let (drawn, is_all) = sampler.drawn(&state.sums, &sum[state.sums.outputs()..]);
     let mut drawn: Vec<_> = drawn.iter().map(|&row| rows.centred(row, &state.origin)).collect();
-    // Equal candidates would make a close call of every row near them.
+    // Equal candidates would tie for every row near them, and a tie is slow to settle.
     drawn.sort_by(|a, b| a.partial_cmp(b).expect("a row with a NaN is never drawn"));
     drawn.dedup();
     centres.extend(drawn.concat());

@@ -147,7 +147,7 @@ impl Statistics {
 impl Scanner<'_> {
     fn block(&self, block: &Range<usize>) -> Result<Moments, Error> {
         let moments = self.moments(block, |_, _| Ok(true))?;
-        // A NaN or a huge value shows in the squares, so sound rows need no look of their own.
+        // A NaN or a huge value shows in the squares, so rows are checked one by one only then.
         match moments.squares.iter().all(|squares| *squares < MAGNITUDE_MAX) {
             true => Ok(moments),
             false => self.moments(block, |row, values| self.is_kept(row, values)),

@@ -86,7 +86,7 @@ impl Sums {
 /// The first digit of `value`, and the rest as a value for the next.
 #[inline(always)]
 pub fn split(value: f64, base: f64) -> (f64, f64) {
-    // Beside this number f64 has no fractions, so adding it rounds to the nearest, ties to even.
+    // An f64 this large has no fractional bits, so adding it rounds to the nearest, ties to even.
     const SHIFT: f64 = (3_u64 << 51) as f64;
     let digit = (value + SHIFT) - SHIFT;
     (digit, (value - digit) * base)

@@ -127,7 +127,7 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
                 format!("[HETRUN_CHECKED({}, (", checked_brackets[&index])
             }
             "]" if checked_brackets.contains_key(&index) => "))]".into(),
-            // The trial has its own, and no kernel's is ever called.
+            // `trial.c` defines `main`, so one in the user's source must not clash with it.
             "main" => "hetrun_main".into(),
             _ if token.kind != Kind::Word => return None,
             word if is_called && GENERIC.contains(&word) => format!("hetrun_{word}"),

@@ -45,7 +45,7 @@ impl Lanes {
             && program.has_many_rows
             && !has_own_vectors;
         let is_wide = columns > REGISTER_COLUMNS_MAX;
-        // Without a row for each output, enough outputs fill the lanes with no copy at all.
+        // Wide rows are costly to copy, so they stay out of the lanes if the outputs can fill those.
         let needs_rows = !is_wide || form.has_targets || program.outputs() < OUTPUTS_MIN;
         let strided_indices = (may_cross && needs_rows && is_wide)
             .then(|| source.indices(form.function(), form.has_pairs.into()))

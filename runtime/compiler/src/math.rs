@@ -49,7 +49,7 @@ impl Function {
         let value = match (name, cpu_math) {
             (_, None) => format!("{name}({arguments})"),
             ("rsqrt", _) => format!("1 / sqrt{f}(a)"),
-            // gcc makes vectors of these choices, but not of the C library's functions.
+            // gcc vectorises these conditional expressions, but not the C library's fmin and fmax.
             ("fmin", Some(Math::Default)) => "a < b || b != b ? a : b".into(),
             ("fmax", Some(Math::Default)) => "a > b || b != b ? a : b".into(),
             ("pow", Some(Math::Default)) => "hetrun_power(a, b)".into(),

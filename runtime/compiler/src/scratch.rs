@@ -58,7 +58,7 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // This closes the cleaner's input first.
+        // `wait` first closes the cleaner's input, which tells it to clean up.
         let _ = self.cleaner.wait();
     }
 }

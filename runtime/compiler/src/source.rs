@@ -198,7 +198,7 @@ impl<'a> Source<'a> {
                         self.globals.insert(name);
                     }
                 }
-                // The first is what is left of `typedef struct { ... } Name;`.
+                // `Name;` is what is left of `typedef struct { ... } Name;` without its body.
                 (None, [name, ";"] | ["typedef", .., name, ";"]) => _ = self.globals.insert(name),
                 _ => {}
             }

@@ -81,7 +81,7 @@ pub fn check_indices(
     if tables.iter().enumerate().all(is_plain) {
         return Ok(None);
     }
-    // At this level constants reach the conditions that guard an index, and no loop is unrolled.
+    // At -Og, constants reach the conditions that guard an index, and no loop is unrolled.
     let code = generate::for_trial(program, source);
     let checked = cc::run("-Og -S -DHETRUN_CHECKS_CONSTANTS", &[&code], source, program.caller);
     if let Some(error) = checked.err().filter(Error::is_input) {

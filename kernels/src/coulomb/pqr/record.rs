@@ -161,7 +161,8 @@ fn free_fields<'a>(line: &'a str, whole: &'a str) -> Result<AtomRecord<'a>, Erro
             "the record has more than the five numbers x, y, z, charge and radius",
         ));
     }
-    // With the radius gone, the residue number passes for x, and the field before it for that.
+    // With the radius gone, the residue number would be read as x, and the field before it as the
+    // residue number.
     if names.is_empty() || !(fields[0].contains('.') || residue.parse::<i64>().is_ok()) {
         return Err(incomplete());
     }
@@ -192,7 +193,7 @@ fn pieces<'a>(text: &'a str) -> Vec<&'a str> {
         }
         pieces.push(word);
     };
-    // The first is faster, and the second also parts words at a space that does not break.
+    // Splitting ASCII is faster, but only the Unicode split sees a no-break space.
     match text.is_ascii() {
         true => text.split_ascii_whitespace().for_each(split),
         false => text.split_whitespace().for_each(split),

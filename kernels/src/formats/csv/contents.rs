@@ -44,7 +44,7 @@ pub fn obstacle(rows: &[&Record], index: usize, name: &str) -> Option<Obstacle> 
             let (values, labels): (Vec<_>, Vec<_>) = fields()
                 .filter(|field| Cell::parse_either(field) == Cell::Word)
                 .partition(|word| words::is_value(word));
-            // Labels are many and various. One word that recurs among numbers is a remark.
+            // Labels are many and various. One word that recurs among numbers is an annotation.
             let kinds = labels.iter().collect::<HashSet<_>>().len();
             Some(match values.first().or(labels.first()) {
                 Some(word) if numbers + values.len() >= kinds => Obstacle::Doubtful(format!(

@@ -74,7 +74,7 @@ pub fn locate<V: Lanes, const PRESTACK: bool, const AREA: bool, const REPRODUCIB
         } else {
             (s0.mul_add(z0, splat(pair.shift)), z0, splat(part).mul(z0))
         };
-        // The next loop turns each of these into what its place is named for.
+        // These are intermediate values, which the next loop turns into the fields' final ones.
         time.store(&mut lookups.fraction[at..]);
         slope.mul(slowness).store(&mut lookups.blend[at..]);
         z.mul(load(&cosine[at..])).store(&mut lookups.weight[at..]);
@@ -124,7 +124,8 @@ pub fn fetch<V: Lanes, const REPRODUCIBLE: bool>(
     for at in 0..count / V::COUNT {
         let at = at * V::COUNT;
         let indices = &lookups.index[at..][..V::COUNT];
-        // Down a column the time changes by a sample a sample at most, and the row seldom.
+        // From one sample of a column to the next, the time moves by one sample at most, and the
+        // row of the bank seldom changes.
         let first = indices[0].min(indices[V::COUNT - 1]);
         let [a, b, c, d] = if let Some(permuter) = permuter
             && let Some(lanes) = permuter.lanes(indices, first)

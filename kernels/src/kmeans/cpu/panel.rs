@@ -150,7 +150,7 @@ impl<T: Value> Panel<T> {
         }
         let mut verdicts = Verdicts { labels: [0.0; ROWS_MAX], leads: [0.0; ROWS_MAX] };
         for index in 0..VECTORS {
-            // A NaN leaves anything in a lane's scores, but its square makes the lead NaN too.
+            // A NaN leaves arbitrary values in a lane's scores, but its square makes the lead NaN too.
             let lead = second[index].sub(best[index]);
             let lead = squares[index].neg_mul_add(V::splat(screen.row_margin), lead);
             lead.store(&mut verdicts.leads[index * V::COUNT..]);

@@ -182,7 +182,7 @@ impl<'a> Walk<'a> {
             self.findings.widened.extend(value.names.clone());
             self.findings.exceeds_int |= exceeds(i32::MAX.into());
         }
-        // OUTPUTS is a count, so a division by it or of it is C's own.
+        // OUTPUTS is a count, so a division with it is meant as C's integer division.
         let has_parameter = value.names.iter().any(|name| name != "OUTPUTS");
         let doubt = match operator {
             Binary::Divide if has_parameter && !is_exact => {
