@@ -3,7 +3,7 @@
 use hetrun::{Blueprint, Pass, Tensor};
 
 use super::config::Sizes;
-use super::ops::{Ops, Outcome};
+use super::ops::{Ops, Outcome, Variable};
 
 /// A linear map, or its gradient. The matrix has a row for each input.
 #[derive(Clone, Copy)]
@@ -67,7 +67,9 @@ impl Linear {
         ops: &Ops,
         pass: &mut Pass<'_>,
         weight_gradient: Self,
-        [input, input_gradient, gradient]: [Tensor; 3],
+        input: Tensor,
+        input_gradient: Tensor,
+        gradient: Tensor,
     ) -> Outcome {
         let (inputs, outputs) = self.sizes();
         ops.add_columns(pass, weight_gradient.bias, gradient)?;
@@ -157,16 +159,18 @@ impl Scratch {
         block.down.add_to(ops, pass, stream, self.activated)
     }
 
-    /// Turns the `gradient` of the block's output into that of its `input`, and adds to the
-    /// weights' gradient. The activations are computed again first.
+    /// `stream` has the block's input and the gradient of its output. Turns that into the gradient of
+    /// the input, and adds to the `layer`'s. The activations are computed again first.
     pub fn backward(
         &self,
         ops: &Ops,
         pass: &mut Pass<'_>,
-        layer: [Tensor; 2],
-        [input, gradient]: [Tensor; 2],
+        layer: Variable,
+        stream: Variable,
     ) -> Outcome {
-        let [block, weight_gradient] = layer.map(|tensor| Block::of(tensor, ops.sizes));
+        let [block, weight_gradient] =
+            [layer.values, layer.gradient].map(|tensor| Block::of(tensor, ops.sizes));
+        let Variable { values: input, gradient } = stream;
         let Self {
             normed,
             qkv,
@@ -181,23 +185,18 @@ impl Scratch {
         pass.copy(middle, input)?;
         self.activate(ops, pass, &block, middle)?;
 
-        block.down.backward(ops, pass, weight_gradient.down, [activated, activated, gradient])?;
+        block.down.backward(ops, pass, weight_gradient.down, activated, activated, gradient)?;
         ops.gelu_backward(pass, activated, hidden, block.up.bias)?;
-        block.up.backward(ops, pass, weight_gradient.up, [normed, normed, activated])?;
-        let norm = [block.second_norm, weight_gradient.second_norm];
-        ops.norm_backward(pass, norm, [middle, gradient], normed, qkv_gradient)?;
+        block.up.backward(ops, pass, weight_gradient.up, normed, normed, activated)?;
+        let norm = Variable::new(block.second_norm, weight_gradient.second_norm);
+        ops.norm_backward(pass, norm, Variable::new(middle, gradient), normed, qkv_gradient)?;
 
-        block.mix.backward(ops, pass, weight_gradient.mix, [attended, middle, gradient])?;
-        ops.attend_backward(pass, [qkv_gradient, softmax_stats], [qkv, attended, middle])?;
+        block.mix.backward(ops, pass, weight_gradient.mix, attended, middle, gradient)?;
+        ops.attend_backward(pass, qkv_gradient, softmax_stats, qkv, attended, middle)?;
         ops.norm(pass, normed, input, block.first_norm)?;
-        block.qkv.backward(ops, pass, weight_gradient.qkv, [normed, normed, qkv_gradient])?;
-        ops.norm_backward(
-            pass,
-            [block.first_norm, weight_gradient.first_norm],
-            [input, gradient],
-            normed,
-            softmax_stats,
-        )
+        block.qkv.backward(ops, pass, weight_gradient.qkv, normed, normed, qkv_gradient)?;
+        let norm = Variable::new(block.first_norm, weight_gradient.first_norm);
+        ops.norm_backward(pass, norm, stream, normed, softmax_stats)
     }
 
     /// The same for the final norm, which has no residual stream beside it.
@@ -205,11 +204,11 @@ impl Scratch {
         &self,
         ops: &Ops,
         pass: &mut Pass<'_>,
-        layer: [Tensor; 2],
-        [input, gradient]: [Tensor; 2],
+        layer: Variable,
+        stream: Variable,
     ) -> Outcome {
-        pass.copy(self.normed, gradient)?;
-        pass.zero(gradient)?;
-        ops.norm_backward(pass, layer, [input, gradient], self.normed, self.softmax_stats)
+        pass.copy(self.normed, stream.gradient)?;
+        pass.zero(stream.gradient)?;
+        ops.norm_backward(pass, layer, stream, self.normed, self.softmax_stats)
     }
 }

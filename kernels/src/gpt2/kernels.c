@@ -141,7 +141,8 @@ KERNEL void add_gain_gradient(TENSOR(sums), TENSOR(upstream), TENSOR(input), TEN
 
 // Attention has a thread for each row and head, which keeps its vectors in registers. Neighbouring
 // threads have the same head of one window, so that one read of another row serves them all. A row's
-// softmax_stats are the logarithm of its softmax's sum, and the product of its output with that one's gradient.
+// softmax_stats are the logarithm of its softmax's sum, and the product of its output with the
+// output's gradient.
 
 #define FIND_PLACE                                                     \
     const i64 thread = GROUP_INDEX * THREADS + THREAD_INDEX;           \

@@ -12,7 +12,7 @@ use super::block::Scratch;
 use super::common::Common;
 use super::config::{BLOCK_TENSORS, Sizes, TABLES};
 use super::cpu::SCAN_VALUES;
-use super::ops::{Ops, Outcome};
+use super::ops::{Ops, Outcome, Variable};
 use crate::ranges::cut;
 use crate::simd::Isa;
 
@@ -293,18 +293,20 @@ impl Network {
             for group in micro_batches.chunks(together) {
                 pass.zero(weight_gradient)?;
                 for rows in group {
-                    let flow =
-                        [self.stream, training.gradient].map(|tensor| rows.of(tensor, width));
+                    let stream = Variable::new(
+                        rows.of(self.stream, width),
+                        rows.of(training.gradient, width),
+                    );
                     let (scratch, layer_tensors) =
-                        (self.scratch.cut_to(rows.count), [weights, weight_gradient]);
+                        (self.scratch.cut_to(rows.count), Variable::new(weights, weight_gradient));
                     match tile {
                         Some(tile) => {
                             self.tile_backward(&mut pass, training, *rows, tile, layer_tensors)
                         }
                         None if layer == sizes.blocks => {
-                            scratch.norm_backward(&self.ops, &mut pass, layer_tensors, flow)
+                            scratch.norm_backward(&self.ops, &mut pass, layer_tensors, stream)
                         }
-                        None => scratch.backward(&self.ops, &mut pass, layer_tensors, flow),
+                        None => scratch.backward(&self.ops, &mut pass, layer_tensors, stream),
                     }?;
                 }
                 pass.add_tensor(
@@ -336,17 +338,24 @@ impl Network {
         training: &Training,
         rows: Rows,
         tile: &Range<usize>,
-        layer: [Tensor; 2],
+        layer: Variable,
     ) -> Outcome {
         let width = self.batch.sizes.width;
         let [stream, gradient] =
             [self.stream, training.gradient].map(|tensor| rows.of(tensor, width));
-        let softmax = [rows.of(self.scans, SCAN_VALUES), rows.of(self.targets, 1)];
+        let (scans, targets) = (rows.of(self.scans, SCAN_VALUES), rows.of(self.targets, 1));
         self.strips(tile).try_for_each(|strip| {
-            let [table, weight_gradient] =
-                layer.map(|tensor| self.part_of_tile(tensor, tile, &strip));
+            let [table, weight_gradient] = [layer.values, layer.gradient]
+                .map(|tensor| self.part_of_tile(tensor, tile, &strip));
             let logits = self.logits(pass, rows, table)?;
-            self.ops.softmax_backward(pass, logits, softmax, strip.start, training.scale as f32)?;
+            self.ops.softmax_backward(
+                pass,
+                logits,
+                scans,
+                targets,
+                strip.start,
+                training.scale as f32,
+            )?;
             let logits = logits.matrix(strip.len());
             pass.multiply_add(gradient, logits, table.matrix(width))?;
             pass.multiply_add(weight_gradient, logits.transposed(), stream.matrix(width))

@@ -14,6 +14,19 @@ const GROUP_COLUMNS: usize = 32;
 /// What the methods of [`Pass`] return, and `Model::pass` too.
 pub type Outcome<T = ()> = Result<T, String>;
 
+/// Weights or activations, with the gradient of the loss by them.
+#[derive(Clone, Copy)]
+pub struct Variable {
+    pub values: Tensor,
+    pub gradient: Tensor,
+}
+
+impl Variable {
+    pub fn new(values: Tensor, gradient: Tensor) -> Self {
+        Self { values, gradient }
+    }
+}
+
 pub struct Ops {
     pub sizes: Sizes,
     pub window_rows: usize,
@@ -59,17 +72,19 @@ impl Ops {
         })
     }
 
-    /// From the `upstream` gradient, adds to a norm's `weight_gradient` and to the `gradient` of its
-    /// `input`. `spare` has room for two numbers a row.
+    /// From the `upstream` gradient, adds to the gradients of a `norm` and of its `input`.
+    /// `spare` has room for two numbers a row.
     pub fn norm_backward(
         &self,
         pass: &mut Pass<'_>,
-        [norm, weight_gradient]: [Tensor; 2],
-        [input, gradient]: [Tensor; 2],
+        norm: Variable,
+        input: Variable,
         upstream: Tensor,
         spare: Tensor,
     ) -> Outcome {
         let Sizes { width, epsilon, .. } = self.sizes;
+        let Variable { values: norm, gradient: weight_gradient } = norm;
+        let Variable { values: input, gradient } = input;
         let (rows, gains) = (input.values() / width, weight_gradient.part(0, width));
         let moments = spare.part(0, 2 * rows);
         self.add_columns(pass, weight_gradient.part(width, width), upstream)?;
@@ -115,7 +130,7 @@ impl Ops {
         input: Tensor,
         bias: Tensor,
     ) -> Outcome {
-        self.gelu_either_way::<false>(pass, [output, input, bias])
+        self.gelu_either_way::<false>(pass, output, input, bias)
     }
 
     /// Turns the `gradient` of its output into that of its input.
@@ -126,13 +141,15 @@ impl Ops {
         input: Tensor,
         bias: Tensor,
     ) -> Outcome {
-        self.gelu_either_way::<true>(pass, [gradient, input, bias])
+        self.gelu_either_way::<true>(pass, gradient, input, bias)
     }
 
     fn gelu_either_way<const BACKWARD: bool>(
         &self,
         pass: &mut Pass<'_>,
-        [values, input, bias]: [Tensor; 3],
+        values: Tensor,
+        input: Tensor,
+        bias: Tensor,
     ) -> Outcome {
         if pass.is_gpu() {
             let arguments = [
@@ -183,8 +200,11 @@ impl Ops {
     pub fn attend_backward(
         &self,
         pass: &mut Pass<'_>,
-        [gradient, softmax_stats]: [Tensor; 2],
-        [qkv, output, upstream]: [Tensor; 3],
+        gradient: Tensor,
+        softmax_stats: Tensor,
+        qkv: Tensor,
+        output: Tensor,
+        upstream: Tensor,
     ) -> Outcome {
         if pass.is_gpu() {
             self.launch_by_heads(
@@ -231,7 +251,8 @@ impl Ops {
         &self,
         pass: &mut Pass<'_>,
         logits: Tensor,
-        [scans, targets]: [Tensor; 2],
+        scans: Tensor,
+        targets: Tensor,
         first: usize,
         scale: f32,
     ) -> Outcome {
