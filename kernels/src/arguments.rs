@@ -41,7 +41,7 @@ pub fn output_format<T: Copy>(path: &Path, formats: &[(&str, T)]) -> Result<T, E
     found.map(|(_, format)| *format).ok_or_else(|| {
         let mut names: Vec<_> = formats.iter().map(|(name, _)| format!(".{name}")).collect();
         let last = names.pop().unwrap_or_default();
-        cannot_write(path, &format!("the name must end in {} or {last}", names.join(", ")))
+        cannot_write(path, format!("the name must end in {} or {last}", names.join(", ")))
     })
 }
 

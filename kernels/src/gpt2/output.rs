@@ -142,7 +142,7 @@ impl OutputFolder {
         weights: impl Fn(usize, &mut [f32]) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let failed = |error: Error| Error::failure(error.to_string());
-        let cannot = |path: &Path, cause: io::Error| failed(cannot_write(path, &cause.to_string()));
+        let cannot = |path: &Path, cause: io::Error| failed(cannot_write(path, cause));
         // Files may have come into the folder while the job ran.
         self.check_losses().map_err(failed)?;
         fs::create_dir_all(&self.path).map_err(|cause| cannot(&self.path, cause))?;

@@ -121,7 +121,7 @@ fn a_term_that_hangs_ends_its_trial_though_the_caller_blocks_signals() {
             libc::sigfillset(&mut all);
             libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
         }
-        sender.send(check(&request(text), bytes(&ITEMS), &[]))
+        sender.send(check(&request(text), bytes(&ITEMS), &[])).unwrap();
     });
     let checked = checked.recv_timeout(Duration::from_secs(30)).expect("the trial hangs");
     assert!(checked.unwrap().warnings.is_empty());
