@@ -48,7 +48,6 @@ def resumed_share(run, *options, **launch):
 
 
 @pytest.mark.parametrize("partition", ["both", "input", "output"])
-@pytest.mark.quick
 def test_a_job_continues_on_other_ranks_and_recomputes_nothing(run, protein, partition):
     arguments, expected = protein(120_000)
     saved = 0

@@ -15,8 +15,7 @@ def scenario(run, *words, **options):
 
 
 @every_launcher
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.quick
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.quick), 3])
 def test_every_kind_of_sum(run, ranks):
     assert scenario(run, "sums", "devices=cpu", ranks=ranks) == ""
 

@@ -70,7 +70,6 @@ def test_a_frozen_master_is_replaced(run, protein):
 
 
 @every_launcher
-@pytest.mark.quick
 def test_a_launch_out_of_restarts_fails_and_says_so(run, protein):
     options = ["--max-restarts", "1", "--checkpoint", "saved"]
     job = run.launch(*options, "--", *protein(120_000)[0])

@@ -238,6 +238,7 @@ def test_a_job_that_has_to_repeat_lost_work_goes_on(pbs, run_once):
     assert "resubmitted as 8.pbs1" in pbs.start(pbs.chain(job)).finish(75).stderr
 
 
+@pytest.mark.quick
 def test_the_stop_file_ends_the_chain(pbs, run_once):
     job = pbs.start(pbs.chain("--items 100000 --item-ms 5", "walltime=600"))
     run_once.await_progress(1e-9, job)

@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     #[derive(Clone, Copy, Debug, PartialEq)]
-    enum State {
+    enum UnitState {
         Pending,
         Owned(DeviceId),
         Committed,
@@ -111,7 +111,7 @@ mod tests {
             steps in prop::collection::vec((0..4_usize, 0..30_u64, any::<bool>()), 0..120),
         ) {
             let mut ledger = Ledger::new(units, &UnitSet::new());
-            let mut model = vec![State::Pending; units as usize];
+            let mut model = vec![UnitState::Pending; units as usize];
             let mut granted: Vec<(DeviceId, Range<u64>)> = Vec::new();
             for (device, size, is_grant) in steps {
                 if is_grant {
@@ -120,22 +120,22 @@ mod tests {
                     prop_assert_eq!(range.is_some(), expected > 0);
                     range.iter().for_each(|range| ledger.grant(device, range.clone()));
                     for unit in range.clone().into_iter().flatten() {
-                        prop_assert_eq!(model[unit as usize], State::Pending);
-                        model[unit as usize] = State::Owned(device);
+                        prop_assert_eq!(model[unit as usize], UnitState::Pending);
+                        model[unit as usize] = UnitState::Owned(device);
                     }
                     granted.extend(range.map(|range| (device, range)));
                 } else if !granted.is_empty() {
                     let (owner, range) = granted.swap_remove(size as usize % granted.len());
-                    let state = if device == 0 { State::Pending } else { State::Committed };
+                    let state = if device == 0 { UnitState::Pending } else { UnitState::Committed };
                     match state {
-                        State::Pending => ledger.release(owner, range.clone()),
+                        UnitState::Pending => ledger.release(owner, range.clone()),
                         _ => ledger.commit(owner, range.clone()),
                     }
                     range.for_each(|unit| model[unit as usize] = state);
                 }
                 let count = |state| model.iter().filter(|s| **s == state).count() as u64;
-                prop_assert_eq!(ledger.pending_units(), count(State::Pending));
-                prop_assert_eq!(ledger.is_complete(), count(State::Committed) == units);
+                prop_assert_eq!(ledger.pending_units(), count(UnitState::Pending));
+                prop_assert_eq!(ledger.is_complete(), count(UnitState::Committed) == units);
                 prop_assert!(ledger.owned.len() <= granted.len());
             }
         }

@@ -82,7 +82,7 @@ pub struct Change {
 
 /// What has been measured of a node. It is kept when the node is released.
 #[derive(Clone, Copy, Debug, Default)]
-struct Node {
+struct NodeRates {
     rate: f64,
     best_rate: f64,
     slow_windows: u32,
@@ -114,7 +114,7 @@ pub struct Scaler {
     deadline_s: f64,
     min_nodes: usize,
     chosen: Vec<String>,
-    known: BTreeMap<String, Node>,
+    known: BTreeMap<String, NodeRates>,
     samples: Vec<Sample>,
     start: Start,
     spare_windows_wanted: u32,
@@ -273,7 +273,7 @@ impl Scaler {
     /// What a node that has not been tried should do: as the middle one of those at work, since
     /// the items may have become dearer for all. A lone node has only its own past to go by.
     fn typical_rate<'a>(&self, current: impl Iterator<Item = &'a String>) -> Option<f64> {
-        let mut nodes: Vec<&Node> = current.filter_map(|name| self.known.get(name)).collect();
+        let mut nodes: Vec<&NodeRates> = current.filter_map(|name| self.known.get(name)).collect();
         nodes.sort_by(|a, b| a.rate.total_cmp(&b.rate));
         match nodes[..] {
             [only] if only.rate < SLOW * only.best_rate => Some(only.best_rate),

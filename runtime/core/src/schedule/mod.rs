@@ -56,7 +56,7 @@ pub struct PriorRate {
 }
 
 #[derive(Debug)]
-enum Phase {
+enum SchedulePhase {
     /// Each grant is sized when it is asked for.
     Dynamic,
     /// As `Dynamic`, until this many more devices have finished their first chunk.
@@ -83,7 +83,7 @@ pub struct Scheduler {
     step_units: u64,
     pass_units: u64,
     started_s: f64,
-    phase: Phase,
+    phase: SchedulePhase,
     accounts: Vec<Account>,
     forecast: Forecast,
     is_warm: bool,
@@ -104,7 +104,7 @@ impl Scheduler {
             step_units,
             pass_units,
             started_s: 0.0,
-            phase: Phase::Dynamic,
+            phase: SchedulePhase::Dynamic,
             accounts: vec![Account::default(); devices],
             forecast: Forecast::new(&vec![None; devices], 0.0),
             is_warm: false,
@@ -124,14 +124,16 @@ impl Scheduler {
         let rates: Vec<_> =
             self.accounts.iter().zip(self.forecast.devices()).map(mean_rate).collect();
         self.phase = match &self.schedule {
-            Schedule::Dynamic => Phase::Dynamic,
-            Schedule::Static { weights } => Phase::Split { quotas: apportion(self.units, weights) },
+            Schedule::Dynamic => SchedulePhase::Dynamic,
+            Schedule::Static { weights } => {
+                SchedulePhase::Split { quotas: apportion(self.units, weights) }
+            }
             Schedule::Learned if rates.iter().all(Option::is_none) => {
-                Phase::Timing { devices_left: rates.len() }
+                SchedulePhase::Timing { devices_left: rates.len() }
             }
             Schedule::Learned => {
                 let weights: Vec<f64> = rates.iter().map(|rate| rate.unwrap_or(0.0)).collect();
-                Phase::Split { quotas: apportion(self.units, &weights) }
+                SchedulePhase::Split { quotas: apportion(self.units, &weights) }
             }
         };
         self.started_s = now_s;
@@ -187,13 +189,13 @@ impl Scheduler {
             self.forecast.set(device, DeviceForecast { rate: Some(rate), free_at_s, ..entry });
         }
         let timed_units = self.first_units() as f64;
-        if let Phase::Timing { devices_left } = &mut self.phase
+        if let SchedulePhase::Timing { devices_left } = &mut self.phase
             && earlier.computed < timed_units
             && status.computed >= timed_units
         {
             *devices_left -= 1;
             if *devices_left == 0 && pending > 0 {
-                self.phase = Phase::Split { quotas: self.split_by_rate(now_s, pending) };
+                self.phase = SchedulePhase::Split { quotas: self.split_by_rate(now_s, pending) };
             }
         }
     }
@@ -206,7 +208,7 @@ impl Scheduler {
         let entry = self.forecast.devices()[device];
         let most = entry.rate.map_or(self.first_units(), |rate| self.steady_units(device, rate));
         let units = match (&self.phase, entry.rate) {
-            (Phase::Split { .. }, _) if !self.is_split_provisional() => most,
+            (SchedulePhase::Split { .. }, _) if !self.is_split_provisional() => most,
             (_, Some(rate)) if self.accounts.len() > 1 => {
                 self.fair_units(now_s, device, rate, pending).min(most)
             }
@@ -214,7 +216,7 @@ impl Scheduler {
         };
         let whole_steps = (units / self.step_units).max(units.min(1)) * self.step_units;
         match &self.phase {
-            Phase::Split { quotas } => whole_steps.min(quotas[device]),
+            SchedulePhase::Split { quotas } => whole_steps.min(quotas[device]),
             _ => whole_steps.min(pending),
         }
     }
@@ -222,7 +224,7 @@ impl Scheduler {
     /// Records what [`Self::next_units`] led to.
     pub fn record_grant(&mut self, now_s: f64, device: DeviceId, units: u64) {
         self.accounts[device].granted += units;
-        if let Phase::Split { quotas } = &mut self.phase {
+        if let SchedulePhase::Split { quotas } = &mut self.phase {
             quotas[device] -= units;
             if quotas[device] == 0 && self.is_split_provisional() {
                 self.abandon_split();
@@ -238,8 +240,8 @@ impl Scheduler {
     pub fn record_release(&mut self, device: DeviceId, units: u64) {
         self.accounts[device].granted -= units;
         match &mut self.phase {
-            Phase::Split { quotas } => quotas[device] += units,
-            Phase::Timing { .. } if units > 0 => self.abandon_split(),
+            SchedulePhase::Split { quotas } => quotas[device] += units,
+            SchedulePhase::Timing { .. } if units > 0 => self.abandon_split(),
             _ => {}
         }
     }
@@ -263,12 +265,12 @@ impl Scheduler {
 
     /// Schedules the rest of the round dynamically.
     pub fn abandon_split(&mut self) {
-        self.phase = Phase::Dynamic;
+        self.phase = SchedulePhase::Dynamic;
     }
 
     /// Whether each device has a fixed part.
     pub fn is_split(&self) -> bool {
-        matches!(self.phase, Phase::Split { .. })
+        matches!(self.phase, SchedulePhase::Split { .. })
     }
 
     /// The rate of `device`, once it has been timed.

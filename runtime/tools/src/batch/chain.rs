@@ -40,7 +40,7 @@ pub(crate) struct ChainOptions {
 
 /// Run options for a job of a chain.
 #[derive(Default)]
-pub(crate) struct Limits {
+pub(crate) struct ChainLimits {
     pub(crate) words: Vec<OsString>,
     /// The `--walltime` among them.
     pub(crate) walltime_s: Option<f64>,
@@ -82,7 +82,7 @@ impl Chain {
     }
 
     /// The run options that keep the job inside what it was granted, or else what its script asks for.
-    pub(crate) fn limits(&self, options: &RunOptions) -> Limits {
+    pub(crate) fn limits(&self, options: &RunOptions) -> ChainLimits {
         let (mut words, mut walltime_s) = (Vec::new(), None);
         if options.walltime.is_none() {
             let (age_s, granted_s) = walltime::age_and_left_s();
@@ -115,7 +115,7 @@ impl Chain {
             let bytes = bytes.filter(|bytes| *bytes > 0);
             words.extend(bytes.map(|bytes| format!("--memory-limit={bytes}")));
         }
-        Limits { words: words.into_iter().map(OsString::from).collect(), walltime_s }
+        ChainLimits { words: words.into_iter().map(OsString::from).collect(), walltime_s }
     }
 
     /// Submits the next job, if the launch's `outcome` calls for one.

@@ -28,7 +28,7 @@ use serde_json::json;
 use super::ExecOptions;
 use super::gpus::{local_groups, visible_gpus};
 use super::local_workers::LocalWorkers;
-use super::messages::{Assignment, Command, Endpoint, Report, unpack};
+use super::messages::{Endpoint, MasterMessage, RankMessage, WorkerAssignment, unpack};
 use super::subreaper::GRACE;
 
 /// One worker's result.
@@ -43,7 +43,7 @@ struct WorkerResult {
     failures: Vec<Failure>,
 }
 
-struct Coordinator<'a, 'b> {
+struct GroupCoordinator<'a, 'b> {
     comm: &'a mut Comm,
     local: &'a mut LocalWorkers<'b>,
     log: EventLog,
@@ -66,11 +66,11 @@ pub(super) fn run(
     let [report_file, _] = setup::check_paths(options, &[])?;
     survey::start_survey_for_programs(comm, hellos, options.devices.scope())?;
     let cluster = Cluster::place(survey::collect_hosts(comm, hellos)?, &options.devices)?;
-    comm.send_to_all(|| Command::TellRole.packet());
+    comm.send_to_all(|| MasterMessage::TellRole.packet());
     local.step(comm)?;
     let roles = comm.gather(|up| {
         let Up::Tool(report) = up else { return None };
-        if let Report::Role(role) = unpack(&report) { Some(role) } else { None }
+        if let RankMessage::Role(role) = unpack(&report) { Some(role) } else { None }
     })?;
     let identity = Identity { app: "exec".into(), ..Identity::default() };
     options.checkpoint.as_ref().map(|root| checkpoint::examine(root, &identity)).transpose()?;
@@ -85,7 +85,7 @@ pub(super) fn run(
     let restarts = checkpoint.as_ref().map_or(0, Checkpoint::restarts);
     let exit_timeout_s = exec.exit_timeout.unwrap_or(f64::INFINITY);
     let group = Group::new(results.len(), restarts, options.max_restarts, exit_timeout_s);
-    let mut coordinator = Coordinator {
+    let mut coordinator = GroupCoordinator {
         comm,
         local,
         log,
@@ -157,7 +157,7 @@ fn assign_workers(
             .chain(visible_gpus(&groups[positions.group.rank]).map(|list| (VISIBLE_DEVICES, list)));
         variables.extend(more.map(|(name, value)| (name.into(), value)));
         let (name, cpus) = (format!("{role}{}", positions.role.rank), spec.cpus.clone());
-        assignments[device.rank].push(Assignment {
+        assignments[device.rank].push(WorkerAssignment {
             worker,
             name,
             cpus,
@@ -176,7 +176,7 @@ fn assign_workers(
     }
     let is_one_node = cluster.hosts.len() == 1;
     for (rank, assignments) in assignments.into_iter().enumerate() {
-        comm.send_down(rank, Command::Assign { assignments, is_one_node }.packet());
+        comm.send_down(rank, MasterMessage::Assign { assignments, is_one_node }.packet());
     }
     results
 }
@@ -193,7 +193,7 @@ fn rank_variables(Positions { global, local, group, role }: Positions) -> Vec<(S
     pairs.concat()
 }
 
-impl Coordinator<'_, '_> {
+impl GroupCoordinator<'_, '_> {
     fn supervise(
         &mut self,
         mut checkpoint: Option<&mut Checkpoint>,
@@ -204,7 +204,8 @@ impl Coordinator<'_, '_> {
             let mut decision = self.group.handle_time(self.clock.now_s());
             let mut latest = String::new();
             for report in self.receive()? {
-                if let (Report::Ended { attempt, worker, failure }, None) = (report, &decision) {
+                if let (RankMessage::Ended { attempt, worker, failure }, None) = (report, &decision)
+                {
                     latest = failure
                         .iter()
                         .map(|f| format!("{} failed: {}", self.name(worker), f.cause))
@@ -261,17 +262,18 @@ impl Coordinator<'_, '_> {
     fn start(&mut self) -> Result<(), Error> {
         let endpoint = self.clear(GRACE)?.ok_or(Error::failure("the rank of worker 0 is lost"))?;
         let attempt = self.group.restarts();
-        self.comm.send_to_all(|| Command::Start { attempt, endpoint: endpoint.clone() }.packet());
+        self.comm
+            .send_to_all(|| MasterMessage::Start { attempt, endpoint: endpoint.clone() }.packet());
         Ok(())
     }
 
     fn clear(&mut self, grace: Duration) -> Result<Option<Endpoint>, Error> {
-        self.comm.send_to_all(|| Command::Clear(grace).packet());
+        self.comm.send_to_all(|| MasterMessage::Clear(grace).packet());
         // A rank that has failed waits for the job's end, and answers nothing.
         let (mut missing, mut fresh) = (self.comm.size() - self.comm.lost().len(), None);
         while missing > 0 && !self.comm.has_failed_rank() {
             for report in self.receive()? {
-                if let Report::Clear { endpoint, states } = report {
+                if let RankMessage::Clear { endpoint, states } = report {
                     (missing, fresh) = (missing - 1, fresh.or(endpoint));
                     states
                         .into_iter()
@@ -283,7 +285,7 @@ impl Coordinator<'_, '_> {
     }
 
     /// Serves this rank's own workers, sleeps, and returns what the ranks have reported.
-    fn receive(&mut self) -> Result<Vec<Report>, Error> {
+    fn receive(&mut self) -> Result<Vec<RankMessage>, Error> {
         self.local.step(self.comm)?;
         self.local.sleep(self.comm);
         self.comm.pump().map_err(into_error)?;
@@ -294,7 +296,7 @@ impl Coordinator<'_, '_> {
                 Up::Signalled(name) => self.signal = Some(name),
                 Up::Tool(report) => {
                     let report = unpack(&report);
-                    if let Report::Ended { worker, failure: Some(failure), .. } = &report {
+                    if let RankMessage::Ended { worker, failure: Some(failure), .. } = &report {
                         self.results[*worker].failures.push(failure.clone());
                     }
                     reports.push(report);

@@ -16,7 +16,8 @@ use hetrun_engine::worker::process::{Process, WorkerSpec};
 use serde_json::json;
 
 use super::messages::{
-    Assignment, Command, Endpoint, Program, ProgramOrder, ProgramState, Report, unpack,
+    Endpoint, MasterMessage, ProgramOrder, ProgramStart, ProgramState, RankMessage,
+    WorkerAssignment, unpack,
 };
 use super::subreaper::GRACE;
 use super::{ExecOptions, endpoint};
@@ -29,7 +30,7 @@ const KILL_TIMEOUT_S: f64 = 60.0;
 const NCCL_ERROR_HANDLING: &str = "TORCH_NCCL_ASYNC_ERROR_HANDLING";
 
 struct Slot {
-    assignment: Assignment,
+    assignment: WorkerAssignment,
     /// Kept from one attempt to the next, which saves a restart the time to load it.
     subreaper: Option<Process>,
     /// Whether a program has been ordered, and has not ended.
@@ -95,7 +96,7 @@ impl<'a> LocalWorkers<'a> {
             let endpoint = self.address.as_deref().map(endpoint::fresh).transpose()?;
             let states =
                 self.slots.iter().map(|slot| (slot.assignment.worker, slot.health.state)).collect();
-            comm.send_up(Report::Clear { endpoint, states }.packet());
+            comm.send_up(RankMessage::Clear { endpoint, states }.packet());
         }
         Ok(())
     }
@@ -116,13 +117,15 @@ impl<'a> LocalWorkers<'a> {
 
     fn handle_command(
         &mut self,
-        command: Command,
+        command: MasterMessage,
         now_s: f64,
         comm: &mut Comm,
     ) -> Result<(), Error> {
         match command {
-            Command::TellRole => comm.send_up(Report::Role(self.exec.role.clone()).packet()),
-            Command::Assign { assignments, is_one_node } => {
+            MasterMessage::TellRole => {
+                comm.send_up(RankMessage::Role(self.exec.role.clone()).packet())
+            }
+            MasterMessage::Assign { assignments, is_one_node } => {
                 let is_first = assignments.iter().any(|assignment| assignment.worker == 0);
                 self.address = is_first.then(|| endpoint::address(is_one_node));
                 let slot = |assignment| Slot {
@@ -135,11 +138,11 @@ impl<'a> LocalWorkers<'a> {
                 };
                 self.slots = assignments.into_iter().map(slot).collect();
             }
-            Command::Clear(grace) => {
+            MasterMessage::Clear(grace) => {
                 self.clear_by_s = Some(now_s + grace.as_secs_f64() + KILL_TIMEOUT_S);
                 self.end_programs(grace);
             }
-            Command::Start { attempt, endpoint } => {
+            MasterMessage::Start { attempt, endpoint } => {
                 self.attempt = attempt;
                 for index in 0..self.slots.len() {
                     self.start(index, &endpoint, now_s, comm)?;
@@ -157,7 +160,8 @@ impl<'a> LocalWorkers<'a> {
         comm: &mut Comm,
     ) -> Result<(), Error> {
         let slot = &mut self.slots[index];
-        let Assignment { worker, name, cpus, threads, mut variables } = slot.assignment.clone();
+        let WorkerAssignment { worker, name, cpus, threads, mut variables } =
+            slot.assignment.clone();
         let logs = Logs::new(self.options, self.attempt, worker, &name);
         let error_file =
             logs.as_ref().map(|logs| logs.folder().join("error.json").display().to_string());
@@ -178,7 +182,8 @@ impl<'a> LocalWorkers<'a> {
                 child
             }
         };
-        let program = Program { words: self.exec.program.clone(), variables, cpus, threads, logs };
+        let program =
+            ProgramStart { words: self.exec.program.clone(), variables, cpus, threads, logs };
         slot.subreaper.insert(subreaper).send(&ProgramOrder::Run(Box::new(program)), &[]);
         (slot.is_busy, slot.pid, slot.awake_s) = (true, None, now_s);
         slot.health.enter(WorkerState::Init, worker, &self.events, comm);
@@ -209,7 +214,7 @@ impl<'a> LocalWorkers<'a> {
             Ok(_) => return Ok(()),
             Err(death) => {
                 slot.subreaper = None;
-                Some(format!("its subreaper was {}", death.cause))
+                Some(format!("its parent process was {}", death.cause))
             }
         };
         if std::mem::take(&mut slot.is_busy) {
@@ -243,7 +248,7 @@ impl<'a> LocalWorkers<'a> {
     }
 
     fn report_end(&mut self, index: usize, cause: Option<String>, comm: &mut Comm) {
-        let Slot { assignment: Assignment { worker, .. }, pid, health, .. } =
+        let Slot { assignment: WorkerAssignment { worker, .. }, pid, health, .. } =
             &mut self.slots[index];
         let state = if cause.is_some() { WorkerState::Failed } else { WorkerState::Succeeded };
         health.enter(state, *worker, &self.events, comm);
@@ -255,7 +260,9 @@ impl<'a> LocalWorkers<'a> {
             );
             Failure { time: unix_time_s(), pid: *pid, cause }
         });
-        comm.send_up(Report::Ended { attempt: self.attempt, worker: *worker, failure }.packet());
+        comm.send_up(
+            RankMessage::Ended { attempt: self.attempt, worker: *worker, failure }.packet(),
+        );
     }
 
     /// Goes on without the programs that the kernel cannot end, as in a driver that hangs.

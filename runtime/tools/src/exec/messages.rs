@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 /// One copy of the program.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Assignment {
+pub(crate) struct WorkerAssignment {
     /// Its global rank.
     pub(crate) worker: usize,
     /// The prefix of its lines under `--tee`.
@@ -33,13 +33,13 @@ pub(crate) struct Endpoint {
 
 /// From the master to a rank.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Command {
+pub(crate) enum MasterMessage {
     TellRole,
     Assign {
-        assignments: Vec<Assignment>,
+        assignments: Vec<WorkerAssignment>,
         is_one_node: bool,
     },
-    /// End the programs within this time, and answer with [`Report::Clear`].
+    /// End the programs within this time, and answer with [`RankMessage::Clear`].
     Clear(Duration),
     Start {
         attempt: u32,
@@ -49,7 +49,7 @@ pub(crate) enum Command {
 
 /// From a rank to the master.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Report {
+pub(crate) enum RankMessage {
     Role(String),
     /// A program has ended unasked.
     Ended {
@@ -66,7 +66,7 @@ pub(crate) enum Report {
 
 /// One start of a program.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Program {
+pub(crate) struct ProgramStart {
     pub(super) words: Vec<OsString>,
     pub(super) variables: Vec<(String, String)>,
     pub(super) cpus: Vec<u32>,
@@ -78,7 +78,7 @@ pub(crate) struct Program {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ProgramOrder {
     /// Start a user's program. This is answered twice: at its start and at its end.
-    Run(Box<Program>),
+    Run(Box<ProgramStart>),
     /// End that program, if it still runs, and kill it after this long. This is not answered.
     End(Duration),
 }
@@ -94,13 +94,13 @@ pub(crate) enum ProgramState {
     Ended(Option<String>),
 }
 
-impl Command {
+impl MasterMessage {
     pub(crate) fn packet(&self) -> Down {
         Down::Tool(encode(self))
     }
 }
 
-impl Report {
+impl RankMessage {
     pub(crate) fn packet(&self) -> Up {
         Up::Tool(encode(self))
     }

@@ -1,7 +1,7 @@
 //! `hetrun exec`: one supervised copy of any program for each device, as `torchrun` would run it.
 //!
-//! The master's side is in `coordinator`, and every rank's in `local_workers`. Between a rank and each program
-//! stands a `subreaper` process, which sees to it that nothing the program started is left behind.
+//! The master's side is in `coordinator`, and every rank's in `local_workers`. Between a rank and
+//! each program stands a `subreaper` process, which ends all that the program leaves running.
 
 mod coordinator;
 mod endpoint;

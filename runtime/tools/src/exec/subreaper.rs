@@ -23,7 +23,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use rustix::thread::CpuSet;
 
-use super::messages::{Program, ProgramOrder, ProgramState};
+use super::messages::{ProgramOrder, ProgramStart, ProgramState};
 
 /// The time between SIGTERM and SIGKILL for a program that is told to end.
 pub(super) const GRACE: Duration = Duration::from_secs(10);
@@ -62,7 +62,7 @@ pub(crate) fn serve(channel: &Channel) -> ! {
 }
 
 impl Subreaper<'_> {
-    fn run(&self, program: &Program) -> io::Result<ProgramState> {
+    fn run(&self, program: &ProgramStart) -> io::Result<ProgramState> {
         let memory_kills = proc::memory_kills();
         let (pid, tees) = match start(program) {
             Ok(started) => started,
@@ -141,7 +141,7 @@ fn is_set_by_user(name: &str) -> bool {
     env::var_os(name).is_some_and(|value| !is_under_pbs || Some(value) != env::var_os("NCPUS"))
 }
 
-fn start(program: &Program) -> io::Result<(Pid, Vec<std::thread::JoinHandle<()>>)> {
+fn start(program: &ProgramStart) -> io::Result<(Pid, Vec<std::thread::JoinHandle<()>>)> {
     let mut cpus = CpuSet::new();
     program
         .cpus

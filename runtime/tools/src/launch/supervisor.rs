@@ -32,7 +32,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(1);
 const HOST_FILE_INTERVAL_S: f64 = 0.2;
 
-struct Launch<'a> {
+struct LaunchState<'a> {
     own: &'a LaunchOptions,
     options: &'a RunOptions,
     /// The program and its arguments, but for `--attempt`.
@@ -105,7 +105,7 @@ pub(crate) fn run(own: &LaunchOptions, job: &JobCommand) -> Result<(), Halt> {
     descendants::adopt_orphans().map_err(cannot("watch over child processes"))?;
     let id = random::id();
     let (started, clock, leaving) = (Instant::now(), Clock::start(), Vec::new());
-    let mut launch = Launch {
+    let mut launch = LaunchState {
         own,
         options,
         words,
@@ -129,7 +129,7 @@ pub(crate) fn run(own: &LaunchOptions, job: &JobCommand) -> Result<(), Halt> {
     outcome
 }
 
-impl Launch<'_> {
+impl LaunchState<'_> {
     fn run_to_end(&mut self) -> Result<u8, Error> {
         loop {
             let Some(layout) = self.await_hosts()? else {

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::json::{check_version, parse};
-use super::run::{Amount, Device, FaultEntry, Metrics, RECALLED, Run};
+use super::run::{Amount, Device, FaultEntry, RECALLED, Run, StoredMetrics};
 
 const SPANS_MAX: usize = 2000;
 const PROGRESS_POINTS_MAX: usize = 400;
@@ -45,7 +45,7 @@ struct Event {
     bytes: Option<Amount>,
     wall_s: Option<Amount>,
     state: Option<State>,
-    metrics: Option<Box<Metrics>>,
+    metrics: Option<Box<StoredMetrics>>,
 }
 
 fn first_version() -> u64 {

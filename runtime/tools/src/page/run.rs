@@ -48,7 +48,7 @@ pub(super) struct Run {
     #[serde(default)]
     pub(super) result: Value,
     #[serde(default)]
-    pub(super) metrics: Metrics,
+    pub(super) metrics: StoredMetrics,
     pub(super) schedule: Option<String>,
     pub(super) partition: Option<String>,
     #[serde(default)]
@@ -80,7 +80,7 @@ fn done() -> State {
 }
 
 #[derive(Debug, Default, Deserialize)]
-pub(super) struct Metrics {
+pub(super) struct StoredMetrics {
     #[serde(default)]
     pub(super) time_lost_s: Amount,
 }
@@ -105,7 +105,7 @@ pub(super) struct Device {
     pub(super) offload: Option<Offload>,
     pub(super) state: Option<String>,
     #[serde(default)]
-    pub(super) failures: Vec<Failure>,
+    pub(super) failures: Vec<StoredFailure>,
     /// The history has this in place of the share.
     pub(super) pairs_per_s: Option<Amount>,
 }
@@ -118,7 +118,7 @@ pub(super) struct Offload {
 }
 
 #[derive(Debug, Deserialize)]
-pub(super) struct Failure {
+pub(super) struct StoredFailure {
     pub(crate) cause: String,
 }
 

@@ -9,9 +9,9 @@ use hetrun_engine::os::format;
 use super::costs::{Cause, Costs};
 use super::diagnosis::Diagnosis;
 use super::run::{Amount, Device, Run};
-use super::table::{Cell, Table};
+use super::table::{TableCell, TableView};
 use super::text::{length, percent, printable, seconds};
-use super::timeline::Timeline;
+use super::timeline::TimelineView;
 
 const DEVICES_MAX: usize = 64;
 const FAULTS_MAX: usize = 100;
@@ -24,12 +24,12 @@ struct Page<'a> {
     state: &'static str,
     diagnosis: &'a Diagnosis,
     figures: Vec<Fact>,
-    timeline: Option<Timeline<'a>>,
+    timeline: Option<TimelineView<'a>>,
     costs: Option<Vec<CostBar>>,
-    devices: Table,
+    devices: TableView,
     /// With those that the table has no room for.
     device_count: usize,
-    faults: Table,
+    faults: TableView,
     fault_count: usize,
     facts: Vec<Fact>,
 }
@@ -58,7 +58,7 @@ pub(super) fn render(run: &Run, diagnosis: &Diagnosis) -> Result<String, Error> 
         },
         diagnosis,
         figures: figures(run),
-        timeline: Timeline::new(run, &shown),
+        timeline: TimelineView::new(run, &shown),
         costs: diagnosis.costs.as_ref().map(|costs| cost_bars(run, costs)),
         devices: devices(run, &shown),
         device_count: run.devices.len(),
@@ -144,7 +144,7 @@ fn cost_bars(run: &Run, costs: &Costs) -> Vec<CostBar> {
     bars.collect()
 }
 
-fn devices(run: &Run, shown: &[usize]) -> Table {
+fn devices(run: &Run, shown: &[usize]) -> TableView {
     let share = |device: &Device| Some(device.share?.0);
     let rate = |device: &Device| {
         let busy_s = device.busy_s.filter(|busy_s| busy_s.0 > 0.0 && run.pairs() > 0.0)?;
@@ -154,47 +154,47 @@ fn devices(run: &Run, shown: &[usize]) -> Table {
     let most =
         |of: &dyn Fn(&Device) -> Option<f64>| run.devices.iter().filter_map(of).fold(0.0, f64::max);
     let (share_max, rate_max, memory_max) = (most(&share), most(&rate), most(&memory));
-    let gauge = |part: f64, text: String| Cell::Gauge { part: length(part), text };
+    let gauge = |part: f64, text: String| TableCell::Gauge { part: length(part), text };
     let row = |id: &usize| {
         let device = &run.devices[*id];
         let retired = if device.is_retired() && run.app != "exec" { ", retired" } else { "" };
         [
-            Some(Cell::Device {
+            Some(TableCell::Device {
                 label: format!("{id}: {}", device.label),
                 model: device.name.clone(),
             }),
-            Some(Cell::Plain(device.host.clone())),
-            device.rank.map(|rank| Cell::Plain(rank.to_string())),
+            Some(TableCell::Plain(device.host.clone())),
+            device.rank.map(|rank| TableCell::Plain(rank.to_string())),
             share(device).map(|it| gauge(it / share_max, format!("{:.1}%", 100.0 * it))),
             rate(device).map(|it| gauge(it / rate_max, format::scaled(it) + "pairs/s")),
-            device.busy_s.map(|busy_s| Cell::Plain(seconds(busy_s.0))),
-            device.chunks.map(|chunks| Cell::Plain(chunks.to_string())),
+            device.busy_s.map(|busy_s| TableCell::Plain(seconds(busy_s.0))),
+            device.chunks.map(|chunks| TableCell::Plain(chunks.to_string())),
             memory(device).map(|it| gauge(it / memory_max, format::bytes(it))),
             device.offload.as_ref().map(|it| {
-                Cell::Lines(vec![
+                TableCell::Lines(vec![
                     bytes(it.peak_resident_bytes) + " resident",
                     bytes(it.prefetch_bytes) + " fetched",
                     seconds(it.stall_s.0) + " waited",
                 ])
             }),
-            device.restarts.map(|restarts| Cell::Plain(format!("{restarts}{retired}"))),
+            device.restarts.map(|restarts| TableCell::Plain(format!("{restarts}{retired}"))),
         ]
     };
     let header = [
         "device", "host", "rank", "share", "rate", "busy", "chunks", "memory", "layers", "restarts",
     ];
-    Table::new(header, shown.iter().map(row).collect())
+    TableView::new(header, shown.iter().map(row).collect())
 }
 
-fn faults(run: &Run) -> Table {
+fn faults(run: &Run) -> TableView {
     let rows = run.faults.iter().take(FAULTS_MAX).map(|fault| {
         [
-            fault.at_s.map(|at_s| Cell::Plain(seconds(at_s))),
-            Some(Cell::Plain(fault.device.map_or("the job".into(), |id| run.device_name(id)))),
-            Some(Cell::Message(fault.text.clone())),
+            fault.at_s.map(|at_s| TableCell::Plain(seconds(at_s))),
+            Some(TableCell::Plain(fault.device.map_or("the job".into(), |id| run.device_name(id)))),
+            Some(TableCell::Message(fault.text.clone())),
         ]
     });
-    Table::new(["time", "where", "what"], rows.collect())
+    TableView::new(["time", "where", "what"], rows.collect())
 }
 
 fn about(run: &Run) -> Vec<Fact> {

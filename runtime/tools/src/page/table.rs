@@ -1,6 +1,6 @@
 //! The page's tables, which `templates/macros.html` draws.
 
-pub(super) enum Cell {
+pub(super) enum TableCell {
     Plain(String),
     /// Keeps its line breaks and spaces.
     Message(String),
@@ -16,16 +16,16 @@ pub(super) enum Cell {
     Lines(Vec<String>),
 }
 
-pub(super) struct Table {
+pub(super) struct TableView {
     pub(super) header: Vec<&'static str>,
-    pub(super) rows: Vec<Vec<Option<Cell>>>,
+    pub(super) rows: Vec<Vec<Option<TableCell>>>,
 }
 
-impl Table {
+impl TableView {
     /// Leaves out each column in which no row has a cell.
     pub(super) fn new<const N: usize>(
         header: [&'static str; N],
-        rows: Vec<[Option<Cell>; N]>,
+        rows: Vec<[Option<TableCell>; N]>,
     ) -> Self {
         let is_used: [bool; N] = std::array::from_fn(|at| rows.iter().any(|row| row[at].is_some()));
         Self {

@@ -18,10 +18,10 @@ const NARROWEST: f64 = 0.001;
 /// More bars than this, of one activity, would hide the others if they were drawn in full colour.
 const CROWD: usize = 40;
 
-pub(super) struct Timeline<'a> {
+pub(super) struct TimelineView<'a> {
     pub(super) progress: Option<ProgressCurve>,
     pub(super) lanes: Vec<Lane<'a>>,
-    pub(super) axis: Axis,
+    pub(super) axis: TimeAxis,
     pub(super) legend: Vec<LegendEntry>,
     pub(super) is_from_log: bool,
     pub(super) has_merged_bars: bool,
@@ -56,7 +56,7 @@ pub(super) struct Bar {
     pub(super) title: String,
 }
 
-pub(super) struct Axis {
+pub(super) struct TimeAxis {
     pub(super) ticks: Vec<Tick>,
     pub(super) spacing: String,
 }
@@ -74,7 +74,7 @@ pub(super) struct LegendEntry {
     pub(super) text: &'static str,
 }
 
-impl<'a> Timeline<'a> {
+impl<'a> TimelineView<'a> {
     /// With a lane for each of the `shown` devices. None if the run has nothing to draw.
     pub(super) fn new(run: &'a Run, shown: &[usize]) -> Option<Self> {
         if run.spans.is_empty() && run.progress.is_empty() {
@@ -206,7 +206,7 @@ fn progress(run: &Run, axis_s: f64) -> Option<ProgressCurve> {
 }
 
 /// Ticks at multiples of 1, 2 or 5 times a power of ten.
-fn axis(axis_s: f64) -> Axis {
+fn axis(axis_s: f64) -> TimeAxis {
     let (unit_s, unit) = match axis_s {
         ..0.5 => (1e-3, "ms"),
         ..300.0 => (1.0, "s"),
@@ -224,5 +224,5 @@ fn axis(axis_s: f64) -> Axis {
         text: format!("{:.decimals$} {unit}", at * step),
         is_late: at * part > 0.8,
     });
-    Axis { ticks: ticks.collect(), spacing: length(part) }
+    TimeAxis { ticks: ticks.collect(), spacing: length(part) }
 }

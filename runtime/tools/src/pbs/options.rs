@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use hetrun_engine::job::values;
 
-use super::site::Settings;
+use super::site::SiteSettings;
 
 /// Prints or submits a batch job that continues itself until it is done
 #[derive(Debug, clap::Args)]
@@ -34,7 +34,7 @@ pub struct PbsOptions {
     pub(super) config: Option<PathBuf>,
 
     #[command(flatten)]
-    pub(super) settings: Settings,
+    pub(super) settings: SiteSettings,
 }
 
 fn memory(text: &str) -> Result<u64, &'static str> {

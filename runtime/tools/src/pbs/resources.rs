@@ -5,7 +5,7 @@ use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::{format, stdio};
 
 use super::PbsOptions;
-use super::site::Settings;
+use super::site::SiteSettings;
 use crate::batch::chain::RESUBMITS_DEFAULT;
 use crate::batch::header;
 use crate::plan::Proposal;
@@ -25,7 +25,7 @@ pub(super) struct Resources {
 impl Resources {
     pub(super) fn new(
         own: &PbsOptions,
-        settings: &Settings,
+        settings: &SiteSettings,
         options: &RunOptions,
         proposal: Option<&Proposal>,
     ) -> Self {
@@ -46,7 +46,7 @@ impl Resources {
     }
 
     /// Warns where the plan asks for more than this.
-    pub(super) fn compare(&self, proposal: &Proposal, settings: &Settings) {
+    pub(super) fn compare(&self, proposal: &Proposal, settings: &SiteSettings) {
         if self.memory_bytes.is_some_and(|bytes| bytes < proposal.memory_bytes) {
             let size = header::size(proposal.memory_bytes);
             stdio::warning(&format!("the plan would ask for more memory: {size}"));

@@ -6,7 +6,7 @@ use std::path::Path;
 use hetrun_core::Error;
 
 use super::resources::Resources;
-use super::site::{Settings, Word};
+use super::site::{SiteSettings, Word};
 use crate::batch::chain::RESUBMITS_DEFAULT;
 use crate::batch::header::{self, Script};
 use crate::batch::qsub::Dialect;
@@ -19,7 +19,7 @@ const NAME_CHARS_MAX: usize = 15;
 pub(super) struct Writer<'a> {
     pub(super) dialect: Dialect,
     pub(super) resources: &'a Resources,
-    pub(super) settings: &'a Settings,
+    pub(super) settings: &'a SiteSettings,
     pub(super) job: &'a JobCommand,
     /// This program, and the job's working folder.
     pub(super) program: &'a Path,
@@ -75,7 +75,7 @@ impl Writer<'_> {
     fn directives(&self) -> Vec<String> {
         let given = self.given();
         let theirs = Script::new(given.join("\n").as_bytes());
-        let Settings { queue, account, .. } = self.settings;
+        let SiteSettings { queue, account, .. } = self.settings;
         let word = |value: &Option<Word>| value.as_ref().map(|Word(text)| for_directive(text));
         let options = [
             ("-N", Some(self.name())),
@@ -146,7 +146,7 @@ impl Writer<'_> {
     }
 
     fn launch(&self) -> String {
-        let Settings { max_resubmits, mpirun, mpirun_args, .. } = self.settings;
+        let SiteSettings { max_resubmits, mpirun, mpirun_args, .. } = self.settings;
         let mut lines = vec![format!("exec {} launch", for_bash(self.program))];
         let resubmits = max_resubmits.unwrap_or(RESUBMITS_DEFAULT);
         lines[0] += &format!(r#" --resubmit "$0" --max-resubmits {resubmits}"#);

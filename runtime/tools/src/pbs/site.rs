@@ -20,7 +20,7 @@ const SITE_FILE: &str = "/etc/hetrun/pbs.toml";
 #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
 #[command(about = None, long_about = None)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Settings {
+pub(super) struct SiteSettings {
     /// The cores of each node
     #[arg(long, value_name = "N", value_parser = count::<1>)]
     #[serde(deserialize_with = "from_count::<1, _>")]
@@ -45,7 +45,7 @@ pub(super) struct Settings {
 
     /// One more #PBS line, as in --directive='-m ae'; may be repeated
     #[arg(long = "directive", value_name = "D", allow_hyphen_values = true)]
-    pub(super) directives: Vec<Directive>,
+    pub(super) directives: Vec<DirectiveLine>,
 
     /// The batch system [default: that of the qsub on the PATH, or openpbs]
     #[arg(long)]
@@ -69,7 +69,7 @@ pub(super) struct Settings {
     pub(super) max_walltime: Option<f64>,
 }
 
-impl Settings {
+impl SiteSettings {
     /// These settings over those of the user's file, over those of the site's.
     pub(super) fn complete(self, config: Option<&Path>) -> Result<Self, Error> {
         let set = |name| {
@@ -101,7 +101,7 @@ impl Settings {
     }
 }
 
-fn read(path: &Path, must_exist: bool) -> Result<Settings, Error> {
+fn read(path: &Path, must_exist: bool) -> Result<SiteSettings, Error> {
     let name = path.display();
     let bytes = match files::read_small(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound && !must_exist => Vec::new(),
@@ -157,9 +157,9 @@ impl std::str::FromStr for Word {
 /// A whole line for the top of the script.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct Directive(pub(super) String);
+pub(super) struct DirectiveLine(pub(super) String);
 
-impl TryFrom<String> for Directive {
+impl TryFrom<String> for DirectiveLine {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -177,7 +177,7 @@ impl TryFrom<String> for Directive {
     }
 }
 
-impl std::str::FromStr for Directive {
+impl std::str::FromStr for DirectiveLine {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {

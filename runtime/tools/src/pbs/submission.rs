@@ -10,7 +10,7 @@ use hetrun_engine::os::{format, stdio};
 use super::PbsOptions;
 use super::resources::Resources;
 use super::script::Writer;
-use super::site::Settings;
+use super::site::SiteSettings;
 use crate::batch::header::Script;
 use crate::batch::qsub::{self, Dialect};
 use crate::job_command::JobCommand;
@@ -20,7 +20,7 @@ use crate::plan::{Plan, PlanOptions, Proposal};
 /// A job whose options have been checked, and whose script has yet to be written.
 pub(crate) struct Submission {
     own: PbsOptions,
-    settings: Settings,
+    settings: SiteSettings,
     job: JobCommand,
 }
 

@@ -5,7 +5,7 @@ use hetrun_device::{DeviceEntry, DeviceRequest};
 use hetrun_engine::records::history::profile::{FirstNode, Hardware, Profile};
 
 use super::PlanOptions;
-use super::evidence::Evidence;
+use super::past_runs::PastRuns;
 
 /// So many kinds of node are considered, those of the latest runs.
 const KINDS_MAX: usize = 8;
@@ -110,14 +110,14 @@ fn allocations(
 /// A request cannot name the kind of node, so where several could fill it, the slowest counts.
 pub(super) fn offers(
     kinds: &[NodeKind],
-    evidence: &Evidence,
+    past_runs: &PastRuns,
     size_on: impl Fn(&Allocation) -> Size,
     constraints: &PlanOptions,
     request: &DeviceRequest,
 ) -> Vec<Offer> {
     let mut all = Vec::new();
     for kind in kinds {
-        let model = evidence.model(|device| match device.processor() {
+        let model = past_runs.model(|device| match device.processor() {
             Processor::Cpu(_) => device.name == kind.cpu,
             Processor::Gpu => kind.gpus.as_ref().is_some_and(|gpus| gpus.0 == device.name),
         });

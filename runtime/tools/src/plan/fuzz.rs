@@ -7,7 +7,7 @@ use hetrun_engine::records::history::likeness::assumptions;
 use hetrun_engine::records::history::profile::Profile;
 use hetrun_fuzz::{Kind, fuzz};
 
-use super::evidence::Evidence;
+use super::past_runs::PastRuns;
 use super::{PlanOptions, candidates};
 
 const FIXTURE: &[u8] = include_bytes!("../../../../tests/fixtures/profile-v1.json");
@@ -34,17 +34,17 @@ fn fuzzed_profiles_are_skipped_or_give_finite_figures() {
             for known in assumptions(&good.subject, &devices, &past).into_iter().flatten() {
                 assert!(known.pairs_per_s.is_normal() && known.chunk_pairs.is_finite());
             }
-            let evidence = Evidence::new(&good.subject, past);
+            let past_runs = PastRuns::new(&good.subject, past);
             let kinds = candidates::node_kinds(
-                evidence.all_runs(),
+                past_runs.all_runs(),
                 &good.first_node,
                 &devices,
                 &DeviceRequest::Auto,
             );
             let offers = candidates::offers(
                 &kinds,
-                &evidence,
-                |_| evidence.size(),
+                &past_runs,
+                |_| past_runs.size(),
                 &constraints,
                 &DeviceRequest::Auto,
             );

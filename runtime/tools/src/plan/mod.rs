@@ -1,10 +1,10 @@
 //! `hetrun plan`: predicts a job's time and memory, and proposes what to ask a batch system for.
 
 mod candidates;
-mod evidence;
 #[cfg(test)]
 mod fuzz;
 mod options;
+mod past_runs;
 mod planner;
 mod proposal;
 mod show;

@@ -14,7 +14,7 @@ use hetrun_engine::rank::session::Rank;
 use hetrun_engine::rank::steps;
 use hetrun_engine::records::history::profile::{FirstNode, Hardware, Subject};
 
-use super::evidence::Evidence;
+use super::past_runs::PastRuns;
 use super::proposal::Proposal;
 use super::{PlanOptions, candidates};
 
@@ -70,11 +70,11 @@ pub(crate) fn make(
     let Setting { cluster, layout, obstacle } =
         find_setting(survey::collect_hosts(comm, hellos)?, &mut job, options)?;
     let subject = Subject::new(app.name(), &job, &layout, options);
-    let mut evidence =
-        comm.keep_alive_during(|| Evidence::gather(&subject, options), |_| Ok(()))?;
+    let mut past_runs =
+        comm.keep_alive_during(|| PastRuns::gather(&subject, options), |_| Ok(()))?;
 
     let devices = Hardware::list(&cluster);
-    if !evidence.has_run_on(&devices) {
+    if !past_runs.has_run_on(&devices) {
         match &obstacle {
             None => {
                 if !options.quiet {
@@ -84,9 +84,9 @@ pub(crate) fn make(
                 let store = setup::make_store(&mut rank.comm, &job, &mut *prepared)?;
                 let profile =
                     probe::run(rank, &mut job, store, probed, &cluster, layout, &for_probe)?;
-                evidence.add_probe(profile)?;
+                past_runs.add_probe(profile)?;
             }
-            Some(error) if evidence.runs() == 0 => {
+            Some(error) if past_runs.runs() == 0 => {
                 let text =
                     format!("no run of this kind is known, and no probe can run here: {error}");
                 return Err(Error::failure(text).into());
@@ -94,7 +94,7 @@ pub(crate) fn make(
             Some(_) => {}
         }
     }
-    Ok(Some(choose(subject, &evidence, &cluster, obstacle, constraints, options)))
+    Ok(Some(choose(subject, &past_runs, &cluster, obstacle, constraints, options)))
 }
 
 fn find_setting(hosts: Vec<Host>, job: &mut Job, options: &RunOptions) -> Result<Setting, Error> {
@@ -116,17 +116,17 @@ fn find_setting(hosts: Vec<Host>, job: &mut Job, options: &RunOptions) -> Result
 
 fn choose(
     subject: Subject,
-    evidence: &Evidence,
+    past_runs: &PastRuns,
     cluster: &Cluster,
     obstacle: Option<Error>,
     constraints: &PlanOptions,
     options: &RunOptions,
 ) -> Plan {
-    let (size, devices, node) = (evidence.size(), Hardware::list(cluster), FirstNode::of(cluster));
-    let mut notes = evidence.notes();
+    let (size, devices, node) = (past_runs.size(), Hardware::list(cluster), FirstNode::of(cluster));
+    let mut notes = past_runs.notes();
     let mut extrapolations = Vec::new();
 
-    let model = evidence.model(|then| devices.iter().any(|now| now.is_same_model(then)));
+    let model = past_runs.model(|then| devices.iter().any(|now| now.is_same_model(then)));
     let processors = devices.iter().map(|device| (device.processor(), 1));
     let useful: Vec<_> = processors.filter(|(own, _)| model.rate(&size, *own).is_some()).collect();
     let here = node.allocation(cluster.hosts.len());
@@ -144,8 +144,8 @@ fn choose(
         let partition = if takes_copies { Partition::Both } else { size.partition };
         Size { is_saved: subject.saves_sums(), partition, ..size }
     };
-    let kinds = candidates::node_kinds(evidence.all_runs(), &node, &devices, &options.devices);
-    let all = candidates::offers(&kinds, evidence, in_batch, constraints, &options.devices);
+    let kinds = candidates::node_kinds(past_runs.all_runs(), &node, &devices, &options.devices);
+    let all = candidates::offers(&kinds, past_runs, in_batch, constraints, &options.devices);
     let choice = perf_model::choose(&all, constraints.deadline).copied();
     if let Some(chosen) = choice {
         extrapolations.push(model.extrapolation(&size, &chosen.allocation));
@@ -158,7 +158,7 @@ fn choose(
             candidates::why_none(constraints, &options.devices)
         ));
     }
-    let untimed_cpu = kinds.iter().find(|kind| !evidence.has_timed_cpu(&kind.cpu));
+    let untimed_cpu = kinds.iter().find(|kind| !past_runs.has_timed_cpu(&kind.cpu));
     notes.extend(untimed_cpu.filter(|_| options.devices != DeviceRequest::Gpu).map(|kind| {
         format!("this job has not been timed on {}, so another CPU's rate stands in", kind.cpu)
     }));
@@ -170,8 +170,8 @@ fn choose(
     Plan {
         subject,
         size,
-        runs: evidence.runs(),
-        has_probed: evidence.has_probed(),
+        runs: past_runs.runs(),
+        has_probed: past_runs.has_probed(),
         at_hand: at_hand.map(|prediction| (here, prediction)),
         offers: candidates::shortlist(&all, choice),
         choice,

@@ -16,7 +16,7 @@ const OTHER_CPU: f64 = 0.05;
 /// The least relative deviation in the rounds of a job that runs until it converges.
 const ROUNDS_NOISE: f64 = 0.15;
 
-pub(super) struct Evidence {
+pub(super) struct PastRuns {
     subject: Subject,
     /// Of any app, newest first.
     all: Vec<Profile>,
@@ -25,7 +25,7 @@ pub(super) struct Evidence {
     probe: Option<Profile>,
 }
 
-impl Evidence {
+impl PastRuns {
     pub(super) fn gather(subject: &Subject, options: &RunOptions) -> Self {
         let read = |folder: Folder| {
             folder.read_all().unwrap_or_else(|cause| {
@@ -194,7 +194,7 @@ mod tests {
             ..fixture()
         };
         let subject = Subject { rounds_max: most, ..fixture().subject };
-        let size = Evidence::new(&subject, past.iter().map(run).collect()).size();
+        let size = PastRuns::new(&subject, past.iter().map(run).collect()).size();
         (size.rounds.round(), size.rounds_deviation.round())
     }
 
@@ -210,7 +210,7 @@ mod tests {
     #[test]
     fn another_variant_of_the_app_is_no_evidence() {
         let subject = Subject { variant: vec!["another model".into()], ..fixture().subject };
-        assert_eq!(Evidence::new(&subject, vec![fixture()]).runs(), 0);
-        assert_eq!(Evidence::new(&fixture().subject, vec![fixture()]).runs(), 1);
+        assert_eq!(PastRuns::new(&subject, vec![fixture()]).runs(), 0);
+        assert_eq!(PastRuns::new(&fixture().subject, vec![fixture()]).runs(), 1);
     }
 }
