@@ -32,7 +32,7 @@ test_quickly() {
     done
     build "$ROOT/target/quick" "$mpicc" --bins "${options[@]}"
     HETRUN_SIM_SEEDS=${HETRUN_SIM_SEEDS:-0..50} MPICC=$mpicc \
-        cargo test --quiet --release --locked --target-dir target/quick "${options[@]}" -- --skip fuzz --skip hostile
+        cargo test --quiet --release --locked --target-dir target/quick "${options[@]}" -- --skip fuzz
     HETRUN_TEST_BUILDS="mpirun target/quick/release" "${PYTEST[@]}" -m 'quick and not mpi_variant' "$@"
     python scripts/check_imports.py
 }

@@ -170,7 +170,7 @@ def test_cargo_installs_and_depends_by_a_git_url(run_once):
             git -C repository -c user.name=test -c user.email=test@invalid commit -qm copy
             cp -a "$BUILT"/{.fingerprint,build,deps} cache/release
             mkdir .cargo
-            for own in hetrun hetrun-core hetrun-compiler hetrun-device hetrun-kernels hetrun-cli; do
+            for own in $(grep -o 'hetrun[a-z-]*' repository/Cargo.lock | sort -u); do
                 echo "profile.release.package.$own.opt-level = 0"
             done >.cargo/config.toml
             cargo install --locked --git "file://$PWD/repository" hetrun-cli --root installed \\

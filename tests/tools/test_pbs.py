@@ -43,8 +43,8 @@ def test_a_job_of_three_walltimes_finishes_on_its_own(login, run_once):
     # Open MPI otherwise waits two seconds at the end of each job.
     login.env["OMPI_MCA_odls_base_sigkill_timeout"] = "0"
     write_program(login.bin / "module", 'echo "module: $2"')
-    wishes = ["--config", "site.toml", "--nodes", "2", *SMALL, "--walltime", "8"]
-    login.submit(*wishes, "--", *job, "-o", "chain.npy", "--report", "report.json")
+    resources = ["--config", "site.toml", "--nodes", "2", *SMALL, "--walltime", "8"]
+    login.submit(*resources, "--", *job, "-o", "chain.npy", "--report", "report.json")
     logs = login.drain()
 
     assert len(logs) >= 3, logs
@@ -105,8 +105,8 @@ def test_users_text_reaches_the_job_unchanged_and_never_runs(login):
     words += ["--mca", "a", "b", "; touch ran"]
     account = "a 'b' \"$(touch ran)\" #c\\d"
     program = ["sh", "-c", 'printf "%s\\0" "$@" >words', "sh", *words]
-    wishes = ["--nodes", "1", *SMALL, "--walltime", "10:00", "--account", account]
-    number = login.submit(*wishes, "--", "exec", "--", *program)
+    resources = ["--nodes", "1", *SMALL, "--walltime", "10:00", "--account", account]
+    number = login.submit(*resources, "--", "exec", "--", *program)
     logs = login.drain()
     assert (login.folder / "words").read_text().split("\0")[:-1] == words, logs
     assert f"Account={account.lower()} " in login.job(number)
@@ -114,8 +114,8 @@ def test_users_text_reaches_the_job_unchanged_and_never_runs(login):
 
 
 def test_a_failed_qsub_shows_its_own_message(login, molecule):
-    wishes = ["--nodes", "1", *SMALL, "--walltime", "60", "--queue", "nowhere"]
-    done = login("hetrun", "pbs", "--submit", *wishes, "--", "coulomb", molecule, code=1)
+    resources = ["--nodes", "1", *SMALL, "--walltime", "60", "--queue", "nowhere"]
+    done = login("hetrun", "pbs", "--submit", *resources, "--", "coulomb", molecule, code=1)
     assert "invalid partition specified: nowhere" in done.stderr and not done.stdout
     assert not list(login.folder.iterdir())
 
