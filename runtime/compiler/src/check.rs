@@ -65,3 +65,11 @@ pub fn check(request: &Request, items: &[u8], targets: &[u8]) -> Result<Checked,
         .map(|name| format!("{} does not use {}", request.name, caller.parameter(name)));
     Ok(Checked { program, warnings: untried.into_iter().chain(unused).collect() })
 }
+
+/// Whether `text` defines `term` for an item and a target alone, so that [`Request::outputs`] must be
+/// none. A text that cannot be read does not, and [`check`] says what is wrong with it.
+pub fn has_output_for_each_target(text: &str) -> bool {
+    let Ok(text) = source::normalise(text, "") else { return false };
+    let Ok(source) = Source::parse(&text, "") else { return false };
+    source.function("term").is_some_and(|term| term.parameters.len() == 2)
+}

@@ -55,7 +55,7 @@ mod table;
 mod trial;
 
 pub use caller::Caller;
-pub use check::{Checked, check, check_source};
+pub use check::{Checked, check, check_source, has_output_for_each_target};
 pub use gpu::GpuFunction;
 pub use loaded::Loaded;
 pub use parameter::Parameter;

@@ -182,8 +182,12 @@ impl Program {
     /// Splits a finished job's [`Self::sums`].
     pub fn outcome<'a>(&self, sums: &'a [f64]) -> Outcome<'a> {
         let (outputs, misses) = sums.split_at(self.outputs.min(sums.len()));
-        let count = |weight: &f64| (weight / 2_f64.powi(self.miss_exponent())) as u64;
-        Outcome { outputs, outside: misses.first().map(count) }
+        Outcome { outputs, outside: misses.first().map(|sum| self.outside(*sum)) }
+    }
+
+    /// The calls of `add` that missed the outputs, from the `sum` that follows those.
+    pub fn outside(&self, sum: f64) -> u64 {
+        (sum / 2_f64.powi(self.miss_exponent())) as u64
     }
 
     /// The program with the sums and the identity that it had in hetrun 0.1.0, so that it continues

@@ -9,7 +9,6 @@ pub mod checkpoint;
 pub mod cluster;
 pub mod comm;
 pub mod job;
-pub mod library;
 pub mod master;
 pub mod os;
 pub mod protocol;

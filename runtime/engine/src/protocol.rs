@@ -147,7 +147,7 @@ pub struct Evidence {
 
 /// What the job has on one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Neighbours {
+pub struct Neighbours {
     /// The process IDs of its ranks.
     pub(crate) ranks: Vec<u32>,
     pub(crate) devices: usize,

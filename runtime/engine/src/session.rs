@@ -129,11 +129,8 @@ impl Session {
 
     /// The socket to the rank, if a rank has started this process.
     #[doc(hidden)]
-    pub fn into_child(self) -> Result<Channel, Self> {
-        match self.0 {
-            Role::Worker(worker) => Ok(worker.into_channel()),
-            rank => Err(Self(rank)),
-        }
+    pub fn channel_to_rank(&self) -> Option<&Channel> {
+        if let Role::Worker(worker) = &self.0 { Some(&worker.channel) } else { None }
     }
 
     /// Runs a command that needs no other rank, and so no MPI.

@@ -3,11 +3,24 @@
 //! There are two ways to use it:
 //!
 //! - **Inside a program of your own.** Open a [`Runtime`] on a communicator, and give it a [`Sum`]
-//!   with a closure. The program keeps its `main`, its MPI and its signals. See `docs/library.md`.
+//!   with a closure or with C source. The program keeps its `main`, its MPI and its signals. See `docs/library.md`.
 //! - **As the program.** Implement [`App`] and hand it to [`main`]. The program then takes all the run
 //!   options, and its workers are processes, so that it survives crashes, hangs and GPU faults. See
 //!   `docs/apps.md`.
 
+mod array;
+mod call;
+mod callback;
+mod chunk;
+mod input;
+mod runtime;
+mod sum;
+mod totals;
+
+pub use array::Array;
+#[doc(hidden)]
+pub use call::resident::Registration;
+pub use chunk::{Chunk, Real, Terms, Value};
 pub use hetrun_core::{Error, ErrorKind, Reduction};
 #[doc(hidden)]
 pub use hetrun_device::Arithmetic;
@@ -21,9 +34,12 @@ pub use hetrun_engine::job::options::RunOptions;
 pub use hetrun_engine::job::output_file::OutputFile;
 pub use hetrun_engine::job::round::{Round, RoundResult, SavedRound};
 pub use hetrun_engine::job::store::Store;
-pub use hetrun_engine::library::Runtime;
-pub use hetrun_engine::library::chunk::{Chunk, Terms, Value};
-pub use hetrun_engine::library::sum::{Input, Sum, Totals};
 pub use hetrun_engine::session::{Session, main};
+#[doc(hidden)]
+pub use hetrun_engine::worker::sources::serve_if_worker;
+pub use input::Input;
 /// The MPI bindings whose communicators [`Runtime::on`] takes.
 pub use mpi;
+pub use runtime::Runtime;
+pub use sum::Sum;
+pub use totals::Totals;

@@ -34,11 +34,11 @@ const INHERITED_FILES_MAX: usize = 4;
 /// The work of a job that has sums.
 #[derive(Clone, Copy)]
 pub struct JobWork<'a> {
-    pub(crate) layout: Layout,
-    pub(crate) first_round: &'a Arc<Round>,
+    pub layout: Layout,
+    pub first_round: &'a Arc<Round>,
     /// How many rounds are expected.
-    pub(crate) rounds: u32,
-    pub(crate) store: Option<&'a Arc<Store>>,
+    pub rounds: u32,
+    pub store: Option<&'a Arc<Store>>,
 }
 
 /// The part of a job of so many `rounds` that is done once `share` of this `round` is.
@@ -58,7 +58,7 @@ pub struct Checkpoint {
     state_saver: StateSaver,
     /// What is inherited of the current round, and what this generation's devices have saved of it.
     pub(crate) inherited: UnitSet,
-    pub(crate) inherited_share: f64,
+    pub inherited_share: f64,
     newly_saved_share: f64,
     /// The inherited part whose files have been removed.
     lost_share: f64,
@@ -66,13 +66,13 @@ pub struct Checkpoint {
     is_all_saved: bool,
     /// Reads the inherited sums while the devices compute.
     loading: Option<JoinHandle<io::Result<MmapMut>>>,
-    pub(crate) warnings: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Checkpoint {
     /// Waits for the last job's lease, claims a generation and inherits what is there. A job that
     /// is to take over ends here instead, if the one before it has ended for good.
-    pub(crate) fn claim(
+    pub fn claim(
         root: &Path,
         job: &Identity,
         work: Option<JobWork<'_>>,

@@ -47,12 +47,7 @@ impl From<Partition> for Axis {
 
 impl Identity {
     /// Reads all of an input file if the job `is_saved`.
-    pub(crate) fn new(
-        app: &str,
-        job: &Job,
-        reproducible: bool,
-        is_saved: bool,
-    ) -> Result<Self, Error> {
+    pub fn new(app: &str, job: &Job, reproducible: bool, is_saved: bool) -> Result<Self, Error> {
         let fingerprint = job.fingerprint.unwrap_or_else(|| job.input.fingerprint());
         let checksum = if is_saved { job.input.file_checksum()? } else { None };
         let (Round { state, header }, fold) = (&job.first_round, job.shape.fold);

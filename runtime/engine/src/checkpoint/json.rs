@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use crate::os::files::{self, open_regular};
 
 /// The version of every file in a checkpoint folder.
-pub(crate) const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 const SMALL_BYTES_MAX: u64 = 1 << 26;
 
 /// A file that holds no sums, or as much of it as any such file has.
@@ -31,11 +31,11 @@ pub(crate) fn parse_versioned<T: DeserializeOwned>(text: &[u8]) -> io::Result<T>
     }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     parse_versioned(&read_small(path)?)
 }
 
-pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+pub fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
     let text = serde_json::to_string_pretty(value)? + "\n";
     files::replace(path, None, |file| file.write_all(text.as_bytes()))?;
     sync_folder(path);

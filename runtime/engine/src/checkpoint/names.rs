@@ -19,7 +19,7 @@ pub(super) fn generations(root: &Path) -> Vec<u64> {
 }
 
 /// The file by which a library call recognises its own sums. It lies beside the generations.
-pub(crate) const PROBE: &str = "probe.json";
+pub const PROBE: &str = "probe.json";
 
 pub fn newest_generation(root: &Path) -> Option<u64> {
     generations(root).last().copied()

@@ -182,7 +182,7 @@ impl Cluster {
     }
 
     /// The devices of each of `ranks` ranks.
-    pub(crate) fn by_rank(&self, ranks: usize) -> Vec<Vec<(DeviceId, DeviceSpec)>> {
+    pub fn by_rank(&self, ranks: usize) -> Vec<Vec<(DeviceId, DeviceSpec)>> {
         let mut all = vec![Vec::new(); ranks];
         for (id, device) in self.devices.iter().enumerate() {
             all[device.rank].push((id, device.spec.clone()));

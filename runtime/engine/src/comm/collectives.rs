@@ -20,7 +20,7 @@ const GATHER_BYTES: usize = 16 << 20;
 
 impl<Up: Packet, Down: Packet> Link<Up, Down> {
     /// On a duplicate of `communicator`, or of the world. Without MPI or a launcher, on nothing.
-    pub(crate) fn for_library(communicator: Option<MPI_Comm>) -> Result<Self, Error> {
+    pub fn for_library(communicator: Option<MPI_Comm>) -> Result<Self, Error> {
         let is_started = World::is_started()?;
         if !is_started && !launcher::needs_mpi() {
             return launcher::mismatch(1).map_or(Ok(Self::new(None, Heartbeat::silent(1))), Err);
@@ -37,11 +37,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     /// Joins the `values` of all ranks, which have the same length.
-    pub(crate) fn all_reduce(
-        &mut self,
-        mut values: Vec<f64>,
-        join: Join,
-    ) -> Result<Vec<f64>, Error> {
+    pub fn all_reduce(&mut self, mut values: Vec<f64>, join: Join) -> Result<Vec<f64>, Error> {
         let Some(world) = &self.world else {
             return Ok(values);
         };
@@ -52,7 +48,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     /// Puts each rank's `own` bytes, which have these `lengths`, one after the other into `all`.
-    pub(crate) fn all_gather(
+    pub fn all_gather(
         &mut self,
         own: &[u8],
         lengths: &[usize],
@@ -98,15 +94,12 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     /// Every rank's value.
-    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
-        &mut self,
-        own: &T,
-    ) -> Result<Vec<T>, Error> {
+    pub fn exchange<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<Vec<T>, Error> {
         self.exchange_bytes(&encode(own))?.iter().map(|bytes| read(bytes)).collect()
     }
 
     /// The value of the first rank that has one, which some rank must.
-    pub(crate) fn announce<T: Serialize + DeserializeOwned>(
+    pub fn announce<T: Serialize + DeserializeOwned>(
         &mut self,
         own: Option<T>,
     ) -> Result<T, Error> {
@@ -115,7 +108,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     /// This rank's own `outcome` if all have succeeded, and else the first rank's error.
-    pub(crate) fn agree<T>(&mut self, outcome: Result<T, Error>) -> Result<T, Error> {
+    pub fn agree<T>(&mut self, outcome: Result<T, Error>) -> Result<T, Error> {
         let failures = self.all_reduce(vec![outcome.is_err().into()], Join::AddFloats)?[0];
         if failures == 0.0 {
             return outcome;

@@ -103,7 +103,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
         }
     }
 
-    pub(crate) fn rank(&self) -> usize {
+    pub fn rank(&self) -> usize {
         self.rank
     }
 
@@ -388,7 +388,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     /// Copies the master's `bytes` to every rank. All ranks call this, with the same length.
-    pub(crate) fn broadcast(&mut self, bytes: &mut Vec<u8>) -> Result<(), Halt> {
+    pub fn broadcast(&mut self, bytes: &mut Vec<u8>) -> Result<(), Halt> {
         if let Some(world) = &self.world {
             [*bytes, _] = self.complete(world.broadcast(std::mem::take(bytes)))?;
         }

@@ -12,7 +12,7 @@ use super::round::{self, Round};
 use super::store::StoreSize;
 
 /// No machine holds more sums than this, and below it no size in bytes overflows.
-pub(crate) const OUTPUTS_MAX: usize = 1 << 48;
+pub const OUTPUTS_MAX: usize = 1 << 48;
 
 /// The dimensions and the input of one sum.
 #[derive(Debug)]
@@ -20,10 +20,12 @@ pub struct Job {
     #[doc(hidden)]
     pub shape: Shape,
     pub(crate) input: Input,
-    pub(crate) first_round: Round,
+    #[doc(hidden)]
+    pub first_round: Round,
     pub(crate) rounds: u32,
     pub(crate) store: Option<StoreSize>,
-    pub(crate) is_whole: bool,
+    #[doc(hidden)]
+    pub is_whole: bool,
     #[doc(hidden)]
     pub needs_one_kind: bool,
     /// The outputs and the rounds that the job had before its [`Self::new_start`].

@@ -168,7 +168,8 @@ impl RunOptions {
         Ok(())
     }
 
-    pub(crate) fn checkpoint_interval_s(&self) -> f64 {
+    #[doc(hidden)]
+    pub fn checkpoint_interval_s(&self) -> f64 {
         self.checkpoint_interval.unwrap_or(60.0)
     }
 

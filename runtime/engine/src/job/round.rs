@@ -13,7 +13,8 @@ use super::store::Store;
 #[derive(Clone, Debug)]
 pub struct Round {
     pub(crate) state: Vec<u8>,
-    pub(crate) header: RoundHeader,
+    #[doc(hidden)]
+    pub header: RoundHeader,
 }
 
 /// All of a round but its state.
@@ -73,7 +74,7 @@ impl RoundHeader {
     }
 }
 
-pub(crate) fn fingerprint(bytes: &[u8]) -> String {
+pub fn fingerprint(bytes: &[u8]) -> String {
     format!("{:032x}", xxhash_rust::xxh3::xxh3_128(bytes))
 }
 

@@ -1,10 +1,10 @@
 //! Explains the crash that follows when a mapped input file is truncated.
 
-use std::fs;
 use std::sync::Once;
 
 use crate::comm::world;
 use crate::job::watch::changed;
+use crate::os::proc::file_mapped_at;
 use crate::os::stdio;
 
 /// Has the master fail with the file's name, in place of a bare SIGBUS, when the app reads a mapped
@@ -16,7 +16,7 @@ pub(crate) fn explain_bus_errors() {
         let address = unsafe { ((*info).si_code == libc::BUS_ADRERR).then(|| (*info).si_addr()) };
         // The fault came from this thread's own read of a file, not from inside the allocator. So
         // the handler may allocate.
-        if let Some(name) = address.and_then(|address| file_mapped_at(address.addr())) {
+        if let Some(name) = address.and_then(|address| file_mapped_at(address.addr(), "r--s")) {
             TOLD.call_once(|| {
                 stdio::error(&changed(name, "was truncated or lost").to_string());
                 world::abort(1)
@@ -35,15 +35,4 @@ pub(crate) fn explain_bus_errors() {
         action.sa_flags = libc::SA_SIGINFO;
         libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
     }
-}
-
-/// The name of the file whose read-only, shared mapping holds `address`.
-fn file_mapped_at(address: usize) -> Option<String> {
-    let maps = fs::read("/proc/self/maps").ok()?;
-    String::from_utf8_lossy(&maps).lines().find_map(|line| {
-        let (range, rest) = line.split_once(" r--s ")?;
-        let (start, end) = range.split_once('-')?;
-        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
-        (start?..end?).contains(&address).then_some(rest[rest.find('/')?..].to_owned())
-    })
 }

@@ -52,14 +52,14 @@ pub(crate) struct Record {
 }
 
 /// What a [`Coordinator`] works with.
-pub(crate) struct Setup<'a, 'b> {
-    pub(crate) comm: &'a mut Comm,
-    pub(crate) local: &'a mut LocalDevices<'b>,
-    pub(crate) cluster: &'a Cluster,
-    pub(crate) schedule: Schedule,
-    pub(crate) options: &'a RunOptions,
-    pub(crate) log: &'a mut EventLog,
-    pub(crate) console: &'a mut Console,
+pub struct Setup<'a, 'b> {
+    pub comm: &'a mut Comm,
+    pub local: &'a mut LocalDevices<'b>,
+    pub cluster: &'a Cluster,
+    pub schedule: Schedule,
+    pub options: &'a RunOptions,
+    pub log: &'a mut EventLog,
+    pub console: &'a mut Console,
 }
 
 pub(crate) struct Coordinator<'a, 'b> {

@@ -117,7 +117,7 @@ impl Deadline {
         end_s - now_s
     }
 
-    pub(crate) fn is_near(&self) -> bool {
+    pub fn is_near(&self) -> bool {
         let (now_s, end_s) = self.walltime.now_and_end_s();
         // The launcher takes up to two seconds to start and to return.
         let margin_s = PATIENCE_S + 2.0 + self.stopping_s + (end_s / 100.0).min(60.0);

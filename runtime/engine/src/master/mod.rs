@@ -5,6 +5,7 @@ pub mod closing;
 pub mod coordinator;
 pub mod ending;
 pub mod failures;
+pub mod library;
 pub mod memory;
 pub mod pace;
 pub mod plan;

@@ -12,7 +12,7 @@ use crate::os::format;
 /// From here on, a second copy of the output takes a noticeable time to set up.
 const LARGE_OUTPUTS: usize = 1 << 22;
 
-pub(crate) fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
+pub fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
     let devices = cluster.devices.len();
     let weights = match (options.schedule, &options.weights) {
         (None | Some(ScheduleName::Dynamic), None) => return Ok(Schedule::Dynamic),
@@ -178,6 +178,6 @@ fn check_memory(
 pub(crate) const SAVE_BYTES_PER_S: f64 = 1e8;
 
 /// How long a last save may take.
-pub(crate) fn saving_s(layout: &Layout, cluster: &Cluster) -> f64 {
+pub fn saving_s(layout: &Layout, cluster: &Cluster) -> f64 {
     layout.node_sum_bytes(cluster.devices.len(), 0, 1) as f64 / SAVE_BYTES_PER_S
 }

@@ -149,7 +149,7 @@ fn decode<'a>(layout: &Layout, stored: &'a [f64]) -> Result<Cow<'a, [f64]>, Erro
     invalid.map_or(Ok(stored.into()), |output| Err(beyond_bound(output)))
 }
 
-pub(crate) fn beyond_bound(output: usize) -> Error {
+pub fn beyond_bound(output: usize) -> Error {
     Error::failure(format!("output {output} is NaN or beyond the bound that was declared"))
 }
 

@@ -38,7 +38,7 @@ pub(crate) fn describe_panic(panic: &std::panic::PanicHookInfo<'_>) -> String {
     format!("panicked{place}: {}", describe_payload(panic.payload()))
 }
 
-pub(crate) fn describe_payload(payload: &(dyn std::any::Any + Send)) -> &str {
+pub fn describe_payload(payload: &(dyn std::any::Any + Send)) -> &str {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

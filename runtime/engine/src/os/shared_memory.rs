@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A file of zeros in memory. It takes none until it is written.
-pub(crate) fn memory_file(name: &str, bytes: usize) -> io::Result<File> {
+pub fn memory_file(name: &str, bytes: usize) -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?);
     file.set_len(bytes as u64)?;
     Ok(file)
@@ -69,8 +69,8 @@ pub(crate) fn private_sums(count: usize) -> io::Result<MmapMut> {
 
 /// What a worker shows its agent while it computes.
 #[repr(C)]
-pub(crate) struct WorkerStatus {
-    pub(crate) progress: Progress,
+pub struct WorkerStatus {
+    pub progress: Progress,
     /// Whether the signal that the worker is dying of was sent by another process.
     pub(crate) was_signalled: AtomicBool,
     /// Whether its kernel is a model, which could offload.
@@ -78,7 +78,7 @@ pub(crate) struct WorkerStatus {
 }
 
 /// A mapping of [`WorkerStatus`].
-pub(crate) struct SharedStatus(MmapRaw);
+pub struct SharedStatus(MmapRaw);
 
 impl SharedStatus {
     pub(crate) fn create() -> io::Result<(Self, File)> {
@@ -102,7 +102,7 @@ impl std::ops::Deref for SharedStatus {
 }
 
 /// A file mapped at an address where huge pages can back it. It starts out read-only.
-pub(crate) struct AlignedMap {
+pub struct AlignedMap {
     /// The address range that holds the mapping, and unmaps it when dropped.
     reserved: MmapMut,
     offset: usize,

@@ -13,7 +13,7 @@ use hetrun_device::DeviceSpec;
 use serde_json::json;
 
 use super::memory::{MemoryMonitor, Moment};
-use super::workers::Workers;
+use super::workers::{Start, Workers};
 use crate::checkpoint::saver::{SaveLocation, Saver};
 use crate::job::options::RunOptions;
 use crate::job::round::RoundHeader;
@@ -27,9 +27,7 @@ use crate::records::trace::recorder::Recorder;
 use crate::worker::death::Death;
 use crate::worker::handle::Handle;
 use crate::worker::local_output::LocalOutput;
-use crate::worker::logs::Logs;
 use crate::worker::orders::Order;
-use crate::worker::process::{Process, WorkerSpec};
 use crate::worker::serve;
 
 /// A first guess at how fast a GPU's sums reach the host.
@@ -58,8 +56,8 @@ pub(super) struct LocalDevice {
     spec: DeviceSpec,
     incarnation: u32,
     health: Health,
-    /// A thread has none, since it cannot be replaced.
-    watch: Option<MemoryMonitor>,
+    /// A library call has none, since most of the memory in use is the caller's.
+    memory: Option<MemoryMonitor>,
     status: SharedStatus,
     status_file: File,
     /// Dropped before the local output, whose memory it may be reading.
@@ -83,7 +81,8 @@ impl LocalDevice {
     ) -> Result<Self, Error> {
         let no_memory = cannot("create shared memory");
         let output = LocalOutput::new(context.layout)?;
-        let (status, status_file) = SharedStatus::create().map_err(no_memory)?;
+        let status_file = context.workers.status(id).map_err(&no_memory)?;
+        let status = SharedStatus::map(&status_file).map_err(no_memory)?;
         let download_s =
             (context.layout.shape.outputs * size_of::<f64>()) as f64 / DOWNLOAD_BYTES_PER_S;
         let hand_over_s = 1e-4 + spec.gpu.as_ref().map_or(0.0, |_| download_s);
@@ -92,17 +91,17 @@ impl LocalDevice {
             (Workers::Threads(_), usual) => {
                 Supervision { stall_timeout_s: Some(f64::MAX), ..usual }
             }
-            (Workers::Processes { .. }, usual) => usual,
+            (_, usual) => usual,
         };
-        let watch = match &context.workers {
+        let memory = match &context.workers {
             Workers::Processes { neighbours, .. } => {
                 MemoryMonitor::new(context.options.memory_limit, neighbours)
             }
-            Workers::Threads(_) => None,
+            _ => None,
         };
         // A worker sees what is free, but neither the others that are starting nor a stated limit.
         // A GPU's layers are not in the node's memory.
-        let on_cpu = watch.as_ref().filter(|_| spec.gpu.is_none());
+        let on_cpu = memory.as_ref().filter(|_| spec.gpu.is_none());
         spec.memory_budget_bytes = on_cpu.and_then(MemoryMonitor::share_bytes);
         Ok(Self {
             id,
@@ -114,7 +113,7 @@ impl LocalDevice {
             spec,
             incarnation: 0,
             health: Health::default(),
-            watch,
+            memory,
             status,
             status_file,
             saver: None,
@@ -187,14 +186,14 @@ impl LocalDevice {
 
     /// Looks at the memory if it is time, and does this device's part of any remedy.
     fn guard_memory(&mut self, now_s: f64, pid: u32, moment: Moment, comm: &mut Comm) {
-        let Some(watch) = &mut self.watch else {
+        let Some(memory) = &mut self.memory else {
             return;
         };
         if self.spec.gpu.is_none() && self.status.has_layers.load(Relaxed) {
-            watch.guard.handle_layers();
+            memory.guard.handle_layers();
         }
-        let alarms = watch.look(now_s, pid, moment);
-        self.agent.limit_orders(watch.guard.most_units());
+        let alarms = memory.look(now_s, pid, moment);
+        self.agent.limit_orders(memory.guard.most_units());
         for alarm in alarms {
             if let Remedy::Offload(bytes) = alarm.remedy {
                 self.spec.memory_budget_bytes = Some(bytes);
@@ -255,7 +254,7 @@ impl LocalDevice {
                 Action::Start(incarnation) => self.start_worker(now_s, incarnation, context, comm),
                 Action::Compute { units, is_first, is_suspect } => {
                     self.tell_round(context);
-                    self.watch
+                    self.memory
                         .iter_mut()
                         .for_each(|w| w.guard.handle_order(units.end - units.start));
                     let span = context.layout.span(units.clone());
@@ -319,32 +318,6 @@ impl LocalDevice {
         }
     }
 
-    fn spawn(&self, context: &Context<'_>) -> std::io::Result<Box<dyn Handle>> {
-        let input = match &context.workers {
-            Workers::Threads(start) => {
-                return start(self.id, SharedStatus::map(&self.status_file)?);
-            }
-            Workers::Processes { input, .. } => input,
-        };
-        let worker = Process::spawn(WorkerSpec {
-            visible_devices: self.spec.gpu.as_ref().and_then(|gpu| gpu.visible_devices.as_deref()),
-            logs: Logs::new(
-                context.options,
-                self.incarnation,
-                self.id,
-                &format!("device{}", self.id),
-            ),
-        })?;
-        let files = [input, &self.status_file]
-            .into_iter()
-            .chain(context.workers.store().map(|it| &it.file));
-        worker.order(
-            &Order::Start(Box::new(self.spec.clone())),
-            &files.map(File::as_fd).collect::<Vec<_>>(),
-        );
-        Ok(Box::new(worker))
-    }
-
     fn start_worker(
         &mut self,
         now_s: f64,
@@ -355,11 +328,12 @@ impl LocalDevice {
         self.trace(Recorder::start_worker);
         // A worker that has not failed is still there. It must be gone before the next one starts.
         drop(self.take_worker());
-        self.watch.iter_mut().for_each(|watch| watch.guard.handle_start(now_s));
+        self.memory.iter_mut().for_each(|memory| memory.guard.handle_start(now_s));
         let restarts = incarnation - self.agent.renewals();
         (self.incarnation, self.totals.restarts) = (incarnation, restarts);
         (self.order_pairs, self.suspended_at_pairs) = (None, None);
-        match self.spawn(context) {
+        let start = Start { id: self.id, spec: &self.spec, incarnation, status: &self.status_file };
+        match context.workers.start(start, context.options) {
             Ok(worker) => {
                 let (pid, kind) = (worker.pid(), self.spec.kind());
                 let fields =

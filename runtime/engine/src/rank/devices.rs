@@ -42,7 +42,7 @@ enum Phase {
 }
 
 /// All devices of this rank. It may have none.
-pub(crate) struct LocalDevices<'a> {
+pub struct LocalDevices<'a> {
     context: Context<'a>,
     devices: Vec<LocalDevice>,
     watched: Watchlist,
@@ -60,7 +60,7 @@ pub(crate) struct LocalDevices<'a> {
 
 impl<'a> LocalDevices<'a> {
     /// The workers start with the first step of the first round.
-    pub(crate) fn new(
+    pub fn new(
         layout: Layout,
         devices: Vec<(DeviceId, DeviceSpec)>,
         workers: Workers<'a>,
@@ -96,7 +96,7 @@ impl<'a> LocalDevices<'a> {
     }
 
     /// Empties the local outputs. No agent may own anything.
-    pub(crate) fn begin_round(&mut self, header: RoundHeader, state: File) -> Result<(), Error> {
+    pub fn begin_round(&mut self, header: RoundHeader, state: File) -> Result<(), Error> {
         let took = std::mem::replace(&mut self.round_started, Instant::now()).elapsed();
         self.last_round = self.context.round.as_ref().map(|_| took);
         self.context.layout = header.layout(&self.context.layout);

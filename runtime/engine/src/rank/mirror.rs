@@ -12,7 +12,7 @@ use crate::os::shared_memory::large_file;
 use crate::protocol::Comm;
 
 /// The master's own file on its node, and elsewhere a copy that MPI renews in each round.
-pub(crate) struct Mirror {
+pub struct Mirror {
     pub(crate) file: File,
     bytes: usize,
     is_copy: bool,

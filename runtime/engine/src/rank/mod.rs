@@ -5,6 +5,7 @@ pub mod devices;
 pub mod input;
 pub mod memory;
 pub mod mirror;
+pub mod pool;
 pub mod reduce;
 pub mod session;
 pub mod steps;

@@ -17,7 +17,7 @@ use crate::worker::local_output::Address;
 const SEGMENT_OUTPUTS: usize = HUGE_PAGE_BYTES / size_of::<f64>();
 
 /// A round's result, as it is stored.
-pub(crate) enum Sum {
+pub enum Sum {
     Reduced(MmapMut),
     /// The one device's local output, where it lies.
     InPlace {
@@ -28,7 +28,7 @@ pub(crate) enum Sum {
 }
 
 impl Sum {
-    pub(crate) fn values(&self) -> &[f64] {
+    pub fn values(&self) -> &[f64] {
         match self {
             Self::Reduced(map) => bytemuck::cast_slice(map),
             // SAFETY: the slot is aligned and holds this many sums. Its worker has been ended,

@@ -24,7 +24,7 @@ pub fn follow(comm: &mut Comm, options: &RunOptions) -> Result<(), Halt> {
 }
 
 /// Works until the master ends the job, or a library call is over.
-pub(crate) fn obey(comm: &mut Comm, local: &mut LocalDevices<'_>) -> Result<(), Halt> {
+pub fn obey(comm: &mut Comm, local: &mut LocalDevices<'_>) -> Result<(), Halt> {
     // After a collective that the master has called off, this rank can still save what it has.
     let unless_abandoned = |outcome, comm: &Comm| match outcome {
         Err(Halt::Error(_)) if comm.is_abandoned() => Ok(()),

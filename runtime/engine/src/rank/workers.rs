@@ -2,26 +2,97 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 
 use hetrun_core::DeviceId;
+use hetrun_device::DeviceSpec;
 
 use super::mirror::Mirror;
+use super::pool::{DevicePool, PooledDevice};
+use crate::cluster::placement::Cluster;
+use crate::job::options::RunOptions;
+use crate::os::isolation;
 use crate::os::shared_memory::SharedStatus;
 use crate::protocol::Neighbours;
 use crate::worker::handle::Handle;
+use crate::worker::logs::Logs;
+use crate::worker::orders::Order;
+use crate::worker::process::{Process, WorkerSpec};
+use crate::worker::program::WorkerProgram;
+use crate::worker::source_kernel::SourceKernel;
 
 /// Starts a device's worker as a thread, which shows its progress in that status.
-pub(crate) type StartThread<'a> =
-    dyn Fn(DeviceId, SharedStatus) -> io::Result<Box<dyn Handle>> + 'a;
+pub type StartThread<'a> = dyn Fn(DeviceId, SharedStatus) -> io::Result<Box<dyn Handle>> + 'a;
 
 /// The kind of workers that a rank's devices have.
-pub(crate) enum Workers<'a> {
+pub enum Workers<'a> {
+    /// For an app: this program, started again.
     Processes { input: File, store: Option<Mirror>, neighbours: Neighbours },
+    /// For a source in a library call: the processes that last in the pool.
+    Lasting {
+        pool: &'a DevicePool,
+        cluster: &'a Cluster,
+        program: &'a WorkerProgram,
+        kernel: SourceKernel<'a>,
+    },
+    /// For a callback, whose code and data lie in the caller's memory.
     Threads(&'a StartThread<'a>),
 }
 
+/// One start of a device's worker.
+pub(super) struct Start<'a> {
+    pub(super) id: DeviceId,
+    pub(super) spec: &'a DeviceSpec,
+    pub(super) incarnation: u32,
+    /// The file from [`Workers::status`].
+    pub(super) status: &'a File,
+}
+
 impl Workers<'_> {
-    pub(crate) fn store(&self) -> Option<&Mirror> {
+    pub(super) fn store(&self) -> Option<&Mirror> {
         if let Self::Processes { store, .. } = self { store.as_ref() } else { None }
     }
+
+    /// The file in which the workers of device `id` show their status.
+    pub(super) fn status(&self, id: DeviceId) -> io::Result<File> {
+        match self {
+            Self::Lasting { pool, cluster, .. } => own(pool, cluster, id).worker.status.try_clone(),
+            _ => Ok(SharedStatus::create()?.1),
+        }
+    }
+
+    pub(super) fn start(
+        &self,
+        start: Start<'_>,
+        options: &RunOptions,
+    ) -> io::Result<Box<dyn Handle>> {
+        let Start { id, spec, incarnation, status } = start;
+        match self {
+            Self::Threads(start) => start(id, SharedStatus::map(status)?),
+            Self::Lasting { pool, cluster, program, kernel } => {
+                let device = own(pool, cluster, id);
+                if incarnation > 0 {
+                    isolation::apart(&[], || device.reset())?;
+                }
+                Ok(Box::new(device.worker.lease(program, spec, *kernel)?))
+            }
+            Self::Processes { input, store, .. } => {
+                let worker = Process::spawn(WorkerSpec {
+                    visible_devices: spec
+                        .gpu
+                        .as_ref()
+                        .and_then(|gpu| gpu.visible_devices.as_deref()),
+                    logs: Logs::new(options, incarnation, id, &format!("device{id}")),
+                })?;
+                let files = [input, status].into_iter().chain(store.iter().map(|it| &it.file));
+                let files: Vec<_> = files.map(File::as_fd).collect();
+                worker.order(&Order::Start(Box::new(spec.clone())), &files);
+                Ok(Box::new(worker))
+            }
+        }
+    }
+}
+
+fn own<'a>(pool: &'a DevicePool, cluster: &Cluster, id: DeviceId) -> &'a PooledDevice {
+    pool.find(cluster, id).expect("a rank starts only its own devices")
 }

@@ -18,7 +18,7 @@ const RATE_SAMPLES: usize = 40;
 const ERASE_LINE: &str = "\r\x1b[K";
 
 /// The master's stderr during a job.
-pub(crate) struct Console {
+pub struct Console {
     is_quiet: bool,
     style: ProgressStyle,
     terminal: Option<File>,
@@ -60,13 +60,13 @@ impl Console {
     }
 
     /// Shows nothing but the progress that the caller has asked for.
-    pub(crate) fn for_library(options: &RunOptions, pairs: f64) -> Self {
+    pub fn for_library(options: &RunOptions, pairs: f64) -> Self {
         let mut console = Self::new(options, pairs);
         console.kept = Some(Vec::new());
         console
     }
 
-    pub(crate) fn take_warnings(&mut self) -> Vec<String> {
+    pub fn take_warnings(&mut self) -> Vec<String> {
         self.kept.take().unwrap_or_default()
     }
 
@@ -77,7 +77,7 @@ impl Console {
         }
     }
 
-    pub(crate) fn warn(&mut self, text: &str) {
+    pub fn warn(&mut self, text: &str) {
         if let Some(kept) = &mut self.kept {
             return kept.push(text.into());
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, io};
 
 use hetrun_core::Error;
-use hetrun_device::{Inventory, Kernel, Workload, bind_thread};
+use hetrun_device::{DeviceSpec, Inventory, Kernel, Workload, bind_thread};
 use rustix::process::Signal;
 
 use super::channel::Channel;
@@ -18,24 +18,21 @@ use crate::job::options::RunOptions;
 use crate::os::halt::{self, describe_panic};
 use crate::os::shared_memory::SharedStatus;
 
-/// Where a signal handler can reach them.
+/// Where a signal handler can reach it.
 static STATUS: OnceLock<SharedStatus> = OnceLock::new();
 
 /// This process, as a child of a rank.
 pub(crate) struct Worker {
-    channel: Channel,
-    first_order: Order,
-    files: Vec<File>,
+    pub(crate) channel: Channel,
+    pub(super) first_order: Order,
+    pub(super) files: Vec<File>,
 }
 
 impl Worker {
     /// Takes up the part of a child, if this process was started as one. It must have no other
     /// thread yet. A child that has to list the GPUs does so, and exits here.
     pub(crate) fn attach() -> Option<Self> {
-        let parent: u32 = env::var(PARENT_VARIABLE).ok()?.parse().ok()?;
-        // SAFETY: no other thread exists that could read the environment.
-        unsafe { env::remove_var(PARENT_VARIABLE) };
-        let worker = Self::connect(parent).unwrap_or_else(|_| exit());
+        let worker = Self::connect(PARENT_VARIABLE)?;
         if let Order::Probe { scope, needs_compiler } = worker.first_order {
             let discover =
                 if needs_compiler { Inventory::discover } else { Inventory::discover_hardware };
@@ -45,7 +42,15 @@ impl Worker {
         Some(worker)
     }
 
-    fn connect(parent: u32) -> io::Result<Self> {
+    /// None unless `variable` names the rank that has started this process.
+    pub(super) fn connect(variable: &str) -> Option<Self> {
+        let parent: u32 = env::var(variable).ok()?.parse().ok()?;
+        // SAFETY: no other thread of hetrun or of the program exists that could read the environment.
+        unsafe { env::remove_var(variable) };
+        Some(Self::await_first_order(parent).unwrap_or_else(|_| exit()))
+    }
+
+    fn await_first_order(parent: u32) -> io::Result<Self> {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         // A rank that died before that call will never send the signal.
         if std::os::unix::process::parent_id() != parent {
@@ -64,11 +69,6 @@ impl Worker {
         }));
         let (first_order, files) = channel.receive()?;
         Ok(Self { channel, first_order, files })
-    }
-
-    /// The socket, for a command that has started this child with [`Order::Tool`].
-    pub(crate) fn into_channel(self) -> Channel {
-        self.channel
     }
 
     /// Carries out orders until the rank ends this process.
@@ -90,14 +90,8 @@ impl Worker {
         // SAFETY: the rank wrote the input before it started this process, and never again. If a
         // user's file changes, the rank ends this process and uses nothing more that came from it.
         let input = unsafe { memmap2::Mmap::map(input_file) }.map_err(failed)?;
-        let status = STATUS.get_or_init({
-            let mapped = SharedStatus::map(status).map_err(failed)?;
-            || mapped
-        });
-        note_foreign_signals();
-        stop_signals::put_off().map_err(failed)?;
+        let status = settle(spec, status)?;
         serve::open_journal(options);
-        bind_thread(&spec.cpus);
         let refuse = |error: Error| match error.is_input() {
             true => Error::unsupported(error.to_string()),
             false => failed(error),
@@ -109,7 +103,7 @@ impl Worker {
             Some(model) => {
                 status.has_layers.store(true, Relaxed);
                 let device =
-                    serve::open_for_model(spec, options, model, (input_file, store.first()))?;
+                    serve::open_for_model(spec, options, model, input_file, store.first())?;
                 Workload::Model(model, Box::leak(Box::new(device)))
             }
             None => {
@@ -121,11 +115,20 @@ impl Worker {
                 } else if !store.is_empty() {
                     return Err(Error::unsupported("the app has a store, but no model"));
                 }
-                Workload::Sum(&mut *kernel, Box::leak(serve::open(spec, options)?))
+                Workload::Sum(&mut *kernel, Box::leak(serve::open(spec, options.cpu_schedule())?))
             }
         };
         serve::serve(&self.channel, workload, &status.progress)
     }
+}
+
+/// Gets this process ready to compute on the device `spec`, and maps its `status`.
+pub(super) fn settle(spec: &DeviceSpec, status: &File) -> Result<&'static SharedStatus, Error> {
+    let mapped = SharedStatus::map(status).map_err(failed)?;
+    note_foreign_signals();
+    stop_signals::put_off().map_err(failed)?;
+    bind_thread(&spec.cpus);
+    Ok(STATUS.get_or_init(|| mapped))
 }
 
 /// A crash casts suspicion on the chunk, but the same signal from `kill` must not.
@@ -164,7 +167,7 @@ fn close_inherited_files() {
     }
 }
 
-fn fail(channel: &Channel, error: Error) -> ! {
+pub(super) fn fail(channel: &Channel, error: Error) -> ! {
     let _ = channel.send(&Reply::from(error), &[]);
     exit()
 }

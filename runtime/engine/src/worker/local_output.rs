@@ -45,7 +45,7 @@ pub(crate) fn slot_bytes(layout: &Layout, slot: usize, outputs: Range<usize>) ->
 }
 
 /// Where the item outputs lie in the file, which ends with them.
-pub(crate) fn item_output_bytes(layout: &Layout) -> Range<usize> {
+pub fn item_output_bytes(layout: &Layout) -> Range<usize> {
     let slots = if layout.partition == Partition::Output { 1 } else { SLOTS };
     slot_bytes(layout, slots, 0..layout.shape.values() - layout.shape.outputs)
 }

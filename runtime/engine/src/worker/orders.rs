@@ -4,10 +4,13 @@ use std::ops::Range;
 
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{Error, Layout};
-use hetrun_device::{DeviceSpec, DriverScope, Inventory};
+use hetrun_device::{CpuSchedule, DeviceSpec, DriverScope, Inventory};
 use serde::{Deserialize, Serialize};
 
 use super::local_output::Slots;
+use super::part::Part;
+use super::source_kernel::KernelInfo;
+use crate::os::shared_buffer::BufferInfo;
 
 /// A compiler's log is cut to this, so that it fits one message.
 const CAUSE_CHARS_MAX: usize = 8000;
@@ -15,15 +18,23 @@ const CAUSE_CHARS_MAX: usize = 8000;
 /// Set in a child, to the process ID of its rank.
 pub(crate) const PARENT_VARIABLE: &str = "HETRUN_WORKER_OF";
 
-/// From a rank to its child, which answers each with one [`Reply`].
-#[derive(Debug, Serialize, Deserialize)]
+/// From a rank to its child, which answers each with one [`Reply`] unless it says otherwise here.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     /// List the GPUs, and exit.
     Probe { scope: DriverScope, needs_compiler: bool },
-    /// Open the device. The input, the worker's status and any store come with this. The first round follows,
-    /// and one answer serves for both.
+    /// Open the device for an app's kernel. The input, the worker's status and any store come with
+    /// this. The first round follows, and one answer serves for both.
     Start(Box<DeviceSpec>),
-    /// Begin a round, whose state and sums come with this. Only the first is answered.
+    /// Open the device for one kernel after another. The worker's status comes with this. Not answered.
+    StartLasting(Box<DeviceSpec>, CpuSchedule),
+    /// From now on, compute with this kernel, whose files come with it. Not answered.
+    Load(KernelInfo),
+    /// Compute this at once, into the buffer that comes with it.
+    Part(Box<Part>, BufferInfo),
+    /// The sum is over, so free the memory that it took. Not answered.
+    Rest,
+    /// Begin a round, whose state and sums come with this. Only the first of a sum is answered.
     Round(Layout),
     /// Add these units to the partial. With `slots`, drop that first and begin a new one there.
     Compute { units: Range<u64>, slots: Option<Slots> },

@@ -22,7 +22,7 @@ use crate::os::proc;
 /// A killed child that is stuck in a driver is waited for no longer than this.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How to start a child. Its entry point and its arguments are this program's own.
+/// How to start a child.
 #[derive(Default)]
 pub struct WorkerSpec<'a> {
     pub(crate) visible_devices: Option<&'a str>,
@@ -41,18 +41,29 @@ pub struct Process {
 }
 
 impl Process {
-    /// Starts this program again. Call it on the main thread: the child dies with the thread
-    /// that started it.
+    /// Starts this program again, with its arguments. The child dies with the thread that calls this.
     pub fn spawn(spec: WorkerSpec<'_>) -> io::Result<Self> {
-        let (channel, childs_end) = Channel::pair()?;
         // This path still leads to the running program after a new one has been installed.
         let mut command = Command::new("/proc/self/exe");
         let mut arguments = env::args_os();
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
-        for name in launcher::variables().chain(repeated_gpu_list().map(Into::into)) {
+        if let Some(name) = repeated_gpu_list() {
             command.env_remove(name);
         }
-        command.env(PARENT_VARIABLE, std::process::id().to_string());
+        Self::spawn_as(command, PARENT_VARIABLE, spec)
+    }
+
+    /// The same for any `command`, which finds this process's ID in `variable`.
+    pub(super) fn spawn_as(
+        mut command: Command,
+        variable: &str,
+        spec: WorkerSpec<'_>,
+    ) -> io::Result<Self> {
+        let (channel, childs_end) = Channel::pair()?;
+        for name in launcher::variables() {
+            command.env_remove(name);
+        }
+        command.env(variable, std::process::id().to_string());
         command.envs(spec.visible_devices.map(|list| (VISIBLE_DEVICES, list)));
         spec.logs.map(|logs| logs.redirect(&mut command)).transpose()?;
         let memory_kills_before = proc::memory_kills();
@@ -102,7 +113,10 @@ impl Handle for Process {
                 self.is_reaped = true;
                 let observed = match self.child.wait() {
                     Ok(status) => Death::observed(status, self.memory_kills_before),
-                    Err(error) => Death::reported(Error::failure(error.to_string())),
+                    // A library's caller may ignore SIGCHLD, or collect all children itself.
+                    Err(_) => Death::reported(Error::failure(
+                        "it has died, and the program has taken its exit status",
+                    )),
                 };
                 return Err(self.known_cause.take().unwrap_or(observed));
             }

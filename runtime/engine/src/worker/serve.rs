@@ -6,10 +6,10 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hetrun_core::timeline::Activity;
-use hetrun_core::{Chunk, Error, Layout, Partition};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition};
 use hetrun_device::{
-    CpuDevice, Device, DeviceSpec, LayerDevice, Model, OffloadSettings, Progress, SlowTier,
-    ThreadPool, Workload, bind_thread, journal, open_gpu, start_pool,
+    CpuDevice, CpuSchedule, Device, DeviceSpec, LayerDevice, Model, OffloadSettings, Progress,
+    SlowTier, ThreadPool, Workload, bind_thread, journal, open_gpu, start_pool,
 };
 
 use super::channel::Channel;
@@ -17,19 +17,17 @@ use super::orders::{Order, Reply};
 use super::sums::Sums;
 use crate::job::options::RunOptions;
 use crate::os::clock;
-
-/// The stack of a thread where `ulimit -s` sets no limit.
-const STACK_BYTES_UNLIMITED: usize = 64 << 20;
+use crate::os::isolation::stack_bytes;
 
 pub(crate) fn failed(cause: impl ToString) -> Error {
     Error::failure(cause.to_string())
 }
 
 /// Opens a device whose threads run where `spec` says. The calling thread must be bound there too.
-pub(crate) fn open(spec: &DeviceSpec, options: &RunOptions) -> Result<Box<dyn Device>, Error> {
+pub(crate) fn open(spec: &DeviceSpec, schedule: CpuSchedule) -> Result<Box<dyn Device>, Error> {
     match &spec.gpu {
         Some(gpu) => open_gpu(gpu),
-        None => Ok(Box::new(CpuDevice::new(options.cpu_schedule(), start_threads(spec)?))),
+        None => Ok(Box::new(CpuDevice::new(schedule, start_threads(spec)?))),
     }
 }
 
@@ -38,7 +36,8 @@ pub(crate) fn open_for_model(
     spec: &DeviceSpec,
     options: &RunOptions,
     model: &dyn Model,
-    (input, store): (&File, Option<&File>),
+    input: &File,
+    store: Option<&File>,
 ) -> Result<LayerDevice, Error> {
     let of_job = || SlowTier::new(vec![store.unwrap_or(input).try_clone()?]);
     let weights = model.slow_tier().map_or_else(of_job, Ok).map_err(failed)?;
@@ -56,43 +55,54 @@ fn start_threads(spec: &DeviceSpec) -> Result<ThreadPool, Error> {
     start_pool(spec.threads, stack_bytes(), pin)
 }
 
-/// The stack of a thread that runs a kernel. A kernel that works on the main thread should work there.
-pub(crate) fn stack_bytes() -> usize {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Stack).current;
-    limit.map_or(STACK_BYTES_UNLIMITED, |bytes| (bytes as usize).clamp(2 << 20, 1 << 30))
-}
-
 /// Carries out the orders that follow the start, until one fails or the rank has gone.
-pub(crate) fn serve(
+pub fn serve(
     channel: &Channel,
     mut workload: Workload<'_>,
     progress: &Progress,
 ) -> Result<Infallible, Error> {
-    let (mut message, mut earlier) = (channel.receive().map_err(failed)?, None);
-    loop {
-        let (Order::Round(layout), [state, file]) = (&message.0, &message.1[..]) else {
-            return Err(failed("it was told to compute outside a round"));
-        };
+    serve_rounds(channel, channel.receive().map_err(failed)?, &mut workload, progress)?;
+    Err(failed("it was told to compute outside a round"))
+}
+
+/// Carries out the rounds of one sum, from `message` on. Returns the first order that is not for them.
+pub(super) fn serve_rounds(
+    channel: &Channel,
+    mut message: Message,
+    workload: &mut Workload<'_>,
+    progress: &Progress,
+) -> Result<Message, Error> {
+    let mut earlier = None;
+    while let (Order::Round(layout), [state, file]) = (&message.0, &message.1[..]) {
         let is_first = earlier.is_none();
         let sums = earlier.take().filter(|sums: &Sums| sums.is_of(file));
         let sums =
             earlier.insert(sums.map_or_else(|| Sums::new(file, *layout), Ok).map_err(failed)?);
         // SAFETY: the rank wrote the state before it sent the order, and never again.
-        workload.begin(&unsafe { memmap2::Mmap::map(state) }.map_err(failed)?, *layout)?;
+        let state = unsafe { memmap2::Mmap::map(state) }.map_err(failed)?;
+        workload.begin(&state, *layout).map_err(|error| match (&workload, error.kind()) {
+            // Smaller chunks would not make a model's buffers fit.
+            (Workload::Model(..), ErrorKind::OutOfMemory) => {
+                error.with_kind(ErrorKind::Unsupported)
+            }
+            _ => error,
+        })?;
+        drop(state);
         let first = if is_first { reply(channel) } else { channel.receive() };
-        message =
-            serve_round(channel, first.map_err(failed)?, &mut workload, (sums, layout), progress)?;
+        message = serve_round(channel, first.map_err(failed)?, workload, sums, layout, progress)?;
     }
+    Ok(message)
 }
 
-type Message = (Order, Vec<File>);
+pub(super) type Message = (Order, Vec<File>);
 
 /// Returns the first order that is not for this round.
 fn serve_round(
     channel: &Channel,
     mut message: Message,
     workload: &mut Workload<'_>,
-    (sums, layout): (&mut Sums, &Layout),
+    sums: &mut Sums,
+    layout: &Layout,
     progress: &Progress,
 ) -> Result<Message, Error> {
     let cutting =
@@ -124,7 +134,7 @@ fn serve_round(
 }
 
 /// Reports the last order done, and waits for the next.
-fn reply(channel: &Channel) -> io::Result<Message> {
+pub(super) fn reply(channel: &Channel) -> io::Result<Message> {
     let spans = journal::take();
     channel.send(&if spans.is_empty() { Reply::Done } else { Reply::Traced(spans) }, &[])?;
     channel.receive()

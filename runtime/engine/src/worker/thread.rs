@@ -3,26 +3,24 @@
 //! It cannot be killed. Its rank closes the socket, and it ends once its kernel has returned.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::thread::Scope;
 use std::time::Duration;
 
 use hetrun_core::Error;
-use hetrun_device::{GpuKernel, Kernel, Tile};
 
 use super::channel::Channel;
 use super::death::Death;
 use super::handle::{Handle, wait_for_any};
 use super::orders::{Order, Reply};
 
-pub(crate) struct Thread {
+pub struct Thread {
     channel: Channel,
 }
 
 impl Thread {
     /// Starts a thread that does `serve` on its end of the socket, and then says why that ended.
-    pub(crate) fn spawn<'scope>(
+    pub fn spawn<'scope>(
         scope: &'scope Scope<'scope, '_>,
         serve: impl FnOnce(&Channel) -> Error + Send + 'scope,
     ) -> io::Result<Self> {
@@ -69,18 +67,5 @@ impl Handle for Thread {
 
     fn kill(&self) {
         let _ = rustix::net::shutdown(self.socket(), rustix::net::Shutdown::Write);
-    }
-}
-
-/// A kernel that several threads share, and that has no rounds.
-pub(crate) struct Shared<'a>(pub(crate) &'a dyn Kernel);
-
-impl Kernel for Shared<'_> {
-    fn add(&self, items: Range<usize>, tile: &mut Tile<'_>) {
-        self.0.add(items, tile);
-    }
-
-    fn gpu(&self) -> Option<&dyn GpuKernel> {
-        self.0.gpu()
     }
 }

@@ -24,13 +24,11 @@ pub use self::options::ExecOptions;
 
 /// `hetrun exec`.
 pub fn exec(session: Session, exec: &ExecOptions, options: &RunOptions) -> ExitCode {
-    match session.into_child() {
-        Ok(channel) => subreaper::serve(&channel),
-        // Ranks may run different programs, in different roles.
-        Err(session) => {
-            session.run_on_ranks(options, Arguments::MayDiffer, |rank| run(rank, exec, options))
-        }
+    if let Some(channel) = session.channel_to_rank() {
+        subreaper::serve(channel);
     }
+    // Ranks may run different programs, in different roles.
+    session.run_on_ranks(options, Arguments::MayDiffer, |rank| run(rank, exec, options))
 }
 
 /// Plays this rank's part.

@@ -3,7 +3,6 @@
 //! A batch job's end moves: `qalter` changes it, and time spent suspended does not count. So a
 //! thread notes suspensions and asks the server again now and then, and no reader waits for that.
 
-use std::mem::MaybeUninit;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -13,6 +12,7 @@ use super::qstat::{self, Attributes};
 use super::{allocation, client, slurm};
 use crate::job::options::RunOptions;
 use crate::os::clock::unix_time_s;
+use crate::os::isolation;
 
 const TICK: Duration = Duration::from_millis(250);
 /// A process that has not run for this long was suspended.
@@ -128,13 +128,8 @@ impl Countdown {
 }
 
 fn poll(countdown: &Weak<Mutex<Countdown>>) {
-    let mut signals = MaybeUninit::uninit();
-    // SAFETY: the first call initialises the set, and the mask is this thread's own. In a library
-    // call, the caller's signals must not come here.
-    unsafe {
-        libc::sigfillset(signals.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
-    }
+    // In a library call, the caller's signals must not come here.
+    isolation::settle_thread(&[]);
     // A wait for the server on this thread would pass for a suspension.
     let mut question: Option<(f64, thread::JoinHandle<Reading>)> = None;
     while let Some(shared) = countdown.upgrade() {

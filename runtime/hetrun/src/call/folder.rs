@@ -2,35 +2,37 @@
 //!
 //! A folder is named `sum-HASH-N`. The hash is of all that hetrun can see of the sum, and `N` tells
 //! apart the sums that differ only in their [`Probe`]. The first release wrote `sum-HASH`, with no probe.
+//! A sum from source needs no probe, since the hash covers its text.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use hetrun_core::{Error, cannot};
+use hetrun_engine::checkpoint;
+use hetrun_engine::checkpoint::generation::{Checkpoint, JobWork};
+use hetrun_engine::checkpoint::identity::{Axis, Identity};
+use hetrun_engine::checkpoint::names::PROBE;
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::job::round;
+use hetrun_engine::os::halt::into_error;
+use hetrun_engine::os::isolation;
 
-use super::probe::{Probe, Subject};
-use super::{Call, isolation};
-use crate::checkpoint;
-use crate::checkpoint::generation::{Checkpoint, JobWork};
-use crate::checkpoint::identity::{Axis, Identity};
-use crate::checkpoint::names::PROBE;
-use crate::job::options::RunOptions;
-use crate::job::round;
-use crate::os::halt::into_error;
+use super::context::{Call, Computation};
+use super::probe::Probe;
 
-pub(super) struct Folder {
-    pub(super) path: PathBuf,
+pub(crate) struct Folder {
+    pub(crate) path: PathBuf,
     identity: Identity,
     /// That of the sums that are there. None if there are none.
-    pub(super) axis: Option<Axis>,
+    pub(crate) axis: Option<Axis>,
     /// Whether this call must write a probe.
-    pub(super) needs_probe: bool,
+    pub(crate) needs_probe: bool,
     warnings: Vec<String>,
 }
 
 fn identify(call: &Call<'_>, options: &RunOptions) -> Result<Identity, Error> {
     let settings = call.settings;
-    let mut identity = Identity::new(settings.name, &call.job, options.is_reproducible(), true)?;
+    let mut identity = Identity::new(settings.name, call.job, options.is_reproducible(), true)?;
     identity.input_fingerprint = round::fingerprint(call.input);
     let is_one_kind = call.layout.rounding().is_some();
     identity.parameters.extend([
@@ -43,14 +45,19 @@ fn identify(call: &Call<'_>, options: &RunOptions) -> Result<Identity, Error> {
             if is_one_kind { call.cluster.devices[0].spec.kind() } else { "any" }.into(),
         ),
     ]);
+    if let Computation::Source { program, kernel, .. } = call.computation {
+        identity.parameters.extend(program.identity());
+        let targets = kernel.targets.map(|buffer| round::fingerprint(buffer.bytes()));
+        identity.parameters.extend(targets.map(|targets| ("the targets".into(), targets)));
+    }
     Ok(identity)
 }
 
 impl Folder {
     /// The folder whose sums this call may continue, or else one without sums. The sums of another
     /// computation stay, so that it can still continue.
-    pub(super) fn find(root: &Path, call: &Call<'_>, options: &RunOptions) -> Result<Self, Error> {
-        let (identity, subject) = (identify(call, options)?, Subject::of(call));
+    pub(crate) fn find(root: &Path, call: &Call<'_>, options: &RunOptions) -> Result<Self, Error> {
+        let (identity, subject) = (identify(call, options)?, call.probe_subject());
         let text = serde_json::to_vec(&identity).expect("it holds only text and numbers");
         let stem = format!("sum-{}", &round::fingerprint(&text)[..16]);
         let entries = root.read_dir().into_iter().flatten().flatten();
@@ -62,6 +69,9 @@ impl Folder {
         for name in names {
             let path = root.join(&name);
             let axis @ Some(_) = checkpoint::examine(&path, &identity)? else { continue };
+            let Some(subject) = subject else {
+                return Ok(Self { path, identity, axis, needs_probe: false, warnings });
+            };
             let place = path.display();
             let why = match Probe::read(&path) {
                 Ok(probe) => {
@@ -88,10 +98,16 @@ impl Folder {
         }
         let mut free = (1..=taken.len() + 1).map(|number| format!("{stem}-{number}"));
         let name = free.find(|name| !taken.contains(name)).expect("they outnumber the taken ones");
-        Ok(Self { path: root.join(name), identity, axis: None, needs_probe: true, warnings })
+        Ok(Self {
+            path: root.join(name),
+            identity,
+            axis: None,
+            needs_probe: subject.is_some(),
+            warnings,
+        })
     }
 
-    pub(super) fn claim(
+    pub(crate) fn claim(
         &self,
         work: JobWork<'_>,
         options: &RunOptions,

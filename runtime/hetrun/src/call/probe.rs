@@ -15,12 +15,10 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use hetrun_core::Reduction;
+use hetrun_engine::checkpoint::json::{self, VERSION};
+use hetrun_engine::checkpoint::names::PROBE;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
-
-use super::Call;
-use crate::checkpoint::json::{self, VERSION};
-use crate::checkpoint::names::PROBE;
 
 /// A probe may always take this long on its one thread.
 const SHORT_S: f64 = 0.5;
@@ -40,7 +38,7 @@ const RUN_BINS: usize = 60;
 const MAGNITUDE_MAX: f64 = 1e290;
 
 /// A caller's kernel, as a probe needs it.
-pub(super) trait Probed: Sync {
+pub(crate) trait Probed: Sync {
     /// The bits of one item's terms for `outputs`, and then of its own outputs. None if it fails.
     fn values(&self, item: usize, outputs: Range<usize>) -> Option<Vec<u64>>;
     /// The relative difference that another CPU, compiler or math library may cause. None for integers.
@@ -49,7 +47,7 @@ pub(super) trait Probed: Sync {
 
 /// The contents of `probe.json`. The order of the items and the digests belong to the format.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Probe {
+pub(crate) struct Probe {
     version: u32,
     /// How many items were probed. None are, where only GPU source has computed the sums.
     items: usize,
@@ -74,29 +72,15 @@ fn scattered(place: usize, count: usize) -> usize {
     ((u128::from(fraction) * count as u128) >> 64) as usize
 }
 
-/// The parts of a [`Call`] that a probe's thread may use.
+/// The parts of a call that a probe's thread may use.
 #[derive(Clone, Copy)]
-pub(super) struct Subject<'a> {
-    kernel: &'a dyn Probed,
-    pub items: usize,
-    pub outputs: usize,
-    is_tiled: bool,
-    reduction: Reduction,
-    cpu_threads: usize,
-}
-
-impl<'a> Subject<'a> {
-    pub(super) fn of(call: &Call<'a>) -> Self {
-        let cpus = call.cluster.devices.iter().filter(|device| device.spec.gpu.is_none());
-        Self {
-            kernel: call.probed,
-            items: call.layout.shape.items,
-            outputs: call.settings.outputs,
-            is_tiled: !call.job.is_whole,
-            reduction: call.settings.fold.reduction,
-            cpu_threads: cpus.map(|device| device.spec.threads).sum(),
-        }
-    }
+pub(crate) struct Subject<'a> {
+    pub(crate) kernel: &'a dyn Probed,
+    pub(crate) items: usize,
+    pub(crate) outputs: usize,
+    pub(crate) is_tiled: bool,
+    pub(crate) reduction: Reduction,
+    pub(crate) cpu_threads: usize,
 }
 
 impl Probe {
@@ -104,7 +88,7 @@ impl Probe {
         Self { version: VERSION, items: 0, groups: Vec::new() }
     }
 
-    pub(super) fn read(folder: &Path) -> io::Result<Self> {
+    pub(crate) fn read(folder: &Path) -> io::Result<Self> {
         let probe: Self = json::read_json(&folder.join(PROBE))?;
         let groups = (usize::BITS - probe.items.leading_zeros()) as usize;
         let is_sound = probe.items <= ITEMS_MAX && probe.groups.len() == groups;
@@ -112,7 +96,7 @@ impl Probe {
     }
 
     /// Whether the probe will do for the sums that `subject` is about to add to the checkpoint.
-    pub(super) fn covers(&self, subject: Subject<'_>) -> bool {
+    pub(crate) fn covers(&self, subject: Subject<'_>) -> bool {
         self.items > 0 || subject.cpu_threads == 0
     }
 
@@ -158,7 +142,7 @@ impl Probe {
     }
 
     /// Computes the probed items again, and stops at the first group that differs.
-    pub(super) fn matches(&self, subject: Subject<'_>) -> bool {
+    pub(crate) fn matches(&self, subject: Subject<'_>) -> bool {
         let (mut fresh, tolerance) = (Self::empty(), subject.kernel.tolerance().unwrap_or(0.0));
         self.groups.iter().enumerate().all(|(group, saved)| {
             let count = (1 << group).min(self.items - fresh.items);
@@ -182,10 +166,11 @@ impl Probe {
 ///
 /// Most sums end before their first save, so this waits for `delay` first. A message on `done` says
 /// that the sum has ended and needs no probe. A closed channel says that it has stopped.
-pub(super) fn record(
+pub(crate) fn record(
     subject: Subject<'_>,
     folder: &Path,
-    (delay, walltime_s): (Duration, f64),
+    delay: Duration,
+    walltime_s: f64,
     done: &Receiver<()>,
 ) -> io::Result<()> {
     if done.recv_timeout(delay).is_ok() {
@@ -250,7 +235,7 @@ mod tests {
             cpu_threads: 1,
         });
         let stopped = std::sync::mpsc::channel().1;
-        record(then, folder.path(), (Duration::ZERO, f64::MAX), &stopped).unwrap();
+        record(then, folder.path(), Duration::ZERO, f64::MAX, &stopped).unwrap();
         Probe::read(folder.path()).unwrap().matches(now)
     }
 

@@ -1,86 +1,15 @@
 //! What a caller hands to [`Runtime::run`](crate::Runtime::run).
 
 use std::any::type_name;
+use std::fmt::Debug;
 
 use bytemuck::Pod;
 use hetrun_core::{Fold, Reduction};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::chunk::{Chunk, Terms, Value};
-
-/// Which ranks hold the items.
-#[derive(Clone, Copy, Debug, PartialEq, Hash)]
-pub(super) enum Place {
-    Everywhere,
-    Root,
-    Spread,
-}
-
-/// The items of a [`Sum`], and which ranks hold them.
-///
-/// Any device may be given any item, so every rank gets a copy of items that it does not hold.
-#[derive(Clone, Copy, Debug)]
-pub struct Input<'a, I> {
-    pub(super) place: Place,
-    pub(super) values: &'a [I],
-    pub(super) width: usize,
-    /// The number of items, if they have no values.
-    pub(super) indices: Option<usize>,
-}
-
-impl<'a, I: Pod> Input<'a, I> {
-    /// Every rank passes all the items.
-    pub fn everywhere(values: &'a [I]) -> Self {
-        Self { place: Place::Everywhere, values, width: 1, indices: None }
-    }
-
-    /// Rank 0 passes all the items. What the others pass is not read.
-    pub fn on_root(values: &'a [I]) -> Self {
-        Self { place: Place::Root, ..Self::everywhere(values) }
-    }
-
-    /// Each rank passes its own items, which may be none. They are numbered in the order of the ranks.
-    pub fn spread(values: &'a [I]) -> Self {
-        Self { place: Place::Spread, ..Self::everywhere(values) }
-    }
-
-    /// So many consecutive values are one item, as the three coordinates of a point. The default is 1.
-    pub fn width(self, width: usize) -> Self {
-        Self { width, ..self }
-    }
-}
-
-impl Input<'_, u8> {
-    /// The items are just the numbers below `count`. The kernel finds their data itself.
-    pub fn indices(count: usize) -> Self {
-        Self { indices: Some(count), ..Self::everywhere(&[]) }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Hash)]
-pub(super) enum GpuSource<'a> {
-    Term(&'a str),
-    Scatter(&'a str),
-}
-
-/// All of a sum that has no type.
-#[derive(Clone, Debug)]
-pub(super) struct Settings<'a> {
-    pub(super) outputs: usize,
-    pub(super) fold: Fold,
-    pub(super) item_outputs: usize,
-    pub(super) is_tiled: bool,
-    pub(super) is_for_root: bool,
-    pub(super) bound: Option<f64>,
-    pub(super) state: &'a [u8],
-    pub(super) gpu: Option<GpuSource<'a>>,
-    pub(super) name: &'a str,
-    pub(super) step: Option<u64>,
-    /// Tells one kernel from another, for their rates. It may differ between ranks.
-    pub(super) kind: u64,
-}
-
-type Function<'a, I, T> = dyn Fn(&mut Chunk<'_, I, T>) + Sync + 'a;
+use crate::call::settings::{GpuSource, Settings, SourceOptions};
+use crate::chunk::{Chunk, Function, Real, Terms, Value};
+use crate::input::Input;
 
 /// One reduction over items of type `I` into outputs of type `T`.
 ///
@@ -102,9 +31,9 @@ type Function<'a, I, T> = dyn Fn(&mut Chunk<'_, I, T>) + Sync + 'a;
 /// # Ok::<(), hetrun::Error>(())
 /// ```
 pub struct Sum<'a, I, T> {
-    pub(super) input: Input<'a, I>,
-    pub(super) add: Box<Function<'a, I, T>>,
-    pub(super) settings: Settings<'a>,
+    /// None in a sum from source.
+    pub(crate) add: Option<Box<Function<'a, I, T>>>,
+    pub(crate) settings: Settings<'a>,
 }
 
 impl<'a, I: Pod + Sync, T: Value> Sum<'a, I, T> {
@@ -118,8 +47,16 @@ impl<'a, I: Pod + Sync, T: Value> Sum<'a, I, T> {
         outputs: usize,
         add: F,
     ) -> Self {
+        let kind = xxh3_64(type_name::<F>().as_bytes());
+        Self { add: Some(Box::new(add)), ..Self::without_kernel(input, outputs, kind) }
+    }
+
+    fn without_kernel(input: Input<'a, I>, outputs: usize, kind: u64) -> Self {
         let settings = Settings {
+            items: input.rows,
+            targets: None,
             outputs,
+            output_type: type_name::<T>(),
             fold: Fold { reduction: Reduction::Sum, number: T::NUMBER },
             item_outputs: 0,
             is_tiled: false,
@@ -127,11 +64,13 @@ impl<'a, I: Pod + Sync, T: Value> Sum<'a, I, T> {
             bound: None,
             state: &[],
             gpu: None,
+            source: None,
+            source_options: SourceOptions::default(),
             name: "sum",
             step: None,
-            kind: xxh3_64(type_name::<F>().as_bytes()),
+            kind,
         };
-        Self { input, add: Box::new(add), settings }
+        Self { add: None, settings }
     }
 
     /// As [`Self::new`], with a type of your own in place of the closure.
@@ -229,12 +168,57 @@ impl<'a, I: Pod + Sync, T: Value> Sum<'a, I, T> {
     }
 }
 
-/// What a [`Sum`] has given on one rank.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Totals<T> {
-    /// The outputs. After [`Sum::to_root`], empty on all ranks but 0.
-    pub outputs: Vec<T>,
-    /// The outputs of the items that this rank passed, in their order.
-    pub item_outputs: Vec<T>,
+impl<'a, T: Real> Sum<'a, T, T> {
+    /// A sum of `input` into so many `outputs`, whose term is the C `source` that `hetrun kernel`
+    /// takes. Its `real` is `T`, and an item's columns are the input's [width](Input::width).
+    ///
+    /// The source runs on CPUs and GPUs, in worker processes. A crash, a hang or a GPU fault then
+    /// costs a restart of one worker, and not the program.
+    ///
+    /// ```
+    /// use hetrun::{Input, Runtime, Sum};
+    ///
+    /// let source = "real term(const real *item, const real *target) {
+    ///     return K * item[1] / fabs(item[0] - target[0]);
+    /// }";
+    /// // Two charges on a line, each a position and a size, and the potential at two points.
+    /// let (charges, points) = ([0.0, 1.0, 4.0, -3.0], [1.0, 2.0]);
+    /// let potential = Sum::from_source(Input::everywhere(&charges).width(2), 2, source)
+    ///     .targets(Input::everywhere(&points))
+    ///     .parameter("K", 2.0);
+    /// assert_eq!(Runtime::new(&[])?.run(&potential)?.outputs, [0.0, -2.0]);
+    /// # Ok::<(), hetrun::Error>(())
+    /// ```
+    pub fn from_source(input: Input<'a, T>, outputs: usize, source: &'a str) -> Self {
+        let mut sum = Self::without_kernel(input, outputs, xxh3_64(source.as_bytes()));
+        sum.settings.source = Some((source, T::PRECISION));
+        sum
+    }
+
+    /// The rows that the source gets as `target`. Where each is an output, the sum must have as
+    /// many outputs as all ranks have targets.
+    pub fn targets(mut self, targets: Input<'a, T>) -> Self {
+        self.settings.targets = Some(targets.rows);
+        self
+    }
+
+    /// A constant for the source, as `--param` gives it: `2.0` is a `real`, `"2L"` an integer, and
+    /// `2` either. Each new value compiles the source again.
+    pub fn parameter(mut self, name: &str, value: impl Debug) -> Self {
+        let setting = format!("{name}={}", format!("{value:?}").trim_matches('"'));
+        self.settings.source_options.parameters.push(setting);
+        self
+    }
+
+    /// The source uses the C library's scalar math functions on the CPU, at a cost in speed.
+    pub fn strict_math(mut self) -> Self {
+        self.settings.source_options.strict_math = true;
+        self
+    }
+
+    /// The compiler may reorder and approximate the source's operations, and assume no NaN or infinity.
+    pub fn fast_math(mut self) -> Self {
+        self.settings.source_options.fast_math = true;
+        self
+    }
 }

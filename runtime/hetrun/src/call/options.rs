@@ -2,11 +2,10 @@
 
 use clap::Parser;
 use hetrun_core::Error;
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::protocol::Comm;
 
-use crate::job::options::RunOptions;
-use crate::protocol::Comm;
-
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "devices",
     "schedule",
     "weights",
@@ -15,6 +14,7 @@ const NAMES: [&str; 14] = [
     "chunk",
     "reproducible",
     "max-restarts",
+    "stall-timeout",
     "checkpoint",
     "checkpoint-interval",
     "walltime",
@@ -49,7 +49,7 @@ fn words(given: &[(&str, &str)]) -> Result<Vec<String>, Error> {
 }
 
 /// Parses the options, which must be the same on all ranks.
-pub(super) fn agree_on(
+pub(crate) fn agree_on(
     comm: &mut Comm,
     given: Result<&[(&str, &str)], Error>,
 ) -> Result<RunOptions, Error> {

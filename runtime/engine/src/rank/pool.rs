@@ -1,4 +1,4 @@
-//! The devices of a communicator, which stay open from one call to the next.
+//! The devices of a communicator in a library call, which stay open from one call to the next.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
@@ -9,41 +9,44 @@ use hetrun_device::{
     Device, DeviceRequest, DeviceSpec, Inventory, LimitSource, ThreadLimit, Topology,
 };
 
-use super::isolation::{self, Handlers};
-use super::sum::Settings;
 use crate::cluster::batch::grants::Grants;
 use crate::cluster::hello::{Hello, Search};
-use crate::cluster::placement::{self, Cluster};
+use crate::cluster::placement::{self, Cluster, Placed};
 use crate::cluster::survey::{self, Survey};
 use crate::cluster::views::{self, View};
 use crate::comm::launcher;
 use crate::job::options::RunOptions;
 use crate::os::halt::describe_payload;
+use crate::os::isolation::{self, Handlers};
 use crate::os::proc;
 use crate::protocol::Comm;
+use crate::worker::lasting::WorkerSlot;
 use crate::worker::serve;
 
-/// One device of this rank.
-pub(super) struct Own {
+/// One device of this rank. A callback runs on it in threads, and a source in a worker process.
+///
+/// A GPU in exclusive mode admits only one of the two, so each that fails makes the other let go.
+pub struct PooledDevice {
     /// Its place among the devices of all ranks.
-    pub(super) index: usize,
-    pub(super) spec: DeviceSpec,
-    /// A GPU is opened when a sum first needs it.
+    pub index: usize,
+    pub spec: DeviceSpec,
+    /// For threads. A GPU is opened when a sum first needs it.
     device: Mutex<Option<Box<dyn Device>>>,
+    pub worker: WorkerSlot,
 }
 
-pub(super) struct Devices {
+pub struct DevicePool {
     /// Every rank knows all.
-    pub(super) all: Rc<Cluster>,
+    pub all: Rc<Cluster>,
     cpus: Rc<Cluster>,
     one_kind: Rc<Cluster>,
-    pub(super) own: Vec<Own>,
+    pub own: Vec<PooledDevice>,
 }
 
-impl Own {
+impl PooledDevice {
     /// Lets `work` use the device, and turns a panic into an error. Unless the device is a pool that
     /// is open, the calling thread must be one of hetrun's own.
-    pub(super) fn with<T>(
+    pub fn with<T>(
         &self,
         options: &RunOptions,
         work: impl FnOnce(&mut dyn Device) -> Result<T, Error>,
@@ -51,7 +54,12 @@ impl Own {
         let mut held = self.device.lock().unwrap_or_else(PoisonError::into_inner);
         let attempt = || match &mut *held {
             Some(device) => work(&mut **device),
-            closed => work(&mut **closed.insert(serve::open(&self.spec, options)?)),
+            closed => work(
+                &mut **closed.insert(
+                    serve::open(&self.spec, options.cpu_schedule())
+                        .inspect_err(|_| self.worker.end_worker())?,
+                ),
+            ),
         };
         let outcome = panic::catch_unwind(AssertUnwindSafe(attempt));
         outcome.unwrap_or_else(|payload| {
@@ -60,13 +68,13 @@ impl Own {
     }
 
     /// Gives the caller back the memory that a large sum has taken.
-    pub(super) fn free_sums(&self) {
+    pub fn free_sums(&self) {
         let mut held = self.device.lock().unwrap_or_else(PoisonError::into_inner);
         held.iter_mut().for_each(|device| device.free_host_sums());
     }
 
-    /// Gives a GPU that has failed a new context at its next use.
-    pub(super) fn reset(&self) {
+    /// Closes a GPU's context for threads. Its next use makes a new one.
+    pub fn reset(&self) {
         if self.spec.gpu.is_some() {
             self.device.lock().unwrap_or_else(PoisonError::into_inner).take();
         }
@@ -100,8 +108,8 @@ fn look(
     Ok(survey)
 }
 
-impl Devices {
-    pub(super) fn open(comm: &mut Comm, options: &RunOptions) -> Result<Self, Error> {
+impl DevicePool {
+    pub fn open(comm: &mut Comm, options: &RunOptions) -> Result<Self, Error> {
         let _handlers = Handlers::keep();
         let own = Hello { arguments: Vec::new(), ..Hello::own() };
         let hellos = comm.exchange(&own)?;
@@ -124,14 +132,18 @@ impl Devices {
         one_kind.keep_one_kind();
 
         let here = all.devices.iter().filter(|device| device.rank == comm.rank());
-        let own: Vec<Own> = here
-            .map(|device| Own {
+        let pooled = |device: &Placed| {
+            let worker =
+                WorkerSlot::new(options.cpu_schedule()).map_err(cannot("create shared memory"))?;
+            Ok(PooledDevice {
                 index: device.index,
                 spec: device.spec.clone(),
                 device: None.into(),
+                worker,
             })
-            .collect();
-        let start = |pool: &Own| {
+        };
+        let own: Vec<PooledDevice> = comm.agree(here.map(pooled).collect())?;
+        let start = |pool: &PooledDevice| {
             let started = isolation::apart(&pool.spec.cpus, || pool.with(options, |_| Ok(())));
             started.map_err(cannot("start a thread"))?
         };
@@ -140,32 +152,25 @@ impl Devices {
         Ok(Self { all: all.into(), cpus: cpus.into(), one_kind: one_kind.into(), own })
     }
 
-    /// The devices that can take part in a sum.
-    pub(super) fn for_sum(
-        &self,
-        settings: &Settings<'_>,
-        is_reproducible: bool,
-    ) -> Result<Rc<Cluster>, Error> {
-        match settings.gpu {
-            None if self.cpus.devices.is_empty() => Err(Error::input(
+    /// The devices that can take part in a sum. One that `needs_one_kind` gives other bits on each.
+    pub fn for_sum(&self, has_gpu_code: bool, needs_one_kind: bool) -> Result<Rc<Cluster>, Error> {
+        match has_gpu_code {
+            false if self.cpus.devices.is_empty() => Err(Error::input(
                 "the sum has no GPU source, and the option devices names only GPUs",
             )),
-            None => Ok(Rc::clone(&self.cpus)),
-            // Nothing says that the two sources round alike.
-            Some(_) if is_reproducible && !settings.fold.is_exact() => {
-                Ok(Rc::clone(&self.one_kind))
-            }
-            Some(_) => Ok(Rc::clone(&self.all)),
+            false => Ok(Rc::clone(&self.cpus)),
+            true if needs_one_kind => Ok(Rc::clone(&self.one_kind)),
+            true => Ok(Rc::clone(&self.all)),
         }
     }
 
     /// This rank's device that is number `id` in `cluster`, if it is this rank's.
-    pub(super) fn find(&self, cluster: &Cluster, id: usize) -> Option<&Own> {
+    pub fn find(&self, cluster: &Cluster, id: usize) -> Option<&PooledDevice> {
         self.own.iter().find(|own| own.index == cluster.devices[id].index)
     }
 }
 
-impl Drop for Devices {
+impl Drop for DevicePool {
     fn drop(&mut self) {
         let own = std::mem::take(&mut self.own);
         // Without a thread, they are dropped on this one.

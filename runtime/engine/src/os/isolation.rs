@@ -1,5 +1,5 @@
 //! Keeps hetrun's threads, and the GPU drivers that they load, away from the caller's signals and
-//! other state.
+//! other state, in a library call.
 
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
@@ -8,14 +8,12 @@ use std::thread::{Builder, Scope, ScopedJoinHandle};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::worker::serve::stack_bytes;
-
 /// The signals below the real-time ones.
 const SIGNALS: std::ops::Range<i32> = 1..32;
 
 /// The process's signal handlers, which are put back when this is dropped. Some OpenCL drivers
 /// install their own when they are loaded, and when they compile.
-pub(super) struct Handlers(Vec<libc::sigaction>);
+pub struct Handlers(Vec<libc::sigaction>);
 
 fn handler(signal: i32) -> libc::sigaction {
     // SAFETY: zeros are a valid `sigaction`, and this call only reads the current one.
@@ -27,7 +25,7 @@ fn handler(signal: i32) -> libc::sigaction {
 }
 
 impl Handlers {
-    pub(super) fn keep() -> Self {
+    pub fn keep() -> Self {
         Self(SIGNALS.map(handler).collect())
     }
 }
@@ -46,7 +44,7 @@ impl Drop for Handlers {
 
 /// The calling thread's floating-point flags and traps, which are put back when this is dropped.
 /// Until then nothing traps. It has room for any C library's `fenv_t`.
-pub(super) struct Arithmetic([u64; 16]);
+pub struct Arithmetic([u64; 16]);
 
 unsafe extern "C" {
     fn feholdexcept(environment: *mut u64) -> i32;
@@ -54,7 +52,7 @@ unsafe extern "C" {
 }
 
 impl Arithmetic {
-    pub(super) fn hold() -> Self {
+    pub fn hold() -> Self {
         let mut own = Self([0; 16]);
         // SAFETY: there is room, and what this leaves is the environment that Rust expects.
         unsafe { feholdexcept(own.0.as_mut_ptr()) };
@@ -71,7 +69,7 @@ impl Drop for Arithmetic {
 
 /// Call this first in each of hetrun's own threads. Neither it nor the threads that it starts will
 /// then be given a signal that is meant for the process. It runs on `cpus`, if there are any.
-pub(super) fn settle_thread(cpus: &[u32]) {
+pub fn settle_thread(cpus: &[u32]) {
     let mut signals = MaybeUninit::uninit();
     // SAFETY: the first call initialises the set, and the mask is this thread's own.
     unsafe {
@@ -91,7 +89,7 @@ pub(super) fn settle_thread(cpus: &[u32]) {
 }
 
 /// Does `work` on a thread of its own, so that the caller's keeps its binding and its GPU context.
-pub(super) fn apart<T: Send>(cpus: &[u32], work: impl FnOnce() -> T + Send) -> io::Result<T> {
+pub fn apart<T: Send>(cpus: &[u32], work: impl FnOnce() -> T + Send) -> io::Result<T> {
     let on_thread = || {
         settle_thread(cpus);
         work()
@@ -100,7 +98,7 @@ pub(super) fn apart<T: Send>(cpus: &[u32], work: impl FnOnce() -> T + Send) -> i
 }
 
 /// Starts a thread on which the caller's kernel finds the stack and the signals of a device's threads.
-pub(super) fn spawn_as_kernel<'scope, T: Send + 'scope>(
+pub fn spawn_as_kernel<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> io::Result<ScopedJoinHandle<'scope, T>> {
@@ -111,11 +109,20 @@ pub(super) fn spawn_as_kernel<'scope, T: Send + 'scope>(
 }
 
 /// Does `work` on such a thread, and waits for it.
-pub(super) fn as_kernel<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
+pub fn as_kernel<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
     std::thread::scope(|scope| spawn_as_kernel(scope, work).map(join))
 }
 
 /// Waits for a thread, and passes on its panic.
-pub(super) fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+pub fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// The stack of a thread where `ulimit -s` sets no limit.
+const STACK_BYTES_UNLIMITED: usize = 64 << 20;
+
+/// The stack of a thread that runs a kernel. A kernel that works on the main thread should work there.
+pub fn stack_bytes() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Stack).current;
+    limit.map_or(STACK_BYTES_UNLIMITED, |bytes| (bytes as usize).clamp(2 << 20, 1 << 30))
 }

@@ -1,0 +1,114 @@
+//! The master's part in a library call, which has one round and no app.
+
+use std::time::Instant;
+
+use hetrun_core::Error;
+use serde_json::json;
+
+use super::coordinator::{Coordinator, Setup};
+use super::ending::{Deadline, Stop, status_of};
+use super::profile::Moments;
+use crate::checkpoint::generation::{Checkpoint, JobWork};
+use crate::job::description::Job;
+use crate::os::halt::into_error;
+use crate::protocol::Down;
+use crate::rank::reduce::Sum;
+use crate::records::history::folder::Folder;
+use crate::records::history::profile::{Profile, Subject};
+use crate::records::history::session::History;
+
+/// One sum of a library's caller.
+pub struct LibrarySum<'a> {
+    pub name: &'a str,
+    pub job: &'a Job,
+    pub work: JobWork<'a>,
+    /// Each device's items a second, if earlier calls have shown them.
+    pub rates: &'a [f64],
+    pub checkpoint: Option<Checkpoint>,
+    pub deadline: &'a Deadline,
+    /// Refuses a result, as it is stored.
+    pub check: &'a dyn Fn(&[f64]) -> Result<(), Error>,
+}
+
+/// How such a sum has ended, unless it has failed.
+pub enum Finished {
+    /// With its result, and each device's items a second.
+    Done(Sum, Vec<f64>),
+    Stopped(Stop),
+}
+
+/// Computes `sum`, and then lets the other ranks go on.
+pub fn run(setup: Setup<'_, '_>, sum: LibrarySum<'_>) -> Result<Finished, Error> {
+    let options = setup.options;
+    // Only the first of many like calls is worth a file, and only if the caller has asked.
+    let folder = options.history.clone().filter(|_| sum.rates.is_empty()).map(Folder::at);
+    let history = folder.map(|folder| {
+        let subject = Subject::new(sum.name, sum.job, &sum.work.layout, options);
+        (History::open(folder, &subject), subject)
+    });
+    let mut coordinator = Coordinator::new(setup, sum.work);
+    let finished = compute(&mut coordinator, sum, history);
+    (1..coordinator.comm.size()).for_each(|rank| coordinator.comm.send_down(rank, Down::Leave));
+    finished
+}
+
+fn compute(
+    coordinator: &mut Coordinator<'_, '_>,
+    sum: LibrarySum<'_>,
+    mut history: Option<(History, Subject)>,
+) -> Result<Finished, Error> {
+    let (layout, started) = (sum.work.layout, Instant::now());
+    let (items, units) = (layout.shape.items as f64, layout.units() as f64);
+    for (device, rate) in sum.rates.iter().enumerate().filter(|known| *known.1 > 0.0) {
+        coordinator.master.assume_rate(device, rate * units / items);
+    }
+    history.iter_mut().for_each(|(history, subject)| coordinator.warm_up(history, subject));
+    sum.checkpoint
+        .map(|checkpoint| coordinator.adopt(checkpoint))
+        .transpose()
+        .map_err(into_error)?;
+    let stop = coordinator.run_round(sum.deadline);
+    coordinator.dismiss(&stop).map_err(into_error)?;
+    let finished = stop.and_then(|stop| match stop {
+        Some(stop) => Ok(Finished::Stopped(stop)),
+        None => {
+            let result = coordinator.collect(false).map_err(into_error)?;
+            (sum.check)(result.values())?;
+            Ok(Finished::Done(result, measure_rates(coordinator, items)))
+        }
+    });
+    let outcome = match &finished {
+        Ok(Finished::Done(..)) => Ok(None),
+        Ok(Finished::Stopped(stop)) => Ok(Some(stop.clone())),
+        Err(error) => Err(error.clone()),
+    };
+    if let Some((history, subject)) = history {
+        let profile =
+            Profile::measure(subject, coordinator, Moments { started, reduced: None }, &outcome);
+        history
+            .record(profile)
+            .unwrap_or_else(|cause| coordinator.console.warn(&cause.to_string()));
+    }
+    let status = status_of(&outcome);
+    let shares: Vec<f64> = coordinator.records.iter().map(|record| record.totals.share).collect();
+    coordinator
+        .log
+        .record("sum_finished", json!({"name": sum.name, "state": status.state, "shares": shares}));
+    coordinator.checkpoint.take().map(|checkpoint| checkpoint.close(status));
+    finished
+}
+
+/// A device that had no turn is taken to be like the others, until a short sum measures it.
+fn measure_rates(coordinator: &Coordinator<'_, '_>, items: f64) -> Vec<f64> {
+    let measure = |id: usize| {
+        let share = coordinator.records[id].totals.share;
+        (share > 0.0).then(|| share * items / coordinator.busy_s(id).max(1e-9))
+    };
+    let measured: Vec<_> = (0..coordinator.records.len()).map(measure).collect();
+    let mean =
+        measured.iter().flatten().sum::<f64>() / measured.iter().flatten().count().max(1) as f64;
+    let rate = |(id, rate): (usize, Option<f64>)| {
+        if coordinator.is_retired(id) { 0.0 } else { rate.unwrap_or(mean) }
+    };
+    measured.into_iter().enumerate().map(rate).collect()
+}

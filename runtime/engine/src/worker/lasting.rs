@@ -1,0 +1,266 @@
+//! A worker process that lasts from one library call to the next, as its rank sees it.
+//!
+//! Between calls the worker lies in its device's [`WorkerSlot`]. A call takes it on [`Lease`], and
+//! gives it back unless it may hang. A worker that is still starting goes back too, since a GPU would
+//! otherwise never get ready beside a CPU that finishes each sum first.
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use hetrun_core::Fault;
+use hetrun_device::{CpuSchedule, DeviceSpec};
+
+use super::death::Death;
+use super::handle::{Handle, wait_for_any};
+use super::orders::{Order, Reply};
+use super::part::Part;
+use super::process::{Process, WorkerSpec};
+use super::program::WorkerProgram;
+use super::source_kernel::{KernelInfo, SourceKernel};
+use super::sources::PARENT_VARIABLE;
+use crate::os::shared_buffer::SharedBuffer;
+use crate::os::shared_memory::SharedStatus;
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Idle,
+    /// It has yet to answer a round, for which it may have to open its device and compile.
+    Starting,
+    Computing,
+}
+
+struct Lasting {
+    process: Process,
+    state: Cell<State>,
+    loaded: Option<KernelInfo>,
+    /// Where it puts its parts of short sums.
+    result: Option<SharedBuffer>,
+    /// A death that no agent has been told of.
+    death: Option<Death>,
+}
+
+type Place = Arc<Mutex<Option<Lasting>>>;
+
+fn lock(place: &Place) -> MutexGuard<'_, Option<Lasting>> {
+    place.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One device's worker, if it has one.
+pub struct WorkerSlot {
+    place: Place,
+    schedule: CpuSchedule,
+    /// The file of the status that the device's workers show, one after another.
+    pub(crate) status: File,
+}
+
+impl WorkerSlot {
+    pub(crate) fn new(schedule: CpuSchedule) -> io::Result<Self> {
+        Ok(Self { place: Place::default(), schedule, status: SharedStatus::create()?.1 })
+    }
+
+    /// Ends the worker, and waits until it has let go of its device.
+    pub(crate) fn end_worker(&self) {
+        lock(&self.place).take();
+    }
+
+    /// The worker for an agent, with `kernel` loaded. If the slot is empty, `program` is started.
+    pub(crate) fn lease(
+        &self,
+        program: &WorkerProgram,
+        spec: &DeviceSpec,
+        kernel: SourceKernel<'_>,
+    ) -> io::Result<Lease> {
+        let kept = lock(&self.place).take();
+        let worker = kept.map_or_else(|| self.start(program, spec), Ok)?;
+        Ok(Lease::new(&self.place, worker, kernel))
+    }
+
+    fn start(&self, program: &WorkerProgram, spec: &DeviceSpec) -> io::Result<Lasting> {
+        let mut command = Command::new(program.path());
+        command.arg0("hetrun-worker");
+        let visible_devices = spec.gpu.as_ref().and_then(|gpu| gpu.visible_devices.as_deref());
+        let process = Process::spawn_as(
+            command,
+            PARENT_VARIABLE,
+            WorkerSpec { visible_devices, logs: None },
+        )?;
+        process.order(
+            &Order::StartLasting(Box::new(spec.clone()), self.schedule),
+            &[self.status.as_fd()],
+        );
+        Ok(Lasting { process, state: State::Idle.into(), loaded: None, result: None, death: None })
+    }
+
+    /// Has the worker begin its `part` of a short sum. None unless it is there and idle.
+    pub fn begin_part(&self, kernel: SourceKernel<'_>, part: Part) -> Option<PartInFlight> {
+        let is_idle = |it: &mut Lasting| it.state.get() == State::Idle && it.death.is_none();
+        let mut worker = lock(&self.place).take_if(is_idle)?;
+        let bytes = part.layout.shape.values() * size_of::<f64>();
+        let mut kept = worker.result.take();
+        kept.take_if(|buffer| !buffer.try_resize(bytes));
+        let lease = Lease::new(&self.place, worker, kernel);
+        let result = kept.or_else(|| SharedBuffer::new(bytes).ok())?;
+        lease.order(&Order::Part(Box::new(part), result.info()), &[result.as_fd()]);
+        Some(PartInFlight { lease, result })
+    }
+}
+
+/// A worker while a call uses it. Dropping this gives it back, or ends it.
+pub struct Lease {
+    place: Place,
+    /// Only the drop takes it.
+    worker: Option<Lasting>,
+    /// While the worker still starts for an earlier call: the orders that wait for its answer.
+    /// Sending them at once could fill the socket of one that is slow, and block the rank.
+    waiting: RefCell<Option<Vec<(Order, Vec<OwnedFd>)>>>,
+    has_had_round: Cell<bool>,
+    is_lost: Cell<bool>,
+}
+
+impl Lease {
+    fn new(place: &Place, mut worker: Lasting, kernel: SourceKernel<'_>) -> Self {
+        let is_late = worker.state.get() == State::Starting;
+        // A late worker may never be sent this kernel.
+        let earlier = std::mem::replace(&mut worker.loaded, (!is_late).then(|| kernel.info()));
+        let lease = Self {
+            place: Arc::clone(place),
+            worker: Some(worker),
+            waiting: is_late.then(Vec::new).into(),
+            has_had_round: false.into(),
+            is_lost: false.into(),
+        };
+        if is_late || earlier != Some(kernel.info()) {
+            lease.order(&Order::Load(kernel.info()), &kernel.files());
+        }
+        lease
+    }
+
+    fn worker(&self) -> &Lasting {
+        self.worker.as_ref().expect("only the drop takes it")
+    }
+
+    fn worker_mut(&mut self) -> &mut Lasting {
+        self.worker.as_mut().expect("only the drop takes it")
+    }
+
+    fn lose(&self) {
+        self.is_lost.set(true);
+        self.worker().process.kill();
+    }
+}
+
+impl Handle for Lease {
+    fn pid(&self) -> u32 {
+        self.worker().process.pid()
+    }
+
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.worker().process.socket()
+    }
+
+    fn order(&self, order: &Order, files: &[BorrowedFd<'_>]) {
+        if let Some(waiting) = &mut *self.waiting.borrow_mut() {
+            match files.iter().map(BorrowedFd::try_clone_to_owned).collect() {
+                Ok(files) => waiting.push((order.clone(), files)),
+                Err(_) => self.lose(),
+            }
+            return;
+        }
+        let Lasting { process, state, .. } = self.worker();
+        match order {
+            Order::Round(_) => {
+                self.has_had_round.set(true);
+                state.set(State::Starting);
+            }
+            Order::Compute { .. } | Order::HandOver | Order::Part(..) => {
+                state.set(State::Computing)
+            }
+            _ => {}
+        }
+        process.order(order, files);
+    }
+
+    fn poll(&mut self) -> Result<Option<Reply>, Death> {
+        let worker = self.worker_mut();
+        let news = worker.death.take().map_or_else(|| worker.process.poll(), Err);
+        if matches!(news, Ok(None)) {
+            return news;
+        }
+        worker.state.set(State::Idle);
+        self.is_lost.set(self.is_lost.get() || news.is_err());
+        let Some(waiting) = self.waiting.take() else { return news };
+        // The news is of an earlier kernel, and says nothing about this one.
+        news.map_err(|death| Death { fault: Fault::Outside, ..death })?;
+        for (order, files) in waiting {
+            self.order(&order, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        }
+        Ok(None)
+    }
+
+    fn kill_because(&mut self, death: Death) {
+        self.is_lost.set(true);
+        self.worker_mut().process.kill_because(death);
+    }
+
+    /// Only a worker that is still computing is killed, since it may never finish.
+    fn kill(&self) {
+        if self.worker().state.get() == State::Computing {
+            self.lose();
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.kill();
+        if self.is_lost.get() {
+            return;
+        }
+        if self.has_had_round.get() {
+            self.worker().process.order(&Order::Rest, &[]);
+        }
+        *lock(&self.place) = self.worker.take();
+    }
+}
+
+/// A part of a short sum that a worker is computing.
+pub struct PartInFlight {
+    lease: Lease,
+    result: SharedBuffer,
+}
+
+impl PartInFlight {
+    /// Sleeps until one of `parts` may have news, or until the `deadline`.
+    pub fn await_any<'a>(parts: impl Iterator<Item = &'a Self>, deadline: Instant) {
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        wait_for_any(parts.map(|part| part.lease.socket()), timeout);
+    }
+
+    /// None while the worker computes, and then whether it has succeeded.
+    pub fn poll(&mut self) -> Option<bool> {
+        match self.lease.poll() {
+            Ok(reply) => reply.map(|_| true),
+            Err(death) => {
+                // The sum is done again under a master, whose agent reports this and replaces the
+                // worker. A device that cannot run the kernel will say so there itself.
+                if death.fault != Fault::Unfit {
+                    self.lease.worker_mut().death = Some(death);
+                    self.lease.is_lost.set(false);
+                }
+                Some(false)
+            }
+        }
+    }
+
+    /// Gives `take` the result of a part that has succeeded, and gives the worker back.
+    pub fn finish(mut self, take: impl FnOnce(&[f64])) {
+        take(bytemuck::cast_slice(self.result.bytes()));
+        self.lease.worker_mut().result = Some(self.result);
+    }
+}

@@ -1,0 +1,35 @@
+//! A kernel as data: a term's program and its rows, each in memory that a worker can map.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use serde::{Deserialize, Serialize};
+
+use crate::os::shared_buffer::{BufferInfo, SharedBuffer};
+
+/// The rank's side. No buffer may change while a sum runs.
+#[derive(Clone, Copy)]
+pub struct SourceKernel<'a> {
+    /// An encoded `hetrun_compiler::Program`.
+    pub program: &'a SharedBuffer,
+    pub items: &'a SharedBuffer,
+    pub targets: Option<&'a SharedBuffer>,
+}
+
+/// What a worker is told of it. The files come in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KernelInfo {
+    pub(super) program: BufferInfo,
+    pub(super) items: BufferInfo,
+    pub(super) targets: Option<BufferInfo>,
+}
+
+impl<'a> SourceKernel<'a> {
+    pub(super) fn info(self) -> KernelInfo {
+        let targets = self.targets.map(SharedBuffer::info);
+        KernelInfo { program: self.program.info(), items: self.items.info(), targets }
+    }
+
+    pub(super) fn files(self) -> Vec<BorrowedFd<'a>> {
+        [self.program, self.items].into_iter().chain(self.targets).map(AsFd::as_fd).collect()
+    }
+}

@@ -1,0 +1,136 @@
+//! A short sum, divided in advance by the devices' rates. It costs one reduction and no master.
+
+use std::io;
+use std::thread::Builder;
+use std::time::{Duration, Instant};
+
+use hetrun_core::{DeviceId, Error, Schedule, apportion, cannot};
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::os::isolation;
+use hetrun_engine::rank::pool::PooledDevice;
+use hetrun_engine::worker::lasting::PartInFlight;
+use hetrun_engine::worker::part::{Part, Timed};
+use hetrun_engine::worker::source_kernel::SourceKernel;
+
+use super::context::{Call, Computation, Context, Speed};
+
+/// A longer sum repays the millisecond that a master costs.
+const SPLIT_S: f64 = 0.05;
+/// A part that takes this long was misjudged, and is given up: it needs balance and checkpoints.
+const GIVE_UP: Duration = Duration::from_millis(500);
+/// Every rank holds and reduces the whole result.
+const VALUES_MAX: usize = 1 << 20;
+
+/// The part of one of this rank's devices.
+struct Share<'a> {
+    id: DeviceId,
+    device: &'a PooledDevice,
+    part: Part,
+}
+
+/// Takes the result of a share, and the time that it took.
+type Take<'a> = &'a mut dyn FnMut(&Share<'_>, &[f64], Duration);
+
+/// The result, unless the sum is not known to be short, or has failed or proved long on some rank.
+pub(crate) fn run(
+    context: &mut Context,
+    call: &Call<'_>,
+    speed: &mut Speed,
+) -> Result<Option<Vec<f64>>, Error> {
+    let (layout, rates) = (call.layout, &mut speed.rates);
+    let (values, join) = (layout.shape.values(), layout.shape.fold.join());
+    let is_short = layout.shape.items as f64 <= SPLIT_S * rates.iter().sum::<f64>();
+    if !is_short || values > VALUES_MAX || matches!(call.schedule, Schedule::Static { .. }) {
+        return Ok(None);
+    }
+    let (mut shares, mut next) = (Vec::new(), 0);
+    for (id, count) in apportion(layout.units(), rates).into_iter().enumerate() {
+        if let Some(device) = context.pool.find(call.cluster, id).filter(|_| count > 0) {
+            shares.push(Share { id, device, part: Part { layout, units: next..next + count } });
+        }
+        next += count;
+    }
+    // Each device's rate, and a flag for failure, travel behind the result. All others add nothing there.
+    let (mut stored, mut missing) = (vec![0.0; values + rates.len() + 1], shares.len());
+    let mut take = |share: &Share<'_>, result: &[f64], took: Duration| {
+        join.apply(&mut stored, result);
+        let items = layout.share(share.part.units.clone()) * layout.shape.items as f64;
+        stored[values + share.id] = items / took.as_secs_f64().max(1e-9);
+        missing -= 1;
+    };
+    match call.computation {
+        Computation::Callback { kernel, .. } => {
+            on_threads(&shares, kernel, speed.pair_s, &context.options, &mut take)
+        }
+        Computation::Source { kernel, .. } => in_workers(&shares, kernel, &mut take),
+    }
+    stored[values + rates.len()] = f64::from(missing > 0);
+    let mut stored = context.comm.all_reduce(stored, join)?;
+    if stored.pop().is_some_and(|flag| flag.to_bits() != 0) {
+        // The rates may be what was wrong.
+        rates.clear();
+        return Ok(None);
+    }
+    // Halfway on a logarithmic scale, so that one call that was held up does little harm. A device
+    // that had no part creeps back up, until it gets one.
+    for (rate, measured) in rates.iter_mut().zip(stored.drain(values..)) {
+        *rate = if measured > 0.0 { (*rate * measured).sqrt() } else { *rate * 1.01 };
+    }
+    Ok(Some(stored))
+}
+
+fn on_threads(
+    shares: &[Share<'_>],
+    kernel: Timed<'_>,
+    pair_s: Option<f64>,
+    options: &RunOptions,
+    take: Take<'_>,
+) {
+    let compute = |Share { device, part, .. }: &Share<'_>| {
+        let (started, mut result) = (Instant::now(), vec![0.0; part.layout.shape.values()]);
+        let pair_s = pair_s.filter(|_| device.spec.gpu.is_none());
+        device.with(options, |device| part.compute(device, &kernel, pair_s, &mut result))?;
+        Ok((result, started.elapsed()))
+    };
+    kernel.usage.set_deadline(Some(Instant::now() + GIVE_UP));
+    let outcomes: Vec<Result<_, Error>> = match shares {
+        [share] if share.device.spec.gpu.is_none() => vec![compute(share)],
+        _ => std::thread::scope(|scope| {
+            let start = |share| {
+                Builder::new().spawn_scoped(scope, move || {
+                    let share: &Share<'_> = share;
+                    isolation::settle_thread(&share.device.spec.cpus);
+                    compute(share)
+                })
+            };
+            let threads: Vec<_> = shares.iter().map(start).collect();
+            let join =
+                |thread: io::Result<_>| isolation::join(thread.map_err(cannot("start a thread"))?);
+            threads.into_iter().map(join).collect()
+        }),
+    };
+    kernel.usage.set_deadline(None);
+    for (share, outcome) in shares.iter().zip(outcomes) {
+        outcome.into_iter().for_each(|(result, took)| take(share, &result, took));
+    }
+}
+
+/// A worker that has not answered when the time is up is killed, as its part is dropped.
+fn in_workers(shares: &[Share<'_>], kernel: SourceKernel<'_>, take: Take<'_>) {
+    let started = Instant::now();
+    let begin = |share| {
+        let share: &Share<'_> = share;
+        Some((share, share.device.worker.begin_part(kernel, share.part.clone())?))
+    };
+    let mut busy: Vec<_> = shares.iter().filter_map(begin).collect();
+    while !busy.is_empty() && started.elapsed() < GIVE_UP {
+        PartInFlight::await_any(busy.iter().map(|(_, part)| part), started + GIVE_UP);
+        for (share, mut part) in std::mem::take(&mut busy) {
+            match part.poll() {
+                None => busy.push((share, part)),
+                Some(true) => part.finish(|result| take(share, result, started.elapsed())),
+                Some(false) => {}
+            }
+        }
+    }
+}
