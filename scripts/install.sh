@@ -26,6 +26,7 @@ stage() {
 
     install -D -t "$to/bin" "$built/hetrun"
     install -D "$built/libhetrun_c.so" "$to/lib/libhetrun.so.0"
+    install -D -t "$to/lib/hetrun" "$built/hetrun-worker"
     ln -sf libhetrun.so.0 "$to/lib/libhetrun.so"
     install -m 644 "$built/libhetrun_c.a" "$to/lib/libhetrun.a"
     install -D -m 644 -t "$to/include" "$api/include/hetrun.h" "$api/fortran/hetrun.f90"

@@ -1,6 +1,5 @@
 """Installed copies serve programs that are built in a folder outside the checkout."""
 
-import functools
 import os
 import re
 import shutil
@@ -10,52 +9,8 @@ from pathlib import Path
 import pytest
 
 from support.harness import BUILDS, ROOT, require
+from support.install import compilers, shell
 from support.reference import random_atoms, write_pqr
-
-
-def shell(line, folder, **env):
-    done = subprocess.run(
-        ["bash", "-ec", line], cwd=folder, env=os.environ | env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def compilers(mpi):
-    """Debian names each MPI's compilers as it names its launcher."""
-    suffix = Path(mpi.mpirun).suffix
-    return {name.upper(): name + suffix for name in ["mpicc", "mpicxx", "mpifort"]}
-
-
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    """Installs one MPI's build, and then moves it, as unpacking an archive elsewhere would."""
-
-    @functools.cache
-    def install(mpi):
-        folder = tmp_path_factory.mktemp("installed")
-        line = '"$ROOT/scripts/install.sh" --prefix first --built "$BUILT"; mv first prefix'
-        shell(line, folder, ROOT=str(ROOT), BUILT=str(mpi.folder), **compilers(mpi))
-        return folder / "prefix"
-
-    return install
-
-
-@pytest.fixture
-def build(run, installed):
-    """Copies sources to the job's folder, and runs a line that builds them there."""
-    prefix = installed(run.mpi)
-
-    def make(line, *sources, needs=()):
-        for tool in ["pkg-config", *needs]:
-            require(shutil.which(tool), tool)
-        for source in sources:
-            shutil.copy(source if os.path.isabs(source) else examples / source, run.folder)
-        paths = {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "PREFIX": str(prefix)}
-        return shell(line, run.folder, **paths, **compilers(run.mpi))
-
-    examples = prefix / "share" / "doc" / "hetrun" / "examples"
-    return make
 
 
 def launch(run, ranks, program, *words, env=None):
@@ -79,6 +34,21 @@ def test_bad_arguments_with_the_static_library(run, build):
     libraries = build(f"$MPICC -std=c99 bad_arguments.c {flags} -o bad; ldd bad", source)
     assert "libhetrun" not in libraries
     assert launch(run, 1, "bad") == 1 and launch(run, 3, "bad") == 3
+
+
+def test_sources_across_the_c_interface(run, build):
+    source = ROOT / "tests/support/programs/sources.c"
+    build("$MPICC -Wall -Werror sources.c $(pkg-config --cflags --libs hetrun) -o shared", source)
+    assert launch(run, 1, "shared") == 1 and launch(run, 3, "shared") == 3
+
+
+def test_a_program_with_the_header_of_the_first_release(run_once, installed):
+    """Its `hetrun_sum` ends before the fields for sources."""
+    line = """$MPICC "$PREFIX/share/doc/hetrun/examples/c/ring.c" -I"$HEADERS" -lm -o ring \\
+        -L"$PREFIX/lib" -Wl,-rpath,"$PREFIX/lib" -l:libhetrun.so.0"""
+    places = {"PREFIX": installed(BUILDS[0]), "HEADERS": ROOT / "tests/fixtures/capi-v1"}
+    shell(line, run_once.folder, **places, **compilers(BUILDS[0]))
+    assert launch(run_once, 3, "ring") == 3
 
 
 CMAKE = "cmake -B build -DCMAKE_PREFIX_PATH=$PREFIX; cmake --build build"

@@ -8,12 +8,13 @@ module hetrun
     implicit none
     private
     public :: hetrun_open, hetrun_run, hetrun_close, hetrun_error_message, hetrun_warning
+    public :: hetrun_register, hetrun_mark_changed, hetrun_unregister
 
     integer, parameter, public :: HETRUN_OK = 0, HETRUN_FAILED = 1, HETRUN_BAD_INPUT = 2, HETRUN_STOPPED = 75
     integer, parameter, public :: HETRUN_ADD = 0, HETRUN_MIN = 1, HETRUN_MAX = 2
     integer, parameter, public :: HETRUN_EVERYWHERE = 0, HETRUN_ON_ROOT = 1, HETRUN_SPREAD = 2
     integer, parameter :: HETRUN_F64 = 0, HETRUN_F32 = 1, HETRUN_I64 = 2, HETRUN_TO_ROOT = 1, HETRUN_TILED = 2
-    integer, parameter :: INPUT_I32 = 9
+    integer, parameter :: HETRUN_STRICT_MATH = 4, HETRUN_FAST_MATH = 8, INPUT_I32 = 9
 
     ! These two are hetrun_chunk and hetrun_sum of hetrun.h.
     type, bind(c) :: c_chunk
@@ -39,6 +40,10 @@ module hetrun
         integer(c_int64_t) :: step = 0
         real(c_double) :: bound = 0
         integer(c_int32_t) :: type = HETRUN_F64, reduction = 0, place = 0, flags = 0
+        type(c_ptr) :: source = c_null_ptr, parameters = c_null_ptr, input_array = c_null_ptr, targets = c_null_ptr
+        integer(c_int64_t) :: target_count = 0, target_bytes = 0
+        type(c_ptr) :: target_array = c_null_ptr, outside = c_null_ptr
+        integer(c_int64_t) :: target_place = 0
     end type
 
     ! The devices of a communicator's ranks.
@@ -46,21 +51,39 @@ module hetrun
         type(c_ptr), private :: handle = c_null_ptr
     end type
 
-    ! One reduction. The last dimension of the input and of the item results counts the items.
+    ! A registered array: the ranks keep their copies of it until some rank marks it as changed.
+    type, public :: hetrun_array
+        type(c_ptr), private :: handle = c_null_ptr
+        integer(c_int64_t), private :: rows = 0, row_bytes = 0
+        integer, private :: type = -1
+    end type
+
+    type :: constant
+        character(:), allocatable :: name, value
+    end type
+
+    ! One reduction. The last dimension of the input, the targets and the item results counts the rows.
     type, public :: hetrun_sum
-        integer :: reduction = HETRUN_ADD, place = HETRUN_EVERYWHERE
-        logical :: to_root = .false., tiled = .false.
+        integer :: reduction = HETRUN_ADD, place = HETRUN_EVERYWHERE, target_place = HETRUN_EVERYWHERE
+        logical :: to_root = .false., tiled = .false., strict_math = .false., fast_math = .false.
         ! The number of items, for a sum without an input.
         integer(c_int64_t) :: items = 0
         integer(c_int64_t) :: step = 0
         real(c_double) :: bound = 0
         character(:), allocatable :: gpu_term, gpu_scatter, name
+        ! In place of a subroutine: the term as C source, in the language of `hetrun kernel`.
+        character(:), allocatable :: source
+        type(constant), allocatable, private :: parameters(:)
         type(c_sum), private :: raw
         integer(c_int64_t), private :: items_with_input = 0, items_with_results = 0
-        integer, private :: input_type = -1, item_type = -1
+        integer, private :: input_type = -1, item_type = -1, target_type = -1
     contains
-        procedure, private :: set_input_f64, set_input_f32, set_input_i64, set_input_i32
-        generic :: set_input => set_input_f64, set_input_f32, set_input_i64, set_input_i32
+        procedure, private :: set_input_f64, set_input_f32, set_input_i64, set_input_i32, set_input_array
+        generic :: set_input => set_input_f64, set_input_f32, set_input_i64, set_input_i32, set_input_array
+        procedure, private :: set_targets_f64, set_targets_f32, set_targets_array
+        generic :: set_targets => set_targets_f64, set_targets_f32, set_targets_array
+        procedure, private :: set_parameter_f64, set_parameter_f32, set_parameter_integer, set_parameter_text
+        generic :: set_parameter => set_parameter_f64, set_parameter_f32, set_parameter_integer, set_parameter_text
         procedure, private :: set_state_f64, set_state_f32, set_state_i64, set_state_i32
         generic :: set_state => set_state_f64, set_state_f32, set_state_i64, set_state_i32
         procedure, private :: set_result_f64, set_result_f32, set_result_i64
@@ -106,6 +129,16 @@ module hetrun
         module procedure open_world, open_handle, open_f08
     end interface
 
+    ! call hetrun_run(runtime, sum, add, status), or for a source: call hetrun_run(runtime, sum, status [, outside])
+    interface hetrun_run
+        module procedure run_callback, run_source
+    end interface
+
+    ! call hetrun_register(array, values [, place])
+    interface hetrun_register
+        module procedure register_f64, register_f32, register_i64, register_i32
+    end interface
+
     interface
         integer(c_int) function c_open(communicator, options, runtime) bind(c, name='hetrun_open_fortran')
             import
@@ -119,6 +152,30 @@ module hetrun
             type(c_ptr), value :: runtime
             type(c_sum), intent(in) :: sum
         end function
+
+        integer(c_int) function c_refuse(runtime, cause) bind(c, name='hetrun_refuse_fortran')
+            import
+            type(c_ptr), value :: runtime
+            character(kind=c_char), intent(in) :: cause(*)
+        end function
+
+        integer(c_int) function c_register(values, rows, row_bytes, place, array) bind(c, name='hetrun_register')
+            import
+            type(c_ptr), value :: values
+            integer(c_int64_t), value :: rows, row_bytes
+            integer(c_int32_t), value :: place
+            type(c_ptr), intent(out) :: array
+        end function
+
+        subroutine c_mark_changed(array) bind(c, name='hetrun_mark_changed')
+            import
+            type(c_ptr), value :: array
+        end subroutine
+
+        subroutine c_unregister(array) bind(c, name='hetrun_unregister')
+            import
+            type(c_ptr), value :: array
+        end subroutine
 
         subroutine c_close(runtime) bind(c, name='hetrun_close')
             import
@@ -175,54 +232,161 @@ contains
         character(*), intent(in), optional :: options(:)
         character(:, c_char), allocatable, target :: texts
         type(c_ptr), allocatable :: list(:)
-        integer :: count, i, start
-        count = 0
-        if (present(options)) count = size(options)
+        integer :: i
         texts = ''
-        do i = 1, count
-            texts = texts // trim(options(i)) // c_null_char
-        end do
-        allocate(list(count + 1))
-        list(count + 1) = c_null_ptr
-        start = 1
-        do i = 1, count
-            list(i) = c_loc(texts(start:start))
-            start = start + len_trim(options(i)) + 1
-        end do
+        if (present(options)) then
+            do i = 1, size(options)
+                texts = texts // trim(options(i)) // c_null_char
+            end do
+        end if
+        call make_list(texts, list)
         status = c_open(communicator, list, runtime%handle)
     end subroutine
 
+    ! Makes a `list` for C of the strings in `texts`, each of which ends with a NUL.
+    subroutine make_list(texts, list)
+        character(*, c_char), intent(in), target :: texts
+        type(c_ptr), allocatable, intent(out) :: list(:)
+        integer :: start
+        allocate(list(0))
+        start = 1
+        do while (start <= len(texts))
+            list = [list, c_loc(texts(start:start))]
+            start = start + index(texts(start:), c_null_char)
+        end do
+        list = [list, c_null_ptr]
+    end subroutine
+
     ! Computes `sum`, whose terms `add` gives. All ranks get the same status.
-    subroutine hetrun_run(runtime, sum, add, status)
+    subroutine run_callback(runtime, sum, add, status)
         type(hetrun_runtime), intent(in) :: runtime
         type(hetrun_sum), intent(in) :: sum
         procedure(kernel) :: add
         integer, intent(out) :: status
         type(call_context), target :: context
-        character(:, c_char), allocatable, target :: term, scatter, name
         context%add => add
         context%sum = sum%raw
         context%input_type = sum%input_type
-        associate (raw => context%sum)
-            raw%size = c_sizeof(sum%raw)
-            raw%add = c_funloc(call_add)
-            raw%context = c_loc(context)
-            raw%items = sum%items
-            raw%step = sum%step
-            raw%bound = sum%bound
-            raw%reduction = sum%reduction
-            raw%place = sum%place
-            raw%flags = merge(HETRUN_TO_ROOT, 0, sum%to_root) + merge(HETRUN_TILED, 0, sum%tiled)
-            call to_c(sum%gpu_term, term, raw%gpu_term)
-            call to_c(sum%gpu_scatter, scatter, raw%gpu_scatter)
-            call to_c(sum%name, name, raw%name)
-            ! An array without room for the items, or item results of another type than the result,
-            ! are as good as none. The C side then tells all ranks.
-            if (sum%items_with_input < raw%items) raw%input = c_null_ptr
-            if (raw%outputs == 0 .and. sum%item_type >= 0) raw%type = sum%item_type
-            if (sum%items_with_results < raw%items .or. sum%item_type /= raw%type) raw%item_results = c_null_ptr
-            status = c_run(runtime%handle, raw)
-        end associate
+        context%sum%add = c_funloc(call_add)
+        context%sum%context = c_loc(context)
+        status = run(runtime, sum, context%sum)
+    end subroutine
+
+    ! Computes `sum` from its source. For a scatter, `outside` counts the calls of add that missed the outputs.
+    subroutine run_source(runtime, sum, status, outside)
+        type(hetrun_runtime), intent(in) :: runtime
+        type(hetrun_sum), intent(in) :: sum
+        integer, intent(out) :: status
+        integer(c_int64_t), intent(out), optional, target :: outside
+        type(c_sum) :: raw
+        raw = sum%raw
+        if (present(outside)) raw%outside = c_loc(outside)
+        ! A rank that gets no result need not set one.
+        if (sum%input_type >= 0) raw%type = sum%input_type
+        if (.not. allocated(sum%source)) then
+            status = c_refuse(runtime%handle, 'the sum has no source, and hetrun_run was given no subroutine' // c_null_char)
+        else if (sum%input_type < 0) then
+            status = c_refuse(runtime%handle, 'a sum from source needs set_input, on every rank' // c_null_char)
+        else if (any(raw%type == [HETRUN_I64, INPUT_I32]) .or. all(sum%target_type /= [-1, raw%type]) &
+                 .or. (sum%raw%outputs > 0 .and. sum%raw%type /= raw%type)) then
+            status = c_refuse(runtime%handle, 'the input, the targets and the result of a source must be reals of one kind' &
+                              // c_null_char)
+        else
+            status = run(runtime, sum, raw)
+        end if
+    end subroutine
+
+    ! Completes `raw` from the public components of `sum`, and computes it.
+    integer function run(runtime, sum, raw)
+        type(hetrun_runtime), intent(in) :: runtime
+        type(hetrun_sum), intent(in) :: sum
+        type(c_sum), intent(inout), target :: raw
+        character(:, c_char), allocatable, target :: term, scatter, name, source, texts
+        type(c_ptr), allocatable, target :: parameters(:)
+        integer :: i
+        raw%size = c_sizeof(sum%raw)
+        if (.not. c_associated(raw%input_array)) raw%items = sum%items
+        raw%step = sum%step
+        raw%bound = sum%bound
+        raw%reduction = sum%reduction
+        raw%place = sum%place
+        raw%target_place = sum%target_place
+        raw%flags = merge(HETRUN_TO_ROOT, 0, sum%to_root) + merge(HETRUN_TILED, 0, sum%tiled) &
+                    + merge(HETRUN_STRICT_MATH, 0, sum%strict_math) + merge(HETRUN_FAST_MATH, 0, sum%fast_math)
+        call to_c(sum%gpu_term, term, raw%gpu_term)
+        call to_c(sum%gpu_scatter, scatter, raw%gpu_scatter)
+        call to_c(sum%name, name, raw%name)
+        call to_c(sum%source, source, raw%source)
+        if (allocated(sum%parameters)) then
+            texts = ''
+            do i = 1, size(sum%parameters)
+                texts = texts // sum%parameters(i)%name // '=' // sum%parameters(i)%value // c_null_char
+            end do
+            call make_list(texts, parameters)
+            raw%parameters = c_loc(parameters)
+        end if
+        ! An array without room for the items, or item results of another type than the result,
+        ! are as good as none. The C side then tells all ranks.
+        if (sum%items_with_input < raw%items) raw%input = c_null_ptr
+        if (raw%outputs == 0 .and. sum%item_type >= 0) raw%type = sum%item_type
+        if (sum%items_with_results < raw%items .or. sum%item_type /= raw%type) raw%item_results = c_null_ptr
+        run = c_run(runtime%handle, raw)
+    end function
+
+    ! Call this after a change to the array's values, on the ranks that changed them.
+    subroutine hetrun_mark_changed(array)
+        type(hetrun_array), intent(in) :: array
+        call c_mark_changed(array%handle)
+    end subroutine
+
+    ! Frees this rank's copy of the array. No sum that was given the array may run after this.
+    subroutine hetrun_unregister(array)
+        type(hetrun_array), intent(inout) :: array
+        call c_unregister(array%handle)
+        array = hetrun_array()
+    end subroutine
+
+    subroutine register(array, address, extents, bits, type, place)
+        type(hetrun_array), intent(out) :: array
+        type(c_ptr), intent(in) :: address
+        integer(c_int64_t), intent(in) :: extents(:)
+        integer, intent(in) :: bits, type
+        integer, intent(in), optional :: place
+        integer(c_int32_t) :: chosen
+        chosen = HETRUN_EVERYWHERE
+        if (present(place)) chosen = place
+        array%rows = product(extents(max(size(extents), 1):))
+        array%row_bytes = product(extents(:size(extents) - 1)) * (bits / 8)
+        array%type = type
+        if (c_register(address, array%rows, array%row_bytes, chosen, array%handle) /= HETRUN_OK) array = hetrun_array()
+    end subroutine
+
+    subroutine register_f64(array, values, place)
+        type(hetrun_array), intent(out) :: array
+        real(c_double), intent(in), target :: values(..)
+        integer, intent(in), optional :: place
+        call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_F64, place)
+    end subroutine
+
+    subroutine register_f32(array, values, place)
+        type(hetrun_array), intent(out) :: array
+        real(c_float), intent(in), target :: values(..)
+        integer, intent(in), optional :: place
+        call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_F32, place)
+    end subroutine
+
+    subroutine register_i64(array, values, place)
+        type(hetrun_array), intent(out) :: array
+        integer(c_int64_t), intent(in), target :: values(..)
+        integer, intent(in), optional :: place
+        call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_I64, place)
+    end subroutine
+
+    subroutine register_i32(array, values, place)
+        type(hetrun_array), intent(out) :: array
+        integer(c_int32_t), intent(in), target :: values(..)
+        integer, intent(in), optional :: place
+        call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), INPUT_I32, place)
     end subroutine
 
     subroutine hetrun_close(runtime)
@@ -315,10 +479,98 @@ contains
         integer(c_int64_t), intent(in) :: extents(:)
         integer, intent(in) :: bits, input_type
         sum%raw%input = address
+        sum%raw%input_array = c_null_ptr
         sum%items = product(extents(max(size(extents), 1):))
         sum%items_with_input = sum%items
         sum%input_type = input_type
         sum%raw%item_bytes = product(extents(:size(extents) - 1)) * (bits / 8)
+    end subroutine
+
+    subroutine set_input_array(sum, array)
+        class(hetrun_sum), intent(inout) :: sum
+        type(hetrun_array), intent(in) :: array
+        sum%raw%input = c_null_ptr
+        sum%raw%input_array = array%handle
+        sum%raw%items = array%rows
+        sum%raw%item_bytes = array%row_bytes
+        sum%items = array%rows
+        sum%input_type = array%type
+    end subroutine
+
+    subroutine take_targets(sum, address, extents, bits, target_type)
+        class(hetrun_sum), intent(inout) :: sum
+        type(c_ptr), intent(in) :: address
+        integer(c_int64_t), intent(in) :: extents(:)
+        integer, intent(in) :: bits, target_type
+        sum%raw%targets = address
+        sum%raw%target_array = c_null_ptr
+        sum%raw%target_count = product(extents(max(size(extents), 1):))
+        sum%raw%target_bytes = product(extents(:size(extents) - 1)) * (bits / 8)
+        sum%target_type = target_type
+    end subroutine
+
+    subroutine set_targets_f64(sum, values)
+        class(hetrun_sum), intent(inout) :: sum
+        real(c_double), intent(in), target :: values(..)
+        call take_targets(sum, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_F64)
+    end subroutine
+
+    subroutine set_targets_f32(sum, values)
+        class(hetrun_sum), intent(inout) :: sum
+        real(c_float), intent(in), target :: values(..)
+        call take_targets(sum, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_F32)
+    end subroutine
+
+    subroutine set_targets_array(sum, array)
+        class(hetrun_sum), intent(inout) :: sum
+        type(hetrun_array), intent(in) :: array
+        sum%raw%targets = c_null_ptr
+        sum%raw%target_array = array%handle
+        sum%target_type = array%type
+    end subroutine
+
+    ! Gives the source a constant, in place of any that has this name.
+    subroutine set_parameter_text(sum, name, value)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name, value
+        type(constant), allocatable :: more(:)
+        integer :: i
+        if (.not. allocated(sum%parameters)) allocate(sum%parameters(0))
+        do i = 1, size(sum%parameters)
+            if (sum%parameters(i)%name == name) exit
+        end do
+        if (i > size(sum%parameters)) then
+            allocate(more(i))
+            more(:i - 1) = sum%parameters
+            call move_alloc(more, sum%parameters)
+        end if
+        sum%parameters(i)%name = trim(name)
+        sum%parameters(i)%value = trim(adjustl(value))
+    end subroutine
+
+    subroutine set_parameter_f64(sum, name, value)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        real(c_double), intent(in) :: value
+        character(32) :: text
+        write(text, '(es32.16e3)') value
+        call set_parameter_text(sum, name, text)
+    end subroutine
+
+    subroutine set_parameter_f32(sum, name, value)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        real(c_float), intent(in) :: value
+        call set_parameter_f64(sum, name, real(value, c_double))
+    end subroutine
+
+    subroutine set_parameter_integer(sum, name, value)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        integer, intent(in) :: value
+        character(32) :: text
+        write(text, '(i0)') value
+        call set_parameter_text(sum, name, text)
     end subroutine
 
     subroutine take_item_results(sum, address, extents, item_type)

@@ -8,6 +8,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// A place: every rank passes all the rows.
+#define HETRUN_EVERYWHERE 0
+
+// A place: rank 0 passes all the rows, and the others none.
+#define HETRUN_ON_ROOT 1
+
+// A place: each rank passes its own. They are numbered in the order of the ranks.
+#define HETRUN_SPREAD 2
+
 // The call succeeded.
 #define HETRUN_OK 0
 
@@ -41,20 +50,20 @@
 // `hetrun_sum.reduction`: the greatest is kept.
 #define HETRUN_MAX 2
 
-// `hetrun_sum.place`: every rank passes all the items.
-#define HETRUN_EVERYWHERE 0
-
-// `hetrun_sum.place`: rank 0 passes all the items, and the others none.
-#define HETRUN_ON_ROOT 1
-
-// `hetrun_sum.place`: each rank passes its own. They are numbered in the order of the ranks.
-#define HETRUN_SPREAD 2
-
 // `hetrun_sum.flags`: only rank 0 gets the result.
 #define HETRUN_TO_ROOT 1
 
 // `hetrun_sum.flags`: `add` can compute any range of the outputs, so threads may divide them.
 #define HETRUN_TILED 2
+
+// `hetrun_sum.flags`: the source uses the C library's scalar math functions, as under `--strict-math`.
+#define HETRUN_STRICT_MATH 4
+
+// `hetrun_sum.flags`: the source's operations may be reordered and approximated, as under `--fast-math`.
+#define HETRUN_FAST_MATH 8
+
+// A registered array: the ranks keep their copies of it until some rank marks it as changed.
+typedef struct hetrun_array hetrun_array;
 
 // The devices of a communicator's ranks, with their threads, compiled kernels and measured rates.
 typedef struct hetrun_runtime hetrun_runtime;
@@ -91,7 +100,7 @@ typedef int (*hetrun_add)(const struct hetrun_chunk *chunk, void *context);
 typedef struct hetrun_sum {
   // `sizeof(hetrun_sum)`.
   size_t size;
-  // Computes the terms.
+  // Computes the terms, unless the sum has a `source`.
   hetrun_add add;
   // Passed to `add`.
   void *context;
@@ -123,14 +132,32 @@ typedef struct hetrun_sum {
   int64_t step;
   // For the option `reproducible`: the most that the sizes of one output's terms add up to.
   double bound;
-  // The type of the outputs.
+  // The type of the outputs, and of `real` in a source.
   int32_t type;
   // What becomes of their terms.
   int32_t reduction;
   // Which ranks hold the items.
   int32_t place;
-  // `HETRUN_TO_ROOT` and `HETRUN_TILED`, joined by `|`.
+  // Any of the flags above, joined by `|`.
   int32_t flags;
+  // In place of `add`: the term as C source, in the language of `hetrun kernel`.
+  const char *source;
+  // Constants for the source: null, or a list such as `{"SOFT=0.01", NULL}`.
+  const char *const *parameters;
+  // In place of `input`, `items`, `item_bytes` and `place`: a registered array.
+  const struct hetrun_array *input_array;
+  // This rank's rows that the source gets as `target`.
+  const void *targets;
+  // How many they are.
+  int64_t target_count;
+  // The size of each. With 0 the sum has no targets.
+  int64_t target_bytes;
+  // In place of those three and `target_place`: a registered array.
+  const struct hetrun_array *target_array;
+  // Null, or where a `scatter` from source puts the number of its calls of `add` that missed the outputs.
+  int64_t *outside;
+  // Which ranks hold the targets.
+  int64_t target_place;
 } hetrun_sum;
 
 #ifdef __cplusplus
@@ -165,15 +192,20 @@ int hetrun_open_fortran(const int *communicator,
 // Each pointer, here and in `sum`, is null or valid.
 int hetrun_run(struct hetrun_runtime *runtime, const struct hetrun_sum *sum);
 
-// Ends the runtime's threads and frees it. Call it before `MPI_Finalize`. Null is passed over.
+// For the Fortran module, in place of `hetrun_run` on a rank whose sum is wrong for this `cause`.
+//
+// # Safety
+//
+// Each pointer is null or valid.
+int hetrun_refuse_fortran(struct hetrun_runtime *runtime, const char *cause);
+
+// Ends the runtime's threads and worker processes, and frees it. Call it before `MPI_Finalize`.
+// Null is passed over.
 //
 // # Safety
 //
 // `runtime` is null, or open.
 void hetrun_close(struct hetrun_runtime *runtime);
-
-// The message of this thread's latest error, which is valid until its next one. Never null.
-const char *hetrun_error_message(void);
 
 // The warning with this `index`, from 0, or null after the last: a GPU that was left out, say.
 // hetrun prints none of them. It is valid until the runtime is closed. Any rank may call this alone.
@@ -183,6 +215,39 @@ const char *hetrun_error_message(void);
 // `runtime` is null, or open.
 const char *hetrun_warning(struct hetrun_runtime *runtime,
                            int index);
+
+// Registers this rank's `rows` of `row_bytes` each, which lie at `values` and have this `place`.
+//
+// A sum then names the array in place of a pointer, and copies it only if it is new or has been
+// marked. Every rank registers one, also a rank with no rows. This call itself involves no other rank,
+// and reads nothing: mistakes in the sizes show in `hetrun_run`, on all ranks.
+//
+// # Safety
+//
+// `array` is null or valid. `values` stays valid for as long as sums use the array.
+int hetrun_register(const void *values,
+                    int64_t rows,
+                    int64_t row_bytes,
+                    int32_t place,
+                    struct hetrun_array **array);
+
+// Call this after a change to the array's values, on the ranks that changed them. Without it, later
+// sums may still see the old values. Null is passed over.
+//
+// # Safety
+//
+// `array` is null, or registered.
+void hetrun_mark_changed(struct hetrun_array *array);
+
+// Frees this rank's copy of the array, and `array` itself. Null is passed over.
+//
+// # Safety
+//
+// `array` is null, or registered.
+void hetrun_unregister(struct hetrun_array *array);
+
+// The message of this thread's latest error, which is valid until its next one. Never null.
+const char *hetrun_error_message(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -2,79 +2,27 @@
 
 #![allow(non_camel_case_types)]
 
+mod array;
+mod pointers;
+mod status;
 mod sum;
 
-use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int};
-use std::panic::{self, AssertUnwindSafe};
+use std::ffi::{CString, c_char, c_int};
 use std::ptr::{null, null_mut};
 
 use hetrun::mpi::ffi::{self, MPI_Comm};
 use hetrun::{Error, Runtime};
 
+use self::pointers::{read_pairs, text};
+
+pub use self::array::*;
+pub use self::status::*;
 pub use self::sum::*;
-
-/// The call succeeded.
-pub const HETRUN_OK: c_int = 0;
-/// The sum could not be computed: an item kept failing, say.
-pub const HETRUN_FAILED: c_int = 1;
-/// An argument or an option is bad, on this rank or another.
-pub const HETRUN_BAD_INPUT: c_int = 2;
-/// The walltime is near. The work is in a checkpoint, and the same call continues it.
-pub const HETRUN_STOPPED: c_int = 75;
-
-/// No caller has more options than this, so a longer list lacks its end.
-const OPTIONS_MAX: usize = 256;
 
 /// The devices of a communicator's ranks, with their threads, compiled kernels and measured rates.
 pub struct hetrun_runtime {
     inner: Runtime,
     warnings: Vec<CString>,
-}
-
-thread_local! {
-    static MESSAGE: RefCell<CString> = RefCell::default();
-}
-
-fn to_c(text: &str) -> CString {
-    CString::new(text.replace('\0', " ")).unwrap_or_default()
-}
-
-/// Turns an error or a panic into a code, and keeps its message.
-fn guard(work: impl FnOnce() -> Result<(), Error>) -> c_int {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    let Err(error) = outcome.unwrap_or_else(|_| Err(Error::failure("hetrun has a defect"))) else {
-        return HETRUN_OK;
-    };
-    let _ = MESSAGE.try_with(|message| message.replace(to_c(&error.to_string())));
-    match error {
-        _ if error.is_input() => HETRUN_BAD_INPUT,
-        _ if error.is_stop() => HETRUN_STOPPED,
-        _ => HETRUN_FAILED,
-    }
-}
-
-/// # Safety
-///
-/// `pointer` is null, or a string that ends with a NUL.
-unsafe fn text<'a>(pointer: *const c_char) -> Result<Option<&'a str>, Error> {
-    // SAFETY: as the caller promises.
-    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) });
-    text.map(|text| text.to_str().map_err(|_| Error::input(format!("{text:?} is not UTF-8"))))
-        .transpose()
-}
-
-/// # Safety
-///
-/// `list` is null, or a list of strings that ends with a null pointer.
-unsafe fn read_options<'a>(list: *const *const c_char) -> Result<Vec<(&'a str, &'a str)>, Error> {
-    let mut options = Vec::new();
-    while !list.is_null() && options.len() < OPTIONS_MAX {
-        // SAFETY: the list has not ended before this entry.
-        let Some(option) = unsafe { text(list.add(options.len()).read()) }? else { break };
-        options.push(option.split_once('=').unwrap_or((option, "")));
-    }
-    Ok(options)
 }
 
 /// # Safety
@@ -90,7 +38,7 @@ unsafe fn open(
         let options = match runtime.as_mut() {
             Some(runtime) => {
                 *runtime = null_mut();
-                read_options(options)
+                read_pairs(options)
             }
             None => Err(Error::input("the place for the runtime is a null pointer")),
         };
@@ -156,7 +104,25 @@ pub unsafe extern "C" fn hetrun_run(runtime: *mut hetrun_runtime, sum: *const he
     })
 }
 
-/// Ends the runtime's threads and frees it. Call it before `MPI_Finalize`. Null is passed over.
+/// For the Fortran module, in place of `hetrun_run` on a rank whose sum is wrong for this `cause`.
+///
+/// # Safety
+///
+/// Each pointer is null or valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hetrun_refuse_fortran(
+    runtime: *mut hetrun_runtime,
+    cause: *const c_char,
+) -> c_int {
+    // SAFETY: as the caller promises.
+    guard(|| unsafe {
+        let runtime = runtime.as_mut().ok_or(Error::input("the runtime is a null pointer"))?;
+        Err(runtime.inner.refuse(Error::input(text(cause).ok().flatten().unwrap_or_default())))
+    })
+}
+
+/// Ends the runtime's threads and worker processes, and frees it. Call it before `MPI_Finalize`.
+/// Null is passed over.
 ///
 /// # Safety
 ///
@@ -168,12 +134,6 @@ pub unsafe extern "C" fn hetrun_close(runtime: *mut hetrun_runtime) {
         drop((!runtime.is_null()).then(|| unsafe { Box::from_raw(runtime) }));
         Ok(())
     });
-}
-
-/// The message of this thread's latest error, which is valid until its next one. Never null.
-#[unsafe(no_mangle)]
-pub extern "C" fn hetrun_error_message() -> *const c_char {
-    MESSAGE.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
 /// The warning with this `index`, from 0, or null after the last: a GPU that was left out, say.

@@ -3,9 +3,11 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::slice;
 
-use hetrun::{Chunk, Error, Input, Reduction, Runtime, Sum, Value};
+use bytemuck::Pod;
+use hetrun::{Chunk, Error, Real, Reduction, Runtime, Sum, Value};
 
-use crate::text;
+use crate::array::{Operand, Rows, hetrun_array};
+use crate::pointers::{extent, read_pairs, text, view};
 
 /// `hetrun_sum.type`: `double`.
 pub const HETRUN_F64: i32 = 0;
@@ -23,17 +25,16 @@ pub const HETRUN_MIN: i32 = 1;
 /// `hetrun_sum.reduction`: the greatest is kept.
 pub const HETRUN_MAX: i32 = 2;
 
-/// `hetrun_sum.place`: every rank passes all the items.
-pub const HETRUN_EVERYWHERE: i32 = 0;
-/// `hetrun_sum.place`: rank 0 passes all the items, and the others none.
-pub const HETRUN_ON_ROOT: i32 = 1;
-/// `hetrun_sum.place`: each rank passes its own. They are numbered in the order of the ranks.
-pub const HETRUN_SPREAD: i32 = 2;
-
 /// `hetrun_sum.flags`: only rank 0 gets the result.
 pub const HETRUN_TO_ROOT: i32 = 1;
 /// `hetrun_sum.flags`: `add` can compute any range of the outputs, so threads may divide them.
 pub const HETRUN_TILED: i32 = 2;
+/// `hetrun_sum.flags`: the source uses the C library's scalar math functions, as under `--strict-math`.
+pub const HETRUN_STRICT_MATH: i32 = 4;
+/// `hetrun_sum.flags`: the source's operations may be reordered and approximated, as under `--fast-math`.
+pub const HETRUN_FAST_MATH: i32 = 8;
+
+const MATH_FLAGS: i32 = HETRUN_STRICT_MATH | HETRUN_FAST_MATH;
 
 /// Some items, and the place for their terms. Later releases may add fields at the end.
 #[repr(C)]
@@ -71,7 +72,7 @@ pub type hetrun_add =
 pub struct hetrun_sum {
     /// `sizeof(hetrun_sum)`.
     pub size: usize,
-    /// Computes the terms.
+    /// Computes the terms, unless the sum has a `source`.
     pub add: hetrun_add,
     /// Passed to `add`.
     pub context: *mut c_void,
@@ -103,14 +104,32 @@ pub struct hetrun_sum {
     pub step: i64,
     /// For the option `reproducible`: the most that the sizes of one output's terms add up to.
     pub bound: f64,
-    /// The type of the outputs.
+    /// The type of the outputs, and of `real` in a source.
     pub r#type: i32,
     /// What becomes of their terms.
     pub reduction: i32,
     /// Which ranks hold the items.
     pub place: i32,
-    /// `HETRUN_TO_ROOT` and `HETRUN_TILED`, joined by `|`.
+    /// Any of the flags above, joined by `|`.
     pub flags: i32,
+    /// In place of `add`: the term as C source, in the language of `hetrun kernel`.
+    pub source: *const c_char,
+    /// Constants for the source: null, or a list such as `{"SOFT=0.01", NULL}`.
+    pub parameters: *const *const c_char,
+    /// In place of `input`, `items`, `item_bytes` and `place`: a registered array.
+    pub input_array: *const hetrun_array,
+    /// This rank's rows that the source gets as `target`.
+    pub targets: *const c_void,
+    /// How many they are.
+    pub target_count: i64,
+    /// The size of each. With 0 the sum has no targets.
+    pub target_bytes: i64,
+    /// In place of those three and `target_place`: a registered array.
+    pub target_array: *const hetrun_array,
+    /// Null, or where a `scatter` from source puts the number of its calls of `add` that missed the outputs.
+    pub outside: *mut i64,
+    /// Which ranks hold the targets.
+    pub target_place: i64,
 }
 
 // SAFETY: hetrun only reads it, and the caller promises that `add` may be called from any thread.
@@ -147,57 +166,47 @@ pub(crate) unsafe fn read(given: *const hetrun_sum) -> Result<hetrun_sum, Error>
     }
 }
 
-/// The bytes in `count` things of `each`, at `pointer`, all checked.
-fn extent(name: &str, pointer: *const c_void, count: i64, each: i64) -> Result<usize, Error> {
-    const BYTES_MAX: i64 = 1 << 47;
-    match count.checked_mul(each).filter(|bytes| count >= 0 && each >= 0 && *bytes <= BYTES_MAX) {
-        None => Err(Error::input(format!(
-            "the sum's {name} has a bad size: {count} times {each} bytes"
-        ))),
-        Some(1..) if pointer.is_null() => {
-            Err(Error::input(format!("the sum's {name} is a null pointer")))
-        }
-        Some(bytes) => Ok(bytes as usize),
-    }
-}
-
-/// # Safety
-///
-/// `pointer` has so many `bytes`, if that is any.
-unsafe fn view<'a>(pointer: *const c_void, bytes: usize) -> &'a [u8] {
-    // SAFETY: as the caller promises.
-    if bytes == 0 { &[] } else { unsafe { slice::from_raw_parts(pointer.cast(), bytes) } }
-}
-
 impl hetrun_sum {
     /// # Safety
     ///
     /// Its pointers are null, or valid for what its fields say.
     pub(crate) unsafe fn run(&self, runtime: &mut Runtime) -> Result<(), Error> {
+        let is_root = runtime.rank() == 0;
         // SAFETY: as the caller promises.
         unsafe {
-            match self.r#type {
-                HETRUN_F64 => self.run_as::<f64>(runtime),
-                HETRUN_F32 => self.run_as::<f32>(runtime),
-                HETRUN_I64 => self.run_as::<i64>(runtime),
-                HETRUN_U64 => self.run_as::<u64>(runtime),
-                other => Err(runtime.refuse(Error::input(format!("there is no type {other}")))),
+            match (self.r#type, self.source.is_null()) {
+                (HETRUN_F64, true) => self.compute(runtime, self.with_callback::<f64>(is_root)),
+                (HETRUN_F32, true) => self.compute(runtime, self.with_callback::<f32>(is_root)),
+                (HETRUN_I64, true) => self.compute(runtime, self.with_callback::<i64>(is_root)),
+                (HETRUN_U64, true) => self.compute(runtime, self.with_callback::<u64>(is_root)),
+                (HETRUN_F64, false) => self.compute(runtime, self.with_source::<f64>(is_root)),
+                (HETRUN_F32, false) => self.compute(runtime, self.with_source::<f32>(is_root)),
+                (HETRUN_I64 | HETRUN_U64, false) => Err(runtime.refuse(Error::input(
+                    "a sum from source has floating-point outputs, not integers",
+                ))),
+                (other, _) => {
+                    Err(runtime.refuse(Error::input(format!("there is no type {other}"))))
+                }
             }
         }
     }
 
-    unsafe fn run_as<T: Value>(&self, runtime: &mut Runtime) -> Result<(), Error> {
-        // SAFETY: as the caller of `run` promises.
-        let sum = unsafe { self.describe::<T>(runtime.rank() == 0) }
-            .map_err(|error| runtime.refuse(error))?;
+    unsafe fn compute<I: Pod + Sync, T: Value>(
+        &self,
+        runtime: &mut Runtime,
+        sum: Result<Sum<'_, I, T>, Error>,
+    ) -> Result<(), Error> {
+        let sum = sum.map_err(|error| runtime.refuse(error))?;
         let totals = runtime.run(&sum)?;
         // The result may lie where the input or the state does.
         drop(sum);
+        // SAFETY: as the caller of `run` promises.
+        unsafe { self.outside.as_mut() }.into_iter().for_each(|to| *to = totals.outside as i64);
         for (values, to) in
             [(totals.outputs, self.result), (totals.item_outputs, self.item_results)]
         {
             if !values.is_empty() {
-                // SAFETY: `describe` has checked that this rank has room for what it gets.
+                // SAFETY: `items` has checked that this rank has room for what it gets.
                 unsafe {
                     std::ptr::copy_nonoverlapping(
                         values.as_ptr().cast::<u8>(),
@@ -210,47 +219,85 @@ impl hetrun_sum {
         Ok(())
     }
 
-    unsafe fn describe<T: Value>(&self, is_root: bool) -> Result<Sum<'_, u8, T>, Error> {
-        let add = self.add.ok_or(Error::input("the sum's add is a null pointer"))?;
-        let items = if self.place == HETRUN_ON_ROOT && !is_root { 0 } else { self.items };
+    /// This rank's items, once it is known to have room for its results.
+    unsafe fn items<T>(&self, is_root: bool) -> Result<Operand<'_>, Error> {
+        let given = Rows {
+            values: self.input,
+            count: self.items,
+            row_bytes: self.item_bytes,
+            place: self.place,
+        };
+        // SAFETY: as the caller of `run` promises.
+        let items = Operand::choose(
+            "the sum's input",
+            unsafe { self.input_array.as_ref() },
+            given,
+            is_root,
+        )?;
         let value_bytes = size_of::<T>() as i64;
         let has_result = is_root || self.flags & HETRUN_TO_ROOT == 0;
-        extent("result", self.result, self.outputs, if has_result { value_bytes } else { 0 })?;
         extent(
-            "item_results",
-            self.item_results,
-            items,
-            self.item_outputs.saturating_mul(value_bytes),
+            "the sum's result",
+            self.result,
+            self.outputs,
+            if has_result { value_bytes } else { 0 },
         )?;
-        // SAFETY: as the caller of `run` promises, and the sizes have been checked.
-        let (values, state, texts) = unsafe {
-            (
-                view(self.input, extent("input", self.input, items, self.item_bytes)?),
-                view(self.state, extent("state", self.state, self.state_bytes, 1)?),
-                [text(self.gpu_term)?, text(self.gpu_scatter)?, text(self.name)?],
-            )
+        let item_result_bytes = self.item_outputs.saturating_mul(value_bytes);
+        extent("the sum's item_results", self.item_results, items.count(), item_result_bytes)?;
+        Ok(items)
+    }
+
+    fn has_targets(&self) -> bool {
+        !(self.targets.is_null() && self.target_array.is_null())
+            || self.target_bytes != 0
+            || self.target_count != 0
+    }
+
+    unsafe fn with_source<T: Real>(&self, is_root: bool) -> Result<Sum<'_, T, T>, Error> {
+        if self.add.is_some() {
+            return Err(Error::input("the sum has both add and source; keep one"));
+        }
+        let place = self.target_place.try_into().unwrap_or(i32::MAX);
+        let given = Rows {
+            values: self.targets,
+            count: self.target_count,
+            row_bytes: self.target_bytes,
+            place,
         };
-        let input = match (self.place, self.item_bytes) {
-            (HETRUN_EVERYWHERE, 0) => Input::indices(items as usize),
-            (HETRUN_ON_ROOT | HETRUN_SPREAD, 0) => {
-                return Err(Error::input("items that must be sent need item_bytes"));
+        // SAFETY: as the caller of `run` promises.
+        unsafe {
+            let (items, source) = (self.items::<T>(is_root)?.as_reals()?, text(self.source)?);
+            let mut sum =
+                Sum::from_source(items, self.outputs as usize, source.unwrap_or_default());
+            if self.has_targets() {
+                let targets = Operand::choose(
+                    "the sum's array of targets",
+                    self.target_array.as_ref(),
+                    given,
+                    is_root,
+                )?;
+                sum = sum.targets(targets.as_reals()?);
             }
-            (HETRUN_EVERYWHERE, bytes) => Input::everywhere(values).width(bytes as usize),
-            (HETRUN_ON_ROOT, bytes) => Input::on_root(values).width(bytes as usize),
-            (HETRUN_SPREAD, bytes) => Input::spread(values).width(bytes as usize),
-            (other, _) => return Err(Error::input(format!("there is no place {other}"))),
-        };
-        let reduction = match self.reduction {
-            HETRUN_SUM => Reduction::Sum,
-            HETRUN_MIN => Reduction::Min,
-            HETRUN_MAX => Reduction::Max,
-            other => return Err(Error::input(format!("there is no reduction {other}"))),
-        };
-        if self.flags & !(HETRUN_TO_ROOT | HETRUN_TILED) != 0 || self.step < 0 {
-            return Err(Error::input(format!(
-                "the sum's flags are {} and its step is {}",
-                self.flags, self.step
-            )));
+            for (name, value) in read_pairs(self.parameters)? {
+                sum = sum.parameter(name, value);
+            }
+            sum = if self.flags & HETRUN_STRICT_MATH != 0 { sum.strict_math() } else { sum };
+            self.with_settings(if self.flags & HETRUN_FAST_MATH != 0 {
+                sum.fast_math()
+            } else {
+                sum
+            })
+        }
+    }
+
+    unsafe fn with_callback<T: Value>(&self, is_root: bool) -> Result<Sum<'_, u8, T>, Error> {
+        let add = self
+            .add
+            .ok_or(Error::input("the sum's add is a null pointer, and it has no source"))?;
+        if self.has_targets() || !self.parameters.is_null() || self.flags & MATH_FLAGS != 0 {
+            return Err(Error::input(
+                "targets, parameters and the flags for math need a sum from source",
+            ));
         }
         let call = move |chunk: &mut Chunk<'_, u8, T>| {
             let own = hetrun_chunk {
@@ -269,7 +316,39 @@ impl hetrun_sum {
                 code => chunk.fail(format!("add returned {code}")),
             }
         };
-        let mut sum = Sum::new(input, self.outputs as usize, call).kind(add as usize as u64);
+        // SAFETY: as the caller of `run` promises.
+        unsafe {
+            let input = self.items::<T>(is_root)?.as_bytes()?;
+            self.with_settings(
+                Sum::new(input, self.outputs as usize, call).kind(add as usize as u64),
+            )
+        }
+    }
+
+    /// Adds the settings that any sum may have.
+    unsafe fn with_settings<'a, I: Pod + Sync, T: Value>(
+        &'a self,
+        mut sum: Sum<'a, I, T>,
+    ) -> Result<Sum<'a, I, T>, Error> {
+        // SAFETY: as the caller of `run` promises, and the size has been checked.
+        let (state, texts) = unsafe {
+            (
+                view(self.state, extent("the sum's state", self.state, self.state_bytes, 1)?),
+                [text(self.gpu_term)?, text(self.gpu_scatter)?, text(self.name)?],
+            )
+        };
+        let reduction = match self.reduction {
+            HETRUN_SUM => Reduction::Sum,
+            HETRUN_MIN => Reduction::Min,
+            HETRUN_MAX => Reduction::Max,
+            other => return Err(Error::input(format!("there is no reduction {other}"))),
+        };
+        if self.flags & !(HETRUN_TO_ROOT | HETRUN_TILED | MATH_FLAGS) != 0 || self.step < 0 {
+            return Err(Error::input(format!(
+                "the sum's flags are {} and its step is {}",
+                self.flags, self.step
+            )));
+        }
         sum = sum.reduction(reduction).item_outputs(self.item_outputs as usize).state(state);
         sum = match texts {
             [Some(_), Some(_), _] => {

@@ -95,7 +95,7 @@ int main(void) {
     expect(hetrun_run(runtime, &grown.sum), HETRUN_BAD_INPUT, "a later libhetrun");
     grown.later = 0;
     expect(hetrun_run(runtime, &grown.sum), HETRUN_OK, "");
-    assert(result == 9 && sizeof good == 152);
+    assert(result == 9 && offsetof(hetrun_sum, source) == 152);
 
     hetrun_close(runtime);
     MPI_Finalize();
