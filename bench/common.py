@@ -25,6 +25,7 @@ class Bench:
 
     molecule: Path
     repeats: int
+    release: str
     missed: list[str] = field(default_factory=list)
 
     def coulomb(self, *options: str, points: int = 192, molecule: Path | None = None) -> list[str]:

@@ -16,6 +16,7 @@ import overhead
 import plan
 import race
 import recovery
+import release
 import scale
 import seeding
 import speed
@@ -29,6 +30,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "kernel": user_kernel.run,
     "kernel-terms": terms.run,
     "library": library.run,
+    "release": release.run,
     **race.PARTS,
     "ep": ep.run,
     "balance": balance.run,
@@ -57,6 +59,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="|".join([*BENCHMARKS, "peers"]))
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--molecule", type=Path, default=ROOT.parent / "shared/data/pqr/achbp.pqr")
+    parser.add_argument(
+        "--release", default="0aa748b", help="the commit that `release` runs beside"
+    )
     arguments = parser.parse_args()
     if "peers" in arguments.names:
         arguments.names = [*race.PARTS, *(name for name in arguments.names if name != "peers")]
@@ -68,7 +73,7 @@ def main() -> None:
     # No run starts warm from another, unless its benchmark names a history.
     os.environ["HETRUN_HISTORY"] = ""
     WORK.mkdir(parents=True, exist_ok=True)
-    bench = Bench(arguments.molecule.resolve(), arguments.repeats)
+    bench = Bench(arguments.molecule.resolve(), arguments.repeats, arguments.release)
     for name in arguments.names or BENCHMARKS:
         print(name, flush=True)
         BENCHMARKS[name](bench)
