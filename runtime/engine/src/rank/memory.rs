@@ -49,7 +49,9 @@ impl MemoryMonitor {
 
     /// Looks at the worker with this `pid`, if it is time.
     pub(super) fn look(&mut self, now_s: f64, pid: u32, moment: Moment) -> Vec<Alarm> {
-        let is_due = self.guard.is_due(now_s) || matches!(moment, Moment::Killed);
+        // Without a look before its first chunk, nothing would show what that chunk takes.
+        let is_new = matches!(moment, Moment::Idle(_)) && self.rested.0 != pid;
+        let is_due = self.guard.is_due(now_s) || is_new || matches!(moment, Moment::Killed);
         let Some((usage, node)) = is_due.then(|| self.read_node()).flatten() else {
             return Vec::new();
         };
