@@ -45,15 +45,18 @@ struct Lasting {
     death: Option<Death>,
 }
 
-type Place = Arc<Mutex<Option<Lasting>>>;
+/// An order with its files.
+type HeldOrder = (Order, Vec<OwnedFd>);
 
-fn lock(place: &Place) -> MutexGuard<'_, Option<Lasting>> {
+type SharedSlot = Arc<Mutex<Option<Lasting>>>;
+
+fn lock(place: &SharedSlot) -> MutexGuard<'_, Option<Lasting>> {
     place.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// One device's worker, if it has one.
 pub struct WorkerSlot {
-    place: Place,
+    place: SharedSlot,
     schedule: CpuSchedule,
     /// The file of the status that the device's workers show, one after another.
     pub(crate) status: File,
@@ -61,7 +64,7 @@ pub struct WorkerSlot {
 
 impl WorkerSlot {
     pub(crate) fn new(schedule: CpuSchedule) -> io::Result<Self> {
-        Ok(Self { place: Place::default(), schedule, status: SharedStatus::create()?.1 })
+        Ok(Self { place: SharedSlot::default(), schedule, status: SharedStatus::create()?.1 })
     }
 
     /// Ends the worker, and waits until it has let go of its device.
@@ -113,18 +116,18 @@ impl WorkerSlot {
 
 /// A worker while a call uses it. Dropping this gives it back, or ends it.
 pub struct Lease {
-    place: Place,
+    place: SharedSlot,
     /// Only the drop takes it.
     worker: Option<Lasting>,
     /// While the worker still starts for an earlier call: the orders that wait for its answer.
     /// Sending them at once could fill the socket of one that is slow, and block the rank.
-    waiting: RefCell<Option<Vec<(Order, Vec<OwnedFd>)>>>,
+    waiting: RefCell<Option<Vec<HeldOrder>>>,
     has_had_round: Cell<bool>,
     is_lost: Cell<bool>,
 }
 
 impl Lease {
-    fn new(place: &Place, mut worker: Lasting, kernel: SourceKernel<'_>) -> Self {
+    fn new(place: &SharedSlot, mut worker: Lasting, kernel: SourceKernel<'_>) -> Self {
         let is_late = worker.state.get() == State::Starting;
         // A late worker may never be sent this kernel.
         let earlier = std::mem::replace(&mut worker.loaded, (!is_late).then(|| kernel.info()));
