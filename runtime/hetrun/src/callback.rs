@@ -7,8 +7,8 @@ use bytemuck::Pod;
 use hetrun_compiler::GpuFunction;
 use hetrun_core::{Error, Number, cut};
 use hetrun_device::{GpuKernel, Kernel, Tile};
+use hetrun_engine::checkpoint::probe::Probed;
 
-use crate::call::probe::Probed;
 use crate::call::settings::Settings;
 use crate::chunk::{Chunk, Function, Value};
 

@@ -18,6 +18,7 @@ use hetrun_engine::os::halt::describe_payload;
 use hetrun_engine::os::isolation::{self, Arithmetic};
 use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::pool::DevicePool;
+use hetrun_engine::rank::{library_options, room};
 use hetrun_engine::records::events::EventLog;
 use hetrun_engine::worker::part::{Timed, Usage};
 use hetrun_engine::worker::source_kernel::SourceKernel;
@@ -29,7 +30,7 @@ use crate::call::context::{Call, Computation, Context, Deliver, Speed};
 use crate::call::programs::Programs;
 use crate::call::rows::{Role, Transfer, Transfers};
 use crate::call::settings::{GpuSource, Place, Settings};
-use crate::call::{memory, options, scheduled, split};
+use crate::call::{scheduled, split};
 use crate::callback::Adapter;
 use crate::chunk::{Function, Value};
 use crate::sum::Sum;
@@ -107,7 +108,7 @@ impl Runtime {
 
     fn open(mut comm: Comm, given: Result<&[(&str, &str)], Error>) -> Result<Self, Error> {
         let opened = Instant::now();
-        let options = options::agree_on(&mut comm, given)?;
+        let options = library_options::agree_on(&mut comm, given)?;
         let pool = DevicePool::open(&mut comm, &options)?;
         let log = EventLog::open(options.events.as_deref().filter(|_| comm.is_master()));
         let log = comm.agree(log)?;
@@ -170,7 +171,7 @@ impl Runtime {
     ) -> Result<Totals<T>, Error> {
         let (settings, Context { comm, options, pool, .. }) = (&sum.settings, &mut self.context);
         let is_reproducible = options.is_reproducible();
-        let checked = memory::check_least().and(settings.check(is_reproducible));
+        let checked = room::check_least().and(settings.check(is_reproducible));
         let is_late =
             options.checkpoint.is_some() && self.deadline.as_ref().is_some_and(Deadline::is_near);
         let agreement =
@@ -274,10 +275,10 @@ impl Runtime {
     ) -> Result<Collector<T>, Error> {
         let (Context { comm, options, .. }, items) = (&mut self.context, &agreement.items);
         let collector = Collector::new(settings, items.own.clone(), comm.is_master());
-        if !memory::is_checked(layout.map_or(settings.outputs, |layout| layout.shape.values())) {
+        if !room::is_checked(layout.map_or(settings.outputs, |layout| layout.shape.values())) {
             return collector;
         }
-        memory::check_nodes(cluster, "the sum", |index| {
+        room::check_nodes(cluster, "the sum", |index| {
             let ranks = cluster.hosts[index].ranks.len();
             let copies = if settings.is_for_root { usize::from(index == 0) } else { ranks };
             let of_items =
@@ -285,12 +286,12 @@ impl Runtime {
             let values =
                 (copies * settings.outputs) as f64 + of_items as f64 * settings.item_outputs as f64;
             let devices = cluster.devices.iter().filter(|device| device.host == index);
-            let filled = layout.map(|layout| memory::filled_bytes(layout, devices, size_of::<T>()));
+            let filled = layout.map(|layout| room::filled_bytes(layout, devices, size_of::<T>()));
             values * size_of::<T>() as f64 + filled.unwrap_or(0.0)
         })?;
         let has_checkpoint = options.checkpoint.is_some();
-        let working = |it| memory::working_bytes(comm, cluster, it, size_of::<T>(), has_checkpoint);
-        let room = layout.map_or(Ok(()), |it| memory::check_room("computing the sum", working(it)));
+        let working = |it| room::working_bytes(comm, cluster, it, size_of::<T>(), has_checkpoint);
+        let room = layout.map_or(Ok(()), |it| room::check_room("computing the sum", working(it)));
         comm.agree(collector.and_then(|collector| room.map(|()| collector)))
     }
 
@@ -315,7 +316,7 @@ impl Runtime {
             }
             None => scheduled::run(&mut self.context, call, &mut speed, deliver),
         };
-        if memory::is_checked(call.layout.shape.values()) {
+        if room::is_checked(call.layout.shape.values()) {
             self.context.pool.own.iter().for_each(|device| device.free_sums());
         }
         outcome?;

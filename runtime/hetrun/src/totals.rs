@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use hetrun_compiler::Program;
 use hetrun_core::{Error, Fold};
+use hetrun_engine::rank::room;
 
-use crate::call::memory;
 use crate::call::settings::Settings;
 use crate::chunk::Value;
 
@@ -45,8 +45,8 @@ impl<T: Value> Collector<T> {
         let place = |item: usize| settings.outputs.max(1) + item * settings.item_outputs;
         let item_outputs = place(own.start)..place(own.end);
         let totals = Totals {
-            outputs: memory::reserve("the outputs", outputs.len())?,
-            item_outputs: memory::reserve("the items' outputs", item_outputs.len())?,
+            outputs: room::reserve("the outputs", outputs.len())?,
+            item_outputs: room::reserve("the items' outputs", item_outputs.len())?,
             outside: 0,
         };
         Ok(Self { totals, fold: settings.fold, outputs, item_outputs, misses: 0.0 })

@@ -10,6 +10,7 @@ pub mod identity;
 pub mod json;
 pub mod lease;
 pub mod names;
+pub mod probe;
 mod root;
 pub mod saver;
 pub mod state_file;

@@ -3,10 +3,12 @@
 pub mod device;
 pub mod devices;
 pub mod input;
+pub mod library_options;
 pub mod memory;
 pub mod mirror;
 pub mod pool;
 pub mod reduce;
+pub mod room;
 pub mod session;
 pub mod steps;
 pub mod workers;

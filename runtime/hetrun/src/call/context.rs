@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use hetrun_compiler::Program;
 use hetrun_core::{Error, Layout, Schedule};
+use hetrun_engine::checkpoint::probe::{Probed, Subject};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::job::description::Job;
 use hetrun_engine::job::options::RunOptions;
@@ -15,7 +16,6 @@ use hetrun_engine::worker::part::Timed;
 use hetrun_engine::worker::program::WorkerProgram;
 use hetrun_engine::worker::source_kernel::SourceKernel;
 
-use super::probe::{Probed, Subject};
 use super::settings::Settings;
 
 /// Further warnings are dropped.

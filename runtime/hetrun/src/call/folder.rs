@@ -12,13 +12,13 @@ use hetrun_engine::checkpoint;
 use hetrun_engine::checkpoint::generation::{Checkpoint, JobWork};
 use hetrun_engine::checkpoint::identity::{Axis, Identity};
 use hetrun_engine::checkpoint::names::PROBE;
+use hetrun_engine::checkpoint::probe::Probe;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::job::round;
 use hetrun_engine::os::halt::into_error;
 use hetrun_engine::os::isolation;
 
 use super::context::{Call, Computation};
-use super::probe::Probe;
 
 pub(crate) struct Folder {
     pub(crate) path: PathBuf,

@@ -7,9 +7,6 @@
 pub(crate) mod agree;
 pub(crate) mod context;
 mod folder;
-pub(crate) mod memory;
-pub(crate) mod options;
-pub(crate) mod probe;
 pub(crate) mod programs;
 pub(crate) mod resident;
 pub(crate) mod rows;

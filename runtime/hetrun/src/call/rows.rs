@@ -8,10 +8,10 @@ use hetrun_core::{Error, cannot};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::os::shared_buffer::SharedBuffer;
 use hetrun_engine::protocol::Comm;
+use hetrun_engine::rank::room;
 use memmap2::MmapMut;
 
 use super::agree::Table;
-use super::memory;
 use super::resident::Resident;
 use super::settings::{Place, Rows};
 
@@ -64,11 +64,9 @@ impl Transfer<'_> {
         let what = ["the items", "the targets"][self.role as usize];
         let on_node =
             |index: usize| self.bytes() as f64 * self.cluster.hosts[index].ranks.len() as f64;
-        memory::check_nodes(self.cluster, what, on_node)?;
-        let room = memory::check_room(
-            what,
-            bytes.saturating_add(memory::message_bytes(self.bytes())).max(1),
-        );
+        room::check_nodes(self.cluster, what, on_node)?;
+        let room =
+            room::check_room(what, bytes.saturating_add(room::message_bytes(self.bytes())).max(1));
         comm.agree(
             room.and_then(|()| allocate().map_err(cannot(&format!("hold {what} in memory")))),
         )

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use hetrun_core::{Error, ErrorKind, cannot, cut};
 use hetrun_device::Workload;
-use hetrun_engine::checkpoint;
 use hetrun_engine::checkpoint::generation::JobWork;
+use hetrun_engine::checkpoint::{self, probe};
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::master::coordinator::Setup;
 use hetrun_engine::master::ending::Deadline;
@@ -31,10 +31,10 @@ use hetrun_engine::worker::serve;
 use hetrun_engine::worker::thread::Thread;
 use serde::{Deserialize, Serialize};
 
+use super::agree;
 use super::context::{Call, Computation, Context, Deliver, Speed};
 use super::folder::Folder;
 use super::settings::Place;
-use super::{agree, probe};
 
 /// The values in one broadcast of the result.
 const SEGMENT_VALUES: usize = 1 << 19;

@@ -1,16 +1,17 @@
-//! Makes sure that every rank can get the memory for a sum, before any rank begins it.
+//! Makes sure that every rank can get the memory for a library's sum, before any rank begins it.
 //!
 //! Rust aborts the process where an allocation fails, and so does MPI. A rank therefore maps all that
 //! the call can come to need, and gives it back. That fails under `ulimit -v`, `ulimit -d` or strict
 //! overcommit just where the allocations would.
 
 use hetrun_core::{Error, Layout, Partition};
-use hetrun_engine::cluster::placement::{Cluster, Placed};
-use hetrun_engine::os::format;
-use hetrun_engine::os::isolation::stack_bytes;
-use hetrun_engine::protocol::Comm;
-use hetrun_engine::worker::local_output::item_output_bytes;
 use memmap2::MmapOptions;
+
+use crate::cluster::placement::{Cluster, Placed};
+use crate::os::format;
+use crate::os::isolation::stack_bytes;
+use crate::protocol::Comm;
+use crate::worker::local_output::item_output_bytes;
 
 const MIB: usize = 1 << 20;
 /// A sum with fewer values is not worth a message of its own, and makes do with [`LEAST_BYTES`].
@@ -25,7 +26,7 @@ const WORKER_BYTES: usize = 8 * MIB;
 const HEAP_BYTES: usize = 64 * MIB;
 
 /// Whether a sum with so many `values` is checked. All ranks decide alike.
-pub(crate) fn is_checked(values: usize) -> bool {
+pub fn is_checked(values: usize) -> bool {
     values >= CHECKED_VALUES_MIN
 }
 
@@ -38,31 +39,31 @@ fn refusal(what: &str, bytes: usize) -> Error {
 }
 
 /// Fails unless this process can get so many more `bytes`.
-pub(crate) fn check_room(what: &str, bytes: usize) -> Result<(), Error> {
+pub fn check_room(what: &str, bytes: usize) -> Result<(), Error> {
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
     map.map(drop).map_err(|_| refusal(what, bytes))
 }
 
 /// Fails unless this process has the memory for a small sum. It usually takes no system call.
-pub(crate) fn check_least() -> Result<(), Error> {
+pub fn check_least() -> Result<(), Error> {
     reserve::<u8>("any sum", LEAST_BYTES).map(|room| drop(std::hint::black_box(room)))
 }
 
 /// An empty vector with room for `count` values.
-pub(crate) fn reserve<T>(what: &str, count: usize) -> Result<Vec<T>, Error> {
+pub fn reserve<T>(what: &str, count: usize) -> Result<Vec<T>, Error> {
     let mut values = Vec::new();
     let reserved = values.try_reserve_exact(count);
     reserved.map(|()| values).map_err(|_| refusal(what, count.saturating_mul(size_of::<T>())))
 }
 
 /// The buffers for sending so many `bytes`.
-pub(crate) fn message_bytes(bytes: usize) -> usize {
+pub fn message_bytes(bytes: usize) -> usize {
     MESSAGE_BUFFERS * bytes.min(MESSAGE_BYTES_MAX)
 }
 
 /// Fails, on all ranks alike, if a node lacks the free memory for what its ranks need together.
 /// `node_bytes` gives that for a node's index.
-pub(crate) fn check_nodes(
+pub fn check_nodes(
     cluster: &Cluster,
     what: &str,
     node_bytes: impl Fn(usize) -> f64,
@@ -90,7 +91,7 @@ fn thread_bytes(layout: &Layout, device: &Placed, value_bytes: usize) -> usize {
 }
 
 /// The least memory that `devices` fill between them, besides the ranks' results.
-pub(crate) fn filled_bytes<'a>(
+pub fn filled_bytes<'a>(
     layout: &Layout,
     devices: impl Iterator<Item = &'a Placed>,
     value_bytes: usize,
@@ -103,7 +104,7 @@ pub(crate) fn filled_bytes<'a>(
 }
 
 /// The most that this rank maps while it computes a sum and sends it, besides its result.
-pub(crate) fn working_bytes(
+pub fn working_bytes(
     comm: &Comm,
     cluster: &Cluster,
     layout: &Layout,

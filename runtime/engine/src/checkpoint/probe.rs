@@ -1,4 +1,4 @@
-//! Tells whether a checkpoint's sums came from the caller's present kernel.
+//! Tells whether a checkpoint's sums came from the present callback of a library's caller.
 //!
 //! hetrun can see neither a kernel's code nor what the kernel reads through its captures. So a
 //! checkpoint holds a probe: a digest of what the kernel gave for some items, each computed alone. A
@@ -15,10 +15,11 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant};
 
 use hetrun_core::Reduction;
-use hetrun_engine::checkpoint::json::{self, VERSION};
-use hetrun_engine::checkpoint::names::PROBE;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::json::{self, VERSION};
+use super::names::PROBE;
 
 /// A probe may always take this long on its one thread.
 const SHORT_S: f64 = 0.5;
@@ -38,7 +39,7 @@ const RUN_BINS: usize = 60;
 const MAGNITUDE_MAX: f64 = 1e290;
 
 /// A caller's kernel, as a probe needs it.
-pub(crate) trait Probed: Sync {
+pub trait Probed: Sync {
     /// The bits of one item's terms for `outputs`, and then of its own outputs. None if it fails.
     fn values(&self, item: usize, outputs: Range<usize>) -> Option<Vec<u64>>;
     /// The relative difference that another CPU, compiler or math library may cause. None for integers.
@@ -47,7 +48,7 @@ pub(crate) trait Probed: Sync {
 
 /// The contents of `probe.json`. The order of the items and the digests belong to the format.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Probe {
+pub struct Probe {
     version: u32,
     /// How many items were probed. None are, where only GPU source has computed the sums.
     items: usize,
@@ -74,13 +75,13 @@ fn scattered(place: usize, count: usize) -> usize {
 
 /// The parts of a call that a probe's thread may use.
 #[derive(Clone, Copy)]
-pub(crate) struct Subject<'a> {
-    pub(crate) kernel: &'a dyn Probed,
-    pub(crate) items: usize,
-    pub(crate) outputs: usize,
-    pub(crate) is_tiled: bool,
-    pub(crate) reduction: Reduction,
-    pub(crate) cpu_threads: usize,
+pub struct Subject<'a> {
+    pub kernel: &'a dyn Probed,
+    pub items: usize,
+    pub outputs: usize,
+    pub is_tiled: bool,
+    pub reduction: Reduction,
+    pub cpu_threads: usize,
 }
 
 impl Probe {
@@ -88,7 +89,7 @@ impl Probe {
         Self { version: VERSION, items: 0, groups: Vec::new() }
     }
 
-    pub(crate) fn read(folder: &Path) -> io::Result<Self> {
+    pub fn read(folder: &Path) -> io::Result<Self> {
         let probe: Self = json::read_json(&folder.join(PROBE))?;
         let groups = (usize::BITS - probe.items.leading_zeros()) as usize;
         let is_sound = probe.items <= ITEMS_MAX && probe.groups.len() == groups;
@@ -96,7 +97,7 @@ impl Probe {
     }
 
     /// Whether the probe will do for the sums that `subject` is about to add to the checkpoint.
-    pub(crate) fn covers(&self, subject: Subject<'_>) -> bool {
+    pub fn covers(&self, subject: Subject<'_>) -> bool {
         self.items > 0 || subject.cpu_threads == 0
     }
 
@@ -142,7 +143,7 @@ impl Probe {
     }
 
     /// Computes the probed items again, and stops at the first group that differs.
-    pub(crate) fn matches(&self, subject: Subject<'_>) -> bool {
+    pub fn matches(&self, subject: Subject<'_>) -> bool {
         let (mut fresh, tolerance) = (Self::empty(), subject.kernel.tolerance().unwrap_or(0.0));
         self.groups.iter().enumerate().all(|(group, saved)| {
             let count = (1 << group).min(self.items - fresh.items);
@@ -166,7 +167,7 @@ impl Probe {
 ///
 /// Most sums end before their first save, so this waits for `delay` first. A message on `done` says
 /// that the sum has ended and needs no probe. A closed channel says that it has stopped.
-pub(crate) fn record(
+pub fn record(
     subject: Subject<'_>,
     folder: &Path,
     delay: Duration,

@@ -2,8 +2,9 @@
 
 use clap::Parser;
 use hetrun_core::Error;
-use hetrun_engine::job::options::RunOptions;
-use hetrun_engine::protocol::Comm;
+
+use crate::job::options::RunOptions;
+use crate::protocol::Comm;
 
 const NAMES: [&str; 15] = [
     "devices",
@@ -49,7 +50,7 @@ fn words(given: &[(&str, &str)]) -> Result<Vec<String>, Error> {
 }
 
 /// Parses the options, which must be the same on all ranks.
-pub(crate) fn agree_on(
+pub fn agree_on(
     comm: &mut Comm,
     given: Result<&[(&str, &str)], Error>,
 ) -> Result<RunOptions, Error> {
