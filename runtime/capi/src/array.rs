@@ -16,13 +16,13 @@ pub const HETRUN_SPREAD: i32 = 2;
 
 /// A registered array: the ranks keep their copies of it until some rank marks it as changed.
 pub struct hetrun_array {
-    rows: Rows,
+    rows: RawRows,
     registration: Registration,
 }
 
 /// The items or the targets that one rank passes.
 #[derive(Clone, Copy)]
-pub(crate) struct Rows {
+pub(crate) struct RawRows {
     pub(crate) values: *const c_void,
     pub(crate) count: i64,
     pub(crate) row_bytes: i64,
@@ -31,19 +31,19 @@ pub(crate) struct Rows {
 
 /// The same, with the array that they belong to, if they are registered.
 #[derive(Clone, Copy)]
-pub(crate) struct Operand<'a> {
+pub(crate) struct GivenRows<'a> {
     /// What messages call them.
     name: &'static str,
-    rows: Rows,
+    rows: RawRows,
     registration: Option<&'a Registration>,
 }
 
-impl<'a> Operand<'a> {
+impl<'a> GivenRows<'a> {
     /// The rows of `array` if there is one, and else those that are `given`.
     pub(crate) fn choose(
         name: &'static str,
         array: Option<&'a hetrun_array>,
-        given: Rows,
+        given: RawRows,
         is_root: bool,
     ) -> Result<Self, Error> {
         if array.is_some() && !given.values.is_null() {
@@ -103,7 +103,7 @@ impl<'a> Operand<'a> {
     }
 
     unsafe fn bytes(&self) -> Result<&'a [u8], Error> {
-        let Rows { values, count, row_bytes, .. } = self.rows;
+        let RawRows { values, count, row_bytes, .. } = self.rows;
         // SAFETY: as the callers' callers promise, and the size has been checked.
         Ok(unsafe { view(values, extent(self.name, values, count, row_bytes)?) })
     }
@@ -144,7 +144,7 @@ pub unsafe extern "C" fn hetrun_register(
         // SAFETY: as the caller promises.
         let array = unsafe { array.as_mut() }
             .ok_or(Error::input("the place for the array is a null pointer"))?;
-        let rows = Rows { values, count: rows, row_bytes, place };
+        let rows = RawRows { values, count: rows, row_bytes, place };
         *array =
             Box::into_raw(Box::new(hetrun_array { rows, registration: Registration::default() }));
         Ok(())

@@ -6,7 +6,7 @@ use std::slice;
 use bytemuck::Pod;
 use hetrun::{Chunk, Error, Real, Reduction, Runtime, Sum, Value};
 
-use crate::array::{Operand, Rows, hetrun_array};
+use crate::array::{GivenRows, RawRows, hetrun_array};
 use crate::pointers::{extent, read_pairs, text, view};
 
 /// `hetrun_sum.type`: `double`.
@@ -220,15 +220,15 @@ impl hetrun_sum {
     }
 
     /// This rank's items, once it is known to have room for its results.
-    unsafe fn items<T>(&self, is_root: bool) -> Result<Operand<'_>, Error> {
-        let given = Rows {
+    unsafe fn items<T>(&self, is_root: bool) -> Result<GivenRows<'_>, Error> {
+        let given = RawRows {
             values: self.input,
             count: self.items,
             row_bytes: self.item_bytes,
             place: self.place,
         };
         // SAFETY: as the caller of `run` promises.
-        let items = Operand::choose(
+        let items = GivenRows::choose(
             "the sum's input",
             unsafe { self.input_array.as_ref() },
             given,
@@ -258,7 +258,7 @@ impl hetrun_sum {
             return Err(Error::input("the sum has both add and source; keep one"));
         }
         let place = self.target_place.try_into().unwrap_or(i32::MAX);
-        let given = Rows {
+        let given = RawRows {
             values: self.targets,
             count: self.target_count,
             row_bytes: self.target_bytes,
@@ -270,7 +270,7 @@ impl hetrun_sum {
             let mut sum =
                 Sum::from_source(items, self.outputs as usize, source.unwrap_or_default());
             if self.has_targets() {
-                let targets = Operand::choose(
+                let targets = GivenRows::choose(
                     "the sum's array of targets",
                     self.target_array.as_ref(),
                     given,

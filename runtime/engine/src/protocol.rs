@@ -31,7 +31,7 @@ pub enum Up {
     /// In a job with a store: where a device has just committed. Its agent's message follows.
     Committed(DeviceId, Address),
     /// A device's worker has failed. Its agent's message follows.
-    WorkerFailed(DeviceId, Failure, Evidence),
+    WorkerFailed(DeviceId, Failure, FailureEvidence),
     /// This share of this round is now on disk for a device, or else why it is not.
     Saved(DeviceId, u32, Result<f64, Error>),
     /// Memory is running low for a device.
@@ -51,7 +51,7 @@ pub enum Up {
     /// The memory that the rank held just before it ended its workers.
     Footprint(Footprint),
     /// The rank's workers are gone, and after a stop its last save is over.
-    Totals(Vec<(DeviceId, Totals)>),
+    Totals(Vec<(DeviceId, DeviceTotals)>),
 }
 
 impl Packet for Up {
@@ -114,7 +114,7 @@ pub struct Assignment {
 
 /// What one device did.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Totals {
+pub struct DeviceTotals {
     /// In rounds.
     pub(crate) share: f64,
     pub(crate) chunks: u64,
@@ -139,7 +139,7 @@ pub struct Failure {
 
 /// What a worker's end says about its work.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Evidence {
+pub struct FailureEvidence {
     pub(crate) fault: Fault,
     /// The unit that it was probing, and the item that it had come to.
     pub(crate) probed: Option<(u64, usize)>,

@@ -10,14 +10,14 @@ use hetrun_device::{GpuKernel, Kernel, Tile};
 use hetrun_engine::checkpoint::probe::Probed;
 
 use crate::call::settings::Settings;
-use crate::chunk::{Chunk, Function, Value};
+use crate::chunk::{Callback, Chunk, Value};
 
 /// A sum in `f32` loses digits with each term, so it joins the `f64` output after this many items.
 const NARROW_ITEMS: usize = 4096;
 
 /// A callback, with all of its items at hand.
 pub(crate) struct Adapter<'a, I, T> {
-    pub(crate) add: &'a Function<'a, I, T>,
+    pub(crate) add: &'a Callback<'a, I, T>,
     pub(crate) settings: &'a Settings<'a>,
     pub(crate) values: &'a [I],
     pub(crate) gpu: Option<GpuFunction<'a>>,

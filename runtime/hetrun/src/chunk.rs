@@ -116,4 +116,4 @@ pub trait Terms<I, T>: Sync {
     fn add(&self, chunk: &mut Chunk<'_, I, T>);
 }
 
-pub(crate) type Function<'a, I, T> = dyn Fn(&mut Chunk<'_, I, T>) + Sync + 'a;
+pub(crate) type Callback<'a, I, T> = dyn Fn(&mut Chunk<'_, I, T>) + Sync + 'a;

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use crate::call::resident::Registration;
-use crate::call::settings::{Place, Rows};
+use crate::call::settings::{LocalRows, Place};
 
 /// The items or the targets of a [`Sum`](crate::Sum), and which ranks hold them.
 ///
@@ -13,7 +13,7 @@ use crate::call::settings::{Place, Rows};
 /// each call. An [`Array`](crate::Array) is copied only when it has changed.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a, I> {
-    pub(crate) rows: Rows<'a>,
+    pub(crate) rows: LocalRows<'a>,
     values: PhantomData<&'a [I]>,
 }
 
@@ -35,18 +35,19 @@ impl<'a, I: Pod> Input<'a, I> {
 
     /// So many consecutive values are one item, as the three coordinates of a point. The default is 1.
     pub fn width(self, width: usize) -> Self {
-        Self { rows: Rows { width, ..self.rows }, ..self }
+        Self { rows: LocalRows { width, ..self.rows }, ..self }
     }
 
     /// For the C interface: the ranks keep a copy of these values until `registration` is marked.
     #[doc(hidden)]
     pub fn registered(self, registration: &'a Registration) -> Self {
-        Self { rows: Rows { registration: Some(registration), ..self.rows }, ..self }
+        Self { rows: LocalRows { registration: Some(registration), ..self.rows }, ..self }
     }
 
     pub(crate) fn at(place: Place, values: &'a [I]) -> Self {
         let (bytes, value_bytes) = (bytemuck::cast_slice(values), size_of::<I>());
-        let rows = Rows { place, bytes, value_bytes, width: 1, indices: None, registration: None };
+        let rows =
+            LocalRows { place, bytes, value_bytes, width: 1, indices: None, registration: None };
         Self { rows, values: PhantomData }
     }
 }
@@ -55,6 +56,6 @@ impl Input<'_, u8> {
     /// The items are just the numbers below `count`. The kernel finds their data itself.
     pub fn indices(count: usize) -> Self {
         let none = Self::everywhere(&[]);
-        Self { rows: Rows { indices: Some(count), ..none.rows }, ..none }
+        Self { rows: LocalRows { indices: Some(count), ..none.rows }, ..none }
     }
 }

@@ -15,7 +15,7 @@ use hetrun_engine::job::round::Round;
 use hetrun_engine::master::ending::Deadline;
 use hetrun_engine::master::plan;
 use hetrun_engine::os::halt::describe_payload;
-use hetrun_engine::os::isolation::{self, Arithmetic};
+use hetrun_engine::os::isolation::{self, FloatEnvironment};
 use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::pool::DevicePool;
 use hetrun_engine::rank::{library_options, room};
@@ -26,13 +26,13 @@ use mpi::ffi::MPI_Comm;
 use mpi::traits::Communicator;
 
 use crate::call::agree::{self, Agreement};
-use crate::call::context::{Call, Computation, Context, Deliver, Speed};
+use crate::call::context::{Call, CallContext, Computation, Deliver, Speed};
 use crate::call::programs::Programs;
-use crate::call::rows::{Role, Transfer, Transfers};
+use crate::call::rows::{TableRole, Transfer, Transfers};
 use crate::call::settings::{GpuSource, Place, Settings};
 use crate::call::{scheduled, split};
 use crate::callback::Adapter;
-use crate::chunk::{Function, Value};
+use crate::chunk::{Callback, Value};
 use crate::sum::Sum;
 use crate::totals::{Collector, Totals};
 
@@ -63,7 +63,7 @@ const SPEEDS_MAX: usize = 1024;
 /// # Ok::<(), hetrun::Error>(())
 /// ```
 pub struct Runtime {
-    context: Context,
+    context: CallContext,
     transfers: Transfers,
     programs: Programs,
     speeds: HashMap<u64, Speed>,
@@ -115,7 +115,7 @@ impl Runtime {
         let warnings = [&pool.all.warnings[..], &pool.all.notes].concat();
         Ok(Self {
             deadline: comm.is_master().then(|| Deadline::new(&options, opened, 0.0)),
-            context: Context { comm, options, pool, log, opened, warnings },
+            context: CallContext { comm, options, pool, log, opened, warnings },
             transfers: Transfers::new(),
             programs: Programs::default(),
             speeds: HashMap::new(),
@@ -150,7 +150,7 @@ impl Runtime {
         if let Some(defect) = &self.defect {
             return Err(defect.clone());
         }
-        let _arithmetic = Arithmetic::hold();
+        let _arithmetic = FloatEnvironment::hold();
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.try_run(sum)));
         outcome.unwrap_or_else(|payload| {
             let defect =
@@ -169,7 +169,8 @@ impl Runtime {
         &mut self,
         sum: &Sum<'_, I, T>,
     ) -> Result<Totals<T>, Error> {
-        let (settings, Context { comm, options, pool, .. }) = (&sum.settings, &mut self.context);
+        let (settings, CallContext { comm, options, pool, .. }) =
+            (&sum.settings, &mut self.context);
         let is_reproducible = options.is_reproducible();
         let checked = room::check_least().and(settings.check(is_reproducible));
         let is_late =
@@ -195,13 +196,13 @@ impl Runtime {
     fn run_callback<I: Pod + Sync, T: Value>(
         &mut self,
         sum: Agreed<'_>,
-        add: &Function<'_, I, T>,
+        add: &Callback<'_, I, T>,
     ) -> Result<Totals<T>, Error> {
         let Agreed { settings, agreement: Agreement { items: table, .. }, cluster, .. } = sum;
-        let Context { comm, options, .. } = &mut self.context;
+        let CallContext { comm, options, .. } = &mut self.context;
         let job = callback_job(settings, table.count, options.is_reproducible());
         let layout = plan::layout(&job, options, cluster, None)?;
-        let transfer = Transfer { role: Role::Items, rows: &settings.items, table, cluster };
+        let transfer = Transfer { role: TableRole::Items, rows: &settings.items, table, cluster };
         let items = self.transfers.for_callback(comm, &transfer)?;
         let input = items.bytes();
         let gpu = settings.gpu.map(|gpu| {
@@ -229,10 +230,10 @@ impl Runtime {
             self.transfers
                 .for_workers(&mut self.context.comm, &Transfer { role, rows, table, cluster })
         };
-        let items = fetch(Role::Items, &settings.items, &agreement.items)?;
+        let items = fetch(TableRole::Items, &settings.items, &agreement.items)?;
         let targets = match settings.targets.as_ref().zip(agreement.targets.as_ref()) {
             Some(_) if settings.has_one_array() => Some(items.clone()),
-            Some((rows, table)) => Some(fetch(Role::Targets, rows, table)?),
+            Some((rows, table)) => Some(fetch(TableRole::Targets, rows, table)?),
             None => None,
         };
         let rows = [items.bytes(), targets.as_ref().map_or(&[], |buffer| buffer.bytes())];
@@ -273,7 +274,7 @@ impl Runtime {
         cluster: &Cluster,
         layout: Option<&Layout>,
     ) -> Result<Collector<T>, Error> {
-        let (Context { comm, options, .. }, items) = (&mut self.context, &agreement.items);
+        let (CallContext { comm, options, .. }, items) = (&mut self.context, &agreement.items);
         let collector = Collector::new(settings, items.own.clone(), comm.is_master());
         if !room::is_checked(layout.map_or(settings.outputs, |layout| layout.shape.values())) {
             return collector;

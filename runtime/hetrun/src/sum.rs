@@ -8,7 +8,7 @@ use hetrun_core::{Fold, Reduction};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::call::settings::{GpuSource, Settings, SourceOptions};
-use crate::chunk::{Chunk, Function, Real, Terms, Value};
+use crate::chunk::{Callback, Chunk, Real, Terms, Value};
 use crate::input::Input;
 
 /// One reduction over items of type `I` into outputs of type `T`.
@@ -32,7 +32,7 @@ use crate::input::Input;
 /// ```
 pub struct Sum<'a, I, T> {
     /// None in a sum from source.
-    pub(crate) add: Option<Box<Function<'a, I, T>>>,
+    pub(crate) add: Option<Box<Callback<'a, I, T>>>,
     pub(crate) settings: Settings<'a>,
 }
 

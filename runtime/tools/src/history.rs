@@ -3,12 +3,12 @@
 use hetrun_core::Error;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::{format, stdio};
-use hetrun_engine::records::history::folder::Folder;
+use hetrun_engine::records::history::folder::HistoryFolder;
 use hetrun_engine::records::history::profile::Profile;
 
 /// Prints the runs, oldest first.
 pub(crate) fn list(options: &RunOptions, as_json: bool) -> Result<(), Error> {
-    let folder = Folder::of(options).ok_or(Error::input(
+    let folder = HistoryFolder::of(options).ok_or(Error::input(
         "there is no history to list; name its folder with --history or HETRUN_HISTORY",
     ))?;
     let place = folder.path().display();

@@ -86,7 +86,7 @@ pub(crate) fn saved_job(root: &Path) -> Option<Identity> {
 }
 
 /// A file of sums that a generation may inherit.
-pub(super) struct Found {
+pub(super) struct InheritedFile {
     pub(super) path: PathBuf,
     pub(super) file: SumFile,
 }
@@ -207,7 +207,7 @@ impl<'a> Disk<'a> {
 }
 
 impl Folder for Disk<'_> {
-    type File = Found;
+    type File = InheritedFile;
 
     fn generations(&mut self) -> Vec<u64> {
         generations(self.root)
@@ -217,7 +217,7 @@ impl Folder for Disk<'_> {
         self.manifest(generation).is_ok()
     }
 
-    fn files(&mut self, generation: u64) -> Vec<(Found, u32, UnitSet)> {
+    fn files(&mut self, generation: u64) -> Vec<(InheritedFile, u32, UnitSet)> {
         if let Err(cause) = self.manifest(generation)
             && cause.kind() != io::ErrorKind::NotFound
         {
@@ -233,7 +233,9 @@ impl Folder for Disk<'_> {
             match SumFile::open(&path).map(|file| (units(&file), file.header.round, file)) {
                 // Its round was not saved, or was computed again from a state that differs in its last bits.
                 Ok((Some(_), _, file)) if file.header.state != header.state_fingerprint => {}
-                Ok((Some(units), round, file)) => files.push((Found { path, file }, round, units)),
+                Ok((Some(units), round, file)) => {
+                    files.push((InheritedFile { path, file }, round, units))
+                }
                 Ok(_) => self.pass_over(&path, &"it belongs to another job"),
                 Err(cause) => self.pass_over(&path, &cause),
             }
@@ -241,17 +243,17 @@ impl Folder for Disk<'_> {
         files
     }
 
-    fn verify(&mut self, found: &Found) -> bool {
+    fn verify(&mut self, found: &InheritedFile) -> bool {
         let outcome =
             self.round.as_ref().map_or(Ok(()), |(_, layout)| found.file.read(layout, |_, _| {}));
         outcome.map_err(|cause| self.pass_over(&found.path, &cause)).is_ok()
     }
 
-    fn link(&mut self, found: &Found, generation: u64) -> bool {
+    fn link(&mut self, found: &InheritedFile, generation: u64) -> bool {
         link_into(&found.path, &generation_folder(self.root, generation)).is_ok()
     }
 
-    fn publish(&mut self, generation: u64, inherited: &[Found]) -> bool {
+    fn publish(&mut self, generation: u64, inherited: &[InheritedFile]) -> bool {
         if self.lacks_link {
             return false;
         }

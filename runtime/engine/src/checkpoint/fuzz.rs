@@ -14,7 +14,7 @@ use super::generation::{Checkpoint, JobWork};
 use super::identity::Identity;
 use super::json::parse_versioned;
 use super::names::generation_folder;
-use super::sum_file::Header;
+use super::sum_file::SumHeader;
 use super::*;
 use crate::job::options::RunOptions;
 use crate::job::round::{Round, fingerprint};
@@ -135,7 +135,7 @@ fn fuzzed_headers_of_sums_with_good_checksums_do_no_harm() {
         file.resize(file.len().next_multiple_of(BLOCK_BYTES), 0);
         file.extend(&sum[BLOCK_BYTES..sum.len() - 16]);
         file.extend(xxh3_128(&file).to_le_bytes());
-        resume_with(ROUNDS, SUM, &file).is_some() && parse_versioned::<Header>(header).is_ok()
+        resume_with(ROUNDS, SUM, &file).is_some() && parse_versioned::<SumHeader>(header).is_ok()
     });
 }
 

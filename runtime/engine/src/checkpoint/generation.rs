@@ -11,15 +11,15 @@ use hetrun_core::scaling::JobProgress;
 use hetrun_core::{Error, Layout, UnitSet, cannot};
 use memmap2::MmapMut;
 
-use super::folder::{self, Disk, Found};
+use super::folder::{self, Disk, InheritedFile};
 use super::identity::Identity;
 use super::lease::{self, Lease, Notice};
 use super::names::{generation_folder, newest_generation};
 use super::root::create;
 use super::saver::SaveLocation;
 use super::state_file::{self, StateSaver};
-use super::status::{NAME, State, Status};
-use super::sum_file::{self, Header};
+use super::status::{JobStatus, NAME, State};
+use super::sum_file::{self, SumHeader};
 use crate::job::default_name;
 use crate::job::options::RunOptions;
 use crate::job::round::Round;
@@ -51,7 +51,7 @@ pub struct Checkpoint {
     root: PathBuf,
     job: Identity,
     lease: Lease,
-    status: Status,
+    status: JobStatus,
     /// The current round, which at first is the one to continue with.
     pub(crate) round: Option<Arc<Round>>,
     rounds: u32,
@@ -108,23 +108,23 @@ impl Checkpoint {
         let restarts = options
             .attempt
             .as_ref()
-            .map_or(0, |attempt| attempt.restarts_after(Status::read(&root)));
-        let mut status = Status {
+            .map_or(0, |attempt| attempt.restarts_after(JobStatus::read(&root)));
+        let mut status = JobStatus {
             generation,
             saved,
             master_host: proc::host(),
             attempt,
             restarts,
-            diverged_from: Status::read(&root)
+            diverged_from: JobStatus::read(&root)
                 .and_then(|earlier| earlier.has_diverged_from(number).then_some(number)),
-            ..Status::default()
+            ..JobStatus::default()
         };
         if let Err(cause) = status.write(&root) {
             warnings.push(format!("cannot write {}: {cause}", root.join(NAME).display()));
         }
         let loading = wanted.filter(|_| !files.is_empty()).map(|(header, layout)| {
             let (folder, units) = (generation_folder(&root, generation), inherited.clone());
-            let header = Header::new(job, generation, &header, &layout, &units);
+            let header = SumHeader::new(job, generation, &header, &layout, &units);
             let merged = folder.join(folder::sum_name(generation, None));
             std::thread::spawn(move || {
                 load(&files, &layout)
@@ -158,7 +158,7 @@ impl Checkpoint {
     }
 
     /// Changes the status while the job runs. It is written again at the end, so this may fail.
-    pub fn announce(&mut self, change: impl FnOnce(&mut Status)) {
+    pub fn announce(&mut self, change: impl FnOnce(&mut JobStatus)) {
         change(&mut self.status);
         let _ = self.status.write(&self.root);
     }
@@ -225,7 +225,7 @@ impl Checkpoint {
             return None;
         }
         let units = UnitSet::from_iter(std::iter::once(0..layout.units()));
-        let header = Header::new(&self.job, generation, header, &layout, &units);
+        let header = SumHeader::new(&self.job, generation, header, &layout, &units);
         let path =
             generation_folder(&self.root, generation).join(folder::sum_name(generation, None));
         Some(move |sums: &[f64], is_needless: &AtomicBool| {
@@ -291,18 +291,18 @@ impl Checkpoint {
     }
 
     /// Records how the job ended, and lets go of the lease. A finished job's sums are removed.
-    pub(crate) fn close(mut self, end: Status) -> io::Result<()> {
+    pub(crate) fn close(mut self, end: JobStatus) -> io::Result<()> {
         if newest_generation(&self.root) > Some(self.generation()) {
             return Ok(());
         }
-        let Status { state, handed_over, .. } = end;
+        let JobStatus { state, handed_over, .. } = end;
         if state == State::Done {
             self.lease.set_saved(0.0);
         }
-        let Status { generation, saved, master_host, attempt, restarts, .. } = self.status;
+        let JobStatus { generation, saved, master_host, attempt, restarts, .. } = self.status;
         let diverged_from = self.status.diverged_from.filter(|_| state != State::Done);
         self.status =
-            Status { generation, saved, master_host, attempt, restarts, diverged_from, ..end };
+            JobStatus { generation, saved, master_host, attempt, restarts, diverged_from, ..end };
         // The request stays until it has been met, so that a crash meanwhile cannot lose it.
         if !handed_over && state != State::Failed {
             lease::take_stop_request(&self.root);
@@ -331,7 +331,7 @@ fn claim_generation(root: &Path, takes_over: bool) -> Result<(u64, f64), Halt> {
                 })?;
             saved = last.map_or(0.0, |beat| beat.saved.clamp(0.0, 1.0));
         }
-        let ended = Status::read(root).filter(|status| takes_over && !status.handed_over);
+        let ended = JobStatus::read(root).filter(|status| takes_over && !status.handed_over);
         if ended
             .is_some_and(|status| status.state != State::Running && status.lost_hosts.is_empty())
         {
@@ -363,10 +363,10 @@ fn claim_generation(root: &Path, takes_over: bool) -> Result<(u64, f64), Halt> {
     }
 }
 
-fn load(files: &[Found], layout: &Layout) -> io::Result<MmapMut> {
+fn load(files: &[InheritedFile], layout: &Layout) -> io::Result<MmapMut> {
     let mut map = shared_memory::private_sums(layout.shape.values())?;
     let total: &mut [f64] = bytemuck::cast_slice_mut(&mut map);
-    for Found { path, file } in files {
+    for InheritedFile { path, file } in files {
         let add =
             |first: usize, sums: &[f64]| layout.shape.fold.join().apply(&mut total[first..], sums);
         file.read(layout, add)
@@ -377,10 +377,10 @@ fn load(files: &[Found], layout: &Layout) -> io::Result<MmapMut> {
 
 /// Keeps files from piling up over many restarts. If it fails, the files still serve.
 fn merge(
-    files: &[Found],
+    files: &[InheritedFile],
     sums: &[u8],
     path: &Path,
-    header: &Header,
+    header: &SumHeader,
     layout: &Layout,
     units: &UnitSet,
 ) {

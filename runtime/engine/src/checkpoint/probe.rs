@@ -75,7 +75,7 @@ fn scattered(place: usize, count: usize) -> usize {
 
 /// The parts of a call that a probe's thread may use.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct ProbeSubject<'a> {
     pub kernel: &'a dyn Probed,
     pub items: usize,
     pub outputs: usize,
@@ -97,12 +97,12 @@ impl Probe {
     }
 
     /// Whether the probe will do for the sums that `subject` is about to add to the checkpoint.
-    pub fn covers(&self, subject: Subject<'_>) -> bool {
+    pub fn covers(&self, subject: ProbeSubject<'_>) -> bool {
         self.items > 0 || subject.cpu_threads == 0
     }
 
     /// Adds the next item, unless the kernel fails on it.
-    fn extend(&mut self, subject: Subject<'_>) -> Option<()> {
+    fn extend(&mut self, subject: ProbeSubject<'_>) -> Option<()> {
         let item = scattered(self.items, subject.items);
         let mut outputs = 0..subject.outputs;
         if subject.is_tiled && subject.outputs > TILE_OUTPUTS {
@@ -143,7 +143,7 @@ impl Probe {
     }
 
     /// Computes the probed items again, and stops at the first group that differs.
-    pub fn matches(&self, subject: Subject<'_>) -> bool {
+    pub fn matches(&self, subject: ProbeSubject<'_>) -> bool {
         let (mut fresh, tolerance) = (Self::empty(), subject.kernel.tolerance().unwrap_or(0.0));
         self.groups.iter().enumerate().all(|(group, saved)| {
             let count = (1 << group).min(self.items - fresh.items);
@@ -168,7 +168,7 @@ impl Probe {
 /// Most sums end before their first save, so this waits for `delay` first. A message on `done` says
 /// that the sum has ended and needs no probe. A closed channel says that it has stopped.
 pub fn record(
-    subject: Subject<'_>,
+    subject: ProbeSubject<'_>,
     folder: &Path,
     delay: Duration,
     walltime_s: f64,
@@ -227,7 +227,7 @@ mod tests {
         now: impl Fn(f64, f64) -> f64 + Sync,
     ) -> bool {
         let (folder, then, now) = (tempfile::tempdir().unwrap(), Terms(then), Terms(now));
-        let [then, now] = [&then as &dyn Probed, &now].map(|kernel| Subject {
+        let [then, now] = [&then as &dyn Probed, &now].map(|kernel| ProbeSubject {
             kernel,
             items: 1000,
             outputs: 40,

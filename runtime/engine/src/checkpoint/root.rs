@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::folder::{self, Disk};
 use super::identity::{Axis, Identity};
 use super::names::{self, PROBE};
-use super::status::{NAME, State, Status};
+use super::status::{JobStatus, NAME, State};
 use super::{json, state_file};
 use crate::job::default_name;
 use crate::job::description::Job;
@@ -21,7 +21,7 @@ use crate::job::round::{Round, SavedRound};
 pub fn examine(root: &Path, job: &Identity) -> Result<Option<Axis>, Error> {
     let status = root.join(NAME);
     if status.exists()
-        && Status::read(root).is_none()
+        && JobStatus::read(root).is_none()
         && !names::generations(root).into_iter().any(|generation| folder::is_own(root, generation))
     {
         let status = status.display();
@@ -29,7 +29,7 @@ pub fn examine(root: &Path, job: &Identity) -> Result<Option<Axis>, Error> {
             "{status} is not hetrun's; give --checkpoint a folder of its own"
         )));
     }
-    let finished = Status::read(root).filter(|status| status.state == State::Done);
+    let finished = JobStatus::read(root).filter(|status| status.state == State::Done);
     Disk::new(root, job).examine(finished.map_or(0, |status| status.generation))
 }
 
@@ -38,7 +38,7 @@ pub fn peek(root: &Path, job: &Identity) -> Option<SavedRound> {
     let files = Disk::new(root, job).state_files(u64::MAX);
     let Round { state, header } =
         files.iter().rev().find_map(|(_, path)| state_file::read_round(path, job).ok())?;
-    let has_diverged = Status::read(root).is_some_and(|it| it.has_diverged_from(header.number));
+    let has_diverged = JobStatus::read(root).is_some_and(|it| it.has_diverged_from(header.number));
     Some(SavedRound { number: header.number, state, has_diverged })
 }
 
@@ -74,7 +74,7 @@ impl RunOptions {
 /// round that was saved at that size. That round's sums then still fit.
 pub fn match_saved_size(job: &mut Job, root: Option<&Path>) {
     #[derive(Deserialize)]
-    struct Header {
+    struct SavedJob {
         job: Identity,
     }
     let Some(((outputs, rounds), root)) = job.earlier_size.zip(root) else { return };
@@ -82,7 +82,7 @@ pub fn match_saved_size(job: &mut Job, root: Option<&Path>) {
         state_file::parse_name(path.file_name()?.to_str()?)?;
         let start = json::read_small(path).ok()?;
         let line = start.split(|&byte| byte == b'\n').next()?;
-        let Header { job } = serde_json::from_slice(line).ok()?;
+        let SavedJob { job } = serde_json::from_slice(line).ok()?;
         Some(job.outputs == outputs && state_file::read(path, &job, None, false).is_ok())
     };
     let generations = names::generations(root).into_iter();

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::sum_name;
 use super::identity::Identity;
-use super::sum_file::{self, Header};
+use super::sum_file::{self, SumHeader};
 use crate::job::round::RoundHeader;
 use crate::worker::local_output::{LocalOutput, Snapshot};
 
@@ -29,7 +29,7 @@ pub struct SaveLocation {
 }
 
 /// A save that is on disk.
-pub(crate) struct Saved {
+pub(crate) struct CompletedSave {
     pub(crate) share: f64,
     pub(crate) bytes: u64,
     pub(crate) duration_s: f64,
@@ -47,9 +47,9 @@ pub(crate) struct Saver {
     /// When that file was last seen.
     looked_s: f64,
     has_tried_last: bool,
-    write: Option<JoinHandle<Result<Saved, Error>>>,
+    write: Option<JoinHandle<Result<CompletedSave, Error>>>,
     /// A write of an earlier round that has yet to end.
-    abandoned: Option<JoinHandle<Result<Saved, Error>>>,
+    abandoned: Option<JoinHandle<Result<CompletedSave, Error>>>,
     /// Set when the snapshot's memory is about to be freed or used again.
     is_abandoned: Arc<AtomicBool>,
 }
@@ -80,7 +80,10 @@ impl Saver {
     }
 
     /// The outcome of a write that has just ended.
-    pub(crate) fn poll(&mut self, output: &mut LocalOutput) -> Option<Result<Saved, Error>> {
+    pub(crate) fn poll(
+        &mut self,
+        output: &mut LocalOutput,
+    ) -> Option<Result<CompletedSave, Error>> {
         if let Some(Ok(Ok(late))) =
             self.abandoned.take_if(|write| write.is_finished()).map(JoinHandle::join)
         {
@@ -113,7 +116,7 @@ impl Saver {
             let name = sum_name(self.place.generation, Some((self.device, self.count)));
             let path = Path::new(&self.place.folder).join(name);
             let (snapshot, earlier) = (output.pin(), self.latest.clone());
-            let header = Header::new(
+            let header = SumHeader::new(
                 &self.place.job,
                 self.place.generation,
                 round,
@@ -151,10 +154,10 @@ impl Drop for Saver {
 
 fn save(
     path: &Path,
-    header: &Header,
+    header: &SumHeader,
     snapshot: &Snapshot,
     is_abandoned: &AtomicBool,
-) -> io::Result<Saved> {
+) -> io::Result<CompletedSave> {
     let started = Instant::now();
     let bytes = sum_file::write(path, header, &snapshot.layout, &snapshot.units, |first, sums| {
         snapshot.read(first, sums)?;
@@ -166,7 +169,7 @@ fn save(
         }
     })?;
     let (share, units) = (snapshot.share(), count_units(&snapshot.units));
-    Ok(Saved {
+    Ok(CompletedSave {
         share,
         bytes,
         duration_s: started.elapsed().as_secs_f64(),

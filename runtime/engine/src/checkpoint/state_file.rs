@@ -20,7 +20,7 @@ use crate::os::files;
 const HEADER_BYTES_MAX: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct StateHeader {
     version: u32,
     job: Identity,
     round: RoundHeader,
@@ -43,7 +43,7 @@ pub(super) fn parse_name(text: &str) -> Option<(u32, u64)> {
 
 fn write(path: &Path, job: Identity, round: &Round, store: Option<&Store>) -> io::Result<()> {
     let store_bytes = store.map(|store| store.size.bytes());
-    let header = serde_json::to_string(&Header {
+    let header = serde_json::to_string(&StateHeader {
         version: VERSION,
         job,
         round: round.header.clone(),
@@ -91,7 +91,7 @@ fn open(path: &Path, job: &Identity) -> io::Result<(Round, Option<usize>, BufRea
     if fingerprint(&lines[0]).as_bytes() != lines[1] {
         return Err(io::Error::other("its header is corrupt"));
     }
-    let (header, mut state) = (json::parse_versioned::<Header>(&lines[0])?, Vec::new());
+    let (header, mut state) = (json::parse_versioned::<StateHeader>(&lines[0])?, Vec::new());
     let RoundHeader { number, item_outputs, state_bytes, .. } = header.round;
     // The rounds that follow must have numbers too.
     if !(1..u32::MAX).contains(&number) || item_outputs.saturating_mul(job.items) > OUTPUTS_MAX {

@@ -21,7 +21,7 @@ pub enum State {
     Done,
 }
 
-/// What stopped a job, for programs. [`Status::cause`] says it in words.
+/// What stopped a job, for programs. [`JobStatus::cause`] says it in words.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StopKind {
@@ -39,7 +39,7 @@ pub enum StopKind {
 /// `docs/checkpoints.md` explains each field.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Status {
+pub struct JobStatus {
     pub(crate) version: u32,
     pub state: State,
     pub generation: u64,
@@ -65,7 +65,7 @@ pub struct Status {
     pub restarts: u32,
 }
 
-impl Status {
+impl JobStatus {
     pub fn read(root: &Path) -> Option<Self> {
         let status: Self =
             serde_json::from_slice(&json::read_small(&root.join(NAME)).ok()?).ok()?;
@@ -92,9 +92,9 @@ impl Status {
 
 impl Attempt {
     /// The restart count with which this job begins, given the status that it finds.
-    pub(crate) fn restarts_after(&self, earlier: Option<Status>) -> u32 {
-        let is_own = |status: &Status| status.is_from_launch(self.launch_id());
-        let was_planned = |status: &Status| self.takes_over || status.state == State::Stopped;
+    pub(crate) fn restarts_after(&self, earlier: Option<JobStatus>) -> u32 {
+        let is_own = |status: &JobStatus| status.is_from_launch(self.launch_id());
+        let was_planned = |status: &JobStatus| self.takes_over || status.state == State::Stopped;
         let carried = earlier
             .filter(is_own)
             .map(|status| status.restarts.saturating_add(u32::from(!was_planned(&status))));
@@ -109,9 +109,9 @@ mod tests {
     #[test]
     fn the_status_of_an_earlier_or_a_later_release_opens() {
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
-        let earlier = Status::read(&fixtures.join("checkpoint-v1/saved")).unwrap();
+        let earlier = JobStatus::read(&fixtures.join("checkpoint-v1/saved")).unwrap();
         assert_eq!((earlier.state, earlier.stopped_by), (State::Stopped, None));
-        let later: Status = serde_json::from_str(r#"{"stopped_by": "an eclipse"}"#).unwrap();
+        let later: JobStatus = serde_json::from_str(r#"{"stopped_by": "an eclipse"}"#).unwrap();
         assert_eq!(later.stopped_by, Some(StopKind::Other));
     }
 }

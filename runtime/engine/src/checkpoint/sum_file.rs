@@ -30,7 +30,7 @@ const SEGMENT_OUTPUTS: usize = 1 << 19;
 const _: () = assert!(cfg!(target_endian = "little"), "sums are stored as they lie in memory");
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Header {
+pub(super) struct SumHeader {
     version: u32,
     pub(super) job: Identity,
     generation: u64,
@@ -43,7 +43,7 @@ pub(super) struct Header {
     ranges: Vec<[usize; 2]>,
 }
 
-impl Header {
+impl SumHeader {
     pub(super) fn new(
         job: &Identity,
         generation: u64,
@@ -81,7 +81,7 @@ fn segments(layout: &Layout, units: &UnitSet) -> impl Iterator<Item = Range<usiz
 /// once it is durable under its name.
 pub(super) fn write(
     path: &Path,
-    header: &Header,
+    header: &SumHeader,
     layout: &Layout,
     units: &UnitSet,
     mut read: impl FnMut(usize, &mut [f64]) -> io::Result<()>,
@@ -154,7 +154,7 @@ impl<'a> Sink<'a> {
 /// An open file whose header is intact. It stays readable even if its name is removed.
 pub(super) struct SumFile {
     file: File,
-    pub(super) header: Header,
+    pub(super) header: SumHeader,
     start_bytes: usize,
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hetrun_core::{Error, FixedPoint, Reduction, Shape};
 
-use super::input::Input;
+use super::input::JobInput;
 use super::output_file::OutputFile;
 use super::round::{self, Round};
 use super::store::StoreSize;
@@ -19,7 +19,7 @@ pub const OUTPUTS_MAX: usize = 1 << 48;
 pub struct Job {
     #[doc(hidden)]
     pub shape: Shape,
-    pub(crate) input: Input,
+    pub(crate) input: JobInput,
     #[doc(hidden)]
     pub first_round: Round,
     pub(crate) rounds: u32,
@@ -47,7 +47,7 @@ impl Job {
     pub fn new(items: usize, outputs: usize, input: Vec<u8>) -> Self {
         Self {
             shape: Shape::new(items, outputs),
-            input: Input::of_bytes(input),
+            input: JobInput::of_bytes(input),
             first_round: Round::new(Vec::new()).last(),
             rounds: 1,
             store: None,
@@ -71,7 +71,7 @@ impl Job {
     /// memory. A rank that cannot see the file gets a copy in memory. The file is watched, as by
     /// [`Self::watch`].
     pub fn from_file(items: usize, outputs: usize, path: &Path) -> Self {
-        Self { input: Input::default(), ..Self::new(items, outputs, Vec::new()) }.watch(path)
+        Self { input: JobInput::default(), ..Self::new(items, outputs, Vec::new()) }.watch(path)
     }
 
     /// A regular file that the result depends on, and that the workers read by themselves.

@@ -11,7 +11,7 @@ use super::watch::{Stamp, WatchedFile, Watchlist, unreadable};
 
 /// A job's input, as its app gives it.
 #[derive(Debug, Default)]
-pub(crate) struct Input {
+pub(crate) struct JobInput {
     /// What the workers get. Without these, they map the first of the watched files.
     pub(crate) bytes: Option<Vec<u8>>,
     pub(crate) watched: Watchlist,
@@ -31,7 +31,7 @@ pub(crate) struct InputInfo {
     pub(crate) files: Vec<(OsString, Stamp)>,
 }
 
-impl Input {
+impl JobInput {
     pub(crate) fn of_bytes(bytes: Vec<u8>) -> Self {
         Self { bytes: Some(bytes), ..Self::default() }
     }

@@ -42,7 +42,7 @@ pub(crate) struct Stamp {
 
 /// All that moves a file's change time and leaves its bytes alone: `chmod`, `chown`, `ln`, `rm`, `mv`.
 #[derive(Debug, PartialEq)]
-struct Attributes {
+struct FileAttributes {
     mode: u32,
     owner: (u32, u32),
     links: u64,
@@ -51,7 +51,7 @@ struct Attributes {
     is_at_path: bool,
 }
 
-enum Change {
+enum FileChange {
     /// The path leads to another file.
     Replaced,
     Written,
@@ -66,7 +66,7 @@ pub(crate) struct WatchedFile {
     pub(crate) file: File,
     pub(crate) stamp: Stamp,
     metadata: fs::Metadata,
-    attributes: Attributes,
+    attributes: FileAttributes,
 }
 
 fn inode(metadata: &fs::Metadata) -> (u64, u64) {
@@ -88,7 +88,7 @@ fn hash_samples(file: &File, bytes: u64) -> io::Result<u128> {
     Ok(hash.digest128())
 }
 
-impl Attributes {
+impl FileAttributes {
     fn of(file: &File, metadata: &fs::Metadata, is_at_path: bool) -> Self {
         Self {
             mode: metadata.mode(),
@@ -107,7 +107,7 @@ impl WatchedFile {
             let metadata = file.metadata()?;
             let (bytes, modified_s) = (metadata.len(), metadata.mtime());
             let stamp = Stamp { bytes, modified_s, samples: hash_samples(&file, bytes)? };
-            let attributes = Attributes::of(&file, &metadata, true);
+            let attributes = FileAttributes::of(&file, &metadata, true);
             Ok(Self { path: path.into(), file, stamp, metadata, attributes })
         };
         open().map_err(unreadable(path))
@@ -130,23 +130,23 @@ impl WatchedFile {
     }
 
     /// How the file has changed since it was opened, if it has.
-    fn change(&mut self) -> io::Result<Option<Change>> {
+    fn change(&mut self) -> io::Result<Option<FileChange>> {
         // NFS answers `fstat` from a cache for up to a minute, but asks its server at each `open`.
         let at_path = open_regular(&self.path).and_then(|file| file.metadata()).ok();
         let (now, then) = (self.file.metadata()?, &self.metadata);
         if at_path.as_ref().is_some_and(|other| inode(other) != inode(then)) {
-            return Ok(Some(Change::Replaced));
+            return Ok(Some(FileChange::Replaced));
         } else if now.len() != then.len() || now.modified()? != then.modified()? {
-            return Ok(Some(Change::Written));
+            return Ok(Some(FileChange::Written));
         } else if change_time(&now) == change_time(then) {
             return Ok(None);
         }
         // `cp -p` can put the modification time back, but nothing can put back the change time.
-        let attributes = Attributes::of(&self.file, &now, at_path.is_some());
+        let attributes = FileAttributes::of(&self.file, &now, at_path.is_some());
         if hash_samples(&self.file, now.len())? != self.stamp.samples {
-            return Ok(Some(Change::Written));
+            return Ok(Some(FileChange::Written));
         } else if attributes == self.attributes {
-            return Ok(Some(Change::Unexplained));
+            return Ok(Some(FileChange::Unexplained));
         }
         // If a second rename has come meanwhile, its new name must be left to explain its own time.
         if change_time(&self.file.metadata()?) == change_time(&now) {
@@ -157,15 +157,15 @@ impl WatchedFile {
 
     fn check(&mut self) -> Result<(), Error> {
         let mut change = self.change();
-        if matches!(change, Ok(Some(Change::Unexplained))) {
+        if matches!(change, Ok(Some(FileChange::Unexplained))) {
             std::thread::sleep(RENAME_TIME);
             change = self.change();
         }
         let what = match change {
             Ok(None) => return Ok(()),
-            Ok(Some(Change::Replaced)) => "was replaced".into(),
-            Ok(Some(Change::Written)) => "changed".into(),
-            Ok(Some(Change::Unexplained)) => "may have changed".into(),
+            Ok(Some(FileChange::Replaced)) => "was replaced".into(),
+            Ok(Some(FileChange::Written)) => "changed".into(),
+            Ok(Some(FileChange::Unexplained)) => "may have changed".into(),
             Err(cause) => format!("became unreadable ({cause})"),
         };
         Err(changed(self.path.display(), &what))

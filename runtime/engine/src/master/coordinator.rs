@@ -19,9 +19,9 @@ use crate::job::parts::Parts;
 use crate::job::round::Round;
 use crate::os::clock::Clock;
 use crate::os::halt::{Halt, into_error};
-use crate::protocol::{Alarm, Comm, Down, Totals, Up};
+use crate::protocol::{Alarm, Comm, DeviceTotals, Down, Up};
 use crate::rank::devices::LocalDevices;
-use crate::rank::reduce::{self, Sum};
+use crate::rank::reduce::{self, StoredResult};
 use crate::rank::steps;
 use crate::records::console::Console;
 use crate::records::events::EventLog;
@@ -39,8 +39,8 @@ const LONG_REDUCE_S: f64 = 1.0;
 
 /// What the master has heard about one device, beyond its work.
 #[derive(Clone, Default)]
-pub(crate) struct Record {
-    pub(crate) totals: Totals,
+pub(crate) struct DeviceRecord {
+    pub(crate) totals: DeviceTotals,
     /// In the rounds before the current one.
     earlier_busy_s: f64,
     earlier_units: f64,
@@ -76,7 +76,7 @@ pub(crate) struct Coordinator<'a, 'b> {
     pub(super) resumed_rounds: f64,
     pub(crate) log: &'a mut EventLog,
     pub(crate) console: &'a mut Console,
-    pub(crate) records: Vec<Record>,
+    pub(crate) records: Vec<DeviceRecord>,
     pub(super) failures: Failures<'a>,
     pub(super) alarms: Alarms,
     pub(super) pacer: Pacer,
@@ -115,7 +115,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             resumed_rounds: 0.0,
             log,
             console,
-            records: vec![Record::default(); devices],
+            records: vec![DeviceRecord::default(); devices],
             failures: Failures::new(cluster),
             alarms: Alarms::default(),
             pacer: Pacer::default(),
@@ -369,7 +369,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
 
     /// Joins the inherited sums and all local outputs. `may_borrow` allows a result that lies in
     /// another rank's memory.
-    pub(crate) fn collect(&mut self, may_borrow: bool) -> Result<Sum, Halt> {
+    pub(crate) fn collect(&mut self, may_borrow: bool) -> Result<StoredResult, Halt> {
         let inherited =
             match self.checkpoint.as_mut().filter(|checkpoint| checkpoint.inherited_share > 0.0) {
                 Some(checkpoint) => {

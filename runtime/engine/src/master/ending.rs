@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::generation::Checkpoint;
 use crate::checkpoint::lease::Notice;
-use crate::checkpoint::status::{State, Status, StopKind};
+use crate::checkpoint::status::{JobStatus, State, StopKind};
 use crate::cluster::batch::walltime::Walltime;
 use crate::cluster::hello::Hello;
 use crate::comm::backoff::SLEEP_MAX;
@@ -61,7 +61,7 @@ impl Stop {
     }
 
     /// Makes `status` that of a job which this has stopped.
-    pub fn mark(&self, status: &mut Status) {
+    pub fn mark(&self, status: &mut JobStatus) {
         (status.state, status.cause) = (State::Stopped, Some(self.cause().into()));
         (status.stopped_by, status.handed_over) = (Some(self.kind()), *self == Self::HandOver);
         if let Self::Memory(bytes) = self {
@@ -93,9 +93,9 @@ pub fn state_of(outcome: &Outcome) -> State {
 }
 
 /// What `status.json` is to say of `outcome`.
-pub(crate) fn status_of(outcome: &Outcome) -> Status {
+pub(crate) fn status_of(outcome: &Outcome) -> JobStatus {
     let cause = outcome.as_ref().err().map(Error::to_string);
-    let mut status = Status { state: state_of(outcome), cause, ..Status::default() };
+    let mut status = JobStatus { state: state_of(outcome), cause, ..JobStatus::default() };
     outcome.iter().flatten().for_each(|stop| stop.mark(&mut status));
     status
 }
@@ -206,7 +206,7 @@ impl Ending<'_> {
             comm.lost().iter().map(|r| self.hellos[*r].host.clone()).collect();
         lost_hosts.dedup();
         let saved = self.checkpoint.as_ref().map_or(0.0, Checkpoint::saved);
-        let end = Status { lost_hosts, ..end };
+        let end = JobStatus { lost_hosts, ..end };
         if let Some(Err(why)) = self.checkpoint.map(|checkpoint| checkpoint.close(end)) {
             stdio::warning(&format!("cannot write status.json: {why}"));
         }

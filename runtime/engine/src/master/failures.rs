@@ -3,7 +3,7 @@
 use hetrun_core::{DeviceId, Error, FatalFailure, Fault, Layout, Partition};
 
 use crate::cluster::placement::Cluster;
-use crate::protocol::{Evidence, Failure};
+use crate::protocol::{Failure, FailureEvidence};
 use crate::records::console::Console;
 
 /// After this many, warnings go to the event log only.
@@ -12,7 +12,7 @@ const WARNINGS_MAX: usize = 20;
 pub(crate) struct Failures<'a> {
     cluster: &'a Cluster,
     /// In the order in which they were heard of.
-    all: Vec<(DeviceId, Failure, Evidence)>,
+    all: Vec<(DeviceId, Failure, FailureEvidence)>,
     /// The causes of unfit devices that have been shown.
     shown: Vec<String>,
     warnings: usize,
@@ -64,7 +64,7 @@ impl<'a> Failures<'a> {
         console: &mut Console,
         device: DeviceId,
         failure: Failure,
-        evidence: Evidence,
+        evidence: FailureEvidence,
     ) {
         if evidence.fault != Fault::Unfit {
             self.warn(

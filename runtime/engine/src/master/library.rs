@@ -12,8 +12,8 @@ use crate::checkpoint::generation::{Checkpoint, JobWork};
 use crate::job::description::Job;
 use crate::os::halt::into_error;
 use crate::protocol::Down;
-use crate::rank::reduce::Sum;
-use crate::records::history::folder::Folder;
+use crate::rank::reduce::StoredResult;
+use crate::records::history::folder::HistoryFolder;
 use crate::records::history::profile::{Profile, Subject};
 use crate::records::history::session::History;
 
@@ -31,17 +31,17 @@ pub struct LibrarySum<'a> {
 }
 
 /// How such a sum has ended, unless it has failed.
-pub enum Finished {
+pub enum SumOutcome {
     /// With its result, and each device's items a second.
-    Done(Sum, Vec<f64>),
+    Done(StoredResult, Vec<f64>),
     Stopped(Stop),
 }
 
 /// Computes `sum`, and then lets the other ranks go on.
-pub fn run(setup: Setup<'_, '_>, sum: LibrarySum<'_>) -> Result<Finished, Error> {
+pub fn run(setup: Setup<'_, '_>, sum: LibrarySum<'_>) -> Result<SumOutcome, Error> {
     let options = setup.options;
     // Only the first of many like calls is worth a file, and only if the caller has asked.
-    let folder = options.history.clone().filter(|_| sum.rates.is_empty()).map(Folder::at);
+    let folder = options.history.clone().filter(|_| sum.rates.is_empty()).map(HistoryFolder::at);
     let history = folder.map(|folder| {
         let subject = Subject::new(sum.name, sum.job, &sum.work.layout, options);
         (History::open(folder, &subject), subject)
@@ -56,7 +56,7 @@ fn compute(
     coordinator: &mut Coordinator<'_, '_>,
     sum: LibrarySum<'_>,
     mut history: Option<(History, Subject)>,
-) -> Result<Finished, Error> {
+) -> Result<SumOutcome, Error> {
     let (layout, started) = (sum.work.layout, Instant::now());
     let (items, units) = (layout.shape.items as f64, layout.units() as f64);
     for (device, rate) in sum.rates.iter().enumerate().filter(|known| *known.1 > 0.0) {
@@ -70,16 +70,16 @@ fn compute(
     let stop = coordinator.run_round(sum.deadline);
     coordinator.dismiss(&stop).map_err(into_error)?;
     let finished = stop.and_then(|stop| match stop {
-        Some(stop) => Ok(Finished::Stopped(stop)),
+        Some(stop) => Ok(SumOutcome::Stopped(stop)),
         None => {
             let result = coordinator.collect(false).map_err(into_error)?;
             (sum.check)(result.values())?;
-            Ok(Finished::Done(result, measure_rates(coordinator, items)))
+            Ok(SumOutcome::Done(result, measure_rates(coordinator, items)))
         }
     });
     let outcome = match &finished {
-        Ok(Finished::Done(..)) => Ok(None),
-        Ok(Finished::Stopped(stop)) => Ok(Some(stop.clone())),
+        Ok(SumOutcome::Done(..)) => Ok(None),
+        Ok(SumOutcome::Stopped(stop)) => Ok(Some(stop.clone())),
         Err(error) => Err(error.clone()),
     };
     if let Some((history, subject)) = history {

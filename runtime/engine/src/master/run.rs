@@ -20,7 +20,7 @@ use crate::os::halt::Halt;
 use crate::protocol::Comm;
 use crate::rank::session::Rank;
 use crate::records::console::Console;
-use crate::records::history::folder::Folder;
+use crate::records::history::folder::HistoryFolder;
 use crate::records::history::profile::Subject;
 use crate::records::history::session::History;
 use crate::records::idle;
@@ -70,7 +70,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     }
 
     let subject = Subject::new(app.name(), &job, &layout, options);
-    let mut history = Folder::of(options).map(|folder| History::open(folder, &subject));
+    let mut history = HistoryFolder::of(options).map(|folder| History::open(folder, &subject));
 
     // Nothing is written before this point, so bad input leaves no trace.
     Logs::check(options)?;

@@ -16,7 +16,7 @@ use super::ending::{Deadline, End, Stop, WRITE_PATIENCE_S};
 use crate::comm::backoff::SLEEP_MAX;
 use crate::job::store::Store;
 use crate::os::halt::into_error;
-use crate::rank::reduce::Sum;
+use crate::rank::reduce::StoredResult;
 
 /// The sums are saved once writing the result has taken this long. Most writes are over by then.
 pub(super) const SAVE_AFTER_S: f64 = 0.5;
@@ -26,7 +26,7 @@ pub(super) struct Step<'a> {
     pub(super) pool: &'a ThreadPool,
     pub(super) deadline: &'a Deadline,
     /// As they are stored. A job with a store has none that a checkpoint could hold.
-    pub(super) sums: Option<&'a Arc<Sum>>,
+    pub(super) sums: Option<&'a Arc<StoredResult>>,
     /// Set once the sums have passed their check. Saving others would make every rerun fail too.
     pub(super) are_sound: &'a AtomicBool,
     pub(super) store: Option<&'a Store>,
@@ -139,7 +139,11 @@ struct Save {
 
 impl Save {
     /// Begins to save `sums`, if they are given. Tells whether the save is under way.
-    fn poll(&mut self, coordinator: &mut Coordinator<'_, '_>, sums: Option<&Arc<Sum>>) -> bool {
+    fn poll(
+        &mut self,
+        coordinator: &mut Coordinator<'_, '_>,
+        sums: Option<&Arc<StoredResult>>,
+    ) -> bool {
         if let Some(sums) = sums.filter(|_| !self.has_begun && self.write.is_none()) {
             // Sums count only beside their round's state.
             if coordinator.poll_state_save(0.0) {

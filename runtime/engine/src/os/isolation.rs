@@ -44,14 +44,14 @@ impl Drop for Handlers {
 
 /// The calling thread's floating-point flags and traps, which are put back when this is dropped.
 /// Until then nothing traps. It has room for any C library's `fenv_t`.
-pub struct Arithmetic([u64; 16]);
+pub struct FloatEnvironment([u64; 16]);
 
 unsafe extern "C" {
     fn feholdexcept(environment: *mut u64) -> i32;
     fn fesetenv(environment: *const u64) -> i32;
 }
 
-impl Arithmetic {
+impl FloatEnvironment {
     pub fn hold() -> Self {
         let mut own = Self([0; 16]);
         // SAFETY: there is room, and what this leaves is the environment that Rust expects.
@@ -60,7 +60,7 @@ impl Arithmetic {
     }
 }
 
-impl Drop for Arithmetic {
+impl Drop for FloatEnvironment {
     fn drop(&mut self) {
         // SAFETY: this is the environment that the caller had.
         unsafe { fesetenv(self.0.as_ptr()) };

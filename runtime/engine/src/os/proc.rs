@@ -69,7 +69,7 @@ pub fn host() -> String {
 
 /// One process's resident bytes.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Resident {
+pub(crate) struct ResidentBytes {
     pub(crate) private: u64,
     /// The program, its libraries and any mapped input.
     pub(crate) files: u64,
@@ -78,7 +78,7 @@ pub(crate) struct Resident {
     pub(crate) peak: u64,
 }
 
-impl Resident {
+impl ResidentBytes {
     pub(crate) fn of(pid: u32) -> Self {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
         let bytes = |key: &str| {

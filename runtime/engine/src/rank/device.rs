@@ -13,15 +13,15 @@ use hetrun_device::DeviceSpec;
 use serde_json::json;
 
 use super::memory::{MemoryMonitor, Moment};
-use super::workers::{Start, Workers};
+use super::workers::{WorkerStart, Workers};
 use crate::checkpoint::saver::{SaveLocation, Saver};
 use crate::job::options::RunOptions;
 use crate::job::round::RoundHeader;
 use crate::job::watch::Watchlist;
 use crate::os::clock::unix_time_s;
-use crate::os::proc::{self, Resident};
+use crate::os::proc::{self, ResidentBytes};
 use crate::os::shared_memory::SharedStatus;
-use crate::protocol::{Comm, Evidence, Failure, Totals, Up};
+use crate::protocol::{Comm, DeviceTotals, Failure, FailureEvidence, Up};
 use crate::records::events::{Emitter, Health};
 use crate::records::trace::recorder::Recorder;
 use crate::worker::death::Death;
@@ -34,7 +34,7 @@ use crate::worker::serve;
 const DOWNLOAD_BYTES_PER_S: f64 = 2e9;
 
 /// What all devices of a rank share.
-pub(super) struct Context<'a> {
+pub(super) struct RankContext<'a> {
     pub(super) layout: Layout,
     /// The current round, and its state.
     pub(super) round: Option<(RoundHeader, File)>,
@@ -69,7 +69,7 @@ pub(super) struct LocalDevice {
     suspended_at_pairs: Option<u64>,
     /// Since when the worker's time is lost if it fails.
     at_risk_since_s: Option<f64>,
-    totals: Totals,
+    totals: DeviceTotals,
     pub(super) recorder: Option<Recorder>,
 }
 
@@ -77,7 +77,7 @@ impl LocalDevice {
     pub(super) fn new(
         id: DeviceId,
         mut spec: DeviceSpec,
-        context: &Context<'_>,
+        context: &RankContext<'_>,
     ) -> Result<Self, Error> {
         let no_memory = cannot("create shared memory");
         let output = LocalOutput::new(context.layout)?;
@@ -121,7 +121,7 @@ impl LocalDevice {
             order_pairs: None,
             suspended_at_pairs: None,
             at_risk_since_s: None,
-            totals: Totals::default(),
+            totals: DeviceTotals::default(),
             recorder: Recorder::new(id, context.options),
         })
     }
@@ -130,7 +130,7 @@ impl LocalDevice {
         self.recorder.as_mut().map(note);
     }
 
-    pub(super) fn begin_round(&mut self, context: &Context<'_>) -> Result<(), Error> {
+    pub(super) fn begin_round(&mut self, context: &RankContext<'_>) -> Result<(), Error> {
         self.totals.share += self.output.committed().share();
         self.saver.iter_mut().for_each(Saver::forget_round);
         self.knows_round = false;
@@ -142,7 +142,7 @@ impl LocalDevice {
     pub(super) fn observe(
         &mut self,
         now_s: f64,
-        context: &Context<'_>,
+        context: &RankContext<'_>,
         watched: &mut Watchlist,
         comm: &mut Comm,
     ) -> Result<(), Error> {
@@ -212,7 +212,7 @@ impl LocalDevice {
         &mut self,
         now_s: f64,
         Death { cause, fault }: Death,
-        context: &Context<'_>,
+        context: &RankContext<'_>,
         comm: &mut Comm,
     ) {
         let pid = self.worker.take().map(|worker| worker.pid());
@@ -230,7 +230,8 @@ impl LocalDevice {
             json!({"pid": pid, "device": self.id, "cause": cause}),
         );
         let item = self.status.progress.probed_item.load(Relaxed) as usize;
-        let evidence = Evidence { fault, probed: self.probed_unit.take().map(|unit| (unit, item)) };
+        let evidence =
+            FailureEvidence { fault, probed: self.probed_unit.take().map(|unit| (unit, item)) };
         comm.send_up(Up::WorkerFailed(
             self.id,
             Failure { time: unix_time_s(), pid, cause },
@@ -243,7 +244,7 @@ impl LocalDevice {
     pub(super) fn carry_out_actions(
         &mut self,
         now_s: f64,
-        context: &Context<'_>,
+        context: &RankContext<'_>,
         comm: &mut Comm,
     ) -> bool {
         let mut has_acted = false;
@@ -308,7 +309,7 @@ impl LocalDevice {
         self.worker.iter().for_each(|worker| worker.order(order, &[]));
     }
 
-    fn tell_round(&mut self, context: &Context<'_>) {
+    fn tell_round(&mut self, context: &RankContext<'_>) {
         if let (false, Some(worker), Some((_, state))) =
             (self.knows_round, &self.worker, &context.round)
         {
@@ -322,7 +323,7 @@ impl LocalDevice {
         &mut self,
         now_s: f64,
         incarnation: u32,
-        context: &Context<'_>,
+        context: &RankContext<'_>,
         comm: &mut Comm,
     ) {
         self.trace(Recorder::start_worker);
@@ -332,7 +333,8 @@ impl LocalDevice {
         let restarts = incarnation - self.agent.renewals();
         (self.incarnation, self.totals.restarts) = (incarnation, restarts);
         (self.order_pairs, self.suspended_at_pairs) = (None, None);
-        let start = Start { id: self.id, spec: &self.spec, incarnation, status: &self.status_file };
+        let start =
+            WorkerStart { id: self.id, spec: &self.spec, incarnation, status: &self.status_file };
         match context.workers.start(start, context.options) {
             Ok(worker) => {
                 let (pid, kind) = (worker.pid(), self.spec.kind());
@@ -353,7 +355,7 @@ impl LocalDevice {
 
     fn take_worker(&mut self) -> Option<Box<dyn Handle>> {
         let worker = self.worker.take()?;
-        let peak_bytes = Resident::of(worker.pid()).peak;
+        let peak_bytes = ResidentBytes::of(worker.pid()).peak;
         self.totals.peak_memory_bytes = self.totals.peak_memory_bytes.max(peak_bytes);
         Some(worker)
     }
@@ -377,7 +379,7 @@ impl LocalDevice {
         &mut self,
         now_s: f64,
         is_last: bool,
-        context: &Context<'_>,
+        context: &RankContext<'_>,
         comm: &mut Comm,
     ) -> bool {
         let (Some(saver), Some((header, _))) = (&mut self.saver, &context.round) else {
@@ -406,7 +408,7 @@ impl LocalDevice {
     pub(super) fn end_worker(
         &mut self,
         state: WorkerState,
-        context: &Context<'_>,
+        context: &RankContext<'_>,
         comm: &mut Comm,
     ) -> Option<Box<dyn Handle>> {
         let worker = self.take_worker()?;
@@ -422,12 +424,12 @@ impl LocalDevice {
     }
 
     /// Abandons any save in flight. The worker must be gone.
-    pub(super) fn close(&mut self) -> (DeviceId, Totals) {
+    pub(super) fn close(&mut self) -> (DeviceId, DeviceTotals) {
         self.saver = None;
         self.output.free_spare_slots();
         let share = self.totals.share + self.output.committed().share();
         let complete = self.output.address_if_complete();
         self.totals.offload = self.status.progress.offload.read();
-        (self.id, Totals { share, complete, state: self.health.state, ..self.totals })
+        (self.id, DeviceTotals { share, complete, state: self.health.state, ..self.totals })
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use hetrun_core::{Agent, DeviceId, Error, Layout, WorkerState};
 use hetrun_device::DeviceSpec;
 
-use super::device::{Context, LocalDevice};
+use super::device::{LocalDevice, RankContext};
 use super::mirror::Mirror;
 use super::workers::Workers;
 use crate::comm::backoff::SLEEP_MAX;
@@ -43,7 +43,7 @@ enum Phase {
 
 /// All devices of this rank. It may have none.
 pub struct LocalDevices<'a> {
-    context: Context<'a>,
+    context: RankContext<'a>,
     devices: Vec<LocalDevice>,
     watched: Watchlist,
     checked_s: f64,
@@ -67,7 +67,7 @@ impl<'a> LocalDevices<'a> {
         options: &'a RunOptions,
     ) -> Result<Self, Error> {
         let context =
-            Context { layout, round: None, workers, options, events: Emitter::new(options) };
+            RankContext { layout, round: None, workers, options, events: Emitter::new(options) };
         let devices = devices.into_iter().map(|(id, spec)| LocalDevice::new(id, spec, &context));
         let (devices, now) = (devices.collect::<Result<_, Error>>()?, Instant::now());
         let (phase, clock) = (Phase::Running, Clock::start());

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use hetrun_core::{Error, cannot, cut};
 
-use crate::job::input::{Input, InputInfo};
+use crate::job::input::{InputInfo, JobInput};
 use crate::job::watch::{WatchedFile, Watchlist};
 use crate::os::halt::Halt;
 use crate::os::shared_memory::memory_file;
@@ -70,7 +70,7 @@ impl InputInfo {
     pub(crate) fn take(
         &self,
         comm: &mut Comm,
-        own: Option<Input>,
+        own: Option<JobInput>,
         is_needed: bool,
     ) -> Result<(File, Watchlist), Halt> {
         let (bytes, mut watched, has_mapped) = match own {

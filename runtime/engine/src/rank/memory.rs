@@ -6,7 +6,7 @@ use hetrun_core::memory_guard::{Guard, Reading};
 use hetrun_device::memory::{MemoryLimits, MemoryUsage};
 
 use crate::job::options::MemoryLimit;
-use crate::os::proc::{self, Resident, memory_file_bytes};
+use crate::os::proc::{self, ResidentBytes, memory_file_bytes};
 use crate::protocol::{Alarm, Neighbours};
 
 /// What the worker is doing at a look.
@@ -55,7 +55,7 @@ impl MemoryMonitor {
         let Some((usage, node)) = is_due.then(|| self.read_node()).flatten() else {
             return Vec::new();
         };
-        let own = Resident::of(pid);
+        let own = ResidentBytes::of(pid);
         let mut reading = Reading { worker_bytes: own.private as f64, ..node };
         let remedy = match moment {
             Moment::Idle(next_units) => {
@@ -75,12 +75,13 @@ impl MemoryMonitor {
 
     /// The tightest limit, and a reading against it that is of no one worker.
     fn read_node(&self) -> Option<(MemoryUsage, Reading)> {
-        let workers_of = |rank: &u32| proc::children(*rank).into_iter().flatten().map(Resident::of);
+        let workers_of =
+            |rank: &u32| proc::children(*rank).into_iter().flatten().map(ResidentBytes::of);
         let ranks = &self.neighbours.ranks;
-        let workers: Vec<Resident> = ranks.iter().flat_map(workers_of).collect();
+        let workers: Vec<ResidentBytes> = ranks.iter().flat_map(workers_of).collect();
         let workers_bytes: u64 = workers.iter().map(|own| own.private + own.shared).sum();
         let job = self.job_limit_bytes.map(|limit_bytes| {
-            let all: Vec<_> = ranks.iter().copied().map(Resident::of).chain(workers).collect();
+            let all: Vec<_> = ranks.iter().copied().map(ResidentBytes::of).chain(workers).collect();
             let private: u64 = all.iter().map(|own| own.private).sum();
             let mut shared: u64 = all.iter().map(|own| own.shared).sum();
             // Many map one input or model. It takes longer to count that once, as a plan does.

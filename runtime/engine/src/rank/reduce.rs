@@ -17,7 +17,7 @@ use crate::worker::local_output::Address;
 const SEGMENT_OUTPUTS: usize = HUGE_PAGE_BYTES / size_of::<f64>();
 
 /// A round's result, as it is stored.
-pub enum Sum {
+pub enum StoredResult {
     Reduced(MmapMut),
     /// The one device's local output, where it lies.
     InPlace {
@@ -27,7 +27,7 @@ pub enum Sum {
     },
 }
 
-impl Sum {
+impl StoredResult {
     pub fn values(&self) -> &[f64] {
         match self {
             Self::Reduced(map) => bytemuck::cast_slice(map),
@@ -49,12 +49,12 @@ pub(crate) fn collect(
     local: &LocalDevices<'_>,
     complete: Option<&Address>,
     inherited: Option<MmapMut>,
-) -> Result<Sum, Halt> {
+) -> Result<StoredResult, Halt> {
     let Layout { shape, .. } = local.layout();
     if let Some((map, start)) =
         complete.and_then(|at| Some((AlignedMap::new(&at.link.open()?).ok()?, at.start)))
     {
-        return Ok(Sum::InPlace { map, start, outputs: shape.outputs });
+        return Ok(StoredResult::InPlace { map, start, outputs: shape.outputs });
     }
     let mut map = inherited
         .map_or_else(|| private_sums(shape.values()), Ok)
@@ -62,7 +62,7 @@ pub(crate) fn collect(
     (1..comm.size()).for_each(|rank| comm.send_down(rank, Down::Reduce));
     let result: &mut [f64] = bytemuck::cast_slice_mut(&mut map);
     reduce(comm, local, |first, sums| shape.fold.join().apply(&mut result[first..], sums))?;
-    Ok(Sum::Reduced(map))
+    Ok(StoredResult::Reduced(map))
 }
 
 /// Any other rank's part in the reduce.

@@ -6,7 +6,7 @@ use super::mirror::Mirror;
 use super::reduce;
 use super::workers::Workers;
 use crate::cluster::survey;
-use crate::job::input::Input;
+use crate::job::input::JobInput;
 use crate::job::options::RunOptions;
 use crate::job::round::RoundHeader;
 use crate::job::store::Store;
@@ -63,7 +63,7 @@ pub fn answer_survey(comm: &mut Comm) -> Result<(), Halt> {
 pub(crate) fn start_devices<'a>(
     comm: &mut Comm,
     options: &'a RunOptions,
-    input: Option<Input>,
+    input: Option<JobInput>,
     store: Option<&Store>,
 ) -> Result<LocalDevices<'a>, Halt> {
     // The master may be preparing for long. Once the devices exist, they take the signal themselves.

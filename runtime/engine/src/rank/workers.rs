@@ -40,7 +40,7 @@ pub enum Workers<'a> {
 }
 
 /// One start of a device's worker.
-pub(super) struct Start<'a> {
+pub(super) struct WorkerStart<'a> {
     pub(super) id: DeviceId,
     pub(super) spec: &'a DeviceSpec,
     pub(super) incarnation: u32,
@@ -63,10 +63,10 @@ impl Workers<'_> {
 
     pub(super) fn start(
         &self,
-        start: Start<'_>,
+        start: WorkerStart<'_>,
         options: &RunOptions,
     ) -> io::Result<Box<dyn Handle>> {
-        let Start { id, spec, incarnation, status } = start;
+        let WorkerStart { id, spec, incarnation, status } = start;
         match self {
             Self::Threads(start) => start(id, SharedStatus::map(status)?),
             Self::Lasting { pool, cluster, program, kernel } => {

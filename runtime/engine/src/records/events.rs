@@ -64,7 +64,7 @@ impl Health {
     }
 }
 
-enum Sink {
+enum EventSink {
     File(File),
     Pipe(PipeWriter),
 }
@@ -75,7 +75,7 @@ fn complain(path: &Path, cause: &io::Error) {
 
 /// The file, if the user wants one.
 pub struct EventLog {
-    file: Option<(Sink, PathBuf)>,
+    file: Option<(EventSink, PathBuf)>,
     host: String,
     next_progress_s: f64,
 }
@@ -84,8 +84,8 @@ impl EventLog {
     pub fn open(path: Option<&Path>) -> Result<Self, Error> {
         let open = |path: &Path| {
             let sink = match path.metadata().is_ok_and(|found| found.file_type().is_fifo()) {
-                true => PipeWriter::open(path).map(Sink::Pipe),
-                false => stream::append(path).map(Sink::File),
+                true => PipeWriter::open(path).map(EventSink::Pipe),
+                false => stream::append(path).map(EventSink::File),
             };
             let refuse = |cause| Error::input(format!("cannot write {}: {cause}", path.display()));
             sink.map(|sink| (sink, path.into())).map_err(refuse)
@@ -97,8 +97,8 @@ impl EventLog {
     pub fn append(&mut self, line: &str) {
         let Some((sink, path)) = &mut self.file else { return };
         let written = match sink {
-            Sink::File(file) => file.write_all(format!("{line}\n").as_bytes()),
-            Sink::Pipe(pipe) => pipe.write(format!("{line}\n")),
+            EventSink::File(file) => file.write_all(format!("{line}\n").as_bytes()),
+            EventSink::Pipe(pipe) => pipe.write(format!("{line}\n")),
         };
         if let Err(cause) = written {
             complain(path, &cause);
@@ -108,7 +108,7 @@ impl EventLog {
 
     /// Ends the log. For a pipe, returns a function that waits until the reader has taken all of it.
     pub(crate) fn close(&mut self) -> Option<impl FnOnce(Duration) + Send + use<>> {
-        let (Sink::Pipe(pipe), path) = self.file.take()? else { return None };
+        let (EventSink::Pipe(pipe), path) = self.file.take()? else { return None };
         Some(move |timeout| pipe.close(timeout).unwrap_or_else(|cause| complain(&path, &cause)))
     }
 

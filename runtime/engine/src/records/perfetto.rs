@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::report::Report;
 use super::trace::activity::{is_instant, name, unit};
-use super::trace::timeline::{Finished, TRACE_SPANS_MAX};
+use super::trace::timeline::{FinishedTimeline, TRACE_SPANS_MAX};
 use crate::job::output_file::OutputFile;
 
 /// Raise this when a name or an argument changes its meaning or goes.
@@ -21,7 +21,11 @@ const THREADS_PER_PROCESS: usize = 100;
 const CAUSE_CHARS_MAX: usize = 200;
 
 /// `report` names the devices, and goes into the file too.
-pub(crate) fn write(timeline: &Finished, report: &Report, file: &OutputFile) -> Result<(), Error> {
+pub(crate) fn write(
+    timeline: &FinishedTimeline,
+    report: &Report,
+    file: &OutputFile,
+) -> Result<(), Error> {
     file.write(|file| {
         let mut out = BufWriter::new(file);
         out.write_all(b"{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
@@ -46,7 +50,7 @@ pub(crate) fn write(timeline: &Finished, report: &Report, file: &OutputFile) -> 
 }
 
 fn each_event(
-    timeline: &Finished,
+    timeline: &FinishedTimeline,
     report: &Report,
     emit: &mut dyn FnMut(Value) -> io::Result<()>,
 ) -> io::Result<()> {

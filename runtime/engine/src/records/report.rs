@@ -15,7 +15,7 @@ use crate::cluster::hello::Hello;
 use crate::cluster::placement::Cluster;
 use crate::job::output_file::OutputFile;
 use crate::os::format;
-use crate::protocol::{Failure, Totals};
+use crate::protocol::{DeviceTotals, Failure};
 
 /// Raise this when a field changes its meaning or goes. New fields need no new version.
 pub const VERSION: u32 = 1;
@@ -71,7 +71,7 @@ impl DeviceReport {
     pub(crate) fn new(
         cluster: &Cluster,
         id: DeviceId,
-        totals: &Totals,
+        totals: &DeviceTotals,
         rounds: u32,
         busy_s: f64,
         failures: Vec<Failure>,

@@ -8,12 +8,12 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::os::proc::{Resident, memory_file_bytes};
+use crate::os::proc::{ResidentBytes, memory_file_bytes};
 
 /// What one rank and its workers hold.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Footprint {
-    rank: Resident,
+    rank: ResidentBytes,
     /// The rank's shared memory, and the workers' own at its peak.
     workers_bytes: u64,
     /// The most that any of them has of mapped files. The others have the same pages, or fewer.
@@ -24,9 +24,9 @@ impl Footprint {
     /// Of this process and those `workers`, now.
     pub(crate) fn take(workers: impl Iterator<Item = u32>) -> Self {
         let (rank, shared_bytes) =
-            (Resident::of(std::process::id()), memory_file_bytes(&[std::process::id()]));
+            (ResidentBytes::of(std::process::id()), memory_file_bytes(&[std::process::id()]));
         let mut all = Self { rank, workers_bytes: shared_bytes, file_bytes: rank.files };
-        for worker in workers.map(Resident::of) {
+        for worker in workers.map(ResidentBytes::of) {
             // A GPU's pinned buffers are shared memory of the worker's own.
             all.workers_bytes +=
                 worker.private + worker.freed() + worker.shared.saturating_sub(shared_bytes);
@@ -65,10 +65,10 @@ impl Footprints {
 
     /// The most that any node has held so far.
     pub(crate) fn peak_bytes<'a>(&self, host_of: impl Fn(usize) -> &'a str) -> u64 {
-        self.peak_with(host_of, Resident::of(std::process::id()))
+        self.peak_with(host_of, ResidentBytes::of(std::process::id()))
     }
 
-    fn peak_with<'a>(&self, host_of: impl Fn(usize) -> &'a str, master_now: Resident) -> u64 {
+    fn peak_with<'a>(&self, host_of: impl Fn(usize) -> &'a str, master_now: ResidentBytes) -> u64 {
         let mut nodes: HashMap<&str, (u64, u64)> = HashMap::new();
         let (mut idle_bytes, mut copies) = (0, 0);
         for (rank, footprint) in &self.at_end {
@@ -96,7 +96,7 @@ mod tests {
     #[test]
     fn the_peak_is_that_of_the_fullest_node_at_its_fullest_moment() {
         let rank = |private, workers_bytes, file_bytes| Footprint {
-            rank: Resident { private, files: 5, shared: 0, peak: private + 5 },
+            rank: ResidentBytes { private, files: 5, shared: 0, peak: private + 5 },
             workers_bytes,
             file_bytes,
         };
@@ -112,7 +112,7 @@ mod tests {
         let peak = |all: &Footprints, peak| {
             all.peak_with(
                 |rank| ["a", "a", "a", "b"][rank],
-                Resident { peak, ..Default::default() },
+                ResidentBytes { peak, ..Default::default() },
             )
         };
         assert_eq!(peak(&all, 45), 10 + 103 + 53 + 9);

@@ -1,6 +1,6 @@
 //! A worker process that lasts from one library call to the next, as its rank sees it.
 //!
-//! Between calls the worker lies in its device's [`WorkerSlot`]. A call takes it on [`Lease`], and
+//! Between calls the worker lies in its device's [`WorkerSlot`]. A call takes it on [`WorkerLease`], and
 //! gives it back unless it may hang. A worker that is still starting goes back too, since a GPU would
 //! otherwise never get ready beside a CPU that finishes each sum first.
 
@@ -28,7 +28,7 @@ use crate::os::shared_buffer::SharedBuffer;
 use crate::os::shared_memory::SharedStatus;
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum WorkerActivity {
     Idle,
     /// It has yet to answer a round, for which it may have to open its device and compile.
     Starting,
@@ -37,7 +37,7 @@ enum State {
 
 struct Lasting {
     process: Process,
-    state: Cell<State>,
+    state: Cell<WorkerActivity>,
     loaded: Option<KernelInfo>,
     /// Where it puts its parts of short sums.
     result: Option<SharedBuffer>,
@@ -78,10 +78,10 @@ impl WorkerSlot {
         program: &WorkerProgram,
         spec: &DeviceSpec,
         kernel: SourceKernel<'_>,
-    ) -> io::Result<Lease> {
+    ) -> io::Result<WorkerLease> {
         let kept = lock(&self.place).take();
         let worker = kept.map_or_else(|| self.start(program, spec), Ok)?;
-        Ok(Lease::new(&self.place, worker, kernel))
+        Ok(WorkerLease::new(&self.place, worker, kernel))
     }
 
     fn start(&self, program: &WorkerProgram, spec: &DeviceSpec) -> io::Result<Lasting> {
@@ -97,17 +97,24 @@ impl WorkerSlot {
             &Order::StartLasting(Box::new(spec.clone()), self.schedule),
             &[self.status.as_fd()],
         );
-        Ok(Lasting { process, state: State::Idle.into(), loaded: None, result: None, death: None })
+        Ok(Lasting {
+            process,
+            state: WorkerActivity::Idle.into(),
+            loaded: None,
+            result: None,
+            death: None,
+        })
     }
 
     /// Has the worker begin its `part` of a short sum. None unless it is there and idle.
     pub fn begin_part(&self, kernel: SourceKernel<'_>, part: Part) -> Option<PartInFlight> {
-        let is_idle = |it: &mut Lasting| it.state.get() == State::Idle && it.death.is_none();
+        let is_idle =
+            |it: &mut Lasting| it.state.get() == WorkerActivity::Idle && it.death.is_none();
         let mut worker = lock(&self.place).take_if(is_idle)?;
         let bytes = part.layout.shape.values() * size_of::<f64>();
         let mut kept = worker.result.take();
         kept.take_if(|buffer| !buffer.try_resize(bytes));
-        let lease = Lease::new(&self.place, worker, kernel);
+        let lease = WorkerLease::new(&self.place, worker, kernel);
         let result = kept.or_else(|| SharedBuffer::new(bytes).ok())?;
         lease.order(&Order::Part(Box::new(part), result.info()), &[result.as_fd()]);
         Some(PartInFlight { lease, result })
@@ -115,7 +122,7 @@ impl WorkerSlot {
 }
 
 /// A worker while a call uses it. Dropping this gives it back, or ends it.
-pub struct Lease {
+pub struct WorkerLease {
     place: SharedSlot,
     /// Only the drop takes it.
     worker: Option<Lasting>,
@@ -126,9 +133,9 @@ pub struct Lease {
     is_lost: Cell<bool>,
 }
 
-impl Lease {
+impl WorkerLease {
     fn new(place: &SharedSlot, mut worker: Lasting, kernel: SourceKernel<'_>) -> Self {
-        let is_late = worker.state.get() == State::Starting;
+        let is_late = worker.state.get() == WorkerActivity::Starting;
         // A late worker may never be sent this kernel.
         let earlier = std::mem::replace(&mut worker.loaded, (!is_late).then(|| kernel.info()));
         let lease = Self {
@@ -158,7 +165,7 @@ impl Lease {
     }
 }
 
-impl Handle for Lease {
+impl Handle for WorkerLease {
     fn pid(&self) -> u32 {
         self.worker().process.pid()
     }
@@ -179,10 +186,10 @@ impl Handle for Lease {
         match order {
             Order::Round(_) => {
                 self.has_had_round.set(true);
-                state.set(State::Starting);
+                state.set(WorkerActivity::Starting);
             }
             Order::Compute { .. } | Order::HandOver | Order::Part(..) => {
-                state.set(State::Computing)
+                state.set(WorkerActivity::Computing)
             }
             _ => {}
         }
@@ -195,7 +202,7 @@ impl Handle for Lease {
         if matches!(news, Ok(None)) {
             return news;
         }
-        worker.state.set(State::Idle);
+        worker.state.set(WorkerActivity::Idle);
         self.is_lost.set(self.is_lost.get() || news.is_err());
         let Some(waiting) = self.waiting.take() else { return news };
         // The news is of an earlier kernel, and says nothing about this one.
@@ -213,13 +220,13 @@ impl Handle for Lease {
 
     /// Only a worker that is still computing is killed, since it may never finish.
     fn kill(&self) {
-        if self.worker().state.get() == State::Computing {
+        if self.worker().state.get() == WorkerActivity::Computing {
             self.lose();
         }
     }
 }
 
-impl Drop for Lease {
+impl Drop for WorkerLease {
     fn drop(&mut self) {
         self.kill();
         if self.is_lost.get() {
@@ -234,7 +241,7 @@ impl Drop for Lease {
 
 /// A part of a short sum that a worker is computing.
 pub struct PartInFlight {
-    lease: Lease,
+    lease: WorkerLease,
     result: SharedBuffer,
 }
 

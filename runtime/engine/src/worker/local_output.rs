@@ -30,7 +30,7 @@ const SLOTS: usize = 3;
 
 /// The slots of one partial.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Slots {
+pub struct PartialSlots {
     /// Where the worker writes.
     pub(crate) target: usize,
     /// What it starts from, unless that is zero.
@@ -151,13 +151,13 @@ impl LocalOutput {
     }
 
     /// Chooses the slots for a new partial.
-    pub(crate) fn begin_partial(&mut self) -> Slots {
+    pub(crate) fn begin_partial(&mut self) -> PartialSlots {
         if self.committed.layout.partition == Partition::Output {
-            return Slots { target: 0, base: None };
+            return PartialSlots { target: 0, base: None };
         }
         let is_free = |slot: &usize| ![self.committed.slot, self.pinned].contains(&Some(*slot));
         self.target = (0..SLOTS).find(is_free).expect("two of three are taken at most");
-        Slots { target: self.target, base: self.committed.slot }
+        PartialSlots { target: self.target, base: self.committed.slot }
     }
 
     /// Makes the partial, which holds `units`, part of the local output.

@@ -7,7 +7,7 @@ use hetrun_core::{Error, Layout};
 use hetrun_device::{CpuSchedule, DeviceSpec, DriverScope, Inventory};
 use serde::{Deserialize, Serialize};
 
-use super::local_output::Slots;
+use super::local_output::PartialSlots;
 use super::part::Part;
 use super::source_kernel::KernelInfo;
 use crate::os::shared_buffer::BufferInfo;
@@ -37,7 +37,7 @@ pub enum Order {
     /// Begin a round, whose state and sums come with this. Only the first of a sum is answered.
     Round(Layout),
     /// Add these units to the partial. With `slots`, drop that first and begin a new one there.
-    Compute { units: Range<u64>, slots: Option<Slots> },
+    Compute { units: Range<u64>, slots: Option<PartialSlots> },
     /// Complete the partial in its target slot.
     HandOver,
     /// The command that started this child takes over its socket, and has messages of its own.

@@ -8,7 +8,7 @@ use std::{io, slice};
 use hetrun_core::{Layout, Partition};
 use hetrun_device::{OnDisk, Partial, Workload};
 
-use super::local_output::{Slots, item_output_bytes, slot_bytes};
+use super::local_output::{PartialSlots, item_output_bytes, slot_bytes};
 use crate::os::shared_memory::AlignedMap;
 
 pub(super) struct Sums {
@@ -37,7 +37,7 @@ impl Sums {
     /// Starts a partial whose first chunk covers `outputs`.
     pub(super) fn partial(
         &mut self,
-        slots: Slots,
+        slots: PartialSlots,
         outputs: Range<usize>,
         workload: &Workload<'_>,
     ) -> io::Result<Partial<'_>> {

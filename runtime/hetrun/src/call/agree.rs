@@ -7,11 +7,11 @@ use std::ops::Range;
 use hetrun_core::{Error, ErrorKind, Join};
 use hetrun_engine::protocol::Comm;
 
-use super::settings::{GpuSource, Place, Rows, Settings};
+use super::settings::{GpuSource, LocalRows, Place, Settings};
 
 /// The items or the targets of all ranks.
 #[derive(Clone)]
-pub(crate) struct Table {
+pub(crate) struct AgreedRows {
     pub(crate) count: usize,
     pub(crate) row_bytes: usize,
     /// The rows that this rank has passed.
@@ -24,8 +24,8 @@ pub(crate) struct Table {
 
 /// The sum that the ranks have agreed on.
 pub(crate) struct Agreement {
-    pub(crate) items: Table,
-    pub(crate) targets: Option<Table>,
+    pub(crate) items: AgreedRows,
+    pub(crate) targets: Option<AgreedRows>,
     /// The same for sums that take the same time for an item.
     pub(crate) key: u64,
 }
@@ -73,7 +73,8 @@ fn list_common(sum: &Settings<'_>, facts: &mut impl Facts) {
 
 /// The numbers of rows that every rank passes in full.
 fn list_counts(sum: &Settings<'_>, facts: &mut impl Facts) {
-    let count = |rows: Rows<'_>| if rows.place == Place::Everywhere { rows.count() } else { 0 };
+    let count =
+        |rows: LocalRows<'_>| if rows.place == Place::Everywhere { rows.count() } else { 0 };
     facts.add("items", count(sum.items));
     facts.add("number of targets", sum.targets.map_or(0, count));
 }
@@ -150,17 +151,23 @@ fn explain_difference(comm: &mut Comm, sum: &Settings<'_>) -> Result<Error, Erro
 }
 
 /// `joined` begins with rank 0's count, and the greatest number of a transfer and of its complement.
-fn count_rows(comm: &mut Comm, rows: &Rows<'_>, joined: &[u64]) -> Result<Table, Error> {
+fn count_rows(comm: &mut Comm, rows: &LocalRows<'_>, joined: &[u64]) -> Result<AgreedRows, Error> {
     let (row_bytes, rank) = (rows.row_bytes(), comm.rank());
     let resident = rows.registration.filter(|_| joined[1] != 0 && joined[1] == !joined[2]);
     if let Some((count, own)) =
         resident.and_then(|it| it.lock().as_ref().map(|it| (it.count, it.own.clone())))
     {
-        return Ok(Table { count, row_bytes, own, counts: None, is_resident: true });
+        return Ok(AgreedRows { count, row_bytes, own, counts: None, is_resident: true });
     }
     if rows.place == Place::Everywhere || comm.size() == 1 {
         let count = rows.count();
-        return Ok(Table { count, row_bytes, own: 0..count, counts: None, is_resident: false });
+        return Ok(AgreedRows {
+            count,
+            row_bytes,
+            own: 0..count,
+            counts: None,
+            is_resident: false,
+        });
     }
     let mut counts = vec![0; comm.size()];
     if rows.place == Place::Root {
@@ -172,7 +179,7 @@ fn count_rows(comm: &mut Comm, rows: &Rows<'_>, joined: &[u64]) -> Result<Table,
     let counts: Vec<usize> = counts.into_iter().map(|count| count as usize).collect();
     let first: usize = counts[..rank].iter().sum();
     let own = if counts[rank] > 0 { first..first + counts[rank] } else { 0..0 };
-    Ok(Table {
+    Ok(AgreedRows {
         count: counts.iter().sum(),
         row_bytes,
         own,

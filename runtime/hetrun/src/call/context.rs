@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use hetrun_compiler::Program;
 use hetrun_core::{Error, Layout, Schedule};
-use hetrun_engine::checkpoint::probe::{Probed, Subject};
+use hetrun_engine::checkpoint::probe::{ProbeSubject, Probed};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::job::description::Job;
 use hetrun_engine::job::options::RunOptions;
@@ -22,7 +22,7 @@ use super::settings::Settings;
 const WARNINGS_MAX: usize = 100;
 
 /// The ranks and their devices.
-pub(crate) struct Context {
+pub(crate) struct CallContext {
     pub(crate) comm: Comm,
     pub(crate) options: RunOptions,
     pub(crate) pool: DevicePool,
@@ -31,7 +31,7 @@ pub(crate) struct Context {
     pub(crate) warnings: Vec<String>,
 }
 
-impl Context {
+impl CallContext {
     /// Keeps those `warnings` that are new.
     pub(crate) fn warn(&mut self, warnings: Vec<String>) {
         for warning in warnings {
@@ -79,10 +79,10 @@ pub(crate) struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// None for a source, whose text and rows say all about its terms.
-    pub(crate) fn probe_subject(&self) -> Option<Subject<'a>> {
+    pub(crate) fn probe_subject(&self) -> Option<ProbeSubject<'a>> {
         let Computation::Callback { probed, .. } = self.computation else { return None };
         let cpus = self.cluster.devices.iter().filter(|device| device.spec.gpu.is_none());
-        Some(Subject {
+        Some(ProbeSubject {
             kernel: probed,
             items: self.layout.shape.items,
             outputs: self.settings.outputs,

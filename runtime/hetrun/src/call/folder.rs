@@ -20,7 +20,7 @@ use hetrun_engine::os::isolation;
 
 use super::context::{Call, Computation};
 
-pub(crate) struct Folder {
+pub(crate) struct SumFolder {
     pub(crate) path: PathBuf,
     identity: Identity,
     /// That of the sums that are there. None if there are none.
@@ -53,7 +53,7 @@ fn identify(call: &Call<'_>, options: &RunOptions) -> Result<Identity, Error> {
     Ok(identity)
 }
 
-impl Folder {
+impl SumFolder {
     /// The folder whose sums this call may continue, or else one without sums. The sums of another
     /// computation stay, so that it can still continue.
     pub(crate) fn find(root: &Path, call: &Call<'_>, options: &RunOptions) -> Result<Self, Error> {

@@ -10,8 +10,8 @@ use hetrun_engine::os::codec::encode;
 use hetrun_engine::os::shared_buffer::SharedBuffer;
 use hetrun_engine::worker::program::WorkerProgram;
 
-use super::agree::{Agreement, Table};
-use super::context::Context;
+use super::agree::{AgreedRows, Agreement};
+use super::context::CallContext;
 use super::settings::Settings;
 
 /// Beyond so many programs, all are forgotten. Each holds a file open.
@@ -47,7 +47,7 @@ impl Programs {
     /// The program of a `sum` from source. `rows` are its items and its targets.
     pub(crate) fn get(
         &mut self,
-        context: &mut Context,
+        context: &mut CallContext,
         sum: &Settings<'_>,
         agreement: &Agreement,
         rows: [&[u8]; 2],
@@ -96,7 +96,7 @@ fn request(
     is_reproducible: bool,
 ) -> Result<Request, Error> {
     let (text, precision) = sum.source.unwrap_or(("", Precision::F64));
-    let shape = |name: &str, table: &Table| Rows {
+    let shape = |name: &str, table: &AgreedRows| Rows {
         name: name.into(),
         count: table.count,
         columns: table.row_bytes / precision.bytes(),

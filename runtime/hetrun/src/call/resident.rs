@@ -7,11 +7,11 @@ use hetrun_engine::os::shared_buffer::SharedBuffer;
 
 /// All that hetrun keeps of a registered array on one rank. Dropping this frees the copy.
 #[derive(Debug, Default)]
-pub struct Registration(Mutex<Option<Resident>>);
+pub struct Registration(Mutex<Option<ResidentRows>>);
 
 /// The rows of all ranks, as they were at one transfer.
 #[derive(Debug)]
-pub(crate) struct Resident {
+pub(crate) struct ResidentRows {
     /// The runtime that made the transfer.
     pub(crate) runtime: u64,
     /// The transfer's number in that runtime, which is the same on all ranks. None once the
@@ -30,7 +30,7 @@ impl Registration {
         self.lock().iter_mut().for_each(|resident| resident.transfer = None);
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Option<Resident>> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Option<ResidentRows>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -11,15 +11,15 @@ use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::room;
 use memmap2::MmapMut;
 
-use super::agree::Table;
-use super::resident::Resident;
-use super::settings::{Place, Rows};
+use super::agree::AgreedRows;
+use super::resident::ResidentRows;
+use super::settings::{LocalRows, Place};
 
 /// A buffer for rows that are not registered is kept for the next call, up to this size.
 const KEPT_BYTES_MAX: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub(crate) enum TableRole {
     Items,
     Targets,
 }
@@ -43,9 +43,9 @@ impl CallbackRows<'_> {
 
 /// One table's way to every rank. All ranks make the same.
 pub(crate) struct Transfer<'a> {
-    pub(crate) role: Role,
-    pub(crate) rows: &'a Rows<'a>,
-    pub(crate) table: &'a Table,
+    pub(crate) role: TableRole,
+    pub(crate) rows: &'a LocalRows<'a>,
+    pub(crate) table: &'a AgreedRows,
     pub(crate) cluster: &'a Cluster,
 }
 
@@ -100,7 +100,7 @@ pub(crate) struct Transfers {
     pub(crate) runtime: u64,
     /// Those of registered arrays so far.
     count: u64,
-    /// By [`Role`]. They have the same size on every rank.
+    /// By [`TableRole`]. They have the same size on every rank.
     kept: [Option<Arc<SharedBuffer>>; 2],
 }
 
@@ -158,7 +158,7 @@ impl Transfers {
         let buffer = Arc::new(buffer);
         if let Some(registration) = registration {
             self.count += 1;
-            *registration.lock() = Some(Resident {
+            *registration.lock() = Some(ResidentRows {
                 runtime: self.runtime,
                 transfer: Some(self.count),
                 count: transfer.table.count,

@@ -13,7 +13,7 @@ use hetrun_engine::checkpoint::{self, probe};
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::master::coordinator::Setup;
 use hetrun_engine::master::ending::Deadline;
-use hetrun_engine::master::library::{self, Finished, LibrarySum};
+use hetrun_engine::master::library::{self, LibrarySum, SumOutcome};
 use hetrun_engine::master::plan;
 use hetrun_engine::os::halt::into_error;
 use hetrun_engine::os::isolation;
@@ -21,7 +21,7 @@ use hetrun_engine::os::shared_memory::{SharedStatus, memory_file};
 use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::devices::LocalDevices;
 use hetrun_engine::rank::pool::PooledDevice;
-use hetrun_engine::rank::reduce::Sum;
+use hetrun_engine::rank::reduce::StoredResult;
 use hetrun_engine::rank::steps;
 use hetrun_engine::rank::workers::Workers;
 use hetrun_engine::records::console::Console;
@@ -32,8 +32,8 @@ use hetrun_engine::worker::thread::Thread;
 use serde::{Deserialize, Serialize};
 
 use super::agree;
-use super::context::{Call, Computation, Context, Deliver, Speed};
-use super::folder::Folder;
+use super::context::{Call, CallContext, Computation, Deliver, Speed};
+use super::folder::SumFolder;
 use super::settings::Place;
 
 /// The values in one broadcast of the result.
@@ -49,15 +49,15 @@ struct Summary {
 
 /// Gives `deliver` the result, on rank 0 and on the other ranks if they need it.
 pub(crate) fn run(
-    context: &mut Context,
+    context: &mut CallContext,
     call: &Call<'_>,
     speed: &mut Speed,
     deliver: Deliver<'_>,
 ) -> Result<(), Error> {
-    let Context { comm, options, pool, log, opened, .. } = context;
+    let CallContext { comm, options, pool, log, opened, .. } = context;
     let (options, pool, cluster) = (&*options, &*pool, call.cluster);
     let root = options.checkpoint.as_deref().filter(|_| comm.is_master());
-    let folder = comm.agree(root.map(|root| Folder::find(root, call, options)).transpose())?;
+    let folder = comm.agree(root.map(|root| SumFolder::find(root, call, options)).transpose())?;
     // A checkpoint that has begun along one axis goes on along it.
     let announce = |_| comm.announce(folder.as_ref().map(|folder| folder.axis));
     let axis = options.checkpoint.as_ref().map(announce).transpose()?.flatten();
@@ -112,8 +112,8 @@ pub(crate) fn run(
             (call.settings.name, &speed.rates, &|sums: &_| call.check_bound(sums));
         let sum = LibrarySum { name, job: call.job, work, rates, checkpoint, deadline, check };
         let rates = library::run(setup, sum).and_then(|finished| match finished {
-            Finished::Stopped(stop) => Err(agree::stopped(stop.cause())),
-            Finished::Done(sum, rates) => {
+            SumOutcome::Stopped(stop) => Err(agree::stopped(stop.cause())),
+            SumOutcome::Done(sum, rates) => {
                 result = Some(sum);
                 let _ = done.send(());
                 Ok(rates)
@@ -130,7 +130,7 @@ pub(crate) fn run(
     context.warn(summary.warnings);
     speed.rates = summary.rates?;
     folder.inspect(|folder| checkpoint::remove(&folder.path));
-    share_result(&mut context.comm, call, result.as_ref().map(Sum::values), deliver)
+    share_result(&mut context.comm, call, result.as_ref().map(StoredResult::values), deliver)
 }
 
 fn start_thread<'scope>(

@@ -16,7 +16,7 @@ pub(crate) enum Place {
 
 /// The items or the targets that one rank passes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rows<'a> {
+pub(crate) struct LocalRows<'a> {
     pub(crate) place: Place,
     pub(crate) bytes: &'a [u8],
     /// The size of one value, and the values in a row.
@@ -27,7 +27,7 @@ pub(crate) struct Rows<'a> {
     pub(crate) registration: Option<&'a Registration>,
 }
 
-impl Rows<'_> {
+impl LocalRows<'_> {
     pub(crate) fn row_bytes(&self) -> usize {
         if self.indices.is_some() { 0 } else { self.width.saturating_mul(self.value_bytes) }
     }
@@ -70,8 +70,8 @@ pub(crate) struct SourceOptions {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings<'a> {
-    pub(crate) items: Rows<'a>,
-    pub(crate) targets: Option<Rows<'a>>,
+    pub(crate) items: LocalRows<'a>,
+    pub(crate) targets: Option<LocalRows<'a>>,
     pub(crate) outputs: usize,
     /// The name of the outputs' type.
     pub(crate) output_type: &'static str,
@@ -135,7 +135,8 @@ impl Settings<'_> {
 
     /// Whether the items and the targets are one registered array.
     pub(crate) fn has_one_array(&self) -> bool {
-        let identity = |rows: Rows<'_>| Some((std::ptr::from_ref(rows.registration?), rows.width));
+        let identity =
+            |rows: LocalRows<'_>| Some((std::ptr::from_ref(rows.registration?), rows.width));
         identity(self.items).is_some() && identity(self.items) == self.targets.and_then(identity)
     }
 }

@@ -12,7 +12,7 @@ use hetrun_engine::worker::lasting::PartInFlight;
 use hetrun_engine::worker::part::{Part, Timed};
 use hetrun_engine::worker::source_kernel::SourceKernel;
 
-use super::context::{Call, Computation, Context, Speed};
+use super::context::{Call, CallContext, Computation, Speed};
 
 /// A longer sum repays the millisecond that a master costs.
 const SPLIT_S: f64 = 0.05;
@@ -22,18 +22,18 @@ const GIVE_UP: Duration = Duration::from_millis(500);
 const VALUES_MAX: usize = 1 << 20;
 
 /// The part of one of this rank's devices.
-struct Share<'a> {
+struct DevicePart<'a> {
     id: DeviceId,
     device: &'a PooledDevice,
     part: Part,
 }
 
 /// Takes the result of a share, and the time that it took.
-type Take<'a> = &'a mut dyn FnMut(&Share<'_>, &[f64], Duration);
+type Take<'a> = &'a mut dyn FnMut(&DevicePart<'_>, &[f64], Duration);
 
 /// The result, unless the sum is not known to be short, or has failed or proved long on some rank.
 pub(crate) fn run(
-    context: &mut Context,
+    context: &mut CallContext,
     call: &Call<'_>,
     speed: &mut Speed,
 ) -> Result<Option<Vec<f64>>, Error> {
@@ -46,13 +46,17 @@ pub(crate) fn run(
     let (mut shares, mut next) = (Vec::new(), 0);
     for (id, count) in apportion(layout.units(), rates).into_iter().enumerate() {
         if let Some(device) = context.pool.find(call.cluster, id).filter(|_| count > 0) {
-            shares.push(Share { id, device, part: Part { layout, units: next..next + count } });
+            shares.push(DevicePart {
+                id,
+                device,
+                part: Part { layout, units: next..next + count },
+            });
         }
         next += count;
     }
     // Each device's rate, and a flag for failure, travel behind the result. All others add nothing there.
     let (mut stored, mut missing) = (vec![0.0; values + rates.len() + 1], shares.len());
-    let mut take = |share: &Share<'_>, result: &[f64], took: Duration| {
+    let mut take = |share: &DevicePart<'_>, result: &[f64], took: Duration| {
         join.apply(&mut stored, result);
         let items = layout.share(share.part.units.clone()) * layout.shape.items as f64;
         stored[values + share.id] = items / took.as_secs_f64().max(1e-9);
@@ -80,13 +84,13 @@ pub(crate) fn run(
 }
 
 fn on_threads(
-    shares: &[Share<'_>],
+    shares: &[DevicePart<'_>],
     kernel: Timed<'_>,
     pair_s: Option<f64>,
     options: &RunOptions,
     take: Take<'_>,
 ) {
-    let compute = |Share { device, part, .. }: &Share<'_>| {
+    let compute = |DevicePart { device, part, .. }: &DevicePart<'_>| {
         let (started, mut result) = (Instant::now(), vec![0.0; part.layout.shape.values()]);
         let pair_s = pair_s.filter(|_| device.spec.gpu.is_none());
         device.with(options, |device| part.compute(device, &kernel, pair_s, &mut result))?;
@@ -98,7 +102,7 @@ fn on_threads(
         _ => std::thread::scope(|scope| {
             let start = |share| {
                 Builder::new().spawn_scoped(scope, move || {
-                    let share: &Share<'_> = share;
+                    let share: &DevicePart<'_> = share;
                     isolation::settle_thread(&share.device.spec.cpus);
                     compute(share)
                 })
@@ -116,10 +120,10 @@ fn on_threads(
 }
 
 /// A worker that has not answered when the time is up is killed, as its part is dropped.
-fn in_workers(shares: &[Share<'_>], kernel: SourceKernel<'_>, take: Take<'_>) {
+fn in_workers(shares: &[DevicePart<'_>], kernel: SourceKernel<'_>, take: Take<'_>) {
     let started = Instant::now();
     let begin = |share| {
-        let share: &Share<'_> = share;
+        let share: &DevicePart<'_> = share;
         Some((share, share.device.worker.begin_part(kernel, share.part.clone())?))
     };
     let mut busy: Vec<_> = shares.iter().filter_map(begin).collect();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use hetrun_core::{Error, STOPPED};
-use hetrun_engine::checkpoint::status::{State, Status, StopKind};
+use hetrun_engine::checkpoint::status::{JobStatus, State, StopKind};
 use hetrun_engine::cluster::batch::environment::{self, variable};
 use hetrun_engine::cluster::batch::{allocation, qstat, walltime};
 use hetrun_engine::job::options::{MemoryLimit, RunOptions};
@@ -53,7 +53,7 @@ pub(crate) struct Chain {
     resubmits_max: u32,
     root: PathBuf,
     /// The checkpoint as this job found it.
-    before: Status,
+    before: JobStatus,
     /// Whether the checkpoint shows progress. Programs under `exec` keep their own.
     has_sums: bool,
 }
@@ -73,7 +73,7 @@ impl Chain {
                 "each task of an array would submit the whole array; leave out --resubmit".into(),
             ));
         }
-        let mut before = Status::read(root).unwrap_or_default();
+        let mut before = JobStatus::read(root).unwrap_or_default();
         if before.state == State::Done {
             before.saved = 0.0;
         }
@@ -124,9 +124,9 @@ impl Chain {
         if !matches!(outcome, Err(Halt::Exit(STOPPED))) {
             return;
         }
-        let is_signalled = |status: Status| status.stopped_by == Some(StopKind::Signal);
+        let is_signalled = |status: JobStatus| status.stopped_by == Some(StopKind::Signal);
         // The job has said what stopped it, and how to go on.
-        if signals::has_come() && Status::read(&self.root).is_none_or(is_signalled) {
+        if signals::has_come() && JobStatus::read(&self.root).is_none_or(is_signalled) {
             return;
         }
         let mut next = match self.next() {
@@ -188,7 +188,8 @@ impl Chain {
         if self.script.resubmissions() >= self.resubmits_max {
             return Err(Error::failure(format!("--max-resubmits is {}", self.resubmits_max)));
         }
-        let status = Status::read(&self.root).filter(|own| own.generation > self.before.generation);
+        let status =
+            JobStatus::read(&self.root).filter(|own| own.generation > self.before.generation);
         let status = status.ok_or_else(|| {
             Error::failure("it did not get as far as its work; ask for more walltime")
         })?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hetrun_core::Error;
-use hetrun_engine::checkpoint::status::Status;
+use hetrun_engine::checkpoint::status::JobStatus;
 use hetrun_engine::cluster::host_file::ListedHost;
 use hetrun_engine::os::{proc, stdio};
 use hetrun_engine::records::events::EventLog;
@@ -85,7 +85,7 @@ impl HostTracker {
     }
 
     /// Excludes the hosts that the master found silent. If its report is doubtful, all are probed again.
-    pub(super) fn after_loss(&mut self, status: Option<&Status>, log: &mut EventLog) {
+    pub(super) fn after_loss(&mut self, status: Option<&JobStatus>, log: &mut EventLog) {
         let lost = status.map_or(&[][..], |status| &status.lost_hosts);
         let blamed = self.own_names.iter().filter(|(_, own)| lost.contains(own));
         let blamed: Vec<String> = blamed.map(|(name, _)| name.clone()).collect();

@@ -5,7 +5,7 @@ use std::path::Path;
 use hetrun_core::STOPPED;
 use hetrun_engine::checkpoint::lease;
 use hetrun_engine::checkpoint::names::newest_generation;
-use hetrun_engine::checkpoint::status::{State, Status, StopKind};
+use hetrun_engine::checkpoint::status::{JobStatus, State, StopKind};
 use hetrun_engine::os::descendants;
 use hetrun_engine::os::signals::SIGNALS;
 use rustix::process::Signal;
@@ -73,8 +73,8 @@ impl LaunchedJob {
     }
 
     /// The folder's status, if this job wrote it.
-    pub(super) fn status(&self, root: &Path) -> Option<Status> {
-        Status::read(root).filter(|status| status.attempt.as_ref() == Some(&self.id))
+    pub(super) fn status(&self, root: &Path) -> Option<JobStatus> {
+        JobStatus::read(root).filter(|status| status.attempt.as_ref() == Some(&self.id))
     }
 
     /// How it has ended, if it has. Only for the job that holds the folder, or is the next to.
@@ -129,7 +129,7 @@ impl LaunchedJob {
     ) -> Option<JobEnd> {
         let silent_s = now_s - self.alive_s;
         let is_replaced = |job: &Self| {
-            Status::read(root).is_some_and(|status| {
+            JobStatus::read(root).is_some_and(|status| {
                 Some(status.generation) > job.generation_before
                     && status.attempt.as_ref() != Some(&job.id)
             })

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use hetrun_core::{Error, STOPPED, cannot};
-use hetrun_engine::checkpoint::status::{State, Status};
+use hetrun_engine::checkpoint::status::{JobStatus, State};
 use hetrun_engine::checkpoint::{self, lease, names};
 use hetrun_engine::job::attempt::Attempt;
 use hetrun_engine::job::options::RunOptions;
@@ -341,8 +341,8 @@ impl LaunchState<'_> {
             stopped.map(|stop| format!("stopped by {}; the same command continues", stop.cause())),
         );
         // A job that was lost could not record its own end, and one that was paused does not know why.
-        let own = |status: &Status| status.is_from_launch(&self.id);
-        if let Some(mut status) = Status::read(&self.root).filter(own) {
+        let own = |status: &JobStatus| status.is_from_launch(&self.id);
+        if let Some(mut status) = JobStatus::read(&self.root).filter(own) {
             match (&outcome, &self.stop) {
                 (Ok(STOPPED), Some(stop)) => stop.mark(&mut status),
                 (Ok(STOPPED), None) => status.state = State::Stopped,

@@ -5,7 +5,7 @@ use hetrun_core::perf_model::{Model, Processor, Sample, Size};
 use hetrun_engine::checkpoint::status::State;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::stdio;
-use hetrun_engine::records::history::folder::{Folder, Found, kind_of};
+use hetrun_engine::records::history::folder::{FoundRuns, HistoryFolder, kind_of};
 use hetrun_engine::records::history::likeness::likeness;
 use hetrun_engine::records::history::profile::{Hardware, Profile, Subject};
 
@@ -27,14 +27,14 @@ pub(super) struct PastRuns {
 
 impl PastRuns {
     pub(super) fn gather(subject: &Subject, options: &RunOptions) -> Self {
-        let read = |folder: Folder| {
+        let read = |folder: HistoryFolder| {
             folder.read_all().unwrap_or_else(|cause| {
                 let place = folder.path().display();
                 let warnings = vec![format!("cannot read the history in {place}: {cause}")];
-                Found { warnings, ..Found::default() }
+                FoundRuns { warnings, ..FoundRuns::default() }
             })
         };
-        let found = Folder::of(options).map(read).unwrap_or_default();
+        let found = HistoryFolder::of(options).map(read).unwrap_or_default();
         found.warnings.iter().for_each(|warning| stdio::warning(warning));
         Self::new(subject, found.profiles)
     }

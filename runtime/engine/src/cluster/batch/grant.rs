@@ -9,7 +9,7 @@ use super::environment::key;
 
 /// What the job has on a host, as far as it is known.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Grant {
+pub struct HostGrant {
     pub(super) host: String,
     pub(super) cores: usize,
     pub(super) source: LimitSource,
@@ -19,17 +19,17 @@ pub struct Grant {
     pub(super) is_exclusive: bool,
 }
 
-impl Grant {
+impl HostGrant {
     pub(super) fn new(host: String, cores: usize, source: LimitSource) -> Self {
         Self { host, cores, source, gpus: None, memory_bytes: None, is_exclusive: false }
     }
 }
 
 /// One grant for each host, from one for each chunk.
-pub(super) fn by_host(chunks: Vec<Grant>) -> HashMap<String, Grant> {
-    let mut all: HashMap<String, Grant> = HashMap::new();
+pub(super) fn by_host(chunks: Vec<HostGrant>) -> HashMap<String, HostGrant> {
+    let mut all: HashMap<String, HostGrant> = HashMap::new();
     for chunk in chunks {
-        let join = |own: &mut Grant| {
+        let join = |own: &mut HostGrant| {
             own.cores = own.cores.saturating_add(chunk.cores);
             own.gpus = own.gpus.zip(chunk.gpus).map(|(a, b)| a.saturating_add(b));
             own.memory_bytes =

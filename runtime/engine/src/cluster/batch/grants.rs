@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::allocation::{listed_hosts, slurm_nodes};
 use super::environment::{is_slurm, key, variable};
-use super::grant::{Grant, by_host};
+use super::grant::{HostGrant, by_host};
 use super::qstat::{self, Attributes};
 use super::{client, slurm};
 use crate::cluster::host_file::ListedHost;
@@ -25,7 +25,7 @@ const COMMUNICATORS_MAX: usize = 64;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Grants {
-    by_host: HashMap<String, Grant>,
+    by_host: HashMap<String, HostGrant>,
     /// Whether they are nearer the truth than what each rank has read in its own variables, which
     /// may be copies of the first node's.
     are_exact: bool,
@@ -59,7 +59,8 @@ impl Grants {
 
     /// Keeps the threads on `host` to its grant.
     pub(crate) fn cap_threads(&self, host: &str, allowance: &mut Allowance) {
-        let Some(&Grant { cores, source, is_exclusive, .. }) = self.by_host.get(&key(host)) else {
+        let Some(&HostGrant { cores, source, is_exclusive, .. }) = self.by_host.get(&key(host))
+        else {
             return;
         };
         let is_same = |own: LimitSource| own == source || (own.is_pbs() && source.is_pbs());
@@ -86,14 +87,14 @@ impl Grants {
     }
 }
 
-fn by_slurm() -> Option<Vec<Grant>> {
+fn by_slurm() -> Option<Vec<HostGrant>> {
     let (hosts, counts) = (slurm_nodes()?, slurm::counts(&variable("SLURM_JOB_CPUS_PER_NODE")?)?);
-    let grant = |(host, cores)| Grant::new(host, cores, LimitSource::Slurm);
+    let grant = |(host, cores)| HostGrant::new(host, cores, LimitSource::Slurm);
     (hosts.len() == counts.len()).then(|| hosts.into_iter().zip(counts).map(grant).collect())
 }
 
 /// A site may give out only whole hosts, and then nothing in the job's attributes says so.
-fn by_qstat() -> Option<Vec<Grant>> {
+fn by_qstat() -> Option<Vec<HostGrant>> {
     let mut chunks = qstat::this_job()?.grants()?;
     let mut names: Vec<&str> = Vec::new();
     for chunk in chunks.iter().filter(|chunk| !chunk.is_exclusive) {
@@ -125,7 +126,7 @@ fn exclusive_hosts(answer: &str) -> Vec<String> {
 
 /// Torque writes a line for each core, unless a site's prologue has left one for each host. OpenPBS
 /// writes one for each rank, and its `NCPUS` may be fewer than the cores of the first chunk.
-fn by_node_file() -> Option<Vec<Grant>> {
+fn by_node_file() -> Option<Vec<HostGrant>> {
     variable("PBS_JOBID")?;
     let hosts = listed_hosts()?;
     let number = |name| variable(name)?.trim().parse::<usize>().ok();
@@ -136,9 +137,9 @@ fn by_node_file() -> Option<Vec<Grant>> {
         None => (number("NCPUS")?, LimitSource::PbsVariables),
     };
     let is_exclusive = qstat::this_job().is_some_and(Attributes::has_whole_hosts);
-    let grant = |host: ListedHost| Grant {
+    let grant = |host: ListedHost| HostGrant {
         is_exclusive,
-        ..Grant::new(host.name, host.slots.max(least), source)
+        ..HostGrant::new(host.name, host.slots.max(least), source)
     };
     Some(hosts.into_iter().map(grant).collect())
 }

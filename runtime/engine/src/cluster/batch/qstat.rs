@@ -7,7 +7,7 @@ use hetrun_device::LimitSource;
 
 use super::client;
 use super::environment::{self, variable};
-use super::grant::{self, Grant};
+use super::grant::{self, HostGrant};
 use crate::job::values;
 
 /// The options of `qsub` that take no value.
@@ -104,7 +104,7 @@ impl Attributes {
 
     /// One for each chunk of an OpenPBS job. `exec_host` names their hosts, and `exec_vnode` their
     /// resources, each perhaps from several parts of its host.
-    pub fn grants(&self) -> Option<Vec<Grant>> {
+    pub fn grants(&self) -> Option<Vec<HostGrant>> {
         let resources = self.get("exec_vnode")?;
         let chunks: Vec<&str> = resources.split(")+(").collect();
         let hosts: Vec<&str> = self.get("exec_host")?.split('+').collect();
@@ -126,11 +126,11 @@ impl Attributes {
             let vnode = chunk.trim_start_matches('(').split([':', ')']).next().unwrap_or_default();
             let is_one_vnode =
                 environment::key(vnode) == environment::key(host) && !chunk.contains('+');
-            Grant {
+            HostGrant {
                 gpus: counts_gpus.then(|| total(chunk, "ngpus=") as usize),
                 memory_bytes: Some(total(chunk, "mem=")).filter(|bytes| *bytes > 0),
                 is_exclusive: has_hosts || (has_vnodes && is_one_vnode),
-                ..Grant::new(host.into(), total(chunk, "ncpus=") as usize, source)
+                ..HostGrant::new(host.into(), total(chunk, "ncpus=") as usize, source)
             }
         };
         (hosts.len() == chunks.len()).then(|| hosts.iter().zip(&chunks).map(grant).collect())

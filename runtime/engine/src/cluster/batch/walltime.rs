@@ -22,13 +22,13 @@ const QUESTION_INTERVAL_S: (f64, f64) = (2.0, 300.0);
 
 /// How long the batch job had run at some moment, and how long it had left.
 #[derive(Clone, Copy)]
-struct Reading {
+struct TimeLeft {
     age_s: f64,
     left_s: Option<f64>,
 }
 
 /// The first reading, and when it was taken.
-static FIRST: LazyLock<(Reading, Instant)> = LazyLock::new(|| {
+static FIRST: LazyLock<(TimeLeft, Instant)> = LazyLock::new(|| {
     let (attributes, asked) = (qstat::this_job(), qstat::asked().unwrap_or_else(Instant::now));
     // PBS writes the node file as it starts the job.
     let file_age = || fs::metadata(allocation::node_file()?).ok()?.modified().ok()?.elapsed().ok();
@@ -38,15 +38,15 @@ static FIRST: LazyLock<(Reading, Instant)> = LazyLock::new(|| {
     // A job that has outlived this end was suspended, or has been given more time.
     let by_variable = number("SLURM_JOB_END_TIME").map(|end_s| end_s - unix_time_s());
     let reading = match by_variable.filter(|left_s| *left_s > 0.0) {
-        Some(left_s) => Reading { age_s, left_s: Some(left_s) },
+        Some(left_s) => TimeLeft { age_s, left_s: Some(left_s) },
         None => read(attributes, age_s),
     };
     let by_torque = || Some(number("PBS_WALLTIME")? - age_s);
-    (Reading { left_s: reading.left_s.or_else(by_torque), ..reading }, asked)
+    (TimeLeft { left_s: reading.left_s.or_else(by_torque), ..reading }, asked)
 });
 
 /// By PBS's `attributes` of a job of at least this age, or else by Slurm's server.
-fn read(attributes: Option<&Attributes>, age_s: f64) -> Reading {
+fn read(attributes: Option<&Attributes>, age_s: f64) -> TimeLeft {
     let by_slurm = || {
         let id = variable("SLURM_JOB_ID")?;
         // The ID of one task of an array stands for all of them.
@@ -56,13 +56,13 @@ fn read(attributes: Option<&Attributes>, age_s: f64) -> Reading {
         Some(slurm::seconds(left?)? - 1.0)
     };
     let age_s = attributes.and_then(Attributes::used_s).map_or(age_s, |used_s| used_s.max(age_s));
-    Reading { age_s, left_s: attributes.map_or_else(by_slurm, |own| own.left_s(age_s)) }
+    TimeLeft { age_s, left_s: attributes.map_or_else(by_slurm, |own| own.left_s(age_s)) }
 }
 
 /// How long the batch job has run at least, and how long it has left, by the first answer of its
 /// server. The first call may wait for that.
 pub fn age_and_left_s() -> (f64, Option<f64>) {
-    let (Reading { age_s, left_s }, asked) = *FIRST;
+    let (TimeLeft { age_s, left_s }, asked) = *FIRST;
     let since_s = asked.elapsed().as_secs_f64();
     (age_s + since_s, left_s.map(|left_s| left_s - since_s))
 }
@@ -77,7 +77,7 @@ struct Countdown {
     question_s: f64,
 }
 
-type Shared = Arc<Mutex<Countdown>>;
+type SharedCountdown = Arc<Mutex<Countdown>>;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -85,7 +85,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Countdown {
     /// The one of this process. It is kept up to date for as long as anyone holds it.
-    fn shared() -> Shared {
+    fn shared() -> SharedCountdown {
         static CURRENT: Mutex<Weak<Mutex<Countdown>>> = Mutex::new(Weak::new());
         let mut current = lock(&CURRENT);
         current.upgrade().unwrap_or_else(|| {
@@ -118,7 +118,7 @@ impl Countdown {
     }
 
     /// Takes the answer to a question that was asked at the age of `asked_s`.
-    fn learn(&mut self, asked_s: f64, Reading { age_s, left_s }: Reading) {
+    fn learn(&mut self, asked_s: f64, TimeLeft { age_s, left_s }: TimeLeft) {
         self.age_s += age_s - asked_s;
         self.end_s = left_s.map(|left_s| age_s + left_s).or(self.end_s);
         let (least_s, most_s) = QUESTION_INTERVAL_S;
@@ -131,7 +131,7 @@ fn poll(countdown: &Weak<Mutex<Countdown>>) {
     // In a library call, the caller's signals must not come here.
     isolation::settle_thread(&[]);
     // A wait for the server on this thread would pass for a suspension.
-    let mut question: Option<(f64, thread::JoinHandle<Reading>)> = None;
+    let mut question: Option<(f64, thread::JoinHandle<TimeLeft>)> = None;
     while let Some(shared) = countdown.upgrade() {
         let mut own = lock(&shared);
         own.tick();
@@ -155,7 +155,7 @@ pub(crate) struct Walltime {
     /// By the options alone.
     end_s: f64,
     /// The batch job's clock, and the time at its end that is not this job's.
-    followed: Option<(Shared, f64)>,
+    followed: Option<(SharedCountdown, f64)>,
 }
 
 impl Walltime {

@@ -26,13 +26,13 @@ const WARNINGS_MAX: usize = 3;
 const ORPHAN_MS: u64 = 3_600_000;
 
 #[derive(Clone, Debug)]
-pub struct Folder {
+pub struct HistoryFolder {
     path: PathBuf,
 }
 
 /// The profiles that could be read, newest first, and why others could not.
 #[derive(Debug, Default)]
-pub struct Found {
+pub struct FoundRuns {
     pub profiles: Vec<Profile>,
     pub warnings: Vec<String>,
 }
@@ -52,7 +52,7 @@ fn parse_name<'a>(name: &'a OsString, extension: &str) -> Option<(u64, &'a str)>
     Some((time_ms.parse().ok().filter(|_| is_own)?, kind))
 }
 
-impl Folder {
+impl HistoryFolder {
     /// Where a program keeps its history, unless the user wants none.
     pub fn of(options: &RunOptions) -> Option<Self> {
         let named = options.history.clone().or(std::env::var_os("HETRUN_HISTORY").map(Into::into));
@@ -81,18 +81,18 @@ impl Folder {
         Ok(names)
     }
 
-    pub fn read_all(&self) -> io::Result<Found> {
+    pub fn read_all(&self) -> io::Result<FoundRuns> {
         self.read(|_| true, 2 * RUNS_MAX)
     }
 
     /// The latest `most` runs of one kind. Files that someone has renamed may be of any kind.
-    pub(crate) fn read_kind(&self, kind: &str, most: usize) -> io::Result<Found> {
+    pub(crate) fn read_kind(&self, kind: &str, most: usize) -> io::Result<FoundRuns> {
         let mut found = self.read(|named| named.is_none_or(|named| named == kind), most)?;
         found.profiles.retain(|profile| kind_of(&profile.subject) == kind);
         Ok(found)
     }
 
-    fn read(&self, is_wanted: impl Fn(Option<&str>) -> bool, most: usize) -> io::Result<Found> {
+    fn read(&self, is_wanted: impl Fn(Option<&str>) -> bool, most: usize) -> io::Result<FoundRuns> {
         let names = match self.names() {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
             names => names?,
@@ -103,7 +103,7 @@ impl Folder {
         });
         let (own, renamed): (Vec<_>, Vec<_>) =
             wanted.partition(|n| parse_name(n, ".json").is_some());
-        let mut found = Found::default();
+        let mut found = FoundRuns::default();
         for name in own.into_iter().take(most).chain(renamed.into_iter().take(most)) {
             let path = self.path.join(name);
             let parsed = match read_file(&path) {

@@ -35,7 +35,7 @@ pub struct Subject {
     /// Of the weights and the optimiser's state, in a job that trains a model.
     #[serde(default)]
     pub store_bytes: u64,
-    #[serde(with = "PartitionName")]
+    #[serde(with = "StoredPartition")]
     pub partition: Partition,
     pub reproducible: bool,
     pub checkpointed: bool,
@@ -43,7 +43,7 @@ pub struct Subject {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Partition", rename_all = "lowercase")]
-enum PartitionName {
+enum StoredPartition {
     Both,
     Input,
     Output,

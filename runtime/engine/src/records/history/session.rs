@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hetrun_core::Error;
 
-use super::folder::{Folder, Found, kind_of};
+use super::folder::{FoundRuns, HistoryFolder, kind_of};
 use super::profile::{Profile, Subject};
 
 /// A warm start looks at so many of the latest runs of its kind.
@@ -36,19 +36,19 @@ impl<T: Send + 'static> BackgroundTask<T> {
 
 /// One run's dealings with the history.
 pub(crate) struct History {
-    folder: Folder,
-    past: Option<BackgroundTask<Found>>,
+    folder: HistoryFolder,
+    past: Option<BackgroundTask<FoundRuns>>,
 }
 
 impl History {
     /// Begins to read the runs that are like `subject`.
-    pub(crate) fn open(folder: Folder, subject: &Subject) -> Self {
+    pub(crate) fn open(folder: HistoryFolder, subject: &Subject) -> Self {
         let (own, kind) = (folder.clone(), kind_of(subject));
         Self { folder, past: Some(BackgroundTask::start(move || own.read_kind(&kind, WARM_RUNS))) }
     }
 
     /// Those runs, unless they cannot be read or have been taken before.
-    pub(crate) fn take_past(&mut self) -> Option<Found> {
+    pub(crate) fn take_past(&mut self) -> Option<FoundRuns> {
         // A folder that cannot be read cannot be written either, and one warning is enough.
         self.past.take()?.wait().ok()
     }
@@ -83,7 +83,7 @@ pub(crate) mod tests {
     #[test]
     fn the_folder_is_bounded_and_a_sweep_leaves_other_jobs_alone() {
         let root = tempfile::tempdir().unwrap();
-        let (folder, mut run) = (Folder::at(root.path().into()), fixture());
+        let (folder, mut run) = (HistoryFolder::at(root.path().into()), fixture());
         let strangers = ["notes.txt", "run-1-of-mine.json"].map(|name| root.path().join(name));
         let orphan = root.path().join("run-0000000000001-00000000-0000000000000000.tmp");
         strangers.iter().chain([&orphan]).for_each(|path| std::fs::write(path, "").unwrap());

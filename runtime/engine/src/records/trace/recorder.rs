@@ -4,7 +4,7 @@ use hetrun_core::DeviceId;
 use hetrun_core::timeline::{Activity, Span, Tracks};
 
 use super::activity;
-use crate::checkpoint::saver::Saved;
+use crate::checkpoint::saver::CompletedSave;
 use crate::job::options::RunOptions;
 use crate::os::clock::now_s;
 use crate::protocol::{Comm, Up};
@@ -107,7 +107,7 @@ impl Recorder {
     }
 
     /// That write has ended, and is on disk unless it failed.
-    pub(crate) fn end_save(&mut self, saved: Option<&Saved>) {
+    pub(crate) fn end_save(&mut self, saved: Option<&CompletedSave>) {
         if let Some(start_s) = self.save_started_s.take() {
             let (duration_s, bytes) =
                 saved.map_or((now_s() - start_s, 0), |it| (it.duration_s, it.bytes));

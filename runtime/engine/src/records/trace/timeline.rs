@@ -34,7 +34,7 @@ pub(crate) struct Timeline {
 }
 
 /// A timeline in seconds from the start of rank 0.
-pub(crate) struct Finished {
+pub(crate) struct FinishedTimeline {
     pub(crate) tracks: Tracks<TrackKey>,
     pub(crate) clock_error_s: f64,
 }
@@ -88,7 +88,7 @@ impl Timeline {
         comm: &mut Comm,
         cluster: &Cluster,
         patience: Duration,
-    ) -> Finished {
+    ) -> FinishedTimeline {
         self.enter(Activity::Other, 0);
         let Self { mut tracks, origin_s, mut clocks, .. } = self;
         let mut take = |packet| {
@@ -108,7 +108,7 @@ impl Timeline {
         let mut converted = Tracks::new(tracks.len());
         converted.extend(tracks.spans().map(convert));
         let clock_error_s = clocks.iter().map(RankClock::error_s).fold(0.0, f64::max);
-        Finished { tracks: converted, clock_error_s }
+        FinishedTimeline { tracks: converted, clock_error_s }
     }
 }
 
@@ -116,7 +116,7 @@ fn add(tracks: &mut Tracks<TrackKey>, device: DeviceId, spans: &[(Activity, Span
     tracks.extend(spans.iter().map(|&(activity, span)| ((Some(device), activity), span)));
 }
 
-impl Finished {
+impl FinishedTimeline {
     /// The coarser one that a report holds.
     pub(crate) fn for_report(&self, devices: usize) -> StoredTimeline {
         let mut coarse = Tracks::new(report_spans_max(devices));
