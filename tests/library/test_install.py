@@ -42,6 +42,12 @@ def test_sources_across_the_c_interface(run, build):
     assert launch(run, 1, "shared") == 1 and launch(run, 3, "shared") == 3
 
 
+def test_registered_arrays_in_fortran(run, build):
+    line = "$MPIFORT arrays.f90 $(pkg-config --cflags --libs hetrun-fortran) -o arrays"
+    build(line, ROOT / "tests/support/programs/arrays.f90", needs=["gfortran"])
+    assert launch(run, 2, "arrays") == 2
+
+
 def test_a_program_with_the_header_of_the_first_release(run_once, installed):
     """Its `hetrun_sum` ends before the fields for sources."""
     line = """$MPICC "$PREFIX/share/doc/hetrun/examples/c/ring.c" -I"$HEADERS" -lm -o ring \\

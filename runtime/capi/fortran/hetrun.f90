@@ -51,11 +51,21 @@ module hetrun
         type(c_ptr), private :: handle = c_null_ptr
     end type
 
+    ! What the module knows of one registered array. Entries are used again and never freed, so a sum
+    ! that still names an unregistered array finds another generation here, and no freed memory.
+    type :: array_entry
+        type(c_ptr) :: handle = c_null_ptr
+        integer(c_int64_t) :: generation = 0, rows = 0, row_bytes = 0
+        integer :: type = -1
+        type(array_entry), pointer :: next_free => null()
+    end type
+
+    type(array_entry), pointer :: free_entries => null()
+
     ! A registered array: the ranks keep their copies of it until some rank marks it as changed.
     type, public :: hetrun_array
-        type(c_ptr), private :: handle = c_null_ptr
-        integer(c_int64_t), private :: rows = 0, row_bytes = 0
-        integer, private :: type = -1
+        type(array_entry), pointer, private :: entry => null()
+        integer(c_int64_t), private :: generation = 0
     end type
 
     type :: constant
@@ -74,6 +84,7 @@ module hetrun
         ! In place of a subroutine: the term as C source, in the language of `hetrun kernel`.
         character(:), allocatable :: source
         type(constant), allocatable, private :: parameters(:)
+        type(hetrun_array), allocatable, private :: input_array, target_array
         type(c_sum), private :: raw
         integer(c_int64_t), private :: items_with_input = 0, items_with_results = 0
         integer, private :: input_type = -1, item_type = -1, target_type = -1
@@ -264,12 +275,15 @@ contains
         procedure(kernel) :: add
         integer, intent(out) :: status
         type(call_context), target :: context
+        type(hetrun_sum) :: own
+        status = look_up_arrays(runtime, sum, own)
+        if (status /= HETRUN_OK) return
         context%add => add
-        context%sum = sum%raw
-        context%input_type = sum%input_type
+        context%sum = own%raw
+        context%input_type = own%input_type
         context%sum%add = c_funloc(call_add)
         context%sum%context = c_loc(context)
-        status = run(runtime, sum, context%sum)
+        status = run(runtime, own, context%sum)
     end subroutine
 
     ! Computes `sum` from its source. For a scatter, `outside` counts the calls of add that missed the outputs.
@@ -278,23 +292,59 @@ contains
         type(hetrun_sum), intent(in) :: sum
         integer, intent(out) :: status
         integer(c_int64_t), intent(out), optional, target :: outside
+        type(hetrun_sum) :: own
         type(c_sum) :: raw
-        raw = sum%raw
+        status = look_up_arrays(runtime, sum, own)
+        if (status /= HETRUN_OK) return
+        raw = own%raw
+        raw%type = own%input_type
         if (present(outside)) raw%outside = c_loc(outside)
-        ! A rank that gets no result need not set one.
-        if (sum%input_type >= 0) raw%type = sum%input_type
-        if (.not. allocated(sum%source)) then
-            status = c_refuse(runtime%handle, 'the sum has no source, and hetrun_run was given no subroutine' // c_null_char)
-        else if (sum%input_type < 0) then
-            status = c_refuse(runtime%handle, 'a sum from source needs set_input, on every rank' // c_null_char)
-        else if (any(raw%type == [HETRUN_I64, INPUT_I32]) .or. all(sum%target_type /= [-1, raw%type]) &
-                 .or. (sum%raw%outputs > 0 .and. sum%raw%type /= raw%type)) then
-            status = c_refuse(runtime%handle, 'the input, the targets and the result of a source must be reals of one kind' &
-                              // c_null_char)
+        if (.not. allocated(own%source)) then
+            status = refuse(runtime, 'the sum has no source, and hetrun_run was given no subroutine')
+        else if (own%input_type < 0) then
+            status = refuse(runtime, 'a sum from source needs set_input, on every rank')
+        else if (any(raw%type == [HETRUN_I64, INPUT_I32]) .or. all(own%target_type /= [-1, raw%type]) &
+                 .or. (raw%outputs > 0 .and. own%raw%type /= raw%type)) then
+            status = refuse(runtime, 'the input, the targets and the result of a source must be reals of one kind')
         else
-            status = run(runtime, sum, raw)
+            status = run(runtime, own, raw)
         end if
     end subroutine
+
+    ! In place of a run, on a rank whose sum is wrong for this `cause`. All ranks get the error.
+    integer function refuse(runtime, cause)
+        type(hetrun_runtime), intent(in) :: runtime
+        character(*), intent(in) :: cause
+        refuse = c_refuse(runtime%handle, cause // c_null_char)
+    end function
+
+    ! Makes `own` a copy of `sum` with the rows that its registered arrays have now. Returns a status.
+    integer function look_up_arrays(runtime, sum, own) result(status)
+        type(hetrun_runtime), intent(in) :: runtime
+        type(hetrun_sum), intent(in) :: sum
+        type(hetrun_sum), intent(out) :: own
+        character(*), parameter :: lapsed = ' is not registered any more, or never was; register it, and then call '
+        own = sum
+        status = HETRUN_OK
+        if (allocated(sum%input_array)) then
+            if (.not. is_registered(sum%input_array)) then
+                status = refuse(runtime, 'the array of the input' // lapsed // 'set_input')
+                return
+            end if
+            own%raw%input_array = sum%input_array%entry%handle
+            own%raw%item_bytes = sum%input_array%entry%row_bytes
+            own%items = sum%input_array%entry%rows
+            own%input_type = sum%input_array%entry%type
+        end if
+        if (allocated(sum%target_array)) then
+            if (.not. is_registered(sum%target_array)) then
+                status = refuse(runtime, 'the array of the targets' // lapsed // 'set_targets')
+                return
+            end if
+            own%raw%target_array = sum%target_array%entry%handle
+            own%target_type = sum%target_array%entry%type
+        end if
+    end function
 
     ! Completes `raw` from the public components of `sum`, and computes it.
     integer function run(runtime, sum, raw)
@@ -305,7 +355,7 @@ contains
         type(c_ptr), allocatable, target :: parameters(:)
         integer :: i
         raw%size = c_sizeof(sum%raw)
-        if (.not. c_associated(raw%input_array)) raw%items = sum%items
+        raw%items = sum%items
         raw%step = sum%step
         raw%bound = sum%bound
         raw%reduction = sum%reduction
@@ -336,18 +386,27 @@ contains
     ! Call this after a change to the array's values, on the ranks that changed them.
     subroutine hetrun_mark_changed(array)
         type(hetrun_array), intent(in) :: array
-        call c_mark_changed(array%handle)
+        if (is_registered(array)) call c_mark_changed(array%entry%handle)
     end subroutine
 
-    ! Frees this rank's copy of the array. No sum that was given the array may run after this.
+    ! Frees this rank's copy of the array. A sum that still names the array is refused.
     subroutine hetrun_unregister(array)
         type(hetrun_array), intent(inout) :: array
-        call c_unregister(array%handle)
-        array = hetrun_array()
+        if (.not. is_registered(array)) return
+        call c_unregister(array%entry%handle)
+        array%entry = array_entry(generation=array%generation + 1, next_free=free_entries)
+        free_entries => array%entry
     end subroutine
 
+    logical function is_registered(array)
+        type(hetrun_array), intent(in) :: array
+        is_registered = associated(array%entry)
+        if (is_registered) is_registered = array%entry%generation == array%generation
+    end function
+
+    ! An array that is registered already gets these rows in place of its own, and its sums follow.
     subroutine register(array, address, extents, bits, type, place)
-        type(hetrun_array), intent(out) :: array
+        type(hetrun_array), intent(inout) :: array
         type(c_ptr), intent(in) :: address
         integer(c_int64_t), intent(in) :: extents(:)
         integer, intent(in) :: bits, type
@@ -355,35 +414,46 @@ contains
         integer(c_int32_t) :: chosen
         chosen = HETRUN_EVERYWHERE
         if (present(place)) chosen = place
-        array%rows = product(extents(max(size(extents), 1):))
-        array%row_bytes = product(extents(:size(extents) - 1)) * (bits / 8)
-        array%type = type
-        if (c_register(address, array%rows, array%row_bytes, chosen, array%handle) /= HETRUN_OK) array = hetrun_array()
+        if (is_registered(array)) then
+            call c_unregister(array%entry%handle)
+        else if (associated(free_entries)) then
+            array%entry => free_entries
+            free_entries => free_entries%next_free
+        else
+            allocate(array%entry)
+        end if
+        associate (entry => array%entry)
+            array%generation = entry%generation
+            entry%rows = product(extents(max(size(extents), 1):))
+            entry%row_bytes = product(extents(:size(extents) - 1)) * (bits / 8)
+            entry%type = type
+            if (c_register(address, entry%rows, entry%row_bytes, chosen, entry%handle) /= HETRUN_OK) entry%handle = c_null_ptr
+        end associate
     end subroutine
 
     subroutine register_f64(array, values, place)
-        type(hetrun_array), intent(out) :: array
+        type(hetrun_array), intent(inout) :: array
         real(c_double), intent(in), target :: values(..)
         integer, intent(in), optional :: place
         call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_F64, place)
     end subroutine
 
     subroutine register_f32(array, values, place)
-        type(hetrun_array), intent(out) :: array
+        type(hetrun_array), intent(inout) :: array
         real(c_float), intent(in), target :: values(..)
         integer, intent(in), optional :: place
         call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_F32, place)
     end subroutine
 
     subroutine register_i64(array, values, place)
-        type(hetrun_array), intent(out) :: array
+        type(hetrun_array), intent(inout) :: array
         integer(c_int64_t), intent(in), target :: values(..)
         integer, intent(in), optional :: place
         call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), HETRUN_I64, place)
     end subroutine
 
     subroutine register_i32(array, values, place)
-        type(hetrun_array), intent(out) :: array
+        type(hetrun_array), intent(inout) :: array
         integer(c_int32_t), intent(in), target :: values(..)
         integer, intent(in), optional :: place
         call register(array, address_of(values), shape(values, c_int64_t), storage_size(values), INPUT_I32, place)
@@ -479,7 +549,7 @@ contains
         integer(c_int64_t), intent(in) :: extents(:)
         integer, intent(in) :: bits, input_type
         sum%raw%input = address
-        sum%raw%input_array = c_null_ptr
+        if (allocated(sum%input_array)) deallocate(sum%input_array)
         sum%items = product(extents(max(size(extents), 1):))
         sum%items_with_input = sum%items
         sum%input_type = input_type
@@ -490,11 +560,7 @@ contains
         class(hetrun_sum), intent(inout) :: sum
         type(hetrun_array), intent(in) :: array
         sum%raw%input = c_null_ptr
-        sum%raw%input_array = array%handle
-        sum%raw%items = array%rows
-        sum%raw%item_bytes = array%row_bytes
-        sum%items = array%rows
-        sum%input_type = array%type
+        sum%input_array = array
     end subroutine
 
     subroutine take_targets(sum, address, extents, bits, target_type)
@@ -503,7 +569,7 @@ contains
         integer(c_int64_t), intent(in) :: extents(:)
         integer, intent(in) :: bits, target_type
         sum%raw%targets = address
-        sum%raw%target_array = c_null_ptr
+        if (allocated(sum%target_array)) deallocate(sum%target_array)
         sum%raw%target_count = product(extents(max(size(extents), 1):))
         sum%raw%target_bytes = product(extents(:size(extents) - 1)) * (bits / 8)
         sum%target_type = target_type
@@ -525,8 +591,7 @@ contains
         class(hetrun_sum), intent(inout) :: sum
         type(hetrun_array), intent(in) :: array
         sum%raw%targets = c_null_ptr
-        sum%raw%target_array = array%handle
-        sum%target_type = array%type
+        sum%target_array = array
     end subroutine
 
     ! Gives the source a constant, in place of any that has this name.

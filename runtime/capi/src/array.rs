@@ -52,6 +52,11 @@ impl<'a> GivenRows<'a> {
             )));
         }
         let mut rows = array.map_or(given, |array| array.rows);
+        if given.place != HETRUN_EVERYWHERE && given.place != rows.place {
+            return Err(Error::input(format!(
+                "{name} was registered with another place than the sum gives it; pass the place to hetrun_register"
+            )));
+        }
         if rows.place == HETRUN_ON_ROOT && !is_root {
             rows.count = 0;
         }

@@ -178,8 +178,7 @@ impl Runtime {
         let agreement =
             agree::on_sum(comm, checked.map(|()| settings), self.transfers.runtime, is_late)?;
         let number = count_call(settings.step);
-        if agreement.items.count == 0 || agreement.targets.as_ref().is_some_and(|it| it.count == 0)
-        {
+        if agreement.is_empty() && settings.source.is_none() {
             let all = std::rc::Rc::clone(&pool.all);
             return self.make_room(settings, &agreement, &all, None).map(Collector::close);
         }
@@ -238,6 +237,9 @@ impl Runtime {
         };
         let rows = [items.bytes(), targets.as_ref().map_or(&[], |buffer| buffer.bytes())];
         let ready = self.programs.get(&mut self.context, settings, agreement, rows)?;
+        if agreement.is_empty() {
+            return self.make_room(settings, agreement, cluster, None).map(Collector::close);
+        }
         let job = ready.job(agreement.items.count);
         let layout = plan::layout(&job, &self.context.options, cluster, None)?;
         let kernel =

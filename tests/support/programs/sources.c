@@ -1,10 +1,12 @@
-// Sums from source across the C interface, in a program that ignores SIGCHLD.
+// Sums from source across the C interface, in a program that ignores SIGCHLD, forks, and has closed
+// its stdin and stdout.
 
 #include <assert.h>
 #include <hetrun.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static hetrun_runtime *runtime;
 static int is_last;
@@ -34,6 +36,8 @@ int main(void) {
     signal(SIGCHLD, SIG_IGN);
     expect(hetrun_open(MPI_COMM_WORLD, (const char *[]){"devices=cpu", NULL}, &runtime), HETRUN_OK, "");
 
+    const int out = dup(1);
+    close(0), close(1);
     float items[] = {0, 1, 1, 7}, targets[] = {0, 1}, result[3];
     int64_t outside = -1;
     hetrun_array *array;
@@ -47,6 +51,17 @@ int main(void) {
     expect(hetrun_run(runtime, &good), HETRUN_OK, "");
     assert(result[0] == 0.5 * size && result[1] == 1.5 * size && result[2] == size && outside == 2 * size);
 
+    // Neither what the program prints nor a child that tidies up may harm the copy or the worker.
+    int child_has_ended[2];
+    assert(write(1, "text", 4) < 0 && pipe(child_has_ended) == 0);
+    if (fork() == 0) {
+        hetrun_unregister(array);
+        if (size == 1) hetrun_close(runtime);
+        _exit(0);
+    }
+    close(child_has_ended[1]);
+    assert(read(child_has_ended[0], result, 1) == 0);
+
     // The ranks keep their copies until one of them marks the array.
     if (is_last) items[3] = 0;
     expect(hetrun_run(runtime, &good), HETRUN_OK, "");
@@ -55,6 +70,9 @@ int main(void) {
     expect(hetrun_run(runtime, &good), HETRUN_OK, "");
     assert(result[0] == 0.5 * size + 0.5 && outside == 2 * size - 2);
 
+    assert(!hetrun_warning(runtime, 0) || !strstr(hetrun_warning(runtime, 0), "failed"));
+
+    REFUSED(sum.place = HETRUN_ON_ROOT, "registered with another place");
     REFUSED(sum.add = add, "both add and source");
     REFUSED((sum.add = add, sum.source = NULL), "need a sum from source");
     REFUSED(sum.type = HETRUN_I64, "not integers");
@@ -74,6 +92,6 @@ int main(void) {
     // An array may outlive its runtime.
     hetrun_close(runtime);
     hetrun_unregister(array);
-    puts("ok");
+    dprintf(out, "ok\n");
     return MPI_Finalize();
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -106,4 +106,14 @@ pub fn find_program(name: &Path, variables: &[&str]) -> Option<PathBuf> {
     };
     let folders = lists.iter().flat_map(std::env::split_paths);
     std::path::absolute(folders.map(|folder| folder.join(name)).find(can_run)?).ok()
+}
+
+/// Moves a descriptor off 0, 1 and 2. Where a program has closed its stdout, what it prints would
+/// otherwise go into this file, and a child's stdin would take the place of it.
+pub(crate) fn off_stdio(descriptor: OwnedFd) -> io::Result<OwnedFd> {
+    if descriptor.as_raw_fd() > 2 {
+        Ok(descriptor)
+    } else {
+        Ok(rustix::io::fcntl_dupfd_cloexec(&descriptor, 3)?)
+    }
 }

@@ -18,6 +18,8 @@ pub struct SharedBuffer {
     info: BufferInfo,
     file: File,
     map: MmapMut,
+    /// The process that made it. A child that the caller has forked shares the file.
+    owner: u32,
 }
 
 /// What a worker is told of a buffer, whose file comes with this.
@@ -37,7 +39,12 @@ impl SharedBuffer {
         // SAFETY: the file has no name. A worker writes to it only while it carries out an order,
         // and the rank reads what it wrote only after the answer.
         let map = unsafe { MmapMut::map_mut(&file) }?;
-        Ok(Self { info: BufferInfo { id: COUNT.fetch_add(1, Relaxed), bytes }, file, map })
+        Ok(Self {
+            info: BufferInfo { id: COUNT.fetch_add(1, Relaxed), bytes },
+            file,
+            map,
+            owner: std::process::id(),
+        })
     }
 
     /// Changes the length, if the file has the room. Tells whether it had.
@@ -70,6 +77,8 @@ impl Drop for SharedBuffer {
     /// Frees the memory now, though an idle worker may keep its mapping for a while.
     fn drop(&mut self) {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _ = rustix::fs::fallocate(&self.file, flags, 0, self.map.len() as u64);
+        if self.owner == std::process::id() {
+            let _ = rustix::fs::fallocate(&self.file, flags, 0, self.map.len() as u64);
+        }
     }
 }

@@ -15,12 +15,14 @@ use rustix::fs::MemfdFlags;
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
+use super::files::off_stdio;
+
 /// The size of a huge page on x86-64, and on ARM with 4 KiB pages.
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A file of zeros in memory. It takes none until it is written.
 pub fn memory_file(name: &str, bytes: usize) -> io::Result<File> {
-    let file = File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?);
+    let file = File::from(off_stdio(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?)?);
     file.set_len(bytes as u64)?;
     Ok(file)
 }

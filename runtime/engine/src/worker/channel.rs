@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::os::codec::{decode, encode};
+use crate::os::files::off_stdio;
 
 /// The most files that go with one message.
 const FILES_MAX: usize = 4;
@@ -26,7 +27,7 @@ impl Channel {
     pub(crate) fn pair() -> io::Result<(Self, OwnedFd)> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let (parent, child) = net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
-        Ok((Self(parent), child))
+        Ok((Self(off_stdio(parent)?), off_stdio(child)?))
     }
 
     /// The child's end, which it was given as stdin. Programs that it starts will not get it.

@@ -1,6 +1,7 @@
 //! What runs inside a worker process.
 
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, io};
@@ -57,6 +58,10 @@ impl Worker {
             exit();
         }
         close_inherited_files();
+        // The rank may have closed its stdout or stderr, and no file from it must land there.
+        while let Some(null) = File::create("/dev/null").ok().filter(|null| null.as_raw_fd() <= 2) {
+            std::mem::forget(null);
+        }
         // When memory runs out, the kernel should pick a worker and not its rank.
         let _ = fs::write("/proc/self/oom_score_adj", "1000");
         let _ = rustix::thread::set_name(c"hetrun-worker");

@@ -38,6 +38,8 @@ pub struct Process {
     known_cause: Option<Death>,
     /// Whether its ID has been given back to the system, and must not be signalled.
     is_reaped: bool,
+    /// The process that started it. A fork of a library's caller must leave the worker alone.
+    parent: u32,
 }
 
 impl Process {
@@ -70,7 +72,14 @@ impl Process {
         // In a group of its own, it gets none of the signals that mpirun passes on to its ranks.
         // With no `pre_exec`, this is `posix_spawn`: a fork is not safe after `MPI_Init`.
         let child = command.stdin(childs_end).process_group(0).spawn()?;
-        Ok(Self { child, channel, memory_kills_before, known_cause: None, is_reaped: false })
+        Ok(Self {
+            child,
+            channel,
+            memory_kills_before,
+            known_cause: None,
+            is_reaped: false,
+            parent: std::process::id(),
+        })
     }
 
     /// Sends a message of any type. If the child has gone, [`Handle::poll`] will say why.
@@ -139,6 +148,7 @@ impl Handle for Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        self.is_reaped |= self.parent != std::process::id();
         self.kill();
         while !self.is_reaped && wait_for_any([self.socket()], EXIT_TIMEOUT) {
             let _ = self.poll();

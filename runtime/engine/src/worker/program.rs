@@ -5,12 +5,13 @@
 //! a worker before any of the caller's code has run.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use hetrun_core::Error;
+use hetrun_core::{Error, cannot};
 
 use super::sources::serve_if_worker;
+use crate::os::files::off_stdio;
 use crate::os::proc;
 
 /// The places of the small program, from the library's folder: as installed, and as built.
@@ -24,7 +25,7 @@ const PLACES: [&str; 2] = ["hetrun/hetrun-worker", "hetrun-worker"];
 static BEFORE_MAIN: extern "C" fn() = serve_if_worker;
 
 /// The program, held open, so that a job keeps its version when a new one is installed.
-pub struct WorkerProgram(File);
+pub struct WorkerProgram(OwnedFd);
 
 impl WorkerProgram {
     pub fn find() -> Result<Self, Error> {
@@ -33,21 +34,29 @@ impl WorkerProgram {
         // SAFETY: this only reads a number that the kernel gave the process.
         let entry = unsafe { libc::getauxval(libc::AT_ENTRY) } as usize;
         let [holder, executable] = [code, entry].map(|at| proc::file_mapped_at(at, "r-xp"));
-        let library = holder.filter(|name| Some(name) != executable.as_ref()).map(PathBuf::from);
-        let places = match library.as_deref().and_then(Path::parent) {
-            Some(folder) => PLACES.map(|place| folder.join(place)).to_vec(),
-            None => vec!["/proc/self/exe".into()],
+        let path = match holder.filter(|name| Some(name) != executable.as_ref()) {
+            Some(library) => beside(Path::new(&library))?,
+            // `/proc/self/exe` outlasts the file, but leads to the loader if a user has started that by name.
+            None => executable
+                .filter(|name| !name.ends_with(" (deleted)"))
+                .unwrap_or("/proc/self/exe".into())
+                .into(),
         };
-        let found = places.iter().find(|path| path.exists()).unwrap_or(&places[0]);
-        File::open(found).map(Self).map_err(|cause| {
-            Error::failure(format!(
-                "a sum from source needs the program {}, which is installed with libhetrun: {cause}",
-                found.display()
-            ))
-        })
+        let file = File::open(&path).and_then(|file| off_stdio(file.into()));
+        file.map(Self).map_err(cannot(&format!("open {}", path.display())))
     }
 
     pub(super) fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
     }
+}
+
+fn beside(library: &Path) -> Result<PathBuf, Error> {
+    let places = PLACES.map(|place| library.with_file_name(place));
+    places.iter().find(|path| path.exists()).cloned().ok_or_else(|| {
+        Error::failure(format!(
+            "a sum from source needs the program {}, which is missing; copy it from the folder lib/hetrun of an installed hetrun",
+            places[0].display()
+        ))
+    })
 }

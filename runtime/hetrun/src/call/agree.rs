@@ -30,6 +30,13 @@ pub(crate) struct Agreement {
     pub(crate) key: u64,
 }
 
+impl Agreement {
+    /// Whether the sum has no terms at all.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.items.count == 0 || self.targets.as_ref().is_some_and(|table| table.count == 0)
+    }
+}
+
 /// Takes what the ranks must have in common, to hash it or to show it.
 trait Facts {
     fn add(&mut self, name: &str, value: impl Hash + Debug);

@@ -57,7 +57,8 @@ impl Programs {
         // a scatter's blocks, and under `reproducible` the bits must not depend on earlier calls.
         let is_exact =
             is_reproducible && sum.source.is_some_and(|(text, _)| text.contains("scatter"));
-        let key = (agreement.key, if is_exact { items } else { items.next_power_of_two() });
+        let key =
+            (agreement.key, if is_exact || items == 0 { items } else { items.next_power_of_two() });
         if let Some(ready) = self.known.get(&key) {
             return Ok(Rc::clone(ready));
         }

@@ -172,6 +172,8 @@ fn errors(runtime: &mut Runtime) {
         (sum("real term(const real *item, long j) {\n return nothing; }"), "the source:2"),
         (sum("real term(const real *item, long j) { return item[2]; }"), "the input has 2 columns"),
         (sum("real term(const real *item, long j) { return item[j + 1]; }"), "reads [2] of item"),
+        (Sum::from_source(Input::everywhere(&[]), 2, "no C"), "defines neither"),
+        (sum(PRODUCT).targets(Input::everywhere(&[]).width(3)), "0 targets in all"),
         (sum(""), "defines neither term nor scatter"),
         (sum(PRODUCT), "this must be real term(const real *item, long j)"),
         (sum(PRODUCT).targets(input.width(6)), "1 targets in all, but the sum has 2 outputs"),
