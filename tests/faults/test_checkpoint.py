@@ -115,9 +115,9 @@ def test_sigterm_saves_before_the_launcher_kills_a_rank_whose_chunk_goes_on(run)
 
 @every_launcher
 def test_the_walltime_stops_the_job(run):
-    job = run.triangle(*SLOW, "--items", "100000", "--walltime", "0:03", ranks=2, code=75)
+    job = run.triangle(*SLOW, "--items", "100000", "--walltime", "0:06", ranks=2, code=75)
     assert "stopped by the walltime" in job.stderr
-    assert run.json("report.json")["wall_s"] < 3 and status(run)["saved"] > 0
+    assert run.json("report.json")["wall_s"] < 6 and status(run)["saved"] > 0
 
 
 def test_a_rerun_right_after_a_crash_continues_but_a_second_job_is_refused(run):

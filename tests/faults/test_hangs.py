@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.harness import BUILDS, wait_for
+from support.harness import BUILDS, ROOT, wait_for
 
 TRIALS = range(int(os.environ.get("HETRUN_TEST_TRIALS", 3)))
 QUICK = ["--heartbeat-timeout", "2"]
@@ -81,6 +81,13 @@ def test_a_rank_that_freezes_at_the_end_does_not_hang_mpirun(
     job, expected = clustering
     run.start(*job, *QUICK, ranks=3, env=stop_at(run, rank, function)).finish(timeout=60)
     assert has_stopped(run) and written(run) == expected
+
+
+def test_a_rank_that_hears_of_the_end_before_its_reduce_is_over_leaves_in_order(run, tmp_path):
+    source, library = ROOT / "tests/support/programs/late_reduce.c", tmp_path / "late_reduce.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    job = ["ep", "--class", "S", "--devices", "cpu:1,cpu:1", "--schedule", "static", "--quiet"]
+    assert run(*job, ranks=3, env={"LD_PRELOAD": str(library)}).stderr == ""
 
 
 def test_the_ranks_in_a_reduce_save_when_another_has_frozen(run, stop_at):

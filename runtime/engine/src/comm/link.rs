@@ -21,6 +21,8 @@ use crate::os::{proc, signals, stdio};
 
 /// How long a collective is driven without a pause.
 const TRANSFER_BURST: Duration = Duration::from_millis(20);
+/// How long a transfer may go on after the master has ended the job with success.
+const LAST_TRANSFER: Duration = Duration::from_secs(2);
 /// How long `MPI_Init` may wait for the other ranks. Thousands of nodes can take minutes.
 const START_TIMEOUT_S: f64 = 600.0;
 
@@ -367,7 +369,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     pub(crate) fn complete<T>(&mut self, mut pending: Pending<T>) -> Result<[Vec<T>; 2], Halt> {
-        let backoff = Backoff::new();
+        let (backoff, mut finished) = (Backoff::new(), None);
         loop {
             // MPI moves a few kilobytes for each call, so a transfer needs calls back to back.
             // No worker is computing yet, or any more.
@@ -381,6 +383,11 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
             let mut outcome = self.pump();
             if self.is_abandoned {
                 outcome = outcome.and(Err(Error::failure("another rank is gone").into()));
+            } else if self.finish == Some(0)
+                && finished.get_or_insert_with(Instant::now).elapsed() < LAST_TRANSFER
+            {
+                // The master can have the result before MPI tells this rank that its part is sent.
+                outcome = Ok(());
             }
             outcome.inspect_err(|_| self.is_broken = true)?;
             backoff.sleep();
