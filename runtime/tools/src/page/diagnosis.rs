@@ -124,7 +124,7 @@ fn describe(run: &Run, costs: &Costs, cause: Cause) -> (&'static str, String, St
                 run.device_name(peer)
             ),
             format!(
-                "Unless its items cost more, class_and_name for another program or for throttling on {}.",
+                "Unless its items cost more, look for another program or for throttling on {}.",
                 run.devices[device].host
             ),
         ),

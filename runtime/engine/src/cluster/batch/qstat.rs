@@ -242,11 +242,11 @@ mod tests {
     #[test]
     fn torque_gives_the_time_left_itself() {
         let job = Attributes::new(
-            "Job Id: 7.header\n    exec_host = n01/0-3\n    Resource_List.walltime = 04:00:00\n    \
+            "Job Id: 7.head\n    exec_host = n01/0-3\n    Resource_List.walltime = 04:00:00\n    \
              Walltime.Remaining = 14266\n",
         );
         assert_eq!(job.left_s(0.0), Some(14266.0));
         assert!(job.grants().is_none());
-        assert_eq!(Attributes::new("qstat: Unknown Job Id 7.header").left_s(0.0), None);
+        assert_eq!(Attributes::new("qstat: Unknown Job Id 7.head").left_s(0.0), None);
     }
 }
