@@ -39,9 +39,10 @@ def test_one_failure_costs_one_restart(run, fault, partition):
 
 
 def test_a_long_chunk_is_not_a_hang(run_once):
-    run_once.triangle("--item-ms", "2", "--chunk", "1000", "--stall-timeout", "0.7", *WATCHED)
+    run_once.triangle("--item-ms", "3", "--chunk", "1000", "--stall-timeout", "0.7", *WATCHED)
     (device,) = run_once.json("report.json")["devices"]
-    assert (device["chunks"], device["restarts"]) == (1, 0)
+    # The first chunk is ended early, since nothing tells yet how long it should take.
+    assert device["chunks"] <= 3 and device["restarts"] == 0
 
 
 @pytest.mark.parametrize("schedule", ["dynamic", "static", "learned"])

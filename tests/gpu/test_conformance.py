@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-CASES = 14
+CASES = 15
 
 
 def conform(run, *arguments, **options):

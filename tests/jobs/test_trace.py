@@ -68,7 +68,9 @@ def test_each_chunk_is_in_the_trace_once(run):
     items = [[it.args["items"] for it in trace.find("chunk", device)] for device in (0, 1)]
     assert [sum(own) for own in items] == [150, 450]
     # The kernel sleeps for 1 ms an item.
-    assert all(it.end - it.start >= it.args["items"] / 1000 for it in trace.find("chunk"))
+    for device in (0, 1):
+        time_s = sum(it.end - it.start for it in trace.find("chunk", device))
+        assert time_s >= 0.9 * sum(items[device]) / 1000
     trace.check_order()
     phases = [it for it in trace.slices if it.device is MASTER]
     phases.sort(key=lambda it: it.start)

@@ -10,7 +10,7 @@ mod system;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use hetrun::{App, Error, GpuKernel, Job, Kernel, OutputFile, RunOptions, Tile};
+use hetrun::{App, Error, GpuKernel, ItemCosts, Job, Kernel, OutputFile, RunOptions, Tile};
 use serde_json::{Value, json};
 
 use self::grid::{Grid, GridOptions};
@@ -119,6 +119,7 @@ impl App for Coulomb {
         let (name, [nx, ny, nz]) = (self.input.display(), grid.counts);
         let mut job = Job::new(atoms.len(), grid.points(), packed.bytes)
             .block(system::BLOCK_ATOMS)
+            .costs(ItemCosts::Even)
             .granule(packed.granule)
             .bound(packed.bound)
             .describe_output(format!("a grid of {nx} x {ny} x {nz} points (see --spacing)"))

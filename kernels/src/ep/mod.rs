@@ -9,7 +9,7 @@ mod tests;
 
 use std::ops::Range;
 
-use hetrun::{App, Error, GpuKernel, Job, Kernel, RunOptions, Tile};
+use hetrun::{App, Error, GpuKernel, ItemCosts, Job, Kernel, RunOptions, Tile};
 use serde_json::{Value, json};
 
 use self::tally::Tally;
@@ -60,6 +60,7 @@ impl App for Ep {
         Isa::choose()?;
         let (class, (pairs, _)) = (format!("{:?}", self.class), self.class.published());
         let job = Job::new(pairs / cpu::ITEM_PAIRS, tally::OUTPUTS, Vec::new())
+            .costs(ItemCosts::Even)
             .whole_output()
             .bound(tally::BOUND)
             .note(format!("class {class}: 2^{} pairs", pairs.ilog2()))

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hetrun::{Error, Job, RunOptions};
+use hetrun::{Error, ItemCosts, Job, RunOptions};
 
 use super::folder::Folder;
 use super::{text, tokenizer};
@@ -73,7 +73,11 @@ impl Common {
         options: &RunOptions,
     ) -> Result<Job, Error> {
         let micro_batch = self.micro_batch(windows);
-        let job = job.passes(self.pass(windows)).block(micro_batch).one_kind_of_device();
+        let job = job
+            .passes(self.pass(windows))
+            .block(micro_batch)
+            .costs(ItemCosts::Even)
+            .one_kind_of_device();
         // A pipe cannot be watched, and has been read to its end already.
         let watch = if self.text.is_file() { Job::watch_on_master } else { Job::file };
         let job = folder.files().fold(watch(job, &self.text), Job::watch_on_master);

@@ -7,7 +7,7 @@ mod resume;
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use hetrun::{App, Error, Job, Kernel, RunOptions};
+use hetrun::{App, Error, ItemCosts, Job, Kernel, RunOptions};
 use hetrun_compiler::{
     Caller, Checked, Outcome, Parameter, Precision, Program, Request, Rows, SOURCE_BYTES_MAX,
 };
@@ -192,6 +192,7 @@ impl App for UserKernel {
         let mut job = Job::new(items.rows(), program.sums(), bytes)
             .fingerprint(&fingerprint)
             .block(program.block_items())
+            .costs(ItemCosts::UnevenItems)
             .one_kind_of_device()
             .file(&self.output)
             .note(format!(

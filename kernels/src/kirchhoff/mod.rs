@@ -24,7 +24,7 @@ mod worker;
 
 use std::path::{Path, PathBuf};
 
-use hetrun::{App, Error, Job, Kernel, OutputFile, Round, RunOptions};
+use hetrun::{App, Error, ItemCosts, Job, Kernel, OutputFile, Round, RunOptions};
 use rayon::prelude::*;
 use serde_json::Value;
 
@@ -192,6 +192,7 @@ impl App for Kirchhoff {
             .into_job(scan.headers.len(), nx * ny * nt, &self.input)
             .first_round(Round::new(Plan { reader, operator }.encode()).last())
             .block(BLOCK_TRACES)
+            .costs(ItemCosts::Even)
             .granule(GRANULE_COLUMNS * nt)
             .describe_output(format!("an image of {nx} x {ny} x {nt} points (see --spacing)"))
             .file(&self.input)

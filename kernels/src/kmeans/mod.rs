@@ -20,7 +20,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use hetrun::{App, Error, GpuKernel, Job, Kernel, Round, RoundResult, RunOptions, Tile};
+use hetrun::{App, Error, GpuKernel, ItemCosts, Job, Kernel, Round, RoundResult, RunOptions, Tile};
 use serde_json::{Value, json};
 
 use self::cpu::Plan;
@@ -275,6 +275,7 @@ impl App for Kmeans {
             .job(&self.input, rows, sums.outputs())
             .whole_output()
             .block(if width > WIDE_COLUMNS { WIDE_BLOCK_ROWS } else { BLOCK_ROWS })
+            .costs(ItemCosts::Even)
             .rounds(self.iterations.saturating_add(1))
             .describe_output(format!("{clusters} centres of {}", count(width, "column")))
             .variant(self.rows(input.bytes())?.number_name())

@@ -11,6 +11,10 @@ use crate::source::Source;
 
 /// Items that are summed in `real` before their sum joins the `f64` output.
 const BLOCK_ITEMS: usize = 512;
+/// Only whole blocks of a reproducible sum can be shared out or saved. So its blocks shrink until
+/// there are this many, but keep an item for so many outputs, which each block has to round.
+const REPRODUCIBLE_BLOCKS: usize = 1024;
+const OUTPUTS_PER_BLOCK_ITEM: usize = 128;
 
 /// A term that has passed [`check`](crate::check()), with its options and the shape of its rows.
 ///
@@ -69,8 +73,15 @@ impl Program {
         let terms_of_item = if form.has_pairs { targets.max(1) } else { 1 };
         let most_terms =
             (request.items.count.saturating_mul(terms_of_item) / 1024).max(BLOCK_ITEMS);
-        let block_terms =
-            if form.is_scatter { outputs.clamp(BLOCK_ITEMS, most_terms) } else { BLOCK_ITEMS };
+        let block_terms = if form.is_scatter {
+            outputs.clamp(BLOCK_ITEMS, most_terms)
+        } else if request.is_reproducible && !form.has_pairs {
+            // A library caller's program serves for all counts up to the same power of two.
+            let for_sharing = request.items.count.next_power_of_two() / REPRODUCIBLE_BLOCKS;
+            for_sharing.max(outputs / OUTPUTS_PER_BLOCK_ITEM).clamp(1, BLOCK_ITEMS)
+        } else {
+            BLOCK_ITEMS
+        };
         Self {
             name: source.name().into(),
             text: source.text().into(),
@@ -191,9 +202,12 @@ impl Program {
     }
 
     /// The program with the sums and the identity that it had in hetrun 0.1.0, so that it continues
-    /// a checkpoint of that release: it counts no misses, and fast math is not in its identity.
+    /// a checkpoint of that release: it counts no misses, its blocks do not shrink, and fast math is
+    /// not in its identity.
     pub fn of_first_release(self) -> Self {
-        Self { counts_misses: false, is_of_first_release: true, ..self }
+        let may_shrink = !self.form.is_scatter && !self.form.has_pairs;
+        let block_items = if may_shrink { BLOCK_ITEMS } else { self.block_items };
+        Self { counts_misses: false, is_of_first_release: true, block_items, ..self }
     }
 
     /// Whether hetrun 0.1.0 gave this program fast math.

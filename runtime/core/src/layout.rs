@@ -9,6 +9,17 @@ use crate::{FixedPoint, Fold, cut};
 /// The most outputs in one thread's tile: 512 KiB of sums, the size of a modest L2 cache.
 const CACHE_TILE_OUTPUTS: usize = 64 * 1024;
 
+/// What is known about the time that a job's items take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ItemCosts {
+    /// All take about the same, and none takes long, as in the built-in apps.
+    Even,
+    /// Any item may take any time. The app has chosen its block, so the kernel gets whole ones.
+    UnevenBlocks,
+    /// The same, but hetrun has chosen the block, and gives the kernel less where items are costly.
+    UnevenItems,
+}
+
 /// The dimensions of a job's sum, as its app declares them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
@@ -18,6 +29,8 @@ pub struct Shape {
     pub outputs: usize,
     /// The kernel sums this many items before it touches the output.
     pub block_items: usize,
+    /// Whether items differ in cost.
+    pub costs: ItemCosts,
     /// A model takes this many items through its layers for one copy of each.
     pub pass_items: usize,
     /// Every tile starts at a multiple of this.
@@ -40,6 +53,7 @@ impl Shape {
             items,
             outputs,
             block_items: 1,
+            costs: ItemCosts::UnevenBlocks,
             pass_items: 1,
             granule_outputs: 1,
             bound: None,
@@ -47,6 +61,12 @@ impl Shape {
             item_outputs: 0,
             is_on_disk: false,
         }
+    }
+
+    /// Whether a CPU device's threads can take the items from a queue, without waiting for each
+    /// other. Each then needs its own copy of the output, and joins it after every slice.
+    pub fn suits_queue(&self) -> bool {
+        self.costs != ItemCosts::Even && self.outputs <= CACHE_TILE_OUTPUTS
     }
 
     /// The length of a result: the outputs, and after them those of each item.
@@ -100,10 +120,17 @@ pub struct Work {
     pub units: u64,
     /// The fewest that are worth the fixed cost of a chunk.
     pub grain_units: u64,
+    /// The fewest in a chunk in mid-job, however long they take.
+    pub least_units: u64,
     /// Grants are multiples of this where they can be.
     pub step_units: u64,
     /// So many cost little more than fewer, so a device's share is not cut finer.
     pub pass_units: u64,
+}
+
+impl Work {
+    /// Without a queue, a chunk in mid-job holds so many grains, so that its fixed cost stays small.
+    pub const STEADY_GRAINS: u64 = 8;
 }
 
 /// Turns the ledger's units into chunks.
@@ -123,6 +150,19 @@ impl Layout {
     /// Every chunk starts at a multiple of this many items.
     pub fn item_alignment(&self) -> usize {
         if self.reproducible { self.shape.block_items } else { 1 }
+    }
+
+    /// The fewest items that a CPU's kernel gets at once, however costly they are.
+    pub fn least_slice_items(&self) -> usize {
+        match self.shape.costs {
+            ItemCosts::UnevenItems => self.item_alignment(),
+            ItemCosts::Even | ItemCosts::UnevenBlocks => self.shape.block_items,
+        }
+    }
+
+    /// Whether a CPU device's threads take the items from a queue.
+    pub fn is_queued(&self) -> bool {
+        self.partition == Partition::Input && self.shape.suits_queue()
     }
 
     /// The items in a chunk, where the user chose them, in whole units.
@@ -164,6 +204,10 @@ impl Layout {
         Work {
             units: self.units(),
             grain_units: units(grain),
+            least_units: match self.is_queued() {
+                true => units(self.least_slice_items()),
+                false => Work::STEADY_GRAINS * units(grain),
+            },
             step_units: step.map_or(1, units),
             pass_units: units(self.shape.pass_items),
         }
@@ -191,6 +235,13 @@ impl Layout {
     pub fn range_of(&self, units: Range<u64>) -> Range<usize> {
         let Chunk { items, outputs } = self.span(units);
         if self.partition == Partition::Output { outputs } else { items }
+    }
+
+    /// The units that `chunk` covers. It must start and end where units do.
+    pub fn units_in(&self, chunk: &Chunk) -> Range<u64> {
+        let range = if self.partition == Partition::Output { &chunk.outputs } else { &chunk.items };
+        let unit = self.axis().1;
+        range.start.div_ceil(unit) as u64..range.end.div_ceil(unit) as u64
     }
 
     /// The inverse of [`Self::range_of`], if `range` is made of whole units.

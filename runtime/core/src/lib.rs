@@ -30,11 +30,11 @@ pub mod timeline;
 
 use std::ops::Range;
 
-pub use agent::{Action, Agent, Supervision, WorkerState};
+pub use agent::{Action, Agent, Compute, Supervision, Unfinished, WorkerState};
 pub use error::{Error, ErrorKind, STOPPED, cannot};
 pub use fixed_point::FixedPoint;
 pub use fold::{Fold, Join, Number, Reduction};
-pub use layout::{Chunk, Layout, Partition, Shape, Work};
+pub use layout::{Chunk, ItemCosts, Layout, Partition, Shape, Work};
 pub use master::{FatalFailure, Master};
 pub use message::{Directive, Fault, Grant, Readiness, Status, ToAgent, ToMaster};
 pub use schedule::{PriorRate, Schedule, apportion};

@@ -201,6 +201,12 @@ impl Guard {
         (self.life.part, self.life.last_rise_bytes) = (0.0, 0.0);
     }
 
+    /// The worker has given so many units of its order back.
+    pub fn handle_return(&mut self, units: u64) {
+        self.order_units = self.order_units.saturating_sub(units);
+        self.life.units = self.life.units.saturating_sub(units);
+    }
+
     /// Whether it is time for a look. With much headroom they are rare.
     pub fn is_due(&self, now_s: f64) -> bool {
         now_s >= self.next_look_s

@@ -28,7 +28,8 @@ pub enum Directive {
     /// There is nothing more for now: finish, commit everything, and do not ask again. A grant
     /// comes unasked if some other device gives work back.
     Drain,
-    /// Release all that is not committed, since an idle device would finish it sooner.
+    /// Give back the units that have not been begun, since an idle device would finish them sooner.
+    /// If the worker is frozen, release all that is not committed.
     Recall,
 }
 
@@ -43,6 +44,12 @@ pub struct Grant {
     pub is_suspect: bool,
 }
 
+impl Grant {
+    pub(crate) fn count(&self) -> u64 {
+        self.units.end - self.units.start
+    }
+}
+
 /// From one device's agent to the master.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ToMaster {
@@ -54,8 +61,10 @@ pub struct ToMaster {
     pub status: Status,
     /// Units added to the local output since the last message.
     pub committed: UnitSet,
-    /// Units that the agent owned, and never will commit.
+    /// Units that the agent owned, and has lost along with its worker or its partial.
     pub released: UnitSet,
+    /// Units that the agent gives back before any work was done on them.
+    pub returned: UnitSet,
     /// The units that the worker was computing when it failed, and how it failed.
     pub failed_chunk: Option<(Range<u64>, Fault)>,
     /// Whether the agent wants a grant. The master answers every request.
@@ -108,4 +117,7 @@ pub struct Status {
     pub left_s: f64,
     /// For how long the worker has been silent beyond the time that its order should have taken.
     pub overdue_s: f64,
+    /// Whether the worker has run past its chunk's time, and all its threads are still busy. The
+    /// device then takes no grants, and its rate says nothing about when it will.
+    pub is_overrun: bool,
 }

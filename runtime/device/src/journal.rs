@@ -23,7 +23,7 @@ pub fn open(clock: fn() -> f64) {
 }
 
 /// The time, if the journal is open.
-pub(crate) fn now_s() -> Option<f64> {
+pub fn now_s() -> Option<f64> {
     JOURNAL.get().map(|journal| (journal.clock)())
 }
 
@@ -31,7 +31,8 @@ fn with_tracks<T>(work: impl FnOnce(&mut Tracks) -> T) -> Option<T> {
     Some(work(&mut *JOURNAL.get()?.tracks.lock().ok()?))
 }
 
-pub(crate) fn record(activity: Activity, span: Span) {
+/// Records `span`, if the journal is open.
+pub fn record(activity: Activity, span: Span) {
     with_tracks(|tracks| tracks.push(activity, span));
 }
 

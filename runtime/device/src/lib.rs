@@ -51,6 +51,7 @@ pub use pool::start_pool;
 pub use progress::Progress;
 pub use rayon::ThreadPool;
 pub use sum::cpu::pieces::CpuSchedule;
+pub use sum::cpu::queue::Queue;
 pub use sum::cpu::{CpuDevice, add_on_this_thread};
 pub use sum::device::Device;
 pub use sum::kernel::{GpuKernel, Kernel};

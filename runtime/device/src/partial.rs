@@ -58,6 +58,13 @@ impl<'a> Partial<'a> {
         self.started.insert(outputs.clone());
         Section { first: outputs.start, sums: &mut self.sums[outputs], start }
     }
+
+    /// Takes back the end of a new section, which its caller has not opened after all.
+    pub(crate) fn forget(&mut self, outputs: Range<usize>) {
+        if !outputs.is_empty() {
+            self.started.remove(outputs);
+        }
+    }
 }
 
 /// What a section is set to before its first term.

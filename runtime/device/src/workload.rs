@@ -6,6 +6,7 @@ use crate::offload::device::LayerDevice;
 use crate::offload::model::Model;
 use crate::partial::Partial;
 use crate::progress::Progress;
+use crate::sum::cpu::queue::Queue;
 use crate::sum::device::Device;
 use crate::sum::kernel::Kernel;
 
@@ -38,11 +39,31 @@ impl Workload<'_> {
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), Error> {
+    ) -> Result<Chunk, Error> {
         match self {
             Self::Sum(kernel, device) => device.add(*kernel, chunk, partial, progress),
-            Self::Model(model, device) => device.add(*model, chunk, partial, progress),
+            Self::Model(model, device) => {
+                device.add(*model, chunk, partial, progress).map(|()| chunk.clone())
+            }
         }
+    }
+
+    /// Whether this round's items go through a [`Queue`], and not through [`Self::add`].
+    pub fn is_queued(&self) -> bool {
+        matches!(self, Self::Sum(_, device) if device.queue_pool().is_some())
+    }
+
+    /// Gives `serve` the queue of such a round.
+    pub fn with_queue<T>(
+        &self,
+        layout: Layout,
+        is_first_round: bool,
+        progress: &Progress,
+        serve: impl FnOnce(&Queue<'_, '_>) -> T,
+    ) -> T {
+        let Self::Sum(kernel, device) = self else { unreachable!("a model has no queue") };
+        let pool = device.queue_pool().expect("the round is queued");
+        Queue::open(pool, &**kernel, layout, is_first_round, progress, serve)
     }
 
     /// As [`Device::cuts_chunks`].

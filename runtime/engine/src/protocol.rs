@@ -1,5 +1,7 @@
 //! What ranks send to each other. All traffic is between the master and one other rank.
 
+use std::ops::Range;
+
 use hetrun_core::memory_guard::{Reading, Remedy};
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{DeviceId, Error, Fault, Layout, ToAgent, ToMaster, WorkerState};
@@ -32,6 +34,8 @@ pub enum Up {
     Committed(DeviceId, Address),
     /// A device's worker has failed. Its agent's message follows.
     WorkerFailed(DeviceId, Failure, FailureEvidence),
+    /// A device has been at some of these units for so many seconds, and has no time limit.
+    SlowUnits(DeviceId, Range<u64>, f64),
     /// This share of this round is now on disk for a device, or else why it is not.
     Saved(DeviceId, u32, Result<f64, Error>),
     /// Memory is running low for a device.
@@ -121,6 +125,10 @@ pub struct DeviceTotals {
     pub(crate) restarts: u32,
     /// The work that failures threw away, and the waits for new workers.
     pub(crate) lost_s: f64,
+    /// The work that was computed and not counted, once the worker has been ended.
+    pub(crate) discarded_s: Option<f64>,
+    /// For how long the mean thread had nothing to do while others computed.
+    pub(crate) idle_s: f64,
     pub(crate) state: WorkerState,
     pub(crate) peak_memory_bytes: u64,
     pub(crate) offload: Option<OffloadStats>,

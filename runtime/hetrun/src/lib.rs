@@ -21,6 +21,8 @@ pub use array::Array;
 #[doc(hidden)]
 pub use call::resident::Registration;
 pub use chunk::{Chunk, Real, Terms, Value};
+#[doc(hidden)]
+pub use hetrun_core::ItemCosts;
 pub use hetrun_core::{Error, ErrorKind, Reduction};
 #[doc(hidden)]
 pub use hetrun_device::Arithmetic;

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use bytemuck::Pod;
 use hetrun_compiler::GpuFunction;
-use hetrun_core::{Error, Layout};
+use hetrun_core::{Error, ItemCosts, Layout};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::job::description::Job;
 use hetrun_engine::job::round::Round;
@@ -365,6 +365,6 @@ fn callback_job(settings: &Settings<'_>, items: usize, is_reproducible: bool) ->
     // There must still be enough blocks to share out, and their size depends on nothing but the sum.
     let usual = if is_reproducible && !settings.fold.is_exact() { 4096 } else { 1 };
     let wanted = if is_whole { settings.outputs.max(usual) } else { usual };
-    job = job.block(wanted.min(items.div_ceil(1024)));
+    job = job.block(wanted.min(items.div_ceil(1024))).costs(ItemCosts::UnevenItems);
     if is_whole { job.whole_output() } else { job }
 }

@@ -1,70 +1,47 @@
 //! The agent: keeps one device's worker busy, commits its partials, and replaces it if it fails.
 
+mod action;
+mod holding;
+mod lease;
+mod report;
 mod supervisor;
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
+pub use self::action::{Action, Compute, Unfinished};
+use self::holding::Holding;
 use self::supervisor::Supervisor;
 pub use self::supervisor::{Supervision, WorkerState};
 use crate::rate::RateEstimator;
-use crate::{Directive, Fault, Grant, Readiness, Status, ToAgent, ToMaster, UnitSet, count_units};
+use crate::{Directive, Fault, Grant, Readiness, ToAgent, ToMaster, UnitSet, count_units};
 
-/// The agent asks for more when the worker has this much left: several times the master's
-/// longest sleep, yet late enough that the grant is sized from a fresh rate.
-const PREFETCH_S: f64 = 0.025;
-/// A worker shows its progress in slices, and so may be this much further than it seems.
-const UNSEEN_S: f64 = 0.04;
-/// A busy device reports no more often than this, however often its worker is looked at.
-const STATUS_INTERVAL_S: f64 = 0.09;
 /// A partial is handed over once it holds this many times the cost of doing so.
 const WORK_PER_HAND_OVER: f64 = 50.0;
-
-/// What the agent wants its driver to do.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Action {
-    /// Send this to the master.
-    Send(ToMaster),
-    /// End the worker if there is one, start another, and name this incarnation in all that is
-    /// heard from it.
-    Start(u32),
-    /// Have the worker add these units to its partial.
-    Compute {
-        /// The units.
-        units: Range<u64>,
-        /// Whether they begin a partial, so that the worker must drop any that it has.
-        is_first: bool,
-        /// Whether they may have killed a worker before.
-        is_suspect: bool,
-    },
-    /// Have the worker finish its partial, so that the agent can commit it.
-    HandOver,
-    /// Make the partial that was handed over, of these units, part of the local output.
-    Commit(UnitSet),
-    /// Ask the worker to cut its order short. It replies as usual, if it can.
-    Cancel,
-    /// Kill the worker, which has shown no progress for this long, and report that it failed.
-    Kill {
-        /// The time since its last progress.
-        silent_s: f64,
-    },
-    /// The worker's health has changed.
-    Enter(WorkerState),
-}
+/// After a failure that no single range can be blamed for, so many orders are exclusive.
+const EXCLUSIVE_ORDERS: u32 = 64;
 
 #[derive(Debug, PartialEq)]
 enum Worker {
     Starting,
     Idle,
-    /// `seen` of the units were finished at the latest sample.
+    /// `seen` of the units that it has were finished at the latest sample.
     Computing {
-        grant: Grant,
         seen: f64,
+        lease: Lease,
     },
     HandingOver,
     /// Its order has been recalled, and its reply will be dropped.
     Cancelling,
     Gone,
+}
+
+/// How long the worker may go on beginning units of its order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Lease {
+    Unlimited,
+    Until(f64),
+    /// It was told at this time to begin no more.
+    Ended(f64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -95,11 +72,13 @@ pub struct Agent {
     is_renewing: bool,
     /// A longer grant is computed in several orders.
     most_units: Option<u64>,
-    /// Owned, and not yet given to the worker.
-    queue: VecDeque<Grant>,
-    /// Computed, and not yet committed.
-    partial: UnitSet,
+    exclusive_orders: u32,
+    holding: Holding,
+    /// See [`Status::is_overrun`](crate::Status::is_overrun).
+    is_overrun: bool,
+    is_suspended: bool,
     partial_started_s: f64,
+    discarded_s: f64,
     hand_over_s: f64,
     estimator: RateEstimator,
     /// Totals for this round, as of `sampled_s`. Released units are in neither.
@@ -108,9 +87,15 @@ pub struct Agent {
     busy_s: f64,
     /// When the worker last got an order or showed progress.
     sampled_s: f64,
+    /// The same, but for orders that it got while units were under way.
+    progress_s: f64,
+    /// Busy time in which no unit was finished, and which the next sample will include.
+    unsampled_s: f64,
     looked_s: f64,
     reported_s: f64,
-    reported_readiness: Readiness,
+    recalled_s: f64,
+    /// The readiness and the overrun that the master has been told of.
+    reported: (Readiness, bool),
     /// The next message to the master, as far as it is known.
     report: ToMaster,
     actions: VecDeque<Action>,
@@ -128,18 +113,24 @@ impl Agent {
             is_stopping: false,
             is_renewing: false,
             most_units: None,
-            queue: VecDeque::new(),
-            partial: UnitSet::new(),
+            exclusive_orders: 0,
+            holding: Holding::default(),
+            is_overrun: false,
+            is_suspended: false,
             partial_started_s: now_s,
+            discarded_s: 0.0,
             hand_over_s,
             estimator: RateEstimator::default(),
             granted: 0,
             computed: 0.0,
             busy_s: 0.0,
             sampled_s: now_s,
+            progress_s: now_s,
+            unsampled_s: 0.0,
             looked_s: now_s,
             reported_s: now_s,
-            reported_readiness: Readiness::Starting,
+            recalled_s: f64::MIN,
+            reported: (Readiness::Starting, false),
             report: ToMaster::default(),
             actions: [Action::Enter(WorkerState::Init), Action::Start(0)].into(),
         }
@@ -166,58 +157,88 @@ impl Agent {
                 self.supply = Supply::Open;
             }
             Directive::Grant(grant) => {
-                self.granted += grant.units.end - grant.units.start;
-                self.queue.push_back(grant);
+                self.granted += grant.count();
+                self.holding.queue.push_back(grant);
                 self.supply = Supply::Open;
+                if self.is_overrun {
+                    self.return_queue();
+                } else if self.holding.order.is_none() && self.can_overlap() {
+                    // A worker that only waits for units under way has a free thread.
+                    self.end_order(now_s);
+                }
             }
             Directive::Drain => self.supply = Supply::Drained,
-            Directive::Recall => self.obey_recall(),
+            Directive::Recall => self.obey_recall(now_s),
         }
         self.advance(now_s);
     }
 
-    /// This incarnation of the worker has started, or has carried out its order.
-    pub fn handle_worker_idle(&mut self, now_s: f64, incarnation: u32) {
+    /// This incarnation of the worker has started, or has replied to its order.
+    pub fn handle_worker_idle(&mut self, now_s: f64, incarnation: u32, unfinished: &Unfinished) {
         if incarnation != self.supervisor.incarnation {
             return;
         }
         match std::mem::replace(&mut self.worker, Worker::Idle) {
             Worker::Starting | Worker::Idle | Worker::Cancelling | Worker::Gone => {}
-            Worker::Computing { grant: Grant { units, .. }, seen } => {
-                self.sample(now_s, (units.end - units.start) as f64 - seen);
-                // Whole chunks hold whole units; this drops the rounding of the samples.
-                self.computed = self.computed.round();
-                self.partial.insert(units);
+            Worker::Computing { seen, .. } => {
+                if seen == 0.0 && self.has_sped_up(now_s, unfinished) {
+                    (self.estimator, self.unsampled_s) = Default::default();
+                }
+                let step = (self.holding.take_reply(now_s, unfinished) as f64 - seen).max(0.0);
+                self.sample(now_s, step);
+                self.give_back(unfinished.returned.clone());
+                self.is_overrun = unfinished.is_full;
             }
             Worker::HandingOver => {
                 let took_s = now_s - self.sampled_s;
-                self.busy_s += took_s;
+                match self.holding.take_reply(now_s, unfinished) {
+                    0 => self.busy_s += took_s,
+                    units => self.sample(now_s, units as f64),
+                }
+                self.is_overrun &= unfinished.is_full;
                 // One hand-over that the OS held up should not put off the next for long.
                 self.hand_over_s = took_s.min(4.0 * self.hand_over_s);
-                self.report.committed = std::mem::take(&mut self.partial);
+                self.report.committed = std::mem::take(&mut self.holding.partial);
                 self.actions.push_back(Action::Commit(self.report.committed.clone()));
             }
         }
-        self.report.readiness = Readiness::Ready;
+        if self.is_overrun {
+            self.return_queue();
+        }
+        // This drops the rounding of the samples.
+        self.computed = (self.granted - self.holding.unfinished_units()) as f64;
+        (self.report.readiness, self.is_suspended) = (Readiness::Ready, false);
         self.enter(WorkerState::Healthy);
         self.advance(now_s);
     }
 
-    /// The worker has finished `part` of its order, from 0 to 1, and may be stopped by a signal.
+    /// The units that a reply with `unfinished` would add to the partial.
+    pub fn finished_by(&self, unfinished: &Unfinished) -> UnitSet {
+        self.holding.finished_by(unfinished)
+    }
+
+    /// Since its order, the worker has finished `part` of the units that it has, from 0 to 1. It
+    /// may be stopped by a signal.
     pub fn handle_progress(&mut self, now_s: f64, part: f64, is_suspended: bool) {
-        self.looked_s = now_s;
-        if let Worker::Computing { grant, seen } = &mut self.worker {
-            let step = part.min(1.0) * (grant.units.end - grant.units.start) as f64 - *seen;
+        (self.looked_s, self.is_suspended) = (now_s, is_suspended);
+        if let Worker::Computing { seen, .. } = &mut self.worker {
+            let step = part.min(1.0) * count_units(&self.holding.given()) as f64 - *seen;
             if step > 1e-12 * *seen {
                 *seen += step;
                 self.sample(now_s, step);
             }
         }
-        let silent_s = now_s - self.sampled_s;
+        // Other threads' progress does not hide one that hangs.
+        let stuck_s = self.holding.under_way_s().map_or(0.0, |seen_s| seen_s.end - seen_s.start);
+        let silent_s = (now_s - self.progress_s).max(stuck_s);
         let patience_s = self.supervisor.patience_s(self.worker == Worker::Starting, is_suspended);
         if self.is_waiting_for_worker() && silent_s > patience_s {
             self.enter(WorkerState::Unhealthy);
             self.actions.push_back(Action::Kill { silent_s });
+        } else if let Some(units) = self.holding.slowest()
+            && self.supervisor.should_warn(silent_s)
+        {
+            self.actions.push_back(Action::Warn { units, silent_s });
         }
         self.advance(now_s);
     }
@@ -227,14 +248,23 @@ impl Agent {
         if incarnation != self.supervisor.incarnation {
             return;
         }
-        let mut is_free = false;
-        if let Worker::Computing { grant, .. } = &self.worker {
-            // Both lead to a smaller chunk, so neither can go on for long.
-            let can_shrink = fault == Fault::Memory && grant.units.end - grant.units.start > 1;
-            is_free = can_shrink || (grant.is_trial && fault != Fault::Outside);
-            self.report.failed_chunk = Some((grant.units.clone(), fault));
-        }
-        self.release_all();
+        // Each failure that is free leads to a smaller chunk or to exclusive orders, so none can
+        // go on for long.
+        let is_free = match &self.holding.given().into_iter().collect::<Vec<_>>()[..] {
+            [] => false,
+            [units] => {
+                self.report.failed_chunk = Some((units.clone(), fault));
+                let is_trial = self.holding.order.as_ref().is_some_and(|grant| grant.is_trial);
+                let can_shrink = fault == Fault::Memory && units.end - units.start > 1;
+                can_shrink || (is_trial && fault != Fault::Outside)
+            }
+            _ if fault == Fault::Outside => false,
+            _ => {
+                self.exclusive_orders = EXCLUSIVE_ORDERS;
+                true
+            }
+        };
+        self.release_all(now_s);
         self.enter(WorkerState::Failed);
         if self.supervisor.grant_restart(is_free) && !self.is_stopping && fault != Fault::Unfit {
             self.start_worker(now_s);
@@ -252,7 +282,7 @@ impl Agent {
         }
         self.is_renewing = true;
         if at_once {
-            self.release_all();
+            self.release_all(now_s);
             self.worker = Worker::Idle;
         }
         self.advance(now_s);
@@ -265,7 +295,7 @@ impl Agent {
 
     /// The size of the grant that the worker will begin next, if there is one.
     pub fn next_units(&self) -> u64 {
-        self.queue.front().map_or(0, |grant| grant.units.end - grant.units.start)
+        self.holding.queue.front().map_or(0, Grant::count)
     }
 
     /// How many workers have been replaced without having failed.
@@ -273,17 +303,26 @@ impl Agent {
         self.supervisor.renewals
     }
 
-    /// The job is stopping: finish the current chunk and commit it, but begin no other.
+    /// The job is stopping: commit what is finished and what is under way, but begin nothing else.
     pub fn handle_stop(&mut self, now_s: f64) {
         (self.is_stopping, self.is_renewing) = (true, false);
-        self.queue.clear();
+        self.return_queue();
+        self.end_order(now_s);
         self.supply = Supply::Drained;
         self.advance(now_s);
     }
 
+    /// The time of the work that has been thrown away, and of that which is not committed yet.
+    pub fn discarded_s(&self, now_s: f64) -> f64 {
+        let has_work = self.holding.order.is_some() || !self.holding.partial.is_empty();
+        let since_s = if has_work { self.partial_started_s } else { now_s };
+        let begun_s = self.holding.under_way_s().map_or(now_s, |seen_s| seen_s.start);
+        self.discarded_s + now_s - since_s.min(begun_s)
+    }
+
     /// Whether all that the agent was granted has been committed or given up.
     pub fn owns_nothing(&self) -> bool {
-        self.queue.is_empty() && self.partial.is_empty() && !self.is_computing()
+        self.holding.is_empty()
     }
 
     /// Whether the worker is at work on some units.
@@ -299,13 +338,17 @@ impl Agent {
     /// When the agent next wants to hear of the worker's progress.
     pub fn wake_at_s(&self) -> Option<f64> {
         let look_at_s = self.looked_s + self.supervisor.rules.monitor_interval_s;
-        let at_s = self.request_at_s().map_or(look_at_s, |at_s| at_s.min(look_at_s));
+        let mut at_s = self.request_at_s().map_or(look_at_s, |at_s| at_s.min(look_at_s));
+        if let Worker::Computing { lease: Lease::Until(end_s), .. } = self.worker {
+            at_s = at_s.min(end_s);
+        }
         self.is_waiting_for_worker().then_some(at_s)
     }
 
     /// Whether the agent waits for the master, so that its driver should listen closely.
     pub fn expects_message(&self) -> bool {
-        self.supply == Supply::Asked || self.owns_nothing()
+        let has_room = !self.holding.has_new_units() && !self.is_overrun;
+        self.supply == Supply::Asked || (has_room && self.holding.partial.is_empty())
     }
 
     fn is_waiting_for_worker(&self) -> bool {
@@ -320,149 +363,79 @@ impl Agent {
 
     fn start_worker(&mut self, now_s: f64) {
         (self.worker, self.report.readiness) = (Worker::Starting, Readiness::Starting);
-        (self.sampled_s, self.looked_s, self.is_renewing) = (now_s, now_s, false);
+        (self.sampled_s, self.progress_s, self.looked_s) = (now_s, now_s, now_s);
+        (self.is_renewing, self.is_suspended) = (false, false);
         self.enter(WorkerState::Init);
         self.actions.push_back(Action::Start(self.supervisor.incarnation));
     }
 
-    /// The next order, within `most_units`. A suspect grant is never split, since the master
-    /// recognises it by its range when it fails again.
-    fn take_order(&mut self) -> Option<Grant> {
-        let (count, next) = (self.next_units(), self.queue.front_mut()?);
-        match self.most_units.filter(|most| *most < count && !next.is_suspect && !next.is_trial) {
-            Some(most) => {
-                next.units.start += most;
-                Some(Grant { units: next.units.start - most..next.units.start, ..*next })
-            }
-            None => self.queue.pop_front(),
-        }
-    }
-
-    fn sample(&mut self, now_s: f64, units: f64) {
-        let time_s = now_s - std::mem::replace(&mut self.sampled_s, now_s);
-        self.estimator.record(units, time_s);
-        self.supervisor.record_pause(time_s);
-        self.computed += units;
-        self.busy_s += time_s;
-    }
-
-    fn obey_recall(&mut self) {
-        // The worker has caught up since the report that the master acted on.
-        if self.owns_nothing() || self.worker == Worker::Idle {
-            return;
-        }
-        self.release_all();
-        self.report.readiness = Readiness::Away;
-        if self.worker != Worker::Starting {
-            self.worker = Worker::Cancelling;
-            self.actions.push_back(Action::Cancel);
-            self.enter(WorkerState::Unhealthy);
-        }
-    }
-
-    /// The partial goes too: the current chunk has been mixed into it.
-    fn release_all(&mut self) {
-        let mut released = std::mem::take(&mut self.partial);
-        released.extend(self.queue.drain(..).map(|grant| grant.units));
-        if let Worker::Computing { grant, .. } = &self.worker {
-            released.insert(grant.units.clone());
-        }
-        self.granted -= count_units(&released);
-        self.computed = self.granted as f64;
-        self.report.released.extend(released);
-    }
-
-    /// When to ask for the next grant, if that can be told yet.
-    fn request_at_s(&self) -> Option<f64> {
-        if self.supply != Supply::Open || !self.report.readiness.takes_grants() {
-            return None;
-        }
-        let backlog = self.granted as f64 - self.computed;
-        if backlog <= 0.0 {
-            return Some(0.0);
-        }
-        let rate = self.estimator.rate().filter(|_| self.worker != Worker::Starting)?;
-        let is_midway = matches!(self.worker, Worker::Computing { seen, .. } if seen > 0.0);
-        let unseen_s = if is_midway { UNSEEN_S } else { 0.0 };
-        Some(self.sampled_s + backlog / rate - unseen_s - self.interval_scale * PREFETCH_S)
-    }
-
-    fn status(&self, now_s: f64) -> Status {
-        let rate = self.estimator.rate();
-        let time_for = |units: f64| rate.map_or(0.0, |rate| units / rate);
-        let expected_s = match &self.worker {
-            Worker::Computing { grant, seen } => {
-                time_for((grant.units.end - grant.units.start) as f64 - seen)
-            }
-            Worker::HandingOver => self.hand_over_s,
-            _ => 0.0,
-        };
-        let silent_s = if self.is_waiting_for_worker() { now_s - self.sampled_s } else { 0.0 };
-        let backlog = self.granted as f64 - self.computed;
-        let backlog_s = self.estimator.cautious_rate().map_or(0.0, |rate| backlog / rate);
-        Status {
-            rate: self.estimator.planning_rate(),
-            computed: self.computed,
-            busy_s: self.busy_s,
-            left_s: (backlog_s - silent_s.min(expected_s)).max(0.0),
-            overdue_s: (silent_s - expected_s).max(0.0),
-        }
-    }
-
     fn advance(&mut self, now_s: f64) {
-        if self.worker == Worker::Idle {
-            self.give_order(now_s);
-        }
-        // Each sample of a slowing worker moves the moment a little later. Without the margin
-        // the agent would chase it in ever shorter sleeps.
-        let request = self.request_at_s().is_some_and(|at_s| at_s <= now_s + PREFETCH_S / 4.0);
-        let ToMaster { round, readiness, ref committed, ref released, .. } = self.report;
-        let has_changed =
-            !committed.is_empty() || !released.is_empty() || readiness != self.reported_readiness;
-        let is_due = !self.owns_nothing()
-            && now_s >= self.reported_s + self.interval_scale * STATUS_INTERVAL_S;
-        if request || has_changed || is_due {
-            if request {
-                self.supply = Supply::Asked;
+        match self.worker {
+            Worker::Idle => self.give_order(now_s),
+            Worker::Computing { lease: Lease::Until(end_s), .. } if end_s <= now_s => {
+                self.end_lease(now_s)
             }
-            (self.reported_s, self.reported_readiness) = (now_s, readiness);
-            let next = ToMaster { round, readiness, ..ToMaster::default() };
-            let report = std::mem::replace(&mut self.report, next);
-            self.actions.push_back(Action::Send(ToMaster {
-                status: self.status(now_s),
-                request,
-                ..report
-            }));
+            _ => {}
         }
+        self.report_if_due(now_s);
+    }
+
+    /// Whether the next grant may be begun while other units are under way.
+    fn can_overlap(&self) -> bool {
+        let is_suspect = self.holding.queue.front().is_some_and(|next| next.is_suspect);
+        !(is_suspect || self.is_renewing || self.exclusive_orders > 0)
     }
 
     fn give_order(&mut self, now_s: f64) {
+        let Holding { queue, under_way, partial, .. } = &self.holding;
+        let gets_no_more = queue.is_empty() && (self.supply == Supply::Drained || self.is_overrun);
+        let is_alone = under_way.is_empty();
+        let must_wait = !is_alone && (gets_no_more || !self.can_overlap());
+        // A trial is likely to kill the worker, and would take the partial with it.
+        let is_last = gets_no_more || must_wait || queue.front().is_some_and(|next| next.is_trial);
         let age_max_s = self.supervisor.rules.partial_age_max_s;
         let worthwhile_s = (WORK_PER_HAND_OVER * self.hand_over_s).min(age_max_s);
-        // A trial is likely to kill the worker, and would take the partial with it.
-        let is_last = match self.queue.front() {
-            Some(next) => next.is_trial,
-            None => self.supply == Supply::Drained,
-        };
         let is_ripe = self.is_renewing || now_s - self.partial_started_s >= worthwhile_s;
-        if !self.partial.is_empty() && (is_last || is_ripe) {
+        if !partial.is_empty() && (is_last || is_ripe) {
             self.worker = Worker::HandingOver;
             self.actions.push_back(Action::HandOver);
+        } else if must_wait {
+            self.order(now_s, None);
         } else if self.is_renewing {
             self.supervisor.renew();
             self.enter(WorkerState::Stopped);
             self.start_worker(now_s);
-        } else if let Some(grant) = self.take_order() {
-            let is_first = self.partial.is_empty();
-            if is_first {
-                self.partial_started_s = now_s;
-            }
-            let Grant { units, is_suspect, .. } = grant.clone();
-            self.actions.push_back(Action::Compute { units, is_first, is_suspect });
-            self.worker = Worker::Computing { grant, seen: 0.0 };
+        } else if let Some(grant) = self.holding.take_order(self.most_units) {
+            self.order(now_s, Some(grant));
         } else {
             return;
         }
         self.sampled_s = now_s;
+        if is_alone {
+            self.progress_s = now_s;
+        }
+    }
+
+    /// Has the worker compute `grant`, or else go on with the units that are under way.
+    fn order(&mut self, now_s: f64, grant: Option<Grant>) {
+        let is_first = self.holding.partial.is_empty();
+        if is_first {
+            self.partial_started_s = now_s;
+        }
+        let is_suspect = grant.as_ref().is_some_and(|grant| grant.is_suspect);
+        self.actions.push_back(Action::Compute(Compute {
+            units: grant.as_ref().map_or(0..0, |grant| grant.units.clone()),
+            under_way_units: count_units(&self.holding.under_way),
+            is_first,
+            is_suspect,
+            is_exclusive: is_suspect || self.exclusive_orders > 0,
+        }));
+        self.exclusive_orders = self.exclusive_orders.saturating_sub(1);
+        let lease_s = grant.as_ref().filter(|_| !is_suspect).and_then(|grant| {
+            let expected_s = self.estimator.planning_rate().map(|rate| grant.count() as f64 / rate);
+            self.supervisor.lease_s(expected_s, self.interval_scale)
+        });
+        let lease = lease_s.map_or(Lease::Unlimited, |lease_s| Lease::Until(now_s + lease_s));
+        (self.worker, self.holding.order) = (Worker::Computing { seen: 0.0, lease }, grant);
     }
 }

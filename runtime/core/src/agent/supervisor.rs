@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Without `--stall-timeout`, a worker may show no progress for this long at least.
+/// Without `--stall-timeout`, a worker may show no progress for this long at least. Uneven items
+/// have no limit, and get a warning after this time.
 const STALL_DEFAULT_S: f64 = 60.0;
 /// And for this many times the longest pause that it has come back from.
 const STALL_PAUSES: f64 = 10.0;
@@ -10,6 +11,11 @@ const STALL_PAUSES: f64 = 10.0;
 const START_S: f64 = 300.0;
 /// A worker that a signal has stopped is not just slow, so by default it has only this long.
 const SUSPENDED_S: f64 = 2.0;
+/// An order ends early after so many times its expected time, and so many seconds more.
+const EVEN_LEASE: (f64, f64) = (4.0, 0.1);
+const UNEVEN_LEASE: (f64, f64) = (2.0, 0.01);
+/// The lease of uneven items that have not been timed yet.
+const FIRST_LEASE_S: f64 = 0.1;
 
 /// How workers are watched and replaced.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,6 +28,8 @@ pub struct Supervision {
     pub stall_timeout_s: Option<f64>,
     /// A partial older than this is handed over after its current chunk, whatever that costs.
     pub partial_age_max_s: f64,
+    /// Whether the worker runs a user's items on a CPU, of which any one may take any time.
+    pub has_uneven_items: bool,
 }
 
 impl Default for Supervision {
@@ -31,6 +39,7 @@ impl Default for Supervision {
             monitor_interval_s: 0.1,
             stall_timeout_s: None,
             partial_age_max_s: 10.0,
+            has_uneven_items: false,
         }
     }
 }
@@ -65,11 +74,19 @@ pub(super) struct Supervisor {
     pub(super) renewals: u32,
     restarts_counted: u32,
     longest_pause_s: f64,
+    has_warned: bool,
 }
 
 impl Supervisor {
     pub(super) fn new(rules: Supervision) -> Self {
-        Self { rules, incarnation: 0, renewals: 0, restarts_counted: 0, longest_pause_s: 0.0 }
+        Self {
+            rules,
+            incarnation: 0,
+            renewals: 0,
+            restarts_counted: 0,
+            longest_pause_s: 0.0,
+            has_warned: false,
+        }
     }
 
     /// The worker showed progress after this long without.
@@ -84,8 +101,23 @@ impl Supervisor {
         match (is_suspended, is_starting) {
             (true, _) => chosen.unwrap_or(SUSPENDED_S),
             (false, true) => usual.max(START_S),
+            (false, false) if self.rules.has_uneven_items => chosen.unwrap_or(f64::INFINITY),
             (false, false) => usual,
         }
+    }
+
+    /// Whether the user should now hear of a worker that has no limit, and has been silent so long.
+    pub(super) fn should_warn(&mut self, silent_s: f64) -> bool {
+        let has_no_limit = self.rules.has_uneven_items && self.rules.stall_timeout_s.is_none();
+        has_no_limit && silent_s > STALL_DEFAULT_S && !std::mem::replace(&mut self.has_warned, true)
+    }
+
+    /// After how long an order that should take `expected_s` is told to end early, if ever.
+    pub(super) fn lease_s(&self, expected_s: Option<f64>, interval_scale: f64) -> Option<f64> {
+        let is_uneven = self.rules.has_uneven_items;
+        let (factor, margin_s) = if is_uneven { UNEVEN_LEASE } else { EVEN_LEASE };
+        let timed = expected_s.map(|expected_s| factor * expected_s + interval_scale * margin_s);
+        timed.or(is_uneven.then_some(interval_scale * FIRST_LEASE_S))
     }
 
     pub(super) fn renew(&mut self) {

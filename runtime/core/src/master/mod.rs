@@ -105,18 +105,20 @@ impl Master {
 
     /// Takes in a message from the agent of `device`.
     pub fn handle_message(&mut self, now_s: f64, device: DeviceId, message: ToMaster) {
-        let ToMaster { round, readiness, status, committed, released, failed_chunk, request } =
-            message;
+        let ToMaster { round, readiness, status, request, .. } = message;
         let before = std::mem::replace(&mut self.states[device].readiness, readiness);
         // A worker that comes up changes nothing for the others, and all come up at once.
         let has_changed =
             before != readiness && (before, readiness) != (Readiness::Starting, Readiness::Ready);
         let is_current = round == self.round && round > 0;
+        let frees_work = !message.released.is_empty()
+            || !message.returned.is_empty()
+            || (is_current && status.is_overrun != self.status(device).is_overrun);
         if is_current {
-            self.settle(device, &committed, &released);
+            self.settle(device, &message);
             self.computed += status.computed - self.status(device).computed;
             self.scheduler.observe(now_s, device, status, self.ledger.pending_units());
-            if let Some((units, fault)) = failed_chunk {
+            if let Some((units, fault)) = message.failed_chunk {
                 self.handle_failure(device, units, fault);
             }
         }
@@ -129,7 +131,7 @@ impl Master {
             return;
         }
         // Idle devices come first, since the one that failed has yet to start its next worker.
-        if has_changed || !released.is_empty() {
+        if has_changed || frees_work {
             self.offer(now_s);
         }
         if is_current && request {
@@ -170,6 +172,11 @@ impl Master {
         self.scheduler.assume_rate(device, rate);
     }
 
+    /// Says that `device` runs a user's items on a CPU, so that its rate foretells little.
+    pub fn expect_uneven_items(&mut self, device: DeviceId) {
+        self.scheduler.expect_uneven_items(device);
+    }
+
     /// Takes each device's units a second, and the units in its chunks, from an earlier job.
     /// Measurement overrides both. Call it before the first round.
     pub fn warm_start(&mut self, known: &[Option<PriorRate>]) {
@@ -201,7 +208,8 @@ impl Master {
         }
     }
 
-    fn settle(&mut self, device: DeviceId, committed: &UnitSet, released: &UnitSet) {
+    fn settle(&mut self, device: DeviceId, message: &ToMaster) {
+        let ToMaster { committed, released, returned, .. } = message;
         let state = &mut self.states[device];
         for units in committed.iter() {
             self.ledger.commit(device, units.clone());
@@ -220,8 +228,10 @@ impl Master {
                 self.recalls.insert(units.clone(), state.recalls.saturating_add(1));
             }
         }
-        self.scheduler.record_release(device, count_units(released));
-        state.owned -= count_units(committed) + count_units(released);
+        returned.iter().for_each(|units| self.ledger.release(device, units.clone()));
+        let given_up = count_units(released) + count_units(returned);
+        self.scheduler.record_release(device, given_up, !released.is_empty());
+        state.owned -= count_units(committed) + given_up;
         if state.owned == 0 {
             state.recalls = 0;
         }
@@ -260,19 +270,24 @@ impl Master {
         if self.ledger.pending_units() == 0 {
             return;
         }
-        let takers = self.drained.iter().filter(|id| self.states[**id].readiness.takes_grants());
-        let takers: Vec<DeviceId> = takers.copied().collect();
+        let has_room = |id: &DeviceId| {
+            self.states[*id].readiness.takes_grants() && !self.status(*id).is_overrun
+        };
+        let takers: Vec<DeviceId> = self.drained.iter().copied().filter(has_room).collect();
         // All are counted in first, so that the first does not take what all could share.
         takers.iter().for_each(|device| self.scheduler.rejoin(now_s, *device));
-        for device in takers {
-            self.try_grant(now_s, device);
+        for (served, &device) in takers.iter().enumerate() {
+            // Uneven items that come back are costly ones, whatever the takers' rates promise.
+            let equal_part = self.ledger.pending_units().div_ceil((takers.len() - served) as u64);
+            let is_uneven = self.scheduler.has_uneven_items(device);
+            self.try_grant(now_s, device, if is_uneven { equal_part } else { u64::MAX });
         }
     }
 
     fn answer(&mut self, now_s: f64, device: DeviceId) {
         if self.states[device].readiness.takes_grants() {
             self.scheduler.rejoin(now_s, device);
-            if self.try_grant(now_s, device) {
+            if self.try_grant(now_s, device, u64::MAX) {
                 return;
             }
         }
@@ -281,7 +296,7 @@ impl Master {
         self.send(device, Directive::Drain);
     }
 
-    fn try_grant(&mut self, now_s: f64, device: DeviceId) -> bool {
+    fn try_grant(&mut self, now_s: f64, device: DeviceId, most: u64) -> bool {
         let suspect = self.bisection.next_for(device, self.ledger.pending(), &self.states);
         let piece_s = SUSPECT_PIECE_S * interval_scale(self.states.len());
         let piece = self.scheduler.rate(device).map_or(u64::MAX, |rate| (rate * piece_s) as u64);
@@ -289,7 +304,7 @@ impl Master {
             suspect.map(|suspect| self.bisection.cut(suspect, device, piece)).or_else(|| {
                 let held = self.bisection.held();
                 let free = self.ledger.pending_outside(&held);
-                let wanted = self.scheduler.next_units(now_s, device, free);
+                let wanted = self.scheduler.next_units(now_s, device, free).min(most);
                 let most = wanted.min(self.states[device].most_units.unwrap_or(u64::MAX));
                 Some(Grant {
                     units: self.ledger.first_pending(most, &held)?,
@@ -297,7 +312,7 @@ impl Master {
                     is_suspect: false,
                 })
             });
-        let count = grant.as_ref().map_or(0, |grant| grant.units.end - grant.units.start);
+        let count = grant.as_ref().map_or(0, Grant::count);
         self.scheduler.record_grant(now_s, device, count);
         let Some(grant) = grant else {
             return false;
@@ -320,7 +335,10 @@ impl Master {
             let rates: Vec<_> = idle.map(|id| self.scheduler.rate(*id)).collect();
             let (is_split, interval_scale) =
                 (self.scheduler.is_split(), interval_scale(self.states.len()));
-            recall::is_worthwhile(state, status, &rates, is_split, interval_scale)
+            let can_share =
+                self.scheduler.has_uneven_items(device) && !is_split && !rates.is_empty();
+            (can_share && recall::has_work_to_spare(status, interval_scale))
+                || recall::is_worthwhile(state, status, &rates, is_split, interval_scale)
         }
     }
 }

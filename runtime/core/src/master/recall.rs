@@ -1,9 +1,9 @@
-//! Decides when a straggler's units are better done again by idle devices.
+//! Decides when a straggler's units are better done by idle devices.
 
 use super::device::DeviceState;
 use crate::{Readiness, Status};
 
-/// A recall throws work away, so the idle devices must be faster by this factor and this time.
+/// A recall may throw work away, so the idle devices must be faster by this factor and this time.
 const GAIN: f64 = 1.5;
 const MARGIN_S: f64 = 0.1;
 /// The time that the units are taken to need where no device has been timed.
@@ -14,6 +14,13 @@ const PATIENCE_GROWTH: f64 = 4.0;
 /// A fixed split is the user's choice, and is broken only for a worker that is overdue by this
 /// much, or by ten times as much in starting.
 const FROZEN_S: f64 = 2.0;
+/// Uneven items that will take longer than this are worth passing on.
+const SPARE_S: f64 = 0.03;
+
+/// Whether a device with uneven items should share them with idle ones. It loses no work by that.
+pub(super) fn has_work_to_spare(status: Status, interval_scale: f64) -> bool {
+    !status.is_overrun && status.left_s + status.overdue_s > interval_scale * SPARE_S
+}
 
 /// Whether to recall a device in this `state`, given the rates of some idle ones.
 pub(super) fn is_worthwhile(

@@ -48,6 +48,11 @@ impl Forecast {
         &self.devices
     }
 
+    /// An active device that no other has outpaced.
+    pub fn fastest(&self) -> Option<DeviceId> {
+        self.fastest
+    }
+
     /// Replaces one device's forecast.
     pub fn set(&mut self, device: DeviceId, entry: DeviceForecast) {
         let old = std::mem::replace(&mut self.devices[device], entry);

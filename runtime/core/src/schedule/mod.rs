@@ -12,8 +12,6 @@ use crate::{DeviceId, Status, Work};
 
 /// The length of a chunk in mid-job. It bounds the work that a wrong rate can misplace.
 const STEADY_CHUNK_S: f64 = 0.25;
-/// A mid-job chunk holds at least this many grains, so that its fixed cost stays small.
-const STEADY_GRAINS: u64 = 8;
 /// A grant is at most this many times the device's earlier work: early rates are rough.
 const GROWTH: u64 = 16;
 /// A device may become this many times slower as it begins a chunk, and still end it in time.
@@ -80,12 +78,15 @@ pub struct Scheduler {
     schedule: Schedule,
     units: u64,
     grain_units: u64,
+    least_units: u64,
     step_units: u64,
     pass_units: u64,
     started_s: f64,
     phase: SchedulePhase,
     accounts: Vec<Account>,
     forecast: Forecast,
+    /// For each device, whether it runs a user's items on a CPU.
+    has_uneven_items: Vec<bool>,
     is_warm: bool,
     /// Whether anything was granted in the round before.
     follows_work: bool,
@@ -96,17 +97,19 @@ pub struct Scheduler {
 impl Scheduler {
     /// For rounds of `work` on so many `devices`.
     pub fn new(schedule: Schedule, devices: usize, work: Work) -> Self {
-        let Work { units, grain_units, step_units, pass_units } = work;
+        let Work { units, grain_units, least_units, step_units, pass_units } = work;
         Self {
             schedule,
             units,
             grain_units,
+            least_units,
             step_units,
             pass_units,
             started_s: 0.0,
             phase: SchedulePhase::Dynamic,
             accounts: vec![Account::default(); devices],
             forecast: Forecast::new(&vec![None; devices], 0.0),
+            has_uneven_items: vec![false; devices],
             is_warm: false,
             follows_work: false,
             warm_units: BTreeMap::new(),
@@ -150,6 +153,16 @@ impl Scheduler {
             .set(device, DeviceForecast { rate: Some(rate), ..self.forecast.devices()[device] });
     }
 
+    /// Says that `device` runs a user's items on a CPU.
+    pub fn expect_uneven_items(&mut self, device: DeviceId) {
+        self.has_uneven_items[device] = true;
+    }
+
+    /// Whether that has been said of `device`.
+    pub fn has_uneven_items(&self, device: DeviceId) -> bool {
+        self.has_uneven_items[device]
+    }
+
     /// Takes each device's rate and chunk from an earlier job, until it is measured in this one.
     pub fn warm_start(&mut self, known: &[Option<PriorRate>]) {
         // A split would leave out a device that has no rate.
@@ -187,6 +200,9 @@ impl Scheduler {
             let entry = self.forecast.devices()[device];
             let free_at_s = now_s + backlog.max(0.0) / rate;
             self.forecast.set(device, DeviceForecast { rate: Some(rate), free_at_s, ..entry });
+        }
+        if status.is_overrun && matches!(self.phase, SchedulePhase::Dynamic) {
+            self.deactivate(device);
         }
         let timed_units = self.first_units() as f64;
         if let SchedulePhase::Timing { devices_left } = &mut self.phase
@@ -236,12 +252,13 @@ impl Scheduler {
         self.forecast.set(device, DeviceForecast { free_at_s, active: units > 0, ..entry });
     }
 
-    /// Records that `device` has given so many `units` back. Under a split they stay its own.
-    pub fn record_release(&mut self, device: DeviceId, units: u64) {
+    /// Records that `device` has given so many `units` back, and whether it `has_lost_work` with
+    /// them. Under a split they stay its own.
+    pub fn record_release(&mut self, device: DeviceId, units: u64, has_lost_work: bool) {
         self.accounts[device].granted -= units;
         match &mut self.phase {
             SchedulePhase::Split { quotas } => quotas[device] += units,
-            SchedulePhase::Timing { .. } if units > 0 => self.abandon_split(),
+            SchedulePhase::Timing { .. } if has_lost_work => self.abandon_split(),
             _ => {}
         }
     }
@@ -250,6 +267,10 @@ impl Scheduler {
     pub fn withdraw(&mut self, device: DeviceId) {
         self.abandon_split();
         self.warm_units.remove(&device);
+        self.deactivate(device);
+    }
+
+    fn deactivate(&mut self, device: DeviceId) {
         self.forecast
             .set(device, DeviceForecast { active: false, ..self.forecast.devices()[device] });
     }
@@ -300,8 +321,7 @@ impl Scheduler {
     }
 
     fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
-        let steady =
-            ((rate * self.scaled(STEADY_CHUNK_S)) as u64).max(STEADY_GRAINS * self.grain_units);
+        let steady = ((rate * self.scaled(STEADY_CHUNK_S)) as u64).max(self.least_units);
         let Account { granted, granted_before, .. } = self.accounts[device];
         let experience = granted.max(granted_before).max(self.first_units());
         let warm = self.warm_units.get(&device).copied();
@@ -311,15 +331,19 @@ impl Scheduler {
     /// A part of what the device can do before all finish. The part grows to a half as the end
     /// nears, and to all once that is little.
     fn fair_units(&self, now_s: f64, device: DeviceId, rate: f64, pending: u64) -> u64 {
-        // No device is sent away on the word of a rate that has yet to be measured.
-        if self.warm_units.is_empty() && self.forecast.is_too_slow(device, pending) {
+        // No device is sent away on the word of a rate that has yet to be measured, or that may
+        // differ from the best only by the items that each has had.
+        let rivals = [Some(device), self.forecast.fastest()];
+        let is_luck = rivals.into_iter().flatten().all(|id| self.has_uneven_items[id]);
+        if self.warm_units.is_empty() && !is_luck && self.forecast.is_too_slow(device, pending) {
             return 0;
         }
         let finish_s = self.forecast.finish_s(pending, now_s, rate);
         let share = rate * (finish_s - self.forecast.devices()[device].free_at_s);
         let tail_s = (TAIL_PART * (finish_s - self.started_s))
             .clamp(self.scaled(TAIL_MIN_S), self.scaled(TAIL_MAX_S));
-        let tail = (rate * tail_s).max(self.first_units().min(self.grain_units) as f64);
+        let least = self.first_units().min(self.grain_units).min(self.least_units);
+        let tail = (rate * tail_s).max(least as f64);
         let little = tail.max(self.pass_units as f64);
         let units = match share <= little {
             true => share.round(),

@@ -1,6 +1,7 @@
 //! What a worker asks of a device that computes sums.
 
 use hetrun_core::{Chunk, Error, Layout};
+use rayon::ThreadPool;
 
 use super::kernel::Kernel;
 use crate::partial::Partial;
@@ -14,14 +15,20 @@ pub trait Device: Send {
     fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error>;
 
     /// Adds `chunk` to `partial`, or to a sum of its own that it keeps until the hand-over.
-    /// `kernel` is the one that the round began with.
+    /// `kernel` is the one that the round began with. Returns the part that was added: all of it, or
+    /// its first units if [`Progress::may_end_early`] is set.
     fn add(
         &mut self,
         kernel: &dyn Kernel,
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), Error>;
+    ) -> Result<Chunk, Error>;
+
+    /// The threads for a [`Queue`](crate::Queue), if that is to compute this round's items.
+    fn queue_pool(&self) -> Option<&ThreadPool> {
+        None
+    }
 
     /// Whether [`Self::add`] takes several chunks as one, and keeps to their fixed size itself.
     fn cuts_chunks(&self) -> bool {

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use hetrun_core::timeline::Activity;
-use hetrun_core::{Chunk, Error, ErrorKind, Layout, cut};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, cut};
 
 use super::device::Device;
 use super::kernel::{GpuKernel, Kernel};
@@ -215,14 +215,17 @@ impl<D: Driver> Pipeline<D> {
         Ok(())
     }
 
-    /// Adds `chunk`, whose outputs are the resident ones.
+    /// Adds `chunk`, whose outputs are the resident ones. If it `may_end` early, it adds some items
+    /// at least. Returns where they end.
     fn add_to_resident(
         &mut self,
         kernel: &dyn GpuKernel,
         mut chunk: Chunk,
+        may_end: bool,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), Error> {
+    ) -> Result<usize, Error> {
+        let first_item = chunk.items.start;
         let depth = if progress.is_probing.load(Relaxed) { 1 } else { SETS };
         let (mut queued, mut next_set) = (VecDeque::<(usize, Slice)>::new(), 0);
         // The copies work side by side, so a block for each takes no longer than a single block.
@@ -231,7 +234,9 @@ impl<D: Driver> Pipeline<D> {
         loop {
             let RoundPlan { layout, slicer, items_max, .. } =
                 self.round.as_ref().expect("a round has begun");
+            let is_ending = may_end && chunk.items.start > first_item && progress.should_end();
             if queued.len() < depth
+                && !is_ending
                 && let Some(slice) = slicer.take(&mut chunk, blocks_min, *items_max, progress)
             {
                 self.submit(kernel, next_set, slice.items.clone())?;
@@ -251,7 +256,7 @@ impl<D: Driver> Pipeline<D> {
                 bytes.copy_from_slice(&returned[..bytes.len()]);
                 slicer.finish(&slice, std::mem::replace(&mut started, Instant::now()), progress);
             } else {
-                return Ok(());
+                return Ok(chunk.items.start);
             }
         }
     }
@@ -382,7 +387,7 @@ impl<D: Driver> Device for Pipeline<D> {
         self.enter()?;
         self.discard();
         let source = full_source(&kernel.source(), &layout, kernel.arithmetic());
-        let mut slicer = Slicer::new(LAUNCH_S, &layout);
+        let mut slicer = Slicer::new(LAUNCH_S, &layout, layout.shape.block_items);
         match self.round.take() {
             Some(last) if self.modules.is_current(&source) => slicer = slicer.inherit(&last.slicer),
             _ => self.modules.load(&self.driver, source)?,
@@ -401,22 +406,27 @@ impl<D: Driver> Device for Pipeline<D> {
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), Error> {
+    ) -> Result<Chunk, Error> {
         let kernel = gpu_kernel(kernel)?;
         self.enter()?;
+        let mut items = chunk.items.clone();
+        // All outputs must get the same items, so only the first window can end the chunk.
+        let mut may_end = self.round().layout.partition != Partition::Output;
         for outputs in cut(chunk.outputs.clone(), self.round().window_outputs) {
             if self.resident.as_ref().is_none_or(|resident| resident.outputs != outputs) {
                 self.unload(partial)?;
                 self.clear(kernel, outputs.clone())?;
             }
-            let part = Chunk { items: chunk.items.clone(), outputs };
-            self.add_to_resident(kernel, part, partial, progress)?;
+            let part = Chunk { items: items.clone(), outputs };
+            let may_end = std::mem::take(&mut may_end);
+            items.end = self.add_to_resident(kernel, part, may_end, partial, progress)?;
         }
         // A cancelled order may have queued a clearing with no launch behind it to wait for.
         if progress.is_cancelled.load(Relaxed) {
             self.sets[0].staging.fence(&self.driver)?;
         }
-        self.stopwatch.finish()
+        self.stopwatch.finish()?;
+        Ok(Chunk { items, outputs: chunk.outputs.clone() })
     }
 
     fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {

@@ -9,11 +9,17 @@ use hetrun_core::{Chunk, Layout};
 
 use crate::progress::Progress;
 
+/// A slice under a block takes this long for each output at least, since every call of the kernel
+/// ends with a pass over them.
+const OUTPUT_S: f64 = 2e-7;
+
 /// Cuts a chunk's items into slices of about one length of time, so that a long chunk does not
 /// look like a hang and can be cancelled.
 pub(super) struct Slicer {
     target_s: f64,
     block_items: usize,
+    /// A slice of costly items is a multiple of this.
+    least_items: usize,
     alignment: usize,
     slice_pairs: AtomicU64,
 }
@@ -25,10 +31,19 @@ pub(super) struct Slice {
     is_whole: bool,
 }
 
+impl Slice {
+    /// The part of the slice before item `end`, if there is any.
+    pub(super) fn ending_at(self, end: usize) -> Option<Self> {
+        let items = Some(self.items.start..end).filter(|items| !items.is_empty())?;
+        let pairs = self.pairs / self.items.len() as u64 * items.len() as u64;
+        Some(Self { is_whole: self.is_whole && items == self.items, items, pairs })
+    }
+}
+
 impl Slicer {
-    pub(super) fn new(target_s: f64, layout: &Layout) -> Self {
+    pub(super) fn new(target_s: f64, layout: &Layout, least_items: usize) -> Self {
         let (block_items, alignment) = (layout.shape.block_items, layout.item_alignment());
-        Self { target_s, block_items, alignment, slice_pairs: AtomicU64::new(0) }
+        Self { target_s, block_items, least_items, alignment, slice_pairs: AtomicU64::new(0) }
     }
 
     /// Goes on with the pace that `earlier` has found.
@@ -36,12 +51,20 @@ impl Slicer {
         Self { slice_pairs: earlier.slice_pairs.load(Relaxed).into(), ..self }
     }
 
-    /// Takes the next slice off `chunk`, unless the order is cancelled. It has `blocks_min` at least,
-    /// unless that exceeds `items_max`, and never less than one block.
+    /// A block, or less where the items are costly, for so many `outputs`.
+    pub(super) fn step_items(&self, outputs: usize) -> usize {
+        let patience = (OUTPUT_S * outputs as f64 / self.target_s).max(1.0);
+        let fitting = patience * self.slice_pairs.load(Relaxed) as f64 / outputs as f64;
+        (fitting as usize / self.least_items * self.least_items)
+            .clamp(self.least_items, self.block_items)
+    }
+
+    /// Takes the next slice off `chunk`, unless the order is cancelled. It has `steps_min` at least,
+    /// unless that exceeds `items_max`, and never less than one step.
     pub(super) fn take(
         &self,
         chunk: &mut Chunk,
-        blocks_min: usize,
+        steps_min: usize,
         items_max: usize,
         progress: &Progress,
     ) -> Option<Slice> {
@@ -49,9 +72,8 @@ impl Slicer {
             return None;
         }
         let fitting = self.slice_pairs.load(Relaxed) as usize / chunk.outputs.len();
-        let mut wanted =
-            (fitting.max(blocks_min * self.block_items).min(items_max) / self.block_items).max(1)
-                * self.block_items;
+        let step = self.step_items(chunk.outputs.len());
+        let mut wanted = (fitting.max(steps_min * step).min(items_max) / step).max(1) * step;
         let start = chunk.items.start;
         if progress.is_probing.load(Relaxed) {
             progress.probed_item.store(start as u64, Relaxed);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use hetrun_core::{Error, FixedPoint, Reduction, Shape};
+use hetrun_core::{Error, FixedPoint, ItemCosts, Reduction, Shape};
 
 use super::input::JobInput;
 use super::output_file::OutputFile;
@@ -169,6 +169,13 @@ impl Job {
     /// The kernel sums this many items before it touches the output. The default is 1.
     pub fn block(mut self, items: usize) -> Self {
         self.shape.block_items = items.max(1);
+        self
+    }
+
+    /// What is known about the time that items take. The default suits any app.
+    #[doc(hidden)]
+    pub fn costs(mut self, costs: ItemCosts) -> Self {
+        self.shape.costs = costs;
         self
     }
 

@@ -55,7 +55,7 @@ pub struct RunOptions {
     #[arg(long, global = true, default_value = "0.1", value_name = "S", value_parser = seconds)]
     monitor_interval: f64,
 
-    /// Replace a worker that shows no progress for this long [default: 60, or 2 if it is stopped]
+    /// Replace a worker that shows no progress for this long [default: 2 if it is stopped; none for a user's items on a CPU; else 60]
     #[arg(long, global = true, value_name = "S", value_parser = seconds)]
     #[doc(hidden)]
     pub stall_timeout: Option<f64>,
@@ -183,6 +183,7 @@ impl RunOptions {
             monitor_interval_s: self.monitor_interval,
             stall_timeout_s: self.stall_timeout,
             partial_age_max_s: usual.partial_age_max_s.min(interval_s),
+            ..usual
         }
     }
 

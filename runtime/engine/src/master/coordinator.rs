@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hetrun_core::timeline::Activity;
-use hetrun_core::{DeviceId, Error, Master, Readiness, Schedule, UnitSet};
+use hetrun_core::{DeviceId, Error, ItemCosts, Master, Readiness, Schedule, UnitSet};
 use serde_json::json;
 
 use super::ending::{Deadline, Outcome, Stop};
@@ -102,13 +102,18 @@ impl<'a, 'b> Coordinator<'a, 'b> {
     pub(crate) fn new(setup: Setup<'a, 'b>, work: JobWork<'_>) -> Self {
         let Setup { comm, local, cluster, schedule, options, log, console } = setup;
         let devices = cluster.devices.len();
+        let mut master = Master::new(schedule, devices, work.layout.work());
+        if work.layout.shape.costs != ItemCosts::Even {
+            let cpus = (0..devices).filter(|id| cluster.devices[*id].spec.gpu.is_none());
+            cpus.for_each(|id| master.expect_uneven_items(id));
+        }
         Self {
             has_reported: vec![false; comm.size()],
             comm,
             local,
             cluster,
             options,
-            master: Master::new(schedule, devices, work.layout.work()),
+            master,
             round: Arc::clone(work.first_round),
             rounds: work.rounds,
             checkpoint: None,
@@ -455,6 +460,13 @@ impl<'a, 'b> Coordinator<'a, 'b> {
                 Up::WorkerFailed(device, failure, evidence) => {
                     self.failures.record(self.console, device, failure, evidence)
                 }
+                Up::SlowUnits(device, units, time_s) => self.failures.note_slow(
+                    self.console,
+                    device,
+                    &self.local.layout(),
+                    units,
+                    time_s,
+                ),
                 Up::Saved(device, round, outcome) => self.note_save(device, round, outcome),
                 Up::Memory(device, alarm) => self.handle_alarm(device, alarm),
                 Up::Committed(device, address) => self.records[device].committed = Some(address),

@@ -1,5 +1,7 @@
 //! What the master tells the user about workers and saves that fail.
 
+use std::ops::Range;
+
 use hetrun_core::{DeviceId, Error, FatalFailure, Fault, Layout, Partition};
 
 use crate::cluster::placement::Cluster;
@@ -16,11 +18,20 @@ pub(crate) struct Failures<'a> {
     /// The causes of unfit devices that have been shown.
     shown: Vec<String>,
     warnings: usize,
+    has_shown_slow: bool,
+}
+
+/// Names a `range` of items or outputs, and gives the verb for their killing a worker.
+fn show(noun: &str, range: Range<usize>) -> (String, &'static str) {
+    match range.len() {
+        1 => (format!("{noun} {}", range.start), "kills"),
+        _ => (format!("{noun}s {} to {}", range.start, range.end - 1), "kill"),
+    }
 }
 
 impl<'a> Failures<'a> {
     pub(super) fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, all: Vec::new(), shown: Vec::new(), warnings: 0 }
+        Self { cluster, all: Vec::new(), shown: Vec::new(), warnings: 0, has_shown_slow: false }
     }
 
     pub(super) fn of(&self, device: DeviceId) -> Vec<Failure> {
@@ -75,6 +86,26 @@ impl<'a> Failures<'a> {
         self.all.push((device, failure, evidence));
     }
 
+    /// Warns of the job's first `units` that a device has been at for a long time.
+    pub(super) fn note_slow(
+        &mut self,
+        console: &mut Console,
+        device: DeviceId,
+        layout: &Layout,
+        units: Range<u64>,
+        time_s: f64,
+    ) {
+        if std::mem::replace(&mut self.has_shown_slow, true) {
+            return;
+        }
+        let noun = if layout.partition == Partition::Output { "output" } else { "item" };
+        let (device, (what, _)) = (self.name(device), show(noun, layout.range_of(units)));
+        console.warn(&format!(
+            "{device} has spent {time_s:.0} s on {what}, and goes on. To end a worker that hangs, \
+             give --stall-timeout with the most seconds that an item may take"
+        ));
+    }
+
     /// Shows each cause for which devices are left out, once. Call it only when some other device
     /// works: if none does, the cause is the job's error.
     pub(super) fn show_unfit(&mut self, console: &mut Console) {
@@ -102,10 +133,6 @@ impl<'a> Failures<'a> {
         let span = layout.span(unit..unit + 1);
         let probed =
             self.all.iter().filter_map(|entry| entry.2.probed).find(|probed| probed.0 == unit);
-        let show = |noun: &str, range: std::ops::Range<usize>| match range.len() {
-            1 => (format!("{noun} {}", range.start), "kills"),
-            _ => (format!("{noun}s {} to {}", range.start, range.end - 1), "kill"),
-        };
         let (culprit, verb) = match (layout.partition, probed) {
             (Partition::Output, None) => show("output", span.outputs),
             (Partition::Output, Some((_, item))) => {

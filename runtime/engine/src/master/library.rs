@@ -110,5 +110,9 @@ fn measure_rates(coordinator: &Coordinator<'_, '_>, items: f64) -> Vec<f64> {
     let rate = |(id, rate): (usize, Option<f64>)| {
         if coordinator.is_retired(id) { 0.0 } else { rate.unwrap_or(mean) }
     };
-    measured.into_iter().enumerate().map(rate).collect()
+    let rates: Vec<f64> = measured.into_iter().enumerate().map(rate).collect();
+    // Devices that had only cheap items would promise a short sum, although one item was long.
+    let longest_s = (0..rates.len()).map(|id| coordinator.busy_s(id)).fold(1e-9, f64::max);
+    let scale = (2.0 * items / longest_s / rates.iter().sum::<f64>()).min(1.0);
+    rates.into_iter().map(|rate| scale * rate).collect()
 }

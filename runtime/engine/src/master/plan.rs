@@ -1,7 +1,7 @@
 //! Chooses how a job is divided, and checks that it fits before any memory is taken.
 
 use hetrun_core::offload::AUTOMATIC_PART;
-use hetrun_core::{Error, Layout, Partition, Schedule, Shape};
+use hetrun_core::{Error, ItemCosts, Layout, Partition, Schedule, Shape};
 
 use crate::checkpoint::identity::Axis;
 use crate::cluster::placement::Cluster;
@@ -11,6 +11,8 @@ use crate::os::format;
 
 /// From here on, a second copy of the output takes a noticeable time to set up.
 const LARGE_OUTPUTS: usize = 1 << 22;
+/// With so many slices for each thread, dividing the items is as even as dividing the outputs.
+const QUEUED_SLICES: usize = 16;
 
 pub fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
     let devices = cluster.devices.len();
@@ -114,9 +116,14 @@ fn best_partition(shape: &Shape, options: &RunOptions, cluster: &Cluster) -> Par
     let is_large = shape.outputs >= LARGE_OUTPUTS && shape.items <= shape.outputs / 64;
     let is_alone = devices == 1 && specs().all(|spec| spec.gpu.is_none());
     let is_better = has_too_few_items || (is_alone && is_large && granules >= 4 * threads);
-    if overflows_a_gpu || (is_better && options.chunk.0.is_none()) {
+    // Only a queue keeps every thread busy whatever the items cost, if there are enough of them.
+    let is_split = shape.costs == ItemCosts::UnevenItems && !options.is_reproducible();
+    let slices = if is_split { shape.items } else { blocks };
+    let all_threads: usize = specs().map(|spec| spec.threads).sum();
+    let fills_queue = shape.suits_queue() && slices >= granules.min(QUEUED_SLICES * all_threads);
+    if overflows_a_gpu || (is_better && !fills_queue && options.chunk.0.is_none()) {
         Partition::Output
-    } else if threads > 1 && granules < 4 * threads && blocks > granules {
+    } else if fills_queue || (threads > 1 && granules < 4 * threads && blocks > granules) {
         Partition::Input
     } else {
         Partition::Both

@@ -1,13 +1,15 @@
 //! One device: an agent from the core, joined to its worker, its local output and its checkpoints.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use hetrun_core::memory_guard::Remedy;
 use hetrun_core::timeline::Activity;
 use hetrun_core::{
-    Action, Agent, DeviceId, Error, Fault, Layout, Partition, Supervision, WorkerState, cannot,
+    Action, Agent, Compute, DeviceId, Error, Fault, ItemCosts, Layout, Partition, Supervision,
+    Unfinished, WorkerState, cannot,
 };
 use hetrun_device::DeviceSpec;
 use serde_json::json;
@@ -27,7 +29,7 @@ use crate::records::trace::recorder::Recorder;
 use crate::worker::death::Death;
 use crate::worker::handle::Handle;
 use crate::worker::local_output::LocalOutput;
-use crate::worker::orders::Order;
+use crate::worker::orders::{Order, Reply};
 use crate::worker::serve;
 
 /// A first guess at how fast a GPU's sums reach the host.
@@ -73,6 +75,12 @@ pub(super) struct LocalDevice {
     pub(super) recorder: Option<Recorder>,
 }
 
+/// The work in `units`, and what tells them from others in a trace.
+fn pairs_and_range(units: Range<u64>, layout: &Layout) -> (u64, [u64; 2]) {
+    let span = layout.span(units);
+    (span.pairs(), serve::range_of(&span, layout))
+}
+
 impl LocalDevice {
     pub(super) fn new(
         id: DeviceId,
@@ -86,7 +94,9 @@ impl LocalDevice {
         let download_s =
             (context.layout.shape.outputs * size_of::<f64>()) as f64 / DOWNLOAD_BYTES_PER_S;
         let hand_over_s = 1e-4 + spec.gpu.as_ref().map_or(0.0, |_| download_s);
-        let supervision = match (&context.workers, context.options.supervision()) {
+        let has_uneven_items = context.layout.shape.costs != ItemCosts::Even && spec.gpu.is_none();
+        let usual = Supervision { has_uneven_items, ..context.options.supervision() };
+        let supervision = match (&context.workers, usual) {
             // A thread that hangs cannot be ended.
             (Workers::Threads(_), usual) => {
                 Supervision { stall_timeout_s: Some(f64::MAX), ..usual }
@@ -156,10 +166,25 @@ impl LocalDevice {
         }
         match news {
             Ok(Some(reply)) => {
-                self.trace(|recorder| recorder.end(reply));
+                let (unfinished, journal) = match reply {
+                    Reply::Worked(unfinished, journal) => (unfinished, journal),
+                    _ => (Unfinished::default(), Vec::new()),
+                };
+                let finished = self.agent.finished_by(&unfinished);
+                self.trace(|recorder| {
+                    let work = |units: &Range<u64>| pairs_and_range(units.clone(), &context.layout);
+                    recorder.end(journal, &finished.iter().map(work).collect::<Vec<_>>())
+                });
+                let Range { start, end } = unfinished.returned;
+                self.memory.iter_mut().for_each(|it| it.guard.handle_return(end - start));
+                // What an order takes is not known while all that it has begun is under way.
+                let moment = match finished.is_empty() && !unfinished.under_way.is_empty() {
+                    true => Moment::Busy(0.0),
+                    false => Moment::Idle(self.agent.next_units()),
+                };
                 // This comes first, since the agent gives the next order at once.
-                self.guard_memory(now_s, pid, Moment::Idle(self.agent.next_units()), comm);
-                self.agent.handle_worker_idle(now_s, self.incarnation);
+                self.guard_memory(now_s, pid, moment, comm);
+                self.agent.handle_worker_idle(now_s, self.incarnation, &unfinished);
             }
             Ok(None) if self.agent.wake_at_s().is_some_and(|at_s| at_s <= now_s) => {
                 let pairs = self.status.progress.pairs_done.load(Relaxed);
@@ -253,31 +278,7 @@ impl LocalDevice {
             match action {
                 Action::Send(message) => comm.send_up(Up::Agent(self.id, message)),
                 Action::Start(incarnation) => self.start_worker(now_s, incarnation, context, comm),
-                Action::Compute { units, is_first, is_suspect } => {
-                    self.tell_round(context);
-                    self.memory
-                        .iter_mut()
-                        .for_each(|w| w.guard.handle_order(units.end - units.start));
-                    let span = context.layout.span(units.clone());
-                    let (pairs, range) = (span.pairs(), serve::range_of(&span, &context.layout));
-                    self.trace(|recorder| recorder.begin(Activity::Chunk, pairs, range));
-                    if self.order_pairs.replace(pairs).is_none() {
-                        self.totals.lost_s += now_s - self.at_risk_since_s.unwrap_or(now_s);
-                        context.events.emit(comm, "worker_computing", json!({"device": self.id}));
-                    }
-                    self.totals.chunks += context.layout.chunks(units.clone()).len() as u64;
-                    self.status.progress.pairs_done.store(0, Relaxed);
-                    self.status.progress.is_cancelled.store(false, Relaxed);
-                    // Trials narrow a crash down to one unit. If that is a tile, its items are left.
-                    let is_tile = context.layout.partition == Partition::Output
-                        && units.end - units.start == 1;
-                    self.probed_unit = (is_suspect && is_tile).then_some(units.start);
-                    self.status.progress.is_probing.store(self.probed_unit.is_some(), Relaxed);
-                    let slots = is_first.then(|| self.output.begin_partial());
-                    self.at_risk_since_s =
-                        if is_first { Some(now_s) } else { self.at_risk_since_s };
-                    self.order(&Order::Compute { units, slots });
-                }
+                Action::Compute(order) => self.compute(now_s, order, context, comm),
                 Action::HandOver => {
                     self.trace(|recorder| recorder.begin(Activity::HandOver, 0, [0; 2]));
                     self.is_handing_over = true;
@@ -293,9 +294,17 @@ impl LocalDevice {
                     }
                     self.at_risk_since_s = None;
                 }
+                Action::EndEarly => {
+                    self.status.progress.is_ending.store(true, Relaxed);
+                    self.status.progress.wake();
+                }
+                Action::Warn { units, silent_s } => {
+                    comm.send_up(Up::SlowUnits(self.id, units, silent_s))
+                }
                 Action::Cancel => {
                     self.trace(Recorder::recall);
                     self.status.progress.is_cancelled.store(true, Relaxed);
+                    self.status.progress.wake();
                     context.events.emit(comm, "chunk_recalled", json!({"device": self.id}));
                 }
                 Action::Kill { silent_s } => self.kill_stalled(silent_s),
@@ -303,6 +312,39 @@ impl LocalDevice {
             }
         }
         has_acted
+    }
+
+    fn compute(&mut self, now_s: f64, order: Compute, context: &RankContext<'_>, comm: &mut Comm) {
+        self.tell_round(context);
+        let (layout, units) = (&context.layout, order.units.clone());
+        let (pairs, range) = pairs_and_range(units.clone(), layout);
+        self.trace(|recorder| recorder.begin(Activity::Chunk, pairs, range));
+        let earlier_pairs = layout.span(0..order.under_way_units).pairs();
+        if self.order_pairs.replace(pairs.saturating_add(earlier_pairs)).is_none() {
+            self.totals.lost_s += now_s - self.at_risk_since_s.unwrap_or(now_s);
+            context.events.emit(comm, "worker_computing", json!({"device": self.id}));
+        }
+        if !units.is_empty() {
+            self.memory.iter_mut().for_each(|it| it.guard.handle_order(units.end - units.start));
+            self.totals.chunks += layout.chunks(units.clone()).len() as u64;
+        }
+        let is_by_output = layout.partition == Partition::Output;
+        // Trials narrow a crash down to one unit. If that is a tile, its items are left.
+        let is_probing = order.is_suspect && is_by_output && units.end - units.start == 1;
+        self.probed_unit = is_probing.then_some(units.start);
+        // Fixed chunks of the output partition cut across all of its units.
+        let is_whole = order.is_suspect || (is_by_output && layout.chunk_items.is_some());
+        let progress = &self.status.progress;
+        progress.pairs_done.store(0, Relaxed);
+        progress.is_cancelled.store(false, Relaxed);
+        progress.is_ending.store(false, Relaxed);
+        progress.may_end_early.store(!is_whole, Relaxed);
+        progress.is_probing.store(is_probing, Relaxed);
+        let slots = order.is_first.then(|| self.output.begin_partial());
+        if order.is_first && (order.under_way_units == 0 || self.at_risk_since_s.is_none()) {
+            self.at_risk_since_s = Some(now_s);
+        }
+        self.order(&Order::Compute(order, slots));
     }
 
     fn order(&self, order: &Order) {
@@ -407,14 +449,17 @@ impl LocalDevice {
     /// Kills the worker, and returns it. Dropping it waits for its end.
     pub(super) fn end_worker(
         &mut self,
+        now_s: f64,
         state: WorkerState,
         context: &RankContext<'_>,
         comm: &mut Comm,
     ) -> Option<Box<dyn Handle>> {
+        self.totals.discarded_s.get_or_insert(self.agent.discarded_s(now_s));
         let worker = self.take_worker()?;
         self.trace(Recorder::lose_work);
         // A thread cannot be killed, but it can be asked to hurry.
         self.status.progress.is_cancelled.store(true, Relaxed);
+        self.status.progress.wake();
         worker.kill();
         // One that never answered its recall had no part in the job's success.
         let state =
@@ -425,6 +470,8 @@ impl LocalDevice {
 
     /// Abandons any save in flight. The worker must be gone.
     pub(super) fn close(&mut self) -> (DeviceId, DeviceTotals) {
+        let idle_thread_s = 1e-9 * self.status.progress.idle_thread_ns.load(Relaxed) as f64;
+        self.totals.idle_s = idle_thread_s / self.spec.threads as f64;
         self.saver = None;
         self.output.free_spare_slots();
         let share = self.totals.share + self.output.committed().share();

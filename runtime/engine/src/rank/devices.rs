@@ -286,7 +286,9 @@ impl<'a> LocalDevices<'a> {
             comm.send_up(Up::Footprint(Footprint::take(pids)));
         }
         // All are killed before any is waited for.
-        let ending = self.devices.iter_mut().map(|s| s.end_worker(state, &self.context, comm));
+        let now_s = self.clock.now_s();
+        let ending =
+            self.devices.iter_mut().map(|s| s.end_worker(now_s, state, &self.context, comm));
         drop(ending.collect::<Vec<_>>());
     }
 

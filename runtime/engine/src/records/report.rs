@@ -59,6 +59,8 @@ pub(crate) struct DeviceReport {
     share: f64,
     chunks: u64,
     busy_s: f64,
+    idle_threads_s: f64,
+    discarded_s: f64,
     restarts: u32,
     peak_memory_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -87,6 +89,9 @@ impl DeviceReport {
             share: totals.share / f64::from(rounds),
             chunks: totals.chunks,
             busy_s,
+            // One thread at least was at work.
+            idle_threads_s: totals.idle_s.min(busy_s * (1.0 - 1.0 / device.spec.threads as f64)),
+            discarded_s: totals.discarded_s.unwrap_or(0.0),
             restarts: totals.restarts,
             peak_memory_bytes: totals.peak_memory_bytes,
             offload: totals.offload,
@@ -131,8 +136,8 @@ impl Report {
     }
 
     pub(crate) fn set_devices(&mut self, devices: Vec<DeviceReport>, rounds: u32, compute_s: f64) {
-        self.efficiency =
-            efficiency(devices.iter().map(|device| (device.share, device.busy_s)), compute_s);
+        let parts = devices.iter().map(|it| (it.share, it.busy_s - it.idle_threads_s));
+        self.efficiency = efficiency(parts, compute_s);
         (self.devices, self.rounds, self.compute_s) = (devices, rounds, compute_s);
     }
 

@@ -188,7 +188,7 @@ impl Handle for WorkerLease {
                 self.has_had_round.set(true);
                 state.set(WorkerActivity::Starting);
             }
-            Order::Compute { .. } | Order::HandOver | Order::Part(..) => {
+            Order::Compute(..) | Order::HandOver | Order::Part(..) => {
                 state.set(WorkerActivity::Computing)
             }
             _ => {}
@@ -202,7 +202,9 @@ impl Handle for WorkerLease {
         if matches!(news, Ok(None)) {
             return news;
         }
-        worker.state.set(WorkerActivity::Idle);
+        let goes_on =
+            matches!(&news, Ok(Some(Reply::Worked(left, _))) if !left.under_way.is_empty());
+        worker.state.set(if goes_on { WorkerActivity::Computing } else { WorkerActivity::Idle });
         self.is_lost.set(self.is_lost.get() || news.is_err());
         let Some(waiting) = self.waiting.take() else { return news };
         // The news is of an earlier kernel, and says nothing about this one.

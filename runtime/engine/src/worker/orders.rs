@@ -1,9 +1,7 @@
 //! What a rank and its worker say to each other.
 
-use std::ops::Range;
-
 use hetrun_core::timeline::{Activity, Span};
-use hetrun_core::{Error, Layout};
+use hetrun_core::{Compute, Error, Layout, Unfinished};
 use hetrun_device::{CpuSchedule, DeviceSpec, DriverScope, Inventory};
 use serde::{Deserialize, Serialize};
 
@@ -36,8 +34,8 @@ pub enum Order {
     Rest,
     /// Begin a round, whose state and sums come with this. Only the first of a sum is answered.
     Round(Layout),
-    /// Add these units to the partial. With `slots`, drop that first and begin a new one there.
-    Compute { units: Range<u64>, slots: Option<PartialSlots> },
+    /// Add some units to the partial. With slots, begin a new partial there.
+    Compute(Compute, Option<PartialSlots>),
     /// Complete the partial in its target slot.
     HandOver,
     /// The command that started this child takes over its socket, and has messages of its own.
@@ -49,8 +47,8 @@ pub enum Order {
 pub enum Reply {
     Inventory(Inventory),
     Done,
-    /// The same under `--trace`, with the chunks and copies of the order.
-    Traced(Vec<(Activity, Span)>),
+    /// The same for an order in a round: what is left of it, and under `--trace` its chunks and copies.
+    Worked(Unfinished, Vec<(Activity, Span)>),
     /// A message of the command that has taken over the socket.
     Tool(Vec<u8>),
     /// The child's last words.

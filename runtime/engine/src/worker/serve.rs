@@ -3,13 +3,14 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use hetrun_core::timeline::Activity;
-use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition};
+use hetrun_core::timeline::{Activity, Span};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, Unfinished};
 use hetrun_device::{
-    CpuDevice, CpuSchedule, Device, DeviceSpec, LayerDevice, Model, OffloadSettings, Progress,
-    SlowTier, ThreadPool, Workload, bind_thread, journal, open_gpu, start_pool,
+    CpuDevice, CpuSchedule, Device, DeviceSpec, LayerDevice, Model, OffloadSettings, Partial,
+    Progress, Queue, SlowTier, ThreadPool, Workload, bind_thread, journal, open_gpu, start_pool,
 };
 
 use super::channel::Channel;
@@ -89,7 +90,13 @@ pub(super) fn serve_rounds(
         })?;
         drop(state);
         let first = if is_first { reply(channel) } else { channel.receive() };
-        message = serve_round(channel, first.map_err(failed)?, workload, sums, layout, progress)?;
+        let first = first.map_err(failed)?;
+        message = match workload.is_queued() {
+            true => workload.with_queue(*layout, is_first, progress, |queue| {
+                serve_queue(channel, first, workload, queue, sums)
+            }),
+            false => serve_round(channel, first, workload, sums, layout, progress),
+        }?;
     }
     Ok(message)
 }
@@ -105,39 +112,90 @@ fn serve_round(
     layout: &Layout,
     progress: &Progress,
 ) -> Result<Message, Error> {
-    let cutting =
-        Layout { chunk_items: layout.chunk_items.filter(|_| !workload.cuts_chunks()), ..*layout };
     // Each pass is one partial.
-    while let Order::Compute { units, slots: Some(slots) } = &message.0 {
-        let mut partial =
-            sums.partial(*slots, layout.span(units.clone()).outputs, workload).map_err(failed)?;
-        while let Order::Compute { units, .. } = &message.0 {
-            for chunk in
-                cutting.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
-            {
-                let (pairs, range) = (chunk.pairs() as f64, range_of(&chunk, layout));
-                let add = || workload.add(&chunk, &mut partial, progress);
-                journal::time(Activity::Chunk, pairs, range, add)?;
-            }
-            message = reply(channel).map_err(failed)?;
-            if let Order::Compute { slots: Some(_), .. } = message.0 {
+    while let Order::Compute(order, Some(slots)) = &message.0 {
+        let outputs = layout.span(order.units.clone()).outputs;
+        let mut partial = sums.partial(*slots, outputs, workload).map_err(failed)?;
+        while let Order::Compute(order, _) = &message.0 {
+            let returned = compute(order.units.clone(), workload, &mut partial, layout, progress)?;
+            message = reply_with(channel, Unfinished { returned, ..Unfinished::default() })?;
+            if let Order::Compute(_, Some(_)) = message.0 {
                 workload.discard();
                 break;
             }
         }
         if let Order::HandOver = message.0 {
             workload.hand_over(&mut partial)?;
-            message = reply(channel).map_err(failed)?;
+            message = reply_with(channel, Unfinished::default())?;
         }
     }
     Ok(message)
 }
 
+/// Adds `units` to `partial`, and returns those that are left if the order ends early.
+fn compute(
+    units: Range<u64>,
+    workload: &mut Workload<'_>,
+    partial: &mut Partial<'_>,
+    layout: &Layout,
+    progress: &Progress,
+) -> Result<Range<u64>, Error> {
+    let cutting =
+        Layout { chunk_items: layout.chunk_items.filter(|_| !workload.cuts_chunks()), ..*layout };
+    for chunk in cutting.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
+    {
+        let start_s = journal::now_s();
+        let added = workload.add(&chunk, partial, progress)?;
+        if let Some((start_s, end_s)) = start_s.zip(journal::now_s()) {
+            let span = Span::new(start_s, end_s, added.pairs() as f64);
+            journal::record(Activity::Chunk, Span { range: range_of(&added, layout), ..span });
+        }
+        if added != chunk || progress.should_end() {
+            return Ok(layout.units_in(&added).end..units.end);
+        }
+    }
+    Ok(0..0)
+}
+
+/// As [`serve_round`], while the device's threads go on by themselves.
+fn serve_queue(
+    channel: &Channel,
+    mut message: Message,
+    workload: &Workload<'_>,
+    queue: &Queue<'_, '_>,
+    sums: &mut Sums,
+) -> Result<Message, Error> {
+    let mut partial_slots = None;
+    loop {
+        let unfinished = match (&message.0, partial_slots) {
+            (Order::Compute(order, slots), _) => {
+                partial_slots = slots.or(partial_slots);
+                if order.is_first && order.under_way_units == 0 {
+                    queue.discard();
+                }
+                queue.compute(order.units.clone(), order.is_exclusive)?
+            }
+            (Order::HandOver, Some(slots)) => {
+                queue.hand_over(&mut sums.partial(slots, 0..0, workload).map_err(failed)?)
+            }
+            _ => return Ok(message),
+        };
+        message = reply_with(channel, unfinished)?;
+    }
+}
+
 /// Reports the last order done, and waits for the next.
 pub(super) fn reply(channel: &Channel) -> io::Result<Message> {
     let spans = journal::take();
-    channel.send(&if spans.is_empty() { Reply::Done } else { Reply::Traced(spans) }, &[])?;
+    let traced = |spans| Reply::Worked(Unfinished::default(), spans);
+    channel.send(&if spans.is_empty() { Reply::Done } else { traced(spans) }, &[])?;
     channel.receive()
+}
+
+/// The same for an order that may have left something `unfinished`.
+fn reply_with(channel: &Channel, unfinished: Unfinished) -> Result<Message, Error> {
+    channel.send(&Reply::Worked(unfinished, journal::take()), &[]).map_err(failed)?;
+    channel.receive().map_err(failed)
 }
 
 /// Has this worker process record its chunks and copies, under `--trace`.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use hetrun_compiler::{Caller, Precision, Program, Request, Rows};
-use hetrun_core::{Error, cannot};
+use hetrun_core::{Error, ItemCosts, cannot};
 use hetrun_engine::job::description::Job;
 use hetrun_engine::os::codec::encode;
 use hetrun_engine::os::shared_buffer::SharedBuffer;
@@ -31,7 +31,7 @@ impl Ready {
         let mut job =
             Job::new(items, self.program.sums(), Vec::new()).block(self.program.block_items());
         job = self.program.variants().into_iter().fold(job, Job::variant);
-        job.shape.bound = self.program.bound();
+        (job.shape.bound, job.shape.costs) = (self.program.bound(), ItemCosts::UnevenItems);
         if self.program.is_scatter() { job.whole_output() } else { job }
     }
 }

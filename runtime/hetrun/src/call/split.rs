@@ -18,6 +18,9 @@ use super::context::{Call, CallContext, Computation, Speed};
 const SPLIT_S: f64 = 0.05;
 /// A part that takes this long was misjudged, and is given up: it needs balance and checkpoints.
 const GIVE_UP: Duration = Duration::from_millis(500);
+/// A CPU's threads lose no worker by giving up, so they do after so many times the expected time,
+/// or after `SPLIT_S` if that is longer.
+const GIVE_UP_FACTOR: f64 = 10.0;
 /// Every rank holds and reduces the whole result.
 const VALUES_MAX: usize = 1 << 20;
 
@@ -39,7 +42,8 @@ pub(crate) fn run(
 ) -> Result<Option<Vec<f64>>, Error> {
     let (layout, rates) = (call.layout, &mut speed.rates);
     let (values, join) = (layout.shape.values(), layout.shape.fold.join());
-    let is_short = layout.shape.items as f64 <= SPLIT_S * rates.iter().sum::<f64>();
+    let expected_s = layout.shape.items as f64 / rates.iter().fold(0.0, |sum, rate| sum + rate);
+    let is_short = expected_s <= SPLIT_S;
     if !is_short || values > VALUES_MAX || matches!(call.schedule, Schedule::Static { .. }) {
         return Ok(None);
     }
@@ -64,7 +68,13 @@ pub(crate) fn run(
     };
     match call.computation {
         Computation::Callback { kernel, .. } => {
-            on_threads(&shares, kernel, speed.pair_s, &context.options, &mut take)
+            let patience = match shares.iter().all(|share| share.device.spec.gpu.is_none()) {
+                true => Duration::from_secs_f64(SPLIT_S.max(GIVE_UP_FACTOR * expected_s)),
+                false => GIVE_UP,
+            };
+            kernel.usage.set_deadline(Some(Instant::now() + patience));
+            on_threads(&shares, kernel, speed.pair_s, &context.options, &mut take);
+            kernel.usage.set_deadline(None);
         }
         Computation::Source { kernel, .. } => in_workers(&shares, kernel, &mut take),
     }
@@ -96,7 +106,6 @@ fn on_threads(
         device.with(options, |device| part.compute(device, &kernel, pair_s, &mut result))?;
         Ok((result, started.elapsed()))
     };
-    kernel.usage.set_deadline(Some(Instant::now() + GIVE_UP));
     let outcomes: Vec<Result<_, Error>> = match shares {
         [share] if share.device.spec.gpu.is_none() => vec![compute(share)],
         _ => std::thread::scope(|scope| {
@@ -113,7 +122,6 @@ fn on_threads(
             threads.into_iter().map(join).collect()
         }),
     };
-    kernel.usage.set_deadline(None);
     for (share, outcome) in shares.iter().zip(outcomes) {
         outcome.into_iter().for_each(|(result, took)| take(share, &result, took));
     }

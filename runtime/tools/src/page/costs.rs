@@ -61,7 +61,8 @@ fn times(run: &Run, id: usize) -> Times {
     let working_s =
         if is_recorded { total_s(Activity::Chunk) } else { device.busy_s.unwrap_or_default().0 };
     let layer_wait_s = device.offload.as_ref().map_or(0.0, |it| it.stall_s.0).min(0.99 * working_s);
-    let computing_s = working_s - layer_wait_s;
+    let idle_s = device.idle_threads_s.unwrap_or_default().0;
+    let computing_s = (working_s - layer_wait_s - idle_s).max(0.01 * working_s);
     let first = run.track(Some(id), Activity::WorkerStart).first().filter(|_| is_recorded);
     let first_start_s = first.map_or(0.0, |span| span.busy_s / span.count as f64);
     let end_s = |device, activity| run.track(device, activity).last().map(|span| span.end_s);

@@ -100,6 +100,8 @@ pub(super) struct Device {
     pub(super) share: Option<Amount>,
     pub(super) chunks: Option<u64>,
     pub(super) busy_s: Option<Amount>,
+    pub(super) idle_threads_s: Option<Amount>,
+    pub(super) discarded_s: Option<Amount>,
     pub(super) restarts: Option<u64>,
     pub(super) peak_memory_bytes: Option<Amount>,
     pub(super) offload: Option<Offload>,

@@ -168,6 +168,7 @@ fn devices(run: &Run, shown: &[usize]) -> TableView {
             share(device).map(|it| gauge(it / share_max, format!("{:.1}%", 100.0 * it))),
             rate(device).map(|it| gauge(it / rate_max, format::scaled(it) + "pairs/s")),
             device.busy_s.map(|busy_s| TableCell::Plain(seconds(busy_s.0))),
+            device.discarded_s.filter(|it| it.0 > 0.0).map(|it| TableCell::Plain(seconds(it.0))),
             device.chunks.map(|chunks| TableCell::Plain(chunks.to_string())),
             memory(device).map(|it| gauge(it / memory_max, format::bytes(it))),
             device.offload.as_ref().map(|it| {
@@ -181,7 +182,17 @@ fn devices(run: &Run, shown: &[usize]) -> TableView {
         ]
     };
     let header = [
-        "device", "host", "rank", "share", "rate", "busy", "chunks", "memory", "layers", "restarts",
+        "device",
+        "host",
+        "rank",
+        "share",
+        "rate",
+        "busy",
+        "discarded",
+        "chunks",
+        "memory",
+        "layers",
+        "restarts",
     ];
     TableView::new(header, shown.iter().map(row).collect())
 }

@@ -67,7 +67,7 @@ impl Faults {
             injections: injections.collect(),
             poison: rng.random_bool(0.1).then(|| rng.random_range(0..units)),
             broken_device: rng.random_bool(0.1).then_some(1),
-            memory_units: rng.random_bool(0.05).then_some(units / 30),
+            memory_units: rng.random_bool(0.05).then_some((units / 30).max(1)),
         }
     }
 }

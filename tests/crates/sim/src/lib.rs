@@ -4,13 +4,16 @@
 //! each round's sum exactly once, and that the job ends; a failure prints the seed that replays it.
 
 pub mod campaign;
+mod costs;
 mod disk;
 mod faults;
+mod queue_worker;
 mod random;
 mod scenario;
 mod simulation;
 mod worker;
 
+pub use costs::CostPattern;
 pub use faults::{Faults, Injection};
 pub use scenario::{Device, Scenario};
 pub use simulation::Round;

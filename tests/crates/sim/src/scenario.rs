@@ -7,7 +7,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use crate::random::log_uniform;
-use crate::{Faults, Injection};
+use crate::{CostPattern, Faults, Injection};
 
 /// A simulated device.
 #[derive(Clone, Debug)]
@@ -24,6 +24,8 @@ pub struct Device {
     pub hand_over_s: f64,
     /// Whether progress inside a chunk can be seen, as on a CPU but not on a GPU.
     pub shows_progress: bool,
+    /// The threads of a CPU that takes a user's items from a queue. They share the device's rate.
+    pub queue_threads: Option<usize>,
 }
 
 impl Device {
@@ -36,7 +38,13 @@ impl Device {
             chunk_s: 1e-5,
             hand_over_s: 1e-5,
             shows_progress: true,
+            queue_threads: None,
         }
+    }
+
+    /// The same with a queue, and so many `threads` of one rate each.
+    pub fn queued(threads: usize, thread_rate: f64) -> Self {
+        Self { queue_threads: Some(threads), ..Self::steady(thread_rate * threads as f64) }
     }
 
     /// The device's rates as `(from_s, until_s, rate)`.
@@ -76,6 +84,10 @@ pub struct Scenario {
     pub schedule: Schedule,
     /// Units in a round.
     pub units: u64,
+    /// How many usual units each one costs on a device with a queue. With none, each costs one.
+    pub costs: Vec<f64>,
+    /// A unit whose cost is such that the job may be failed for it.
+    pub hanging_unit: Option<u64>,
     /// The fewest units worth a chunk.
     pub grain_units: u64,
     /// The units in a chunk, as a user may fix them.
@@ -105,6 +117,8 @@ impl Scenario {
             seed: 0,
             schedule: Schedule::Dynamic,
             units,
+            costs: Vec::new(),
+            hanging_unit: None,
             grain_units: 1,
             step_units: 1,
             rounds: 1,
@@ -118,6 +132,38 @@ impl Scenario {
             },
             checkpoint_s: None,
             faults: Faults::default(),
+        }
+    }
+
+    /// The same for units of these `costs`, which no stall timeout ends.
+    pub fn with_costs(costs: Vec<f64>, devices: Vec<Device>) -> Self {
+        let (units, supervision) = (costs.len() as u64, Supervision::default());
+        Self { costs, supervision, ..Self::new(units, devices) }
+    }
+
+    /// A job of 1 to 30 s on up to 16 unequal CPUs, whose items follow `pattern`.
+    pub fn random_with_costs(seed: u64, pattern: CostPattern) -> Self {
+        let rng = &mut SmallRng::seed_from_u64(seed);
+        let count = log_uniform(rng, 1.0..17.0) as usize;
+        let device =
+            |_| Device::queued(log_uniform(rng, 1.0..17.0) as usize, log_uniform(rng, 0.5..2.0));
+        let devices: Vec<_> = (0..count).map(device).collect();
+        let total = log_uniform(rng, 1.0..30.0) * devices.iter().map(|it| it.rate).sum::<f64>();
+        let items = log_uniform(rng, 20.0..2e4) as usize;
+        let grain_units = [1, 512][rng.random_range(0..2)];
+        Self { seed, grain_units, ..Self::with_costs(pattern.draw(rng, items, total), devices) }
+    }
+
+    /// As [`Self::random_with_costs`], with checkpoints and a history of faults.
+    pub fn random_with_costs_and_faults(seed: u64) -> Self {
+        let job = Self::random_with_costs(seed, CostPattern::ALL[seed as usize % 4]);
+        let rng = &mut SmallRng::seed_from_u64(!seed);
+        Self {
+            rounds: rng.random_range(1..3),
+            delay_max_s: log_uniform(rng, 1e-6..0.5),
+            checkpoint_s: Some(log_uniform(rng, 0.1..2.0)),
+            faults: Faults::random(rng, job.units, 5.0),
+            ..job
         }
     }
 
@@ -171,6 +217,7 @@ impl Scenario {
                 chunk_s: 2e-4,
                 hand_over_s: if is_gpu { 0.03 } else { 1e-4 },
                 shows_progress: !is_gpu,
+                queue_threads: None,
             }
         });
         let devices: Vec<Device> = devices.collect();
@@ -207,6 +254,7 @@ impl Scenario {
                 chunk_s: log_uniform(rng, 1e-6..1e-2),
                 hand_over_s: log_uniform(rng, 1e-6..0.1),
                 shows_progress: rng.random(),
+                queue_threads: None,
             }
         });
         let devices = devices.collect();
@@ -222,10 +270,19 @@ impl Scenario {
         }
     }
 
+    pub(crate) fn cost_of(&self, unit: u64) -> f64 {
+        self.costs.get(unit as usize).copied().unwrap_or(1.0)
+    }
+
     pub(crate) fn work(&self) -> Work {
         Work {
             units: self.units,
             grain_units: self.grain_units,
+            least_units: if self.costs.is_empty() {
+                Work::STEADY_GRAINS * self.grain_units
+            } else {
+                1
+            },
             step_units: self.step_units,
             pass_units: 1,
         }

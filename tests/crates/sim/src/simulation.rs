@@ -1,11 +1,12 @@
 //! The event loop that stands in for MPI, the workers, the launcher and the clock.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use hetrun_core::{
-    Action, Agent, DeviceId, FatalFailure, Fault, Master, Schedule, ToAgent, ToMaster, UnitSet,
-    count_units, recovery,
+    Action, Agent, DeviceId, FatalFailure, Fault, Master, Schedule, Supervision, ToAgent, ToMaster,
+    Unfinished, UnitSet, count_units, recovery,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -36,8 +37,10 @@ pub struct Round {
     pub failures: Vec<u64>,
     /// The messages that the master took or sent, and the heartbeats if they cost anything.
     pub messages: u64,
-    /// The orders that were recalled.
+    /// The orders that were recalled, and whose work was thrown away.
     pub recalls: u64,
+    /// The units that the user was told are slow.
+    pub warnings: Vec<Range<u64>>,
     /// The units that restarts took from the disk.
     pub inherited: u64,
     /// The saves that landed after their generation had been replaced.
@@ -90,9 +93,9 @@ enum Event {
 type EventKey = (u64, u64);
 
 /// A device rank: the real agent beside a simulated worker.
-struct Rank {
+struct Rank<'a> {
     agent: Agent,
-    worker: Worker,
+    worker: Worker<'a>,
     /// The round in which the worker got its latest order.
     order_round: u32,
     output: Sum,
@@ -115,7 +118,7 @@ struct Simulation<'a> {
     master: Master,
     /// When the master will be through the messages that it has.
     master_free_s: f64,
-    ranks: Vec<Rank>,
+    ranks: Vec<Rank<'a>>,
     disk: Disk,
     generation: u64,
     round: u32,
@@ -203,7 +206,7 @@ impl<'a> Simulation<'a> {
         match self.master.fatal_failure() {
             None => {}
             Some(FatalFailure::Poison { unit, .. })
-                if Some(*unit) == self.scenario.faults.poison =>
+                if Some(*unit) == self.scenario.faults.poison.or(self.scenario.hanging_unit) =>
             {
                 self.record.poison = Some(*unit);
                 self.post(self.now_s, 0, Event::Wake);
@@ -245,10 +248,13 @@ impl<'a> Simulation<'a> {
         };
         self.master = Master::new(schedule, count, self.scenario.work());
         self.scenario.history.get(..count).inspect(|known| self.master.warm_start(known));
+        let is_queued = |id: &DeviceId| devices[*id].queue_threads.is_some();
+        (0..count).filter(is_queued).for_each(|id| self.master.expect_uneven_items(id));
         self.master.start_round(self.now_s, self.round, &units);
-        let rank = |device: &crate::Device| Rank {
-            agent: Agent::new(self.now_s, device.hand_over_s, *supervision),
-            worker: Worker::start(self.now_s, 0, device),
+        let rules = |id| Supervision { has_uneven_items: is_queued(&id), ..*supervision };
+        let rank = |id: DeviceId| Rank {
+            agent: Agent::new(self.now_s, devices[id].hand_over_s, rules(id)),
+            worker: Worker::start(self.now_s, 0, self.scenario, id),
             order_round: self.round,
             output: Sum::default(),
             saved: None,
@@ -257,7 +263,7 @@ impl<'a> Simulation<'a> {
             upward_s: 0.0,
             downward_s: 0.0,
         };
-        self.ranks = devices[..count].iter().map(rank).collect();
+        self.ranks = (0..count).map(rank).collect();
         (0..count).for_each(|device| self.carry_out_actions(device));
     }
 
@@ -344,23 +350,27 @@ impl<'a> Simulation<'a> {
             Event::ReachesAgent(message) => self.ranks[device].agent.handle_message(now_s, message),
             Event::LateReply(incarnation) => {
                 self.record.late_replies += 1;
-                self.ranks[device].agent.handle_worker_idle(now_s, incarnation);
+                self.ranks[device].agent.handle_worker_idle(
+                    now_s,
+                    incarnation,
+                    &Unfinished::default(),
+                );
             }
             Event::OrderEnds => {
                 let rank = &mut self.ranks[device];
                 self.record.late_replies += u64::from(rank.order_round < self.round);
                 match rank.worker.ends.take().expect("an order was under way").1 {
                     Some(fault) => self.kill(device, fault),
-                    None => rank.agent.handle_worker_idle(now_s, rank.worker.incarnation),
+                    None => {
+                        let unfinished = rank.worker.reply(now_s);
+                        rank.agent.handle_worker_idle(now_s, rank.worker.incarnation, &unfinished)
+                    }
                 }
             }
             Event::Wake => {
                 let Rank { agent, worker, .. } = &mut self.ranks[device];
-                agent.handle_progress(
-                    now_s,
-                    worker.progress(now_s, &self.scenario.devices[device]),
-                    false,
-                );
+                let (part, is_suspended) = worker.progress(now_s);
+                agent.handle_progress(now_s, part, is_suspended);
             }
         }
         self.carry_out_actions(device);
@@ -405,8 +415,7 @@ impl<'a> Simulation<'a> {
     }
 
     fn carry_out_actions(&mut self, device: DeviceId) {
-        let (now_s, Scenario { devices, faults, .. }) = (self.now_s, self.scenario);
-        let model = &devices[device];
+        let now_s = self.now_s;
         while let Some(action) = self.ranks[device].agent.poll_action() {
             let rank = &mut self.ranks[device];
             match action {
@@ -419,23 +428,14 @@ impl<'a> Simulation<'a> {
                     );
                 }
                 Action::Start(incarnation) => {
-                    rank.worker = Worker::start(now_s, incarnation, model)
+                    rank.worker = Worker::start(now_s, incarnation, self.scenario, device)
                 }
-                Action::Compute { units, is_first, .. } => {
-                    if is_first {
-                        rank.worker.partial.clear();
-                    }
-                    rank.worker.compute(
-                        now_s,
-                        units,
-                        model,
-                        faults,
-                        faults.broken_device == Some(device),
-                    );
+                Action::Compute(order) => {
+                    rank.worker.compute(now_s, order);
                     rank.order_round = self.round;
                     self.record.chunks[device] += 1;
                 }
-                Action::HandOver => rank.worker.hand_over(now_s, model),
+                Action::HandOver => rank.worker.hand_over(now_s),
                 Action::Commit(units) => {
                     rank.output.terms.append(&mut rank.worker.partial);
                     self.record.units[device] += count_units(&units);
@@ -443,8 +443,10 @@ impl<'a> Simulation<'a> {
                     rank.output.claimed.extend(units);
                     self.save(device);
                 }
+                Action::EndEarly => rank.worker.end_early(now_s, false),
+                Action::Warn { units, .. } => self.record.warnings.push(units),
                 Action::Cancel => {
-                    rank.worker.cancel(now_s, model);
+                    rank.worker.end_early(now_s, true);
                     self.record.recalls += 1;
                 }
                 Action::Kill { .. } => self.kill(device, Fault::Own),

@@ -93,11 +93,14 @@ fn a_frozen_worker_never_holds_up_the_end() {
 }
 
 #[test]
-fn a_device_that_slows_to_a_crawl_has_its_last_chunk_recalled() {
-    let mut scenario = job(2, Faults::default());
-    scenario.devices[0].drift = vec![(9.0, 1.0)];
-    let round = first_round(scenario);
-    assert!(round.recalls >= 1 && round.time_s < 12.5, "{round:?}");
+fn a_device_that_slows_to_a_crawl_keeps_its_finished_work_unless_it_cannot_end_early() {
+    for shows_progress in [true, false] {
+        let mut scenario = job(2, Faults::default());
+        scenario.devices[0] =
+            Device { drift: vec![(9.0, 1.0)], shows_progress, ..Device::steady(1e3) };
+        let round = first_round(scenario);
+        assert!(round.recalls == u64::from(!shows_progress) && round.time_s < 11.5, "{round:?}");
+    }
 }
 
 /// The recall is granted to another device, the round ends, and only then does the worker reply.

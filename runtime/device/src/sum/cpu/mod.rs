@@ -1,15 +1,19 @@
 //! The CPU device: a rayon pool over some of a node's cores.
 
+mod frontier;
+mod pacer;
 pub(crate) mod pieces;
+pub(crate) mod queue;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, cut};
+use hetrun_core::{Chunk, Error, ErrorKind, ItemCosts, Layout, Partition, cut};
 use rayon::ThreadPool;
 
+use self::frontier::Frontier;
 use self::pieces::{CpuSchedule, Pieces};
 use super::device::Device;
 use super::kernel::Kernel;
@@ -20,6 +24,10 @@ use crate::progress::Progress;
 
 /// How long one call of the kernel should take.
 const SLICE_S: f64 = 0.03;
+/// A chunk of uneven items ends early once its first tiles show that it takes this long, or so
+/// long for each of its outputs.
+const TILED_CHUNK_S: f64 = 0.5;
+const TILED_CHUNK_OUTPUT_S: f64 = 1e-6;
 /// Items differ in cost and cores in speed, so no piece is more than one in this many of a thread's part.
 const ITEM_PIECES_PER_THREAD: usize = 8;
 /// Joining this many sums takes less time than waking the pool.
@@ -32,6 +40,13 @@ pub struct CpuDevice {
     round: Option<(Layout, Slicer)>,
     /// Each thread's own output under the input partition. Empty until it has a term.
     private: Vec<Mutex<Vec<f64>>>,
+}
+
+/// Where threads count their idle time, and whether they may leave pieces undone when asked to.
+#[derive(Clone, Copy)]
+struct Watch<'a> {
+    progress: &'a Progress,
+    may_end: bool,
 }
 
 /// Adds `items` to all of `partial` in one call of the kernel, for work that is too short for a pool.
@@ -64,36 +79,49 @@ impl CpuDevice {
     }
 
     /// Cuts `length` steps into pieces of `most` at most with `cut`, which gets each size in turn, and
-    /// has the threads call `work` on them, until that fails.
+    /// has the threads call `work` on them, until that fails or they `should_end`. Returns the steps
+    /// that were done, which are the first ones.
     fn share_out<T: Send>(
         &self,
         length: usize,
         most: usize,
-        cut: impl FnMut(usize) -> Option<T>,
+        mut cut: impl FnMut(usize) -> Option<T>,
         work: impl Fn(usize, T) -> Result<(), Error> + Sync,
-    ) -> Result<(), Error> {
+        watch: Watch<'_>,
+    ) -> Result<usize, Error> {
         let threads = self.pool.current_num_threads();
         let sizes = self.schedule.sizes(length, threads, most);
-        let pieces = Pieces::new(self.schedule, threads, sizes.into_iter().map_while(cut));
-        let failure = OnceLock::new();
-        self.pool.broadcast(|thread| {
-            while let (Some(piece), None) = (pieces.take(thread.index()), failure.get()) {
+        let sized = sizes.into_iter().map_while(|size| Some((size, cut(size)?)));
+        let (pieces, failure) = (Pieces::new(self.schedule, threads, sized), OnceLock::new());
+        let may_end = watch.may_end && self.schedule != CpuSchedule::Static;
+        let done = self.pool.broadcast(|thread| {
+            let mut steps = 0;
+            while !(may_end && steps > 0 && watch.progress.should_end())
+                && failure.get().is_none()
+                && let Some((size, piece)) = pieces.take(thread.index())
+            {
                 let _ = work(thread.index(), piece).map_err(|cause| failure.set(cause));
+                steps += size;
             }
+            (steps, Instant::now())
         });
-        failure.into_inner().map_or(Ok(()), Err)
+        let last = done.iter().map(|(_, ended)| *ended).max().unwrap_or_else(Instant::now);
+        watch.progress.add_idle_time(done.iter().map(|(_, ended)| last - *ended).sum());
+        failure.into_inner().map_or(Ok(done.iter().map(|(steps, _)| steps).sum()), Err)
     }
 
     /// Has the threads call `work` on each cache-sized tile of `section`, with its first output.
+    /// Returns the outputs that were done.
     fn for_each_tile(
         &self,
         mut section: Section<'_>,
         work: impl Fn(usize, &mut [f64]) -> Result<(), Error> + Sync,
-    ) -> Result<(), Error> {
-        let layout = &self.round().0;
+        watch: Watch<'_>,
+    ) -> Result<Range<usize>, Error> {
+        let (layout, outputs) = (&self.round().0, section.outputs());
         let (granule, tile_outputs) = (layout.shape.granule_outputs, layout.cache_tile_outputs());
-        self.share_out(
-            section.outputs().len().div_ceil(granule),
+        let granules = self.share_out(
+            outputs.len().div_ceil(granule),
             tile_outputs / granule,
             |granules| section.take_front(granules * granule),
             |_, mut piece| {
@@ -102,20 +130,26 @@ impl CpuDevice {
                 }
                 Ok(())
             },
-        )
+            watch,
+        )?;
+        Ok(outputs.start..outputs.end.min(outputs.start + granules * granule))
     }
 
+    /// Adds `items` slice by slice. `reach` gets the end of each, and may give an earlier one.
     fn add_to_tile(
         &self,
         kernel: &dyn Kernel,
         items: Range<usize>,
         mut tile: Tile<'_>,
         progress: &Progress,
+        reach: impl Fn(usize) -> usize,
     ) -> Result<(), Error> {
         let (slicer, most) = (&self.round().1, self.call_items().unwrap_or(items.len().max(1)));
         for items in cut(items, most).take_while(|_| !progress.is_cancelled.load(Relaxed)) {
             let mut chunk = Chunk { items, outputs: tile.outputs() };
             while let Some(slice) = slicer.take(&mut chunk, 1, usize::MAX, progress) {
+                let end = reach(slice.items.end);
+                let Some(slice) = slice.ending_at(end) else { return Ok(()) };
                 let started = Instant::now();
                 kernel.add(slice.items.clone(), &mut tile);
                 tile.check()?;
@@ -123,6 +157,38 @@ impl CpuDevice {
             }
         }
         Ok(())
+    }
+
+    /// Has each thread take tiles through the same items. Returns the items that were added.
+    fn add_to_all_tiles(
+        &self,
+        kernel: &dyn Kernel,
+        items: Range<usize>,
+        section: Section<'_>,
+        progress: &Progress,
+    ) -> Result<Range<usize>, Error> {
+        let (layout, frontier) = (&self.round().0, Frontier::new(items.clone()));
+        let outputs = layout.shape.outputs as f64;
+        // By the time that the agent asks for an end, the first tiles may have had all the items.
+        let is_watched =
+            layout.shape.costs != ItemCosts::Even && progress.may_end_early.load(Relaxed);
+        let chunk_s = TILED_CHUNK_S.max(TILED_CHUNK_OUTPUT_S * outputs);
+        let output_s = chunk_s * self.pool.current_num_threads() as f64 / outputs;
+        let add = |first, sums: &mut [f64]| {
+            let patience = Duration::from_secs_f64(chunk_s.min(output_s * sums.len() as f64));
+            let started = Instant::now();
+            let is_long = || is_watched && started.elapsed() > patience;
+            let reach = |end| frontier.advance(end, progress.should_end() || is_long());
+            self.add_to_tile(
+                kernel,
+                items.clone(),
+                Tile::of_job(layout, first, sums),
+                progress,
+                reach,
+            )
+        };
+        self.for_each_tile(section, add, Watch { progress, may_end: false })?;
+        Ok(frontier.into_items())
     }
 
     /// The most items in a call of the kernel, if the user fixed the chunks. Threads that divide
@@ -135,22 +201,24 @@ impl CpuDevice {
         Some(items.div_ceil(threads).next_multiple_of(layout.shape.block_items).min(items))
     }
 
+    /// Returns the items that were added.
     fn add_to_private_outputs(
         &self,
         kernel: &dyn Kernel,
         mut items: Range<usize>,
         item_outputs: &mut [f64],
         progress: &Progress,
-    ) -> Result<(), Error> {
-        let layout = &self.round().0;
-        let (block, per_item) = (layout.shape.block_items, layout.shape.item_outputs);
-        let (tile_outputs, blocks) = (layout.cache_tile_outputs(), items.len().div_ceil(block));
+    ) -> Result<Range<usize>, Error> {
+        let ((layout, slicer), all) = (self.round(), items.clone());
+        let (tile_outputs, per_item) = (layout.cache_tile_outputs(), layout.shape.item_outputs);
+        let step = slicer.step_items(tile_outputs.min(layout.shape.outputs));
+        let steps = items.len().div_ceil(step);
         let mut item_outputs = &mut item_outputs[items.start * per_item..];
-        self.share_out(
-            blocks,
-            blocks.div_ceil(ITEM_PIECES_PER_THREAD * self.pool.current_num_threads()),
-            |blocks| {
-                let end = (items.start + blocks * block).min(items.end);
+        let done = self.share_out(
+            steps,
+            steps.div_ceil(ITEM_PIECES_PER_THREAD * self.pool.current_num_threads()),
+            |steps| {
+                let end = (items.start + steps * step).min(items.end);
                 let piece = std::mem::replace(&mut items.start, end)..end;
                 Some((item_outputs.split_off_mut(..piece.len() * per_item)?, piece))
             },
@@ -166,17 +234,19 @@ impl CpuDevice {
                 own.chunks_mut(tile_outputs).enumerate().try_for_each(|(index, sums)| {
                     let tile = Tile::of_job(layout, index * tile_outputs, sums);
                     let tile = tile.with_items(piece.start, per_item, values);
-                    self.add_to_tile(kernel, piece.clone(), tile, progress)
+                    self.add_to_tile(kernel, piece.clone(), tile, progress, |end| end)
                 })
             },
-        )
+            Watch { progress, may_end: true },
+        )?;
+        Ok(all.start..all.end.min(all.start + done * step))
     }
 }
 
 impl Device for CpuDevice {
     fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error> {
         kernel.prepare_cpu().map_err(Error::unsupported)?;
-        self.round = Some((layout, Slicer::new(SLICE_S, &layout)));
+        self.round = Some((layout, Slicer::new(SLICE_S, &layout, layout.least_slice_items())));
         self.discard();
         Ok(())
     }
@@ -187,19 +257,33 @@ impl Device for CpuDevice {
         chunk: &Chunk,
         partial: &mut Partial<'_>,
         progress: &Progress,
-    ) -> Result<(), Error> {
-        let (layout, items) = (&self.round().0, &chunk.items);
-        if layout.partition == Partition::Input {
-            return self.add_to_private_outputs(
-                kernel,
-                items.clone(),
-                partial.item_outputs,
-                progress,
-            );
+    ) -> Result<Chunk, Error> {
+        let (layout, Chunk { mut items, mut outputs }) = (&self.round().0, chunk.clone());
+        match layout.partition {
+            Partition::Input => {
+                items =
+                    self.add_to_private_outputs(kernel, items, partial.item_outputs, progress)?;
+            }
+            Partition::Both => {
+                let section = partial.section(outputs.clone());
+                items = self.add_to_all_tiles(kernel, items, section, progress)?;
+            }
+            Partition::Output => {
+                let add = |first, sums: &mut [f64]| {
+                    let tile = Tile::of_job(layout, first, sums);
+                    self.add_to_tile(kernel, items.clone(), tile, progress, |end| end)
+                };
+                let watch = Watch { progress, may_end: true };
+                outputs = self.for_each_tile(partial.section(outputs), add, watch)?;
+                partial.forget(outputs.end..chunk.outputs.end);
+            }
         }
-        self.for_each_tile(partial.section(chunk.outputs.clone()), |first, sums| {
-            self.add_to_tile(kernel, items.clone(), Tile::of_job(layout, first, sums), progress)
-        })
+        Ok(Chunk { items, outputs })
+    }
+
+    /// Under the static schedule each thread has its own part, so there is nothing to queue.
+    fn queue_pool(&self) -> Option<&ThreadPool> {
+        (self.round().0.is_queued() && self.schedule != CpuSchedule::Static).then_some(&self.pool)
     }
 
     /// Waking the pool takes longer than a small chunk, and would leave most threads without work.
@@ -238,7 +322,10 @@ impl Device for CpuDevice {
         let section = partial.section(0..shape.outputs);
         match private.len() * shape.outputs {
             ..=SMALL_JOIN_SUMS => join(0, section.open()),
-            _ => self.for_each_tile(section, join),
+            _ => {
+                let watch = Watch { progress: &Progress::default(), may_end: false };
+                self.for_each_tile(section, join, watch).map(drop)
+            }
         }?;
         drop(locks);
         self.discard();

@@ -8,7 +8,6 @@ use crate::checkpoint::saver::CompletedSave;
 use crate::job::options::RunOptions;
 use crate::os::clock::now_s;
 use crate::protocol::{Comm, Up};
-use crate::worker::orders::Reply;
 
 /// MPI sends a packet of this many at once. A longer one would keep the master waiting for a sender
 /// that has gone to sleep.
@@ -23,6 +22,8 @@ pub(crate) struct Recorder {
     round: u32,
     /// The order that the worker is carrying out.
     order: Option<(Activity, Span)>,
+    /// When the latest orders began, if the worker has replied to them with nothing finished.
+    unfinished_since_s: Option<f64>,
     /// The chunks of the partial, which may yet be lost.
     uncommitted: Tracks,
     unsent: Tracks,
@@ -41,6 +42,7 @@ impl Recorder {
             device,
             round: 0,
             order: None,
+            unfinished_since_s: None,
             uncommitted: tracks(),
             unsent: tracks(),
             keeps_all,
@@ -62,20 +64,33 @@ impl Recorder {
 
     /// The worker has been given an order, for so many pairs.
     pub(crate) fn begin(&mut self, activity: Activity, pairs: u64, range: [u64; 2]) {
-        let start_s = now_s();
+        let earlier_s = self.unfinished_since_s.take().filter(|_| activity == Activity::Chunk);
+        let start_s = earlier_s.unwrap_or_else(now_s);
         self.order = Some((activity, Span { range, ..Span::new(start_s, start_s, pairs as f64) }));
     }
 
-    /// The worker has carried out its order. If it has timed the chunks itself, those times count.
-    pub(crate) fn end(&mut self, reply: Reply) {
-        let journal = if let Reply::Traced(spans) = reply { spans } else { Vec::new() };
-        let order = self.take_order();
+    /// The worker has replied to its order, and has `finished` these ranges of so many pairs. If it
+    /// has timed the chunks in its `journal`, those times count.
+    pub(crate) fn end(&mut self, journal: Vec<(Activity, Span)>, finished: &[(u64, [u64; 2])]) {
+        let Some((activity, order)) = self.take_order() else {
+            return journal.into_iter().for_each(|(activity, span)| self.push(activity, span));
+        };
+        let is_recalled = activity == Activity::Lost;
         let has_chunks = journal.iter().any(|(activity, _)| *activity == Activity::Chunk);
-        let is_recalled = order.is_some_and(|(activity, _)| activity == Activity::Lost);
         let is_kept = |entry: &(Activity, Span)| !(is_recalled && entry.0 == Activity::Chunk);
-        let order = order.filter(|_| is_recalled || !has_chunks);
-        for (activity, span) in journal.into_iter().filter(is_kept).chain(order) {
-            self.push(activity, span);
+        journal.into_iter().filter(is_kept).for_each(|(activity, span)| self.push(activity, span));
+        if activity != Activity::Chunk {
+            self.push(activity, order);
+        } else if finished.is_empty() {
+            self.unfinished_since_s = Some(order.start_s);
+        }
+        // Threads finish several ranges side by side, which are shown one after another.
+        let mut start_s = if activity == Activity::Chunk { order.start_s } else { order.end_s };
+        let pair_s = (order.end_s - start_s) / finished.iter().map(|it| it.0 as f64).sum::<f64>();
+        for &(pairs, range) in finished.iter().filter(|_| !has_chunks) {
+            let end_s = order.end_s.min(start_s + pair_s * pairs as f64);
+            let span = Span::new(std::mem::replace(&mut start_s, end_s), end_s, pairs as f64);
+            self.push(Activity::Chunk, Span { range, ..span });
         }
     }
 

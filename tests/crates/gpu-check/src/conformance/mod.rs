@@ -19,10 +19,11 @@ use crate::outcome::Outcome;
 
 type Case = fn(&mut Subject) -> Outcome;
 
-const CASES: [(&str, Case); 14] = [
+const CASES: [(&str, Case); 15] = [
     ("shapes", any_shape_and_any_chunks_add_up),
     ("partials", a_partial_starts_from_its_base_and_is_handed_over_once),
     ("discard", discarded_and_cancelled_work_leaves_no_trace),
+    ("early-end", a_chunk_that_ends_early_keeps_its_first_units),
     ("transfers", items_and_parameters_may_need_many_transfers),
     ("downloads", a_large_output_comes_back_whole),
     ("memory", an_output_may_exceed_the_memory),
@@ -205,7 +206,8 @@ fn discarded_and_cancelled_work_leaves_no_trace(subject: &mut Subject) -> Outcom
         [(Partition::Both, false), (Partition::Input, false), (Partition::Both, true)]
     {
         subject.begin(&probe, layout(shape, partition))?;
-        let progress = Progress { is_cancelled: is_cancelled.into(), ..Progress::default() };
+        let progress = Progress::default();
+        progress.is_cancelled.store(is_cancelled, Relaxed);
         let chunk = Chunk { items: 0..50, outputs: 0..70 };
         subject.device.add(&probe, &chunk, &mut Partial::new(&mut [0.0; 70], None), &progress)?;
         if is_cancelled && progress.pairs_done.load(Relaxed) > 0 {
@@ -215,6 +217,34 @@ fn discarded_and_cancelled_work_leaves_no_trace(subject: &mut Subject) -> Outcom
         let found =
             subject.partial(&probe, &shape, None, [Chunk { items: 50..90, outputs: 0..70 }])?;
         compare(&shape, &found, &expected(&probe, &shape, 50..90))?;
+    }
+    Ok(())
+}
+
+fn a_chunk_that_ends_early_keeps_its_first_units(subject: &mut Subject) -> Outcome {
+    let (probe, shape) = (Probe::new(90, 1), Shape { granule_outputs: 3, ..Shape::new(90, 70) });
+    let progress = Progress::default();
+    progress.may_end_early.store(true, Relaxed);
+    progress.is_ending.store(true, Relaxed);
+    for partition in [Partition::Both, Partition::Input, Partition::Output] {
+        let (layout, mut sums) = (layout(shape, partition), [-1e99; 70]);
+        subject.begin(&probe, layout)?;
+        let (mut partial, mut next, mut chunks) = (Partial::new(&mut sums, None), 0, 0);
+        while next < layout.units() {
+            let rest = layout.span(next..layout.units());
+            let added =
+                layout.units_in(&subject.device.add(&probe, &rest, &mut partial, &progress)?);
+            if added.start != next || added.is_empty() {
+                return Err(format!("{partition:?}: units {added:?} were added of {rest:?}").into());
+            }
+            (next, chunks) = (added.end, chunks + 1);
+        }
+        // A GPU takes all the outputs of a chunk at once.
+        if chunks == 1 && (subject.gpu.is_none() || partition != Partition::Output) {
+            return Err(format!("{partition:?}: the chunk did not end early").into());
+        }
+        subject.device.hand_over(&mut partial)?;
+        compare(&shape, &sums, &expected(&probe, &shape, 0..90))?;
     }
     Ok(())
 }

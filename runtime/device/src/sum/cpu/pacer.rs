@@ -1,0 +1,135 @@
+//! Chooses how many items a thread takes from the queue at once.
+//!
+//! A call of the kernel cannot be cut short, and cheap items may be followed by costly ones. So a
+//! slice is as small as it can be without the cost of calling showing. That cost is measured, since
+//! a user's kernel may have any: it is what one item alone takes beyond its part of a larger slice.
+
+/// A slice takes so many times the fixed cost of a call, but no longer than `SLICE_MAX_S`.
+const WORK_PER_CALL: f64 = 100.0;
+const SLICE_MAX_S: f64 = 0.03;
+/// In a first round, each thread may spend this long in each chunk on making slices smaller still.
+const CAUTION_S: f64 = 5e-4;
+/// Taking a slice from the queue, and joining one of its sums to the others.
+const TAKE_S: f64 = 1e-7;
+const JOIN_S: f64 = 2.5e-10;
+/// One call in so many is of a single step, and the calls whose numbers are four times a power of
+/// it try a larger slice.
+const SAMPLE_CALLS: u64 = 16;
+/// Such a try has enough steps to fill a vector, unless they take too long. Steps under
+/// `TRY_STEP_MIN_S` need none, since their slices are long enough anyway.
+const TRY_STEPS: f64 = 32.0;
+const TRY_S: f64 = 0.016;
+const TRY_STEP_MIN_S: f64 = 5e-7;
+
+/// It counts in steps, each of the fewest items that the kernel may get.
+#[derive(Debug)]
+pub(super) struct Pacer {
+    threads: usize,
+    /// What the queue itself spends on a slice.
+    own_s: f64,
+    caution_s: f64,
+    calls: u64,
+    /// The shortest call so far, and the shortest time for each step of a call.
+    call_min_s: f64,
+    step_min_s: f64,
+    /// The time for each step of the latest call.
+    step_s: f64,
+    /// The size that the time of a slice calls for.
+    steps: f64,
+}
+
+impl Pacer {
+    pub(super) fn new(threads: usize, outputs: usize, is_first_round: bool) -> Self {
+        // The threads take turns at the queue.
+        let own_s = (TAKE_S + JOIN_S * outputs as f64) * (1.0 + threads as f64 / 8.0);
+        let caution_s = if is_first_round { CAUTION_S } else { 0.0 };
+        let (call_min_s, step_min_s, step_s) = (f64::MAX, f64::MAX, f64::MAX);
+        Self { threads, own_s, caution_s, calls: 0, call_min_s, step_min_s, step_s, steps: 1.0 }
+    }
+
+    fn fixed_s(&self) -> f64 {
+        // A call of two steps shows only half of the cost.
+        self.own_s + 2.0 * (self.call_min_s - self.step_min_s)
+    }
+
+    /// The steps of the next slice, when so many are `left` of a `chunk`.
+    pub(super) fn next(&mut self, chunk: usize, left: usize) -> usize {
+        self.calls += 1;
+        let (threads, left) = (self.threads as f64, left as f64);
+        let cautious = chunk as f64 / threads * self.fixed_s() / self.caution_s;
+        // The threads should run out together.
+        let fair = match self.threads {
+            1 => left,
+            _ => (left / (2.0 * threads)).max(4.0 * self.fixed_s() / self.step_s),
+        };
+        let usual = self.steps.min(cautious).min(fair);
+        let is_try = self.calls == 4 * SAMPLE_CALLS.pow(self.calls.ilog(SAMPLE_CALLS))
+            && (TRY_STEP_MIN_S..SLICE_MAX_S).contains(&self.step_s);
+        let steps = if is_try {
+            usual.max((TRY_S / self.step_s).clamp(2.0, TRY_STEPS).min(left / (8.0 * threads)))
+        } else if self.calls < 4 || self.calls.is_multiple_of(SAMPLE_CALLS) {
+            1.0
+        } else {
+            usual
+        };
+        (steps as usize).max(1)
+    }
+
+    /// Records that a slice of so many `steps` took `time_s`.
+    pub(super) fn record(&mut self, steps: usize, time_s: f64) {
+        let (steps, time_s) = (steps as f64, time_s.max(1e-9));
+        self.step_s = time_s / steps;
+        self.call_min_s = self.call_min_s.min(time_s);
+        self.step_min_s = self.step_min_s.min(self.step_s);
+        let growth = ((WORK_PER_CALL * self.fixed_s()).min(SLICE_MAX_S) / time_s).min(4.0);
+        // A slice that was cut short says nothing about how long a whole one may be.
+        if growth < 1.0 || steps * growth > self.steps {
+            self.steps = steps * growth;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The slices of one chunk on one thread, if a call on some items takes `cost_s` of them.
+    fn slices(items: usize, cost_s: impl Fn(std::ops::Range<usize>) -> f64) -> Vec<(usize, f64)> {
+        let (mut pacer, mut next, mut all) = (Pacer::new(1, 1, true), 0, Vec::new());
+        while next < items {
+            let count = pacer.next(items, items - next).min(items - next);
+            all.push((count, cost_s(next..next + count)));
+            pacer.record(count, cost_s(next..next + count));
+            next += count;
+        }
+        all
+    }
+
+    fn total_s(slices: &[(usize, f64)]) -> f64 {
+        slices.iter().map(|slice| slice.1).sum()
+    }
+
+    #[test]
+    fn costly_items_after_free_ones_come_one_at_a_time() {
+        for free in [0, 1, 56, 700, 2000] {
+            let cost = |item| if item < free { 2e-9 } else { 1.0 };
+            let all = slices(free + 8, |items| 4e-8 + items.map(cost).sum::<f64>());
+            assert!(all.iter().all(|slice| slice.1 < 1.5), "after {free}");
+        }
+    }
+
+    #[test]
+    fn a_fixed_cost_of_calling_stays_small() {
+        for (call_s, item_s) in [(4e-8, 1e-9), (1e-5, 1e-8), (1e-4, 1e-5)] {
+            let items = (0.25 / item_s) as usize;
+            let all = slices(items, |items| call_s + item_s * items.len() as f64);
+            assert!(total_s(&all) < 0.25 * 1.02, "{call_s} and {item_s}: {}", total_s(&all));
+        }
+    }
+
+    #[test]
+    fn slices_fill_a_vector_that_only_whole_groups_of_items_use() {
+        let all = slices(100_000, |items| 2e-5 * (items.len() / 16 + items.len() % 16) as f64);
+        assert!(total_s(&all) < 1.15 * 2e-5 * 100_000.0 / 16.0, "{}", total_s(&all));
+    }
+}
