@@ -59,7 +59,7 @@ def even(item_s: float, work_s: float) -> NDArray[np.float64]:
 
 
 def heavy_tailed(work_s: float, seed: int) -> NDArray[np.float64]:
-    """Pareto with shape 1.2 from 0.25 ms, cut off at 100 ms. The mean is about 1 ms."""
+    """Pareto with shape 1.2 from 0.25 ms, up to 2 s. The mean is a little over 1 ms."""
     draws = np.random.default_rng(seed).pareto(1.2, round(work_s / 0.25e-3))
-    lengths_s = np.minimum(0.25e-3 * (1 + draws), 0.1)
+    lengths_s = np.minimum(0.25e-3 * (1 + draws), 2.0)
     return lengths_s[: np.searchsorted(lengths_s.cumsum(), work_s) + 1]

@@ -22,8 +22,8 @@ def link(name: str, checkout: Path = ROOT) -> str:
     return program
 
 
-def figures(program: str) -> list[Any]:
-    timed([*mpirun(2), program])
+def figures(program: str, ranks: int = 2, *arguments: str) -> list[Any]:
+    timed([*mpirun(ranks), program, *arguments])
     return [json.loads(line) for line in (WORK / "log.txt").read_text().splitlines()]
 
 

@@ -21,6 +21,7 @@ import scale
 import seeding
 import speed
 import terms
+import uneven
 import user_kernel
 import warm_start
 from common import ROOT, WORK, Bench
@@ -34,6 +35,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     **race.PARTS,
     "ep": ep.run,
     "balance": balance.run,
+    "uneven": uneven.run,
+    "uneven-long": uneven.run_long,
     "overhead": overhead.run,
     "recovery": recovery.run,
     "checkpoints": recovery.run_checkpoints,

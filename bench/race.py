@@ -42,6 +42,29 @@ def irregular(seed: int) -> Job:
     return Job(CPUS, board.heavy_tailed(CORES * JOB_S, seed))
 
 
+def among_cheap(cheap: int, cheap_s: float, costly: int, seed: int) -> Job:
+    """A run of `costly` items that fill the job. It comes last for seed 1."""
+    first = round(cheap * (1 - 0.618 * (seed - 1) % 1))
+    run_s = np.full(costly, CORES * JOB_S / costly)
+    return Job(CPUS, np.insert(np.full(cheap, cheap_s), first, run_s))
+
+
+def cliff(seed: int) -> Job:
+    return among_cheap(2000, 0, 40 * CORES, seed)
+
+
+def few_long(seed: int) -> Job:
+    return among_cheap(56, 1e-3, 2 * CORES, seed)
+
+
+def costly(seed: int) -> Job:
+    return Job(CPUS, board.even(0.05, CORES * JOB_S))
+
+
+def one_long(seed: int) -> Job:
+    return Job(CPUS, np.insert(np.full(2000, 1e-3), 100 * seed % 1000, JOB_S))
+
+
 def mishap_s(seed: int) -> float:
     """The middle of the job for seed 0. Other seeds are spread from 30% to 70% of it."""
     return JOB_S * (0.3 + 0.4 * ((0.5 + 0.618 * seed) % 1))
@@ -84,6 +107,9 @@ def best(contender: Contender, kind: str, job: Job, choices: list[Settings]) -> 
 def best_batched(contender: Contender, jobs: Callable[[int], Job]) -> Settings:
     # What ends with the kill runs again undisturbed, so it keeps its settings for an uneven job.
     jobs = irregular if jobs is killed and not contender.survives_a_kill else jobs
+    # With few items, or some that are very long, a batch could only do harm.
+    if jobs in (cliff, costly, few_long, one_long):
+        return contender.unbatched[0]
     return best(contender, jobs.__name__, jobs(0), contender.batched)
 
 
@@ -138,6 +164,10 @@ def race(bench: Bench, jobs: Callable[[int], Job], most: float) -> dict[str, lis
 
 def run_irregular(bench: Bench) -> None:
     race(bench, irregular, most=1.02)
+
+
+def run_shape(jobs: Callable[[int], Job], bench: Bench) -> None:
+    race(bench, jobs, most=1.03)
 
 
 def run_slow(bench: Bench) -> None:
@@ -220,6 +250,10 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "peers-sizes": run_sizes,
     "peers-irregular-sweep": partial(sweep, irregular),
     "peers-irregular": run_irregular,
+    "peers-cliff": partial(run_shape, cliff),
+    "peers-costly": partial(run_shape, costly),
+    "peers-few-long": partial(run_shape, few_long),
+    "peers-one-long": partial(run_shape, one_long),
     "peers-slow-sweep": partial(sweep, slowed),
     "peers-slow": run_slow,
     "peers-kill-sweep": partial(sweep, killed),
