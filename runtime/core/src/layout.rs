@@ -31,6 +31,8 @@ pub struct Shape {
     pub block_items: usize,
     /// Whether items differ in cost.
     pub costs: ItemCosts,
+    /// Whether the user wants one equal piece of each chunk for each thread.
+    pub has_static_threads: bool,
     /// A model takes this many items through its layers for one copy of each.
     pub pass_items: usize,
     /// Every tile starts at a multiple of this.
@@ -54,6 +56,7 @@ impl Shape {
             outputs,
             block_items: 1,
             costs: ItemCosts::UnevenBlocks,
+            has_static_threads: false,
             pass_items: 1,
             granule_outputs: 1,
             bound: None,
@@ -66,7 +69,9 @@ impl Shape {
     /// Whether a CPU device's threads can take the items from a queue, without waiting for each
     /// other. Each then needs its own copy of the output, and joins it after every slice.
     pub fn suits_queue(&self) -> bool {
-        self.costs != ItemCosts::Even && self.outputs <= CACHE_TILE_OUTPUTS
+        self.costs != ItemCosts::Even
+            && !self.has_static_threads
+            && self.outputs <= CACHE_TILE_OUTPUTS
     }
 
     /// The length of a result: the outputs, and after them those of each item.

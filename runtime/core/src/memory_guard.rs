@@ -125,6 +125,9 @@ struct Life {
     part: f64,
     /// By how much the last look raised that, if it was in the same order.
     last_rise_bytes: f64,
+    /// The highest at the last look between orders, and whether it has risen much since.
+    rested_highest_bytes: f64,
+    needs_rest: bool,
 }
 
 /// What a worker takes during an order and gives back by its end.
@@ -212,6 +215,12 @@ impl Guard {
         now_s >= self.next_look_s
     }
 
+    /// Whether the worker has grown so much since it was last between orders that it should be again.
+    /// Only then can a leak be told from what its threads are using.
+    pub fn needs_rest(&self) -> bool {
+        self.life.needs_rest
+    }
+
     /// The most units that one order may have.
     pub fn most_units(&self) -> Option<u64> {
         self.most_units
@@ -226,6 +235,8 @@ impl Guard {
     ) -> Option<Remedy> {
         let ready_s = *self.life.ready_s.get_or_insert(now_s);
         let (bytes, units) = (reading.worker_bytes, std::mem::take(&mut self.life.units));
+        self.life.rested_highest_bytes = self.life.highest_bytes.max(bytes);
+        self.life.needs_rest = false;
         if units == 0 {
             self.life.resting_bytes.get_or_insert(bytes);
             return None;
@@ -263,6 +274,8 @@ impl Guard {
         let highest = life.highest_bytes.max(life.resting_bytes.unwrap_or(0.0));
         let rise = (reading.worker_bytes - highest).max(0.0);
         life.highest_bytes = highest + rise;
+        let unexplained = life.highest_bytes - life.rested_highest_bytes;
+        life.needs_rest = 2.0 * self.workers * unexplained > reading.room_bytes();
         let step = part - std::mem::replace(&mut life.part, part);
         // One large allocation is no trend.
         let steady_rise = rise.min(std::mem::replace(&mut life.last_rise_bytes, rise));

@@ -66,7 +66,7 @@ pub struct ToMaster {
     /// Units that the agent gives back before any work was done on them.
     pub returned: UnitSet,
     /// The units that the worker was computing when it failed, and how it failed.
-    pub failed_chunk: Option<(Range<u64>, Fault)>,
+    pub failure: Option<(UnitSet, Fault)>,
     /// Whether the agent wants a grant. The master answers every request.
     pub request: bool,
 }

@@ -51,11 +51,11 @@ pub struct Compute {
     /// Whether the order begins a partial. Unless units are under way, the worker then drops all
     /// that it has.
     pub is_first: bool,
-    /// Whether the units may have killed a worker before. Such an order never ends early.
+    /// Whether the units may have killed a worker before. The worker must then leave none under way
+    /// when it replies, so that a crash can be blamed on this order.
     pub is_suspect: bool,
-    /// Whether the worker must leave no unit under way when it replies, so that a crash can be
-    /// blamed on this order.
-    pub is_exclusive: bool,
+    /// Whether they are known to hold a unit that does. Such an order never ends early.
+    pub is_trial: bool,
 }
 
 /// What a worker has not finished when it replies. All else that it was given is in its partial.

@@ -17,8 +17,11 @@ use crate::{Directive, Fault, Grant, Readiness, ToAgent, ToMaster, UnitSet, coun
 
 /// A partial is handed over once it holds this many times the cost of doing so.
 const WORK_PER_HAND_OVER: f64 = 50.0;
-/// After a failure that no single range can be blamed for, so many orders are exclusive.
-const EXCLUSIVE_ORDERS: u32 = 64;
+/// So many failures that no single range can be blamed for use no restart. The master needs two to
+/// find its suspects.
+const FREE_DOUBTFUL_FAILURES: u32 = 2;
+/// After a kill for memory, a quarter as many units may be under way. That doubles after so many orders.
+const CALM_ORDERS: u32 = 64;
 
 #[derive(Debug, PartialEq)]
 enum Worker {
@@ -72,7 +75,11 @@ pub struct Agent {
     is_renewing: bool,
     /// A longer grant is computed in several orders.
     most_units: Option<u64>,
-    exclusive_orders: u32,
+    /// Whether the worker is to finish what is under way before it gets more.
+    needs_rest: bool,
+    /// The most units that orders side by side may have since a kill for memory, and the orders since.
+    overlap_cap: Option<(u64, u32)>,
+    doubtful_failures: u32,
     holding: Holding,
     /// See [`Status::is_overrun`](crate::Status::is_overrun).
     is_overrun: bool,
@@ -113,7 +120,9 @@ impl Agent {
             is_stopping: false,
             is_renewing: false,
             most_units: None,
-            exclusive_orders: 0,
+            needs_rest: false,
+            overlap_cap: None,
+            doubtful_failures: 0,
             holding: Holding::default(),
             is_overrun: false,
             is_suspended: false,
@@ -248,22 +257,22 @@ impl Agent {
         if incarnation != self.supervisor.incarnation {
             return;
         }
-        // Each failure that is free leads to a smaller chunk or to exclusive orders, so none can
-        // go on for long.
-        let is_free = match &self.holding.given().into_iter().collect::<Vec<_>>()[..] {
-            [] => false,
-            [units] => {
-                self.report.failed_chunk = Some((units.clone(), fault));
-                let is_trial = self.holding.order.as_ref().is_some_and(|grant| grant.is_trial);
-                let can_shrink = fault == Fault::Memory && units.end - units.start > 1;
-                can_shrink || (is_trial && fault != Fault::Outside)
-            }
-            _ if fault == Fault::Outside => false,
-            _ => {
-                self.exclusive_orders = EXCLUSIVE_ORDERS;
+        let given = self.holding.given();
+        let is_trial = self.holding.order.as_ref().is_some_and(|grant| grant.is_trial);
+        // A failure is free if it leads to less work at once, so that it cannot go on for long.
+        let is_free = match fault {
+            Fault::Outside => false,
+            Fault::Memory if count_units(&given) > 1 => {
+                self.overlap_cap = Some((count_units(&given) / 4, 0));
                 true
             }
+            _ if given.len() > 1 => {
+                self.doubtful_failures += 1;
+                self.doubtful_failures <= FREE_DOUBTFUL_FAILURES
+            }
+            _ => is_trial,
         };
+        self.report.failure = (!given.is_empty()).then_some((given, fault));
         self.release_all(now_s);
         self.enter(WorkerState::Failed);
         if self.supervisor.grant_restart(is_free) && !self.is_stopping && fault != Fault::Unfit {
@@ -288,9 +297,10 @@ impl Agent {
         self.advance(now_s);
     }
 
-    /// Keeps the worker's orders to so many units from now on, except those under suspicion.
-    pub fn limit_orders(&mut self, most_units: Option<u64>) {
-        self.most_units = most_units;
+    /// Keeps the units that the worker has at once to so many from now on, except those under
+    /// suspicion. If it `needs_rest`, it gets no new units while any are under way.
+    pub fn limit_orders(&mut self, most_units: Option<u64>, needs_rest: bool) {
+        (self.most_units, self.needs_rest) = (most_units, needs_rest);
     }
 
     /// The size of the grant that the worker will begin next, if there is one.
@@ -383,7 +393,10 @@ impl Agent {
     /// Whether the next grant may be begun while other units are under way.
     fn can_overlap(&self) -> bool {
         let is_suspect = self.holding.queue.front().is_some_and(|next| next.is_suspect);
-        !(is_suspect || self.is_renewing || self.exclusive_orders > 0)
+        let caps = self.most_units.into_iter().chain(self.overlap_cap.map(|(most, _)| most));
+        let units = count_units(&self.holding.under_way) + self.next_units();
+        let fits = caps.min().is_none_or(|most| units <= most);
+        fits && !(is_suspect || self.is_renewing || self.needs_rest)
     }
 
     fn give_order(&mut self, now_s: f64) {
@@ -422,16 +435,19 @@ impl Agent {
         if is_first {
             self.partial_started_s = now_s;
         }
-        let is_suspect = grant.as_ref().is_some_and(|grant| grant.is_suspect);
+        let is_trial = grant.as_ref().is_some_and(|grant| grant.is_trial);
         self.actions.push_back(Action::Compute(Compute {
             units: grant.as_ref().map_or(0..0, |grant| grant.units.clone()),
             under_way_units: count_units(&self.holding.under_way),
             is_first,
-            is_suspect,
-            is_exclusive: is_suspect || self.exclusive_orders > 0,
+            is_suspect: grant.as_ref().is_some_and(|grant| grant.is_suspect),
+            is_trial,
         }));
-        self.exclusive_orders = self.exclusive_orders.saturating_sub(1);
-        let lease_s = grant.as_ref().filter(|_| !is_suspect).and_then(|grant| {
+        self.overlap_cap = self.overlap_cap.map(|(most, orders)| match orders < CALM_ORDERS {
+            true => (most, orders + 1),
+            false => (most.saturating_mul(2), 0),
+        });
+        let lease_s = grant.as_ref().filter(|_| !is_trial).and_then(|grant| {
             let expected_s = self.estimator.planning_rate().map(|rate| grant.count() as f64 / rate);
             self.supervisor.lease_s(expected_s, self.interval_scale)
         });

@@ -8,17 +8,22 @@
 //!
 //! Most first failures are chance, and the next device may be a hundred times slower. So a suspect
 //! that has failed once is cut into pieces that suit the devices which try them.
+//!
+//! A worker whose threads were in several chunks casts only *doubt* on them, since trying each alone
+//! is slow. Units in doubt that meet another such failure become suspects.
 
 use std::ops::Range;
 
 use super::device::DeviceState;
-use crate::{DeviceId, Grant, Readiness, UnitSet};
+use crate::{DeviceId, Fault, Grant, Readiness, UnitSet};
 
 #[derive(Debug)]
 struct Suspect {
     grant: Grant,
     /// A device for each failure.
     failed_on: Vec<DeviceId>,
+    /// Whether a try has ended early. So much work may be left that no device can be spared.
+    is_costly: bool,
 }
 
 impl Suspect {
@@ -60,9 +65,33 @@ impl Suspect {
 #[derive(Debug, Default)]
 pub(super) struct Bisection {
     suspects: Vec<Suspect>,
+    doubted: UnitSet,
 }
 
 impl Bisection {
+    /// The ranges to blame when a worker fails that had these `units`.
+    pub(super) fn narrow_blame(&mut self, units: UnitSet, fault: Fault) -> Vec<Range<u64>> {
+        if units.len() == 1 {
+            return units.into_iter().collect();
+        } else if fault != Fault::Own {
+            return Vec::new();
+        }
+        let blamed = units.intersection(&self.doubted).collect();
+        self.doubted.extend(units);
+        blamed
+    }
+
+    /// If a suspect has ended early and `returned` holds its end, only that is still suspected.
+    pub(super) fn keep_unbegun(&mut self, returned: &Range<u64>) {
+        for Suspect { grant: Grant { units, .. }, failed_on, is_costly } in &mut self.suspects {
+            if units.start < returned.start && returned.start < units.end {
+                (units.start, *is_costly) = (returned.start, true);
+                // An inherited failure must not count against a single unit.
+                failed_on.retain(|_| units.end - units.start > 1);
+            }
+        }
+    }
+
     /// Records that `units` killed the worker of `device`. If that confirms a single unit,
     /// returns the devices on which it has failed.
     pub(super) fn record_failure(
@@ -77,6 +106,7 @@ impl Bisection {
                 None => Suspect {
                     grant: Grant { units: units.clone(), is_trial: false, is_suspect: true },
                     failed_on: Vec::new(),
+                    is_costly: false,
                 },
             };
         suspect.failed_on.push(device);
@@ -86,6 +116,7 @@ impl Bisection {
             let trial = |units| Suspect {
                 grant: Grant { units, is_trial: true, is_suspect: true },
                 failed_on: Vec::new(),
+                is_costly: false,
             };
             self.suspects.extend([units.start..middle, middle..units.end].map(trial));
         } else if is_confirmed && suspect.has_failed_twice(states) {
@@ -113,14 +144,14 @@ impl Bisection {
         let (most, count) = (most.max(2), grant.units.end - grant.units.start);
         if let Some(suspect) =
             self.suspects.iter_mut().find(|suspect| suspect.grant.units == grant.units)
-            && matches!(suspect.failed_on[..], [other] if other != device)
+            && matches!(suspect.failed_on[..], [other] if other != device || suspect.is_costly)
             && !suspect.grant.is_trial
             && count / 2 >= most
         {
             grant.units.end = grant.units.start + most;
             suspect.grant.units.start = grant.units.end;
-            let failed_on = suspect.failed_on.clone();
-            self.suspects.push(Suspect { grant: grant.clone(), failed_on });
+            let (failed_on, is_costly) = (suspect.failed_on.clone(), suspect.is_costly);
+            self.suspects.push(Suspect { grant: grant.clone(), failed_on, is_costly });
         }
         grant
     }
@@ -137,6 +168,7 @@ impl Bisection {
         // A device that is away is waited for, but not before one more try has been made here.
         let suits = |suspect: &&Suspect| match suspect.tries(device) {
             0 => true,
+            1 if suspect.is_costly && suspect.failed_on.len() == 1 => true,
             1 => suspect.has_failed_on_all(states, Readiness::takes_grants),
             _ => suspect.has_failed_on_all(states, |readiness| readiness != Readiness::Retired),
         };

@@ -93,6 +93,7 @@ impl Master {
         self.computed = count_units(inherited) as f64;
         self.ledger = Ledger::new(self.units, inherited);
         self.recalls.clear();
+        self.bisection = Bisection::default();
         self.scheduler.start_round(now_s, self.ledger.pending_units());
         for (device, state) in self.states.iter().enumerate() {
             if !state.readiness.takes_grants() {
@@ -118,8 +119,10 @@ impl Master {
             self.settle(device, &message);
             self.computed += status.computed - self.status(device).computed;
             self.scheduler.observe(now_s, device, status, self.ledger.pending_units());
-            if let Some((units, fault)) = message.failed_chunk {
-                self.handle_failure(device, units, fault);
+            if let Some((units, fault)) = message.failure {
+                for units in self.bisection.narrow_blame(units, fault) {
+                    self.handle_failure(device, units, fault);
+                }
             }
         }
         self.note_idleness(device);
@@ -210,6 +213,7 @@ impl Master {
 
     fn settle(&mut self, device: DeviceId, message: &ToMaster) {
         let ToMaster { committed, released, returned, .. } = message;
+        returned.iter().for_each(|units| self.bisection.keep_unbegun(units));
         let state = &mut self.states[device];
         for units in committed.iter() {
             self.ledger.commit(device, units.clone());
@@ -228,7 +232,9 @@ impl Master {
                 self.recalls.insert(units.clone(), state.recalls.saturating_add(1));
             }
         }
-        returned.iter().for_each(|units| self.ledger.release(device, units.clone()));
+        for units in returned.iter() {
+            self.ledger.release(device, units.clone());
+        }
         let given_up = count_units(released) + count_units(returned);
         self.scheduler.record_release(device, given_up, !released.is_empty());
         state.owned -= count_units(committed) + given_up;
@@ -300,6 +306,11 @@ impl Master {
         let suspect = self.bisection.next_for(device, self.ledger.pending(), &self.states);
         let piece_s = SUSPECT_PIECE_S * interval_scale(self.states.len());
         let piece = self.scheduler.rate(device).map_or(u64::MAX, |rate| (rate * piece_s) as u64);
+        // The threads wait for each other after a piece, so costly items need many in each.
+        let piece = match suspect.as_ref().filter(|_| self.scheduler.has_uneven_items(device)) {
+            Some(suspect) => piece.max(suspect.count() / (2 * self.states.len() as u64)),
+            None => piece,
+        };
         let grant =
             suspect.map(|suspect| self.bisection.cut(suspect, device, piece)).or_else(|| {
                 let held = self.bisection.held();

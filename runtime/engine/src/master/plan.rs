@@ -2,6 +2,7 @@
 
 use hetrun_core::offload::AUTOMATIC_PART;
 use hetrun_core::{Error, ItemCosts, Layout, Partition, Schedule, Shape};
+use hetrun_device::CpuSchedule;
 
 use crate::checkpoint::identity::Axis;
 use crate::cluster::placement::Cluster;
@@ -12,7 +13,7 @@ use crate::os::format;
 /// From here on, a second copy of the output takes a noticeable time to set up.
 const LARGE_OUTPUTS: usize = 1 << 22;
 /// With so many slices for each thread, dividing the items is as even as dividing the outputs.
-const QUEUED_SLICES: usize = 16;
+const QUEUED_SLICES: usize = 8;
 
 pub fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
     let devices = cluster.devices.len();
@@ -76,15 +77,16 @@ pub fn layout(
     if reproducible && job.shape.bound.is_none() && !job.shape.fold.is_exact() {
         return Err(Error::input("this app cannot run with --reproducible: it declares no bound"));
     }
+    let has_static_threads = options.cpu_schedule() == CpuSchedule::Static;
+    let shape = Shape { has_static_threads, ..job.shape };
     let with = |partition| {
-        let layout =
-            Layout { shape: job.shape, partition, reproducible, chunk_items: options.chunk.0 };
+        let layout = Layout { shape, partition, reproducible, chunk_items: options.chunk.0 };
         check_memory(&layout, job, options, cluster, axis.is_some()).map(|()| layout)
     };
     if job.is_whole {
         return with(Partition::Input);
     }
-    let usual = options.partition().unwrap_or_else(|| best_partition(&job.shape, options, cluster));
+    let usual = options.partition().unwrap_or_else(|| best_partition(&shape, options, cluster));
     match (axis, usual) {
         (Some(Axis::Outputs), _) => return with(Partition::Output),
         (Some(Axis::Items), Partition::Output) => return with(Partition::Both),

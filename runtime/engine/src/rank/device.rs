@@ -177,10 +177,9 @@ impl LocalDevice {
                 });
                 let Range { start, end } = unfinished.returned;
                 self.memory.iter_mut().for_each(|it| it.guard.handle_return(end - start));
-                // What an order takes is not known while all that it has begun is under way.
-                let moment = match finished.is_empty() && !unfinished.under_way.is_empty() {
-                    true => Moment::Busy(0.0),
-                    false => Moment::Idle(self.agent.next_units()),
+                let moment = match unfinished.under_way.is_empty() {
+                    true => Moment::Idle(self.agent.next_units()),
+                    false => Moment::Busy(0.0),
                 };
                 // This comes first, since the agent gives the next order at once.
                 self.guard_memory(now_s, pid, moment, comm);
@@ -218,7 +217,7 @@ impl LocalDevice {
             memory.guard.handle_layers();
         }
         let alarms = memory.look(now_s, pid, moment);
-        self.agent.limit_orders(memory.guard.most_units());
+        self.agent.limit_orders(memory.guard.most_units(), memory.guard.needs_rest());
         for alarm in alarms {
             if let Remedy::Offload(bytes) = alarm.remedy {
                 self.spec.memory_budget_bytes = Some(bytes);
@@ -333,7 +332,7 @@ impl LocalDevice {
         let is_probing = order.is_suspect && is_by_output && units.end - units.start == 1;
         self.probed_unit = is_probing.then_some(units.start);
         // Fixed chunks of the output partition cut across all of its units.
-        let is_whole = order.is_suspect || (is_by_output && layout.chunk_items.is_some());
+        let is_whole = order.is_trial || (is_by_output && layout.chunk_items.is_some());
         let progress = &self.status.progress;
         progress.pairs_done.store(0, Relaxed);
         progress.is_cancelled.store(false, Relaxed);

@@ -173,7 +173,7 @@ fn serve_queue(
                 if order.is_first && order.under_way_units == 0 {
                     queue.discard();
                 }
-                queue.compute(order.units.clone(), order.is_exclusive)?
+                queue.compute(order.units.clone(), order.is_suspect)?
             }
             (Order::HandOver, Some(slots)) => {
                 queue.hand_over(&mut sums.partial(slots, 0..0, workload).map_err(failed)?)

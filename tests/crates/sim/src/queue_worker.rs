@@ -70,7 +70,7 @@ impl QueueWorker {
     }
 
     pub(crate) fn end_early(&mut self, is_cancelled: bool) {
-        if self.order.as_ref().is_some_and(|order| is_cancelled || !order.is_suspect) {
+        if self.order.as_ref().is_some_and(|order| is_cancelled || !order.is_trial) {
             (self.is_ending, self.is_cancelled) = (true, self.is_cancelled || is_cancelled);
             if !self.waiting.is_empty() {
                 self.returned = std::mem::take(&mut self.waiting);
@@ -86,7 +86,7 @@ impl QueueWorker {
     pub(crate) fn reply_s(&self, mut now_s: f64, timing: Timing<'_>) -> Option<f64> {
         let order = self.order.as_ref()?;
         let mut future = self.forecast();
-        let may_leave = !order.is_exclusive && !self.is_cancelled;
+        let may_leave = !order.is_suspect && !self.is_cancelled;
         let mut deadline_s = if may_leave && self.is_ending { now_s } else { f64::INFINITY };
         while !future.under_way.is_empty() {
             let has_room = future.under_way.len() < self.threads;

@@ -395,7 +395,7 @@ impl<'a> Simulation<'a> {
             }
             Injection::WorkerIsRenewed(device, most_units, at_once) => {
                 let agent = &mut self.ranks[device % count].agent;
-                agent.limit_orders(Some(most_units));
+                agent.limit_orders(Some(most_units), false);
                 agent.renew_worker(self.now_s, at_once);
                 self.carry_out_actions(device % count);
             }

@@ -90,7 +90,9 @@ impl<'a> Worker<'a> {
         self.computing = Some((from_s, order.clone()));
         let (reached, fault) = match faults.poison.filter(|unit| units.contains(unit)) {
             _ if self.is_broken => (0, Some(Fault::Own)),
-            _ if faults.memory_units.is_some_and(|most| count > most) => (0, Some(Fault::Memory)),
+            _ if faults.memory_units.is_some_and(|most| count + order.under_way_units > most) => {
+                (0, Some(Fault::Memory))
+            }
             _ if self.queue.is_some() => {
                 return self
                     .change_queue(now_s, |queue, timing| queue.compute(from_s, order, timing));
@@ -135,7 +137,7 @@ impl<'a> Worker<'a> {
         }
         match (&self.computing, self.ends) {
             _ if is_cancelled => self.fixed_end = Some((noticed_s, None)),
-            (Some((from_s, order)), Some((_, None))) if !order.is_suspect => {
+            (Some((from_s, order)), Some((_, None))) if !order.is_trial => {
                 let begun = (self.model.units_in(*from_s..noticed_s).ceil() as u64).max(1);
                 let end = order.units.end.min(order.units.start + begun);
                 let end_s = self.model.finish_s(*from_s, (end - order.units.start) as f64);

@@ -1,5 +1,6 @@
 //! Jobs whose items differ in cost, on simulated CPUs that take them from a queue.
 
+use hetrun_core::Fault;
 use hetrun_sim::{CostPattern, Device, Faults, Injection, Scenario};
 
 /// Devices on which an item of cost 1 takes a thread 1 s.
@@ -62,6 +63,29 @@ fn an_item_that_was_under_way_when_a_long_chunk_began_is_no_hang() {
     let mut scenario = Scenario { step_units: 1000, ..job(vec![0.003; 1000], 1, 2) };
     scenario.supervision.stall_timeout_s = Some(0.5);
     assert_eq!(scenario.run()[0].failures, [0]);
+}
+
+#[test]
+fn a_chance_crash_costs_little_more_than_the_items_under_way() {
+    let unequal = (0..160).map(|item| 0.3 + 0.05 * f64::from(item * 5 % 9)).collect();
+    let cliff = [vec![1e-7; 2000], vec![0.05; 200]].concat();
+    for (scenario, ideal_s) in [(job(unequal, 1, 8), 10.0), (job(cliff, 4, 1), 2.5)] {
+        for step in 1..100 {
+            let injections =
+                vec![(2e-4 * f64::from(step * step), Injection::WorkerDies(0, Fault::Own))];
+            let faults = Faults { injections, ..Faults::default() };
+            let round = &Scenario { faults, ..scenario.clone() }.run()[0];
+            assert!(round.time_s < 1.2 * ideal_s + 0.1, "step {step}: {round:?}");
+        }
+    }
+}
+
+#[test]
+fn fewer_threads_work_at_once_after_a_kill_for_memory() {
+    let costs = (0..60).map(|item| 1.0 + 0.1 * f64::from(item % 7)).collect();
+    let faults = Faults { memory_units: Some(2), ..Faults::default() };
+    let round = &Scenario { faults, ..job(costs, 1, 8) }.run()[0];
+    assert!(round.failures[0] <= 8 && round.give_ups == 0, "{round:?}");
 }
 
 #[test]

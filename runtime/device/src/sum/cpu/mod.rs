@@ -281,9 +281,8 @@ impl Device for CpuDevice {
         Ok(Chunk { items, outputs })
     }
 
-    /// Under the static schedule each thread has its own part, so there is nothing to queue.
     fn queue_pool(&self) -> Option<&ThreadPool> {
-        (self.round().0.is_queued() && self.schedule != CpuSchedule::Static).then_some(&self.pool)
+        self.round().0.is_queued().then_some(&self.pool)
     }
 
     /// Waking the pool takes longer than a small chunk, and would leave most threads without work.

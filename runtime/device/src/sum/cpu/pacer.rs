@@ -9,6 +9,9 @@ const WORK_PER_CALL: f64 = 100.0;
 const SLICE_MAX_S: f64 = 0.03;
 /// In a first round, each thread may spend this long in each chunk on making slices smaller still.
 const CAUTION_S: f64 = 5e-4;
+/// It may also spend this long in the whole round on cutting its part into up to so many slices.
+const ROUND_CAUTION_S: f64 = 0.02;
+const ROUND_SLICES: f64 = 256.0;
 /// Taking a slice from the queue, and joining one of its sums to the others.
 const TAKE_S: f64 = 1e-7;
 const JOIN_S: f64 = 2.5e-10;
@@ -27,7 +30,8 @@ pub(super) struct Pacer {
     threads: usize,
     /// What the queue itself spends on a slice.
     own_s: f64,
-    caution_s: f64,
+    /// The steps of the round, if it is a first one.
+    first_round_steps: Option<usize>,
     calls: u64,
     /// The shortest call so far, and the shortest time for each step of a call.
     call_min_s: f64,
@@ -39,12 +43,20 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    pub(super) fn new(threads: usize, outputs: usize, is_first_round: bool) -> Self {
+    pub(super) fn new(threads: usize, outputs: usize, first_round_steps: Option<usize>) -> Self {
         // The threads take turns at the queue.
         let own_s = (TAKE_S + JOIN_S * outputs as f64) * (1.0 + threads as f64 / 8.0);
-        let caution_s = if is_first_round { CAUTION_S } else { 0.0 };
         let (call_min_s, step_min_s, step_s) = (f64::MAX, f64::MAX, f64::MAX);
-        Self { threads, own_s, caution_s, calls: 0, call_min_s, step_min_s, step_s, steps: 1.0 }
+        Self {
+            threads,
+            own_s,
+            first_round_steps,
+            calls: 0,
+            call_min_s,
+            step_min_s,
+            step_s,
+            steps: 1.0,
+        }
     }
 
     fn fixed_s(&self) -> f64 {
@@ -56,7 +68,10 @@ impl Pacer {
     pub(super) fn next(&mut self, chunk: usize, left: usize) -> usize {
         self.calls += 1;
         let (threads, left) = (self.threads as f64, left as f64);
-        let cautious = chunk as f64 / threads * self.fixed_s() / self.caution_s;
+        let cautious = self.first_round_steps.map_or(f64::MAX, |all| {
+            let of_round = all as f64 / (ROUND_CAUTION_S / self.fixed_s()).min(ROUND_SLICES);
+            of_round.min(chunk as f64 * self.fixed_s() / CAUTION_S) / threads
+        });
         // The threads should run out together.
         let fair = match self.threads {
             1 => left,
@@ -95,7 +110,7 @@ mod tests {
 
     /// The slices of one chunk on one thread, if a call on some items takes `cost_s` of them.
     fn slices(items: usize, cost_s: impl Fn(std::ops::Range<usize>) -> f64) -> Vec<(usize, f64)> {
-        let (mut pacer, mut next, mut all) = (Pacer::new(1, 1, true), 0, Vec::new());
+        let (mut pacer, mut next, mut all) = (Pacer::new(1, 1, Some(items)), 0, Vec::new());
         while next < items {
             let count = pacer.next(items, items - next).min(items - next);
             all.push((count, cost_s(next..next + count)));
@@ -116,6 +131,13 @@ mod tests {
             let all = slices(free + 8, |items| 4e-8 + items.map(cost).sum::<f64>());
             assert!(all.iter().all(|slice| slice.1 < 1.5), "after {free}");
         }
+    }
+
+    #[test]
+    fn slices_stay_small_in_a_short_job_although_calls_are_costly() {
+        let all =
+            slices(2200, |items| 1e-4 + 0.05 * items.filter(|item| *item >= 2000).count() as f64);
+        assert!(all.iter().all(|slice| slice.1 < 1.3) && total_s(&all) < 10.05);
     }
 
     #[test]

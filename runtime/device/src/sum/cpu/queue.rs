@@ -65,6 +65,11 @@ enum Failure {
     Panic(Box<dyn Any + Send>),
 }
 
+/// Every slice is a multiple of this, but for the last of a chunk.
+fn step_items(layout: &Layout) -> usize {
+    layout.least_slice_items().min(layout.fixed_chunk_items().unwrap_or(usize::MAX))
+}
+
 impl Queue<'_, '_> {
     /// Gives `serve` an empty queue for one round. Afterwards, waits for the slices under way.
     pub(crate) fn open<T>(
@@ -76,6 +81,7 @@ impl Queue<'_, '_> {
         serve: impl FnOnce(&Queue<'_, '_>) -> T,
     ) -> T {
         let (threads, outputs) = (pool.current_num_threads(), layout.shape.outputs);
+        let steps = layout.shape.items.div_ceil(step_items(&layout));
         let state = Mutex::new(State {
             waiting: 0..0,
             chunk_items: 0,
@@ -86,7 +92,7 @@ impl Queue<'_, '_> {
             has_news: false,
             failure: None,
             failed: Vec::new(),
-            pacer: Pacer::new(threads, outputs, is_first_round),
+            pacer: Pacer::new(threads, outputs, is_first_round.then_some(steps)),
         });
         let shared = &Shared { kernel, layout, progress, threads, state };
         pool.in_place_scope(|scope| serve(&Queue { scope, shared }))
@@ -196,7 +202,7 @@ impl Shared<'_> {
         if Range::is_empty(waiting) {
             return None;
         }
-        let (step, block) = (self.step_items(), self.layout.shape.block_items);
+        let (step, block) = (step_items(&self.layout), self.layout.shape.block_items);
         let wanted = step * pacer.next(chunk_items.div_ceil(step), waiting.len().div_ceil(step));
         let multiples = [block, VECTOR_ITEMS].into_iter().filter(|it| *it > 1 && it % step == 0);
         let multiple = multiples.filter(|it| *it <= wanted).max().unwrap_or(step);
@@ -204,11 +210,6 @@ impl Shared<'_> {
         let slice = std::mem::replace(&mut waiting.start, end)..end;
         under_way.push(slice.clone());
         Some(slice)
-    }
-
-    /// Every slice is a multiple of this, but for the last of a chunk.
-    fn step_items(&self) -> usize {
-        self.layout.least_slice_items().min(self.layout.fixed_chunk_items().unwrap_or(usize::MAX))
     }
 
     /// Computes `slice`, and then others until none is waiting.
@@ -226,7 +227,7 @@ impl Shared<'_> {
                     state
                         .item_outputs
                         .extend((!values.is_empty()).then_some((slice.start, values)));
-                    state.pacer.record(slice.len().div_ceil(self.step_items()), time_s);
+                    state.pacer.record(slice.len().div_ceil(step_items(&self.layout)), time_s);
                     state.has_news = true;
                     let pairs = (slice.len() as u64).saturating_mul(shape.outputs as u64);
                     self.progress.pairs_done.fetch_add(pairs, Relaxed);
