@@ -125,7 +125,7 @@ fn best_partition(shape: &Shape, options: &RunOptions, cluster: &Cluster) -> Par
     let fills_queue = shape.suits_queue() && slices >= granules.min(QUEUED_SLICES * all_threads);
     if overflows_a_gpu || (is_better && !fills_queue && options.chunk.0.is_none()) {
         Partition::Output
-    } else if fills_queue || (threads > 1 && granules < 4 * threads && blocks > granules) {
+    } else if fills_queue || (threads > 1 && granules < 4 * threads && slices > granules) {
         Partition::Input
     } else {
         Partition::Both
