@@ -25,6 +25,8 @@ import uneven
 import user_kernel
 import warm_start
 from common import ROOT, WORK, Bench
+from map import run as run_map
+from map import run_million
 
 BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "speed": speed.run,
@@ -40,6 +42,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "overhead": overhead.run,
     "recovery": recovery.run,
     "checkpoints": recovery.run_checkpoints,
+    "map": run_map,
+    "map-million": run_million,
     "kirchhoff": kirchhoff.run,
     "kmeans": kmeans.run,
     "kmeans-balance": kmeans.run_balance,
@@ -70,8 +74,8 @@ def main() -> None:
         arguments.names = [*race.PARTS, *(name for name in arguments.names if name != "peers")]
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    is_race = arguments.names and set(arguments.names) <= set(race.PARTS)
-    if not is_race and not arguments.molecule.exists():
+    needs_molecule = set(arguments.names or BENCHMARKS) - {*race.PARTS, "map", "map-million"}
+    if needs_molecule and not arguments.molecule.exists():
         parser.error(f"{arguments.molecule} is absent; give APBS's achbp.pqr with --molecule")
     # No run starts warm from another, unless its benchmark names a history.
     os.environ["HETRUN_HISTORY"] = ""

@@ -12,6 +12,7 @@ if [[ $# = 0 || $* = *peers* ]]; then
     need_python_packages mpi4py distributed
     pkg-config --list-all 2>/dev/null | grep '^starpu-' >/dev/null || apt_install pkg-config libstarpu-dev || true
 fi
+if [[ $# = 0 || $* = *map* ]]; then want parallel parallel --version; fi
 build "$ROOT/target" "${MPICC:-mpicc}" --workspace
 # On one node, Open MPI would look for fabrics for 0.2 s at each start.
 export OMPI_MCA_pml=${OMPI_MCA_pml:-ob1}

@@ -22,6 +22,7 @@ COMMANDS = [
     (GPT2, "--cpu-schedule=guided", "--device-memory"),
     (["exec", "--", "touch", "ran"], "--memory-limit=1gb", "--max-restarts"),
     (["exec", "--", "touch", "ran"], "--reproducible", "--walltime"),
+    (["map", "a.csv", "-ob", "--", "touch", "ran"], "--stall-timeout=5", "--progress"),
     (["plan", "--", *EP], "--report=r.json", "--devices"),
     (["devices"], "--checkpoint=saved", "--devices"),
     (["history"], "--devices=cpu", "--history"),
@@ -39,7 +40,7 @@ def output(*words):
 def test_an_ignored_option_is_refused_wherever_it_stands(run_once, command, ignored, used):
     name = command[0]
     lines = [[ignored, *command], [name, ignored, *command[1:]]]
-    if name in ["coulomb", "ep", "gpt2", "exec"]:
+    if name in ["coulomb", "ep", "gpt2", "exec", "map"]:
         for outer in ["launch", "pbs", "plan"]:
             lines += [[outer, ignored, "--", *command], [outer, "--", *lines[1]]]
     for line in lines:

@@ -142,7 +142,7 @@ def test_a_job_that_finds_qsub_by_its_submitters_path_hands_that_on(pbs):
         (["--config", "absent.toml", *JOB], "cannot read absent.toml"),
         (["--config", "typo.toml", *JOB], "typo.toml, line 2: unknown field `acount`"),
         (["--", "coulomb", "absent.pqr"], "absent.pqr"),
-        (["--", "devices"], "pbs takes an app or exec"),
+        (["--", "devices"], "pbs takes an app, exec or map"),
     ],
 )
 def test_bad_input_submits_nothing(pbs, arguments, cause):

@@ -46,6 +46,21 @@ def rows(page, section):
     return [dict(zip(header, it.locator("td").all_inner_texts(), strict=True)) for it in lines]
 
 
+def test_a_map_with_a_long_last_task_and_one_with_a_failure(run_once, show):
+    (run_once.folder / "tasks.csv").write_text("nap\n0.1\n0.1\n0.1\n1\n")
+    words = ["map", "tasks.csv", "-o", "out.csv", "--devices", "cpu:2", "--report", "report.json"]
+    run_once(*words, "--", "sleep", "{nap}")
+    page = show("report.json")
+    [row] = rows(page, "devices")
+    assert (row["slots"], row["tasks"], row["share"]) == ("2", "4", "100.0%")
+    assert "put long tasks first" in page.inner_text("body") and "pairs" not in page.content()
+    assert page.locator(".lane.device .chunk").count() > 10
+    run_once(*words, "--", "test", "{#}", "!=", "2", code=1)
+    page = show("report.json")
+    assert "but 1 of 4 tasks failed" in page.inner_text("body")
+    assert [fault["what"] for fault in rows(page, "faults")] == ["task 2: exited with status 1"]
+
+
 def test_a_real_run_with_a_crash_and_checkpoints(run_once, show):
     run = run_once
     (run.folder / "token").touch()

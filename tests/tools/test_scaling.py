@@ -80,6 +80,7 @@ def test_a_host_that_stays_slow_is_left_for_another(run, network):
         ("--deadline 60 -n 2 -- ep --class S", "cannot be used with"),
         ("--deadline soon --hostfile hosts -- ep --class S", "expected a time"),
         ("--deadline 60 --hostfile hosts -- exec -- true", "--deadline needs an app"),
+        ("--deadline 60 --hostfile hosts -- map a -ob -- true", "cut off the tasks of map"),
     ],
 )
 def test_a_deadline_that_cannot_be_followed_is_refused(run, arguments, cause):

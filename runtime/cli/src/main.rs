@@ -11,7 +11,8 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use hetrun::{RunOptions, Session};
 use hetrun_kernels::{Coulomb, Ep, Gpt2, Kirchhoff, Kmeans, UserKernel};
 use hetrun_tools::{
-    self as tools, ExecOptions, JobCommand, LaunchOptions, PageOptions, PbsOptions, PlanOptions,
+    self as tools, ExecOptions, JobCommand, LaunchOptions, MapOptions, PageOptions, PbsOptions,
+    PlanOptions,
 };
 
 /// Makes every CPU core and GPU of a cluster work on one job
@@ -73,6 +74,8 @@ enum Command {
     },
 
     Exec(ExecOptions),
+
+    Map(MapOptions),
 
     /// Starts mpirun, and starts it again after a loss or a change to the host file
     Launch {
@@ -139,6 +142,7 @@ fn dispatch(Checked(Arguments { command, options }): Checked, session: Session) 
         Command::Kmeans(app) => session.run(&app, &options),
         Command::Devices { json } => tools::list_devices(session, &options, json),
         Command::Exec(exec) => tools::exec(session, &exec, &options),
+        Command::Map(map) => tools::map(session, &map, &options),
         Command::Launch { launch, job } => launch_job(session, &launch, job),
         Command::Plan { constraints, job } => plan_job(session, constraints, job),
         Command::Pbs { pbs, job } => submit_job(session, pbs, job),
@@ -168,6 +172,9 @@ fn launch_job(session: Session, launch: &LaunchOptions, job: Vec<OsString>) -> E
         Ok((job, _)) if launch.has_deadline() && job.is_exec() => {
             session.explain(&mistake("--deadline needs an app: exec cannot tell how much is done"))
         }
+        Ok((job, _)) if launch.has_deadline() && job.is_map() => session.explain(&mistake(
+            "--deadline needs an app: each change of hosts would cut off the tasks of map",
+        )),
         Ok((job, _)) => tools::launch(session, launch, &job),
         Err(error) => session.explain(&error),
     }
@@ -195,7 +202,7 @@ fn check_job(command: &str, job: &[OsString]) -> Result<(JobCommand, Checked), c
     let parsed = Arguments::from_arg_matches(&given)?;
     let name = given.subcommand_name().unwrap_or_default();
     if TOOLS.contains(&name) || ["devices", "plan"].contains(&name) {
-        return Err(mistake(&format!("{command} takes an app or exec")));
+        return Err(mistake(&format!("{command} takes an app, exec or map")));
     }
     run_options::check(&given).map_err(|error| error.format(&mut Arguments::command()))?;
     let job = JobCommand { app: name.into(), words: job.into(), options: parsed.options.clone() };

@@ -33,6 +33,22 @@ const OF_EXEC: [&str; 14] = [
     "quiet",
 ];
 
+/// `map` saves each result as it comes, and has `--task-timeout` for a task that hangs.
+const OF_MAP: [&str; 12] = [
+    "devices",
+    "max-restarts",
+    "heartbeat-timeout",
+    "log-dir",
+    "checkpoint",
+    "walltime",
+    "walltime-reserve",
+    "attempt",
+    "report",
+    "events",
+    "progress",
+    "quiet",
+];
+
 /// `plan` writes no file and times its probe in its own way. The command line of the job that it
 /// plans may still have these.
 const NOT_OF_PLAN: [&str; 11] = [
@@ -56,6 +72,7 @@ fn takes(command: &str, option: &Arg) -> bool {
         "ep" | "kmeans" => !is_in(&OFFLOAD) && !is_in(&["partition"]),
         "gpt2" => !is_in(&["partition", "cpu-schedule"]),
         "exec" => is_in(&OF_EXEC),
+        "map" => is_in(&OF_MAP),
         "plan" => !is_in(&NOT_OF_PLAN),
         // These pass every option on to their job, whose own command decides.
         "launch" | "pbs" => true,
@@ -93,6 +110,9 @@ pub fn check(matches: &ArgMatches) -> Result<(), clap::Error> {
     };
     let remedy = match (command, long(&option)) {
         ("exec", "trace") => "give --events, and draw that with hetrun report",
+        ("map", "trace") => "give --report, and draw that with hetrun report",
+        ("map", "stall-timeout") => "give --task-timeout",
+        ("map", "checkpoint-interval") => "each result is saved as it comes",
         _ => "leave it out",
     };
     let message = format!("--{} has no effect on {command}; {remedy}", long(&option));

@@ -8,7 +8,7 @@ use hetrun_engine::job::options::RunOptions;
 /// A job's command line, which has been parsed and found sound.
 #[derive(Clone, Debug)]
 pub struct JobCommand {
-    /// The name of its app, or `exec`.
+    /// The name of its app, or `exec` or `map`.
     pub app: String,
     /// The arguments of `hetrun`, with the app's name and the run options.
     pub words: Vec<OsString>,
@@ -22,10 +22,21 @@ impl JobCommand {
         self.app == "exec"
     }
 
-    /// Refuses an app that would read the standard input, which a restart could not read again.
+    /// Whether it runs a table of tasks.
+    pub fn is_map(&self) -> bool {
+        self.app == "map"
+    }
+
+    /// Whether it computes a sum, which hetrun can plan.
+    pub fn is_app(&self) -> bool {
+        !self.is_exec() && !self.is_map()
+    }
+
+    /// Refuses a job that would read the standard input, which a restart could not read again.
     pub(crate) fn check_restartable(&self) -> Result<(), Error> {
         let is_stdin = |word: &OsString| word.as_encoded_bytes().ends_with(b"/dev/stdin");
-        if !self.is_exec() && self.words.iter().any(is_stdin) {
+        let mut own = self.words.iter().take_while(|word| !self.is_map() || *word != "--");
+        if !self.is_exec() && own.any(is_stdin) {
             return Err(Error::input(
                 "a job under launch has no standard input, since it may have to start again; name a file",
             ));

@@ -1,4 +1,4 @@
-//! The commands that surround a job: `launch`, `pbs`, `plan`, `exec`, `report` and the listings.
+//! The commands that surround a job: `launch`, `pbs`, `plan`, `exec`, `map`, `report` and the listings.
 //!
 //! This crate is internal to hetrun and may change in any release.
 
@@ -9,15 +9,18 @@ mod exec;
 mod history;
 mod job_command;
 mod launch;
+mod map;
 mod page;
 mod pbs;
 mod plan;
+mod programs;
 
 pub use commands::{draw, launch, list_devices, list_history, pbs, planning, print};
 pub use exec::{ExecOptions, exec};
 pub use hetrun_engine::session::main_with_tools;
 pub use job_command::JobCommand;
 pub use launch::LaunchOptions;
+pub use map::{MapOptions, map};
 pub use page::PageOptions;
 pub use pbs::PbsOptions;
 pub use plan::PlanOptions;

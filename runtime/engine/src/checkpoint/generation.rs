@@ -149,7 +149,7 @@ impl Checkpoint {
         })
     }
 
-    pub(crate) fn generation(&self) -> u64 {
+    pub fn generation(&self) -> u64 {
         self.status.generation
     }
 

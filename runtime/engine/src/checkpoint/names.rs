@@ -21,6 +21,9 @@ pub(super) fn generations(root: &Path) -> Vec<u64> {
 /// The file by which a library call recognises its own sums. It lies beside the generations.
 pub const PROBE: &str = "probe.json";
 
+/// The results of the tasks of `hetrun map`. It lies beside the generations too.
+pub const JOURNAL: &str = "tasks.journal";
+
 pub fn newest_generation(root: &Path) -> Option<u64> {
     generations(root).last().copied()
 }

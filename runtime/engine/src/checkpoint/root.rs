@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::folder::{self, Disk};
 use super::identity::{Axis, Identity};
-use super::names::{self, PROBE};
+use super::names::{self, JOURNAL, PROBE};
 use super::status::{JobStatus, NAME, State};
 use super::{json, state_file};
 use crate::job::default_name;
@@ -58,6 +58,7 @@ pub fn remove(root: &Path) {
     let _ = fs::remove_file(root.join(NAME));
     default_name::forget_outputs(root);
     let _ = fs::remove_file(root.join(PROBE));
+    let _ = fs::remove_file(root.join(JOURNAL));
     let _ = fs::remove_dir(root);
 }
 

@@ -139,7 +139,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     /// Whether `rank` is lost or has failed, and so will answer nothing.
-    pub(crate) fn is_gone(&self, rank: usize) -> bool {
+    pub fn is_gone(&self, rank: usize) -> bool {
         self.lost.contains(&rank) || self.failed.contains(&rank)
     }
 
@@ -154,7 +154,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     /// On the master, a signal that any rank has got, whether or not it has been acted on.
-    pub(crate) fn signal(&self) -> Option<String> {
+    pub fn signal(&self) -> Option<String> {
         signals::latest().map(String::from).or(self.signal.clone())
     }
 

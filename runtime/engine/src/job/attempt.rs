@@ -16,6 +16,8 @@ pub struct Attempt {
     pub restarts: u32,
     /// Whether the launch wants to know how fast each node is.
     pub is_paced: bool,
+    /// Whether an earlier batch job has submitted this one, and not the user.
+    pub is_resubmitted: bool,
 }
 
 impl Attempt {
@@ -33,8 +35,8 @@ impl Attempt {
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, takes_over, elapsed_s, restarts, is_paced } = self;
-        write!(f, "{id},{takes_over},{elapsed_s:.3},{restarts},{is_paced}")
+        let Self { id, takes_over, elapsed_s, restarts, is_paced, is_resubmitted } = self;
+        write!(f, "{id},{takes_over},{elapsed_s:.3},{restarts},{is_paced},{is_resubmitted}")
     }
 }
 
@@ -43,14 +45,15 @@ impl FromStr for Attempt {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
-            let [id, takes_over, elapsed_s, restarts, is_paced] =
+            let [id, takes_over, elapsed_s, restarts, is_paced, is_resubmitted] =
                 text.split(',').collect::<Vec<_>>()[..]
             else {
                 return None;
             };
             let (takes_over, elapsed_s) = (takes_over.parse().ok()?, elapsed_s.parse().ok()?);
             let (restarts, is_paced) = (restarts.parse().ok()?, is_paced.parse().ok()?);
-            Some(Self { id: id.into(), takes_over, elapsed_s, restarts, is_paced })
+            let is_resubmitted = is_resubmitted.parse().ok()?;
+            Some(Self { id: id.into(), takes_over, elapsed_s, restarts, is_paced, is_resubmitted })
         };
         parse().ok_or("only hetrun launch gives this option")
     }

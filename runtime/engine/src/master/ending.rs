@@ -1,4 +1,4 @@
-//! When a job must stop early, and how its end is recorded. Apps and `exec` share this.
+//! When a job must stop early, and how its end is recorded. Apps, `exec` and `map` share this.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -42,7 +42,7 @@ pub enum Stop {
 }
 
 impl Stop {
-    pub(crate) fn patience_s(&self) -> f64 {
+    pub fn patience_s(&self) -> f64 {
         match self {
             Self::Signal(_) => launcher::signal_patience_s(),
             Self::Memory(_) | Self::HandOver => HURRIED_PATIENCE_S,

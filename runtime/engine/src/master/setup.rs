@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 
 use hetrun_core::{Error, Layout, Partition};
 use serde_json::json;
 
+use super::ending::{Deadline, stop_before_work};
 use super::{bus_errors, memory, survey};
 use crate::checkpoint::generation::{Checkpoint, JobWork};
 use crate::checkpoint::identity::Identity;
@@ -48,6 +50,23 @@ pub fn prepare<'a>(
     };
     let survey = |comm: &mut Comm| survey::start_survey(comm, hellos, options.devices.scope());
     Ok(comm.keep_alive_or_exit(prepare, survey)??)
+}
+
+/// Has a command with no app `read` its input. A signal or the walltime ends the job meanwhile.
+pub fn read_input<T: Send>(
+    comm: &mut Comm,
+    options: &RunOptions,
+    started: Instant,
+    read: impl FnOnce() -> Result<T, Error> + Send,
+) -> Result<T, Halt> {
+    if options.checkpoint.is_some() {
+        comm.keep_alive_during(|| Walltime::prepare(options), |_| Ok(()))?;
+        let deadline = Deadline::new(options, started, 0.0);
+        comm.interrupt_when(Some(Box::new(move |comm| stop_before_work(comm, &deadline))));
+    }
+    let input = comm.keep_alive_or_exit(read, |_| Ok(()));
+    comm.interrupt_when(None);
+    Ok(input??)
 }
 
 /// Where a job runs, how it is divided, and how its input reaches the ranks.

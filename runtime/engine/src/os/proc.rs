@@ -52,7 +52,7 @@ pub(crate) fn is_interactive_shell(pid: u32) -> bool {
 }
 
 /// Those of all its threads. None if the kernel does not list them.
-pub(crate) fn children(pid: u32) -> Option<Vec<u32>> {
+pub fn children(pid: u32) -> Option<Vec<u32>> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).ok()?.flatten();
     // A thread may end while the others are read.
     let lists: Vec<String> =

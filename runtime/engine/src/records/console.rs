@@ -22,7 +22,8 @@ pub struct Console {
     is_quiet: bool,
     style: ProgressStyle,
     terminal: Option<File>,
-    pairs: f64,
+    /// The size of the job, and what that counts.
+    size: (f64, &'static str),
     /// `(time_s, done)` at the latest updates.
     samples: VecDeque<(f64, f64)>,
     next_line_s: f64,
@@ -50,13 +51,20 @@ impl Console {
             is_quiet: options.quiet,
             style,
             terminal,
-            pairs,
+            size: (pairs, "pairs"),
             samples: VecDeque::new(),
             // Whoever asks for lines by name gets one even from a short job.
             next_line_s: if options.progress == style { 0.0 } else { LINE_INTERVAL_S.0 },
             is_bar_shown: false,
             kept: None,
         }
+    }
+
+    /// For a job of `hetrun map`.
+    pub fn for_tasks(options: &RunOptions, tasks: usize) -> Self {
+        let mut console = Self::new(options, 0.0);
+        console.size = (tasks as f64, "tasks");
+        console
     }
 
     /// Shows nothing but the progress that the caller has asked for.
@@ -70,7 +78,7 @@ impl Console {
         self.kept.take().unwrap_or_default()
     }
 
-    pub(crate) fn note(&mut self, text: &str) {
+    pub fn note(&mut self, text: &str) {
         if !self.is_quiet {
             self.erase_bar();
             show(&format!("{text}\n"));
@@ -86,7 +94,7 @@ impl Console {
     }
 
     /// Shows that `done` of the job, from 0 to 1, has been computed after `now_s`, if it is time.
-    pub(crate) fn progress(&mut self, now_s: f64, done: f64) {
+    pub fn progress(&mut self, now_s: f64, done: f64) {
         let is_due = self.samples.back().is_none_or(|last| now_s >= last.0 + BAR_INTERVAL_S);
         if self.style == ProgressStyle::None || !(is_due || done >= 1.0) {
             return;
@@ -100,8 +108,9 @@ impl Console {
         let rate = (done - done_then) / (now_s - then_s);
         let mut text = format!("{:3.0}%", (100.0 * done).floor());
         if rate > 0.0 {
-            let (pairs, left) = (format::scaled(rate * self.pairs), (1.0 - done) / rate);
-            text += &format!("  {pairs}pairs/s  {} left", format::duration(left));
+            let (size, unit) = self.size;
+            let (speed, left) = (format::scaled(rate * size), (1.0 - done) / rate);
+            text += &format!("  {speed}{unit}/s  {} left", format::duration(left));
         }
         if self.style == ProgressStyle::Bar {
             self.draw_bar(done, &text);
@@ -122,7 +131,7 @@ impl Console {
         self.is_bar_shown = true;
     }
 
-    pub(crate) fn erase_bar(&mut self) {
+    pub fn erase_bar(&mut self) {
         if std::mem::take(&mut self.is_bar_shown) {
             show(ERASE_LINE);
         }

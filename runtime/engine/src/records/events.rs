@@ -123,7 +123,7 @@ impl EventLog {
     }
 
     /// Logs that `done` of the job has been computed after `now_s`, if it is time.
-    pub(crate) fn progress(&mut self, now_s: f64, done: f64) {
+    pub fn progress(&mut self, now_s: f64, done: f64) {
         if self.file.is_some() && (now_s >= self.next_progress_s || done >= 1.0) {
             self.next_progress_s = now_s + PROGRESS_INTERVAL_S;
             self.record("progress", json!({"done": done}));

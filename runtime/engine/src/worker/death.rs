@@ -45,7 +45,7 @@ impl Death {
     }
 }
 
-pub(crate) fn describe_exit(status: ExitStatus) -> String {
+pub fn describe_exit(status: ExitStatus) -> String {
     let names = [
         (libc::SIGKILL, "SIGKILL"),
         (libc::SIGSEGV, "SIGSEGV"),

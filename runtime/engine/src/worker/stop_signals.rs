@@ -33,7 +33,7 @@ pub(super) fn put_off() -> io::Result<()> {
     thread::Builder::new().name("hetrun-signals".into()).spawn(wait).map(drop)
 }
 
-/// For the subreaper of `exec`, which ends by itself once its rank has gone.
+/// For the subreaper of a user's program, which ends by itself once its rank has gone.
 pub fn ignore() -> io::Result<()> {
     SIGNALS.into_iter().try_for_each(|signal| flag::register(signal, Arc::default()).map(drop))
 }

@@ -19,6 +19,7 @@ use super::header::{self, Script};
 use super::qsub::{self, Refusal};
 use super::quote::for_bash;
 use super::resubmission;
+use crate::job_command::JobCommand;
 
 pub(crate) const RESUBMITS_DEFAULT: u32 = 10;
 /// The most of a job's walltime that is kept for `qsub`.
@@ -55,12 +56,18 @@ pub(crate) struct Chain {
     /// The checkpoint as this job found it.
     before: JobStatus,
     /// Whether the checkpoint shows progress. Programs under `exec` keep their own.
-    has_sums: bool,
+    shows_progress: bool,
+    /// Whether the job takes `--memory-limit`.
+    watches_memory: bool,
 }
 
 impl Chain {
-    /// For a job of `app` that saves in `root`. None unless the user has asked for a chain.
-    pub(crate) fn open(own: &ChainOptions, app: &str, root: &Path) -> Result<Option<Self>, Error> {
+    /// For a `job` that saves in `root`. None unless the user has asked for a chain.
+    pub(crate) fn open(
+        own: &ChainOptions,
+        job: &JobCommand,
+        root: &Path,
+    ) -> Result<Option<Self>, Error> {
         let Some(path) = &own.resubmit else { return Ok(None) };
         let refuse = |cause| Error::input(format!("cannot resubmit {}: {cause}", path.display()));
         let bytes = files::read_small(path).map_err(|cause| refuse(cause.to_string()))?;
@@ -74,11 +81,24 @@ impl Chain {
             ));
         }
         let mut before = JobStatus::read(root).unwrap_or_default();
-        if before.state == State::Done {
+        let script = resubmission::as_submitted(&bytes);
+        // A `map` that the user has submitted runs failed tasks again, which are among the saved.
+        if before.state == State::Done || (job.is_map() && script.resubmissions() == 0) {
             before.saved = 0.0;
         }
-        let (script, resubmits_max) = (resubmission::as_submitted(&bytes), own.max_resubmits);
-        Ok(Some(Self { script, resubmits_max, root: root.into(), before, has_sums: app != "exec" }))
+        Ok(Some(Self {
+            script,
+            resubmits_max: own.max_resubmits,
+            root: root.into(),
+            before,
+            shows_progress: !job.is_exec(),
+            watches_memory: job.is_app(),
+        }))
+    }
+
+    /// Whether an earlier job has submitted this one.
+    pub(crate) fn is_resubmitted(&self) -> bool {
+        self.script.resubmissions() > 0
     }
 
     /// The run options that keep the job inside what it was granted, or else what its script asks for.
@@ -105,9 +125,9 @@ impl Chain {
                 ),
             }
         }
-        // PBS may count memory without a cgroup. Slurm tells each rank its limit, and `exec` takes none.
+        // PBS may count memory without a cgroup. Slurm tells each rank its limit.
         let is_open = matches!(options.memory_limit, MemoryLimit::Auto);
-        if is_open && self.has_sums && !environment::is_slurm() {
+        if is_open && self.watches_memory && !environment::is_slurm() {
             let bytes = match qstat::this_job().filter(|job| job.has_resources()) {
                 Some(job) => job.memory_bytes(memory_sharing_nodes().unwrap_or(1)),
                 None => self.script.memory_bytes(memory_sharing_nodes()),
@@ -212,7 +232,7 @@ impl Chain {
                 ));
                 next.raise_memory(bytes, nodes);
             }
-            None if self.has_sums && is_stuck => {
+            None if self.shows_progress && is_stuck => {
                 let remedy =
                     if status.needs_memory_bytes.is_some() { "memory" } else { "walltime" };
                 return Err(Error::failure(format!(

@@ -28,8 +28,8 @@ use serde_json::json;
 use super::ExecOptions;
 use super::gpus::{local_groups, visible_gpus};
 use super::local_workers::LocalWorkers;
-use super::messages::{Endpoint, MasterMessage, RankMessage, WorkerAssignment, unpack};
-use super::subreaper::GRACE;
+use super::messages::{Endpoint, MasterMessage, RankMessage, WorkerAssignment};
+use crate::programs::{GRACE, unpack};
 
 /// One worker's result.
 #[derive(Serialize)]

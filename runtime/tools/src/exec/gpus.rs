@@ -4,6 +4,8 @@ use hetrun_device::{Api, Gpu};
 use hetrun_engine::cluster::hello::Hello;
 use hetrun_engine::cluster::placement::{Cluster, Placed};
 
+use crate::programs::cuda_name;
+
 fn gpu_of(device: &Placed) -> Option<&Gpu> {
     device.spec.gpu.as_ref().filter(|gpu| !gpu.is_cpu)
 }
@@ -44,9 +46,5 @@ pub(super) fn local_groups<'a>(cluster: &'a Cluster, hellos: &[Hello]) -> Vec<Ve
 /// The group's CUDA devices in the order of their local ranks, if it uses any.
 pub(super) fn visible_gpus(group: &[&Placed]) -> Option<String> {
     let gpus = group.iter().flat_map(|device| &device.spec.gpu).filter(|gpu| gpu.api == Api::Cuda);
-    let names = gpus.map(|gpu| {
-        let listed = gpu.visible_devices.as_ref().and_then(|list| list.split(',').nth(gpu.ordinal));
-        listed.map_or(gpu.ordinal.to_string(), String::from)
-    });
-    names.reduce(|list, name| format!("{list},{name}"))
+    gpus.map(cuda_name).reduce(|list, name| format!("{list},{name}"))
 }

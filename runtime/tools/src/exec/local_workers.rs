@@ -17,15 +17,13 @@ use serde_json::json;
 
 use super::messages::{
     Endpoint, MasterMessage, ProgramOrder, ProgramStart, ProgramState, RankMessage,
-    WorkerAssignment, unpack,
+    WorkerAssignment,
 };
-use super::subreaper::GRACE;
 use super::{ExecOptions, endpoint};
+use crate::programs::{GRACE, KILL_TIMEOUT_S, unpack};
 
 /// Without `--stall-timeout`, a program may be stopped by a signal for this long.
 const SUSPENDED_S: f64 = 10.0;
-/// How long a program may take to go after SIGKILL. One that holds much GPU memory takes seconds.
-const KILL_TIMEOUT_S: f64 = 60.0;
 /// With 1, PyTorch ends a worker whose NCCL collective fails or times out, so the group restarts.
 const NCCL_ERROR_HANDLING: &str = "TORCH_NCCL_ASYNC_ERROR_HANDLING";
 

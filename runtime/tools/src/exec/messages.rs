@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use hetrun_core::WorkerState;
-use hetrun_engine::os::codec::{decode, encode};
+use hetrun_engine::os::codec::encode;
 use hetrun_engine::protocol::{Down, Failure, Up};
 use hetrun_engine::worker::logs::Logs;
 use hetrun_engine::worker::orders::Reply;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::programs::unpack;
 
 /// One copy of the program.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -115,9 +116,4 @@ impl ProgramState {
     pub(crate) fn of(reply: Option<Reply>) -> Option<Self> {
         if let Some(Reply::Tool(bytes)) = reply { Some(unpack(&bytes)) } else { None }
     }
-}
-
-/// The message in a packet or a reply.
-pub(crate) fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> T {
-    decode(bytes).expect("all ranks have the same version, and all run exec")
 }

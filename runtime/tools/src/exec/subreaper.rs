@@ -4,33 +4,27 @@
 //! *subreaper* (`PR_SET_CHILD_SUBREAPER`), so it inherits them all. When the program ends, when its
 //! rank says so, or when its rank has died, it ends every one of them.
 
-use std::env;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use hetrun_engine::os::descendants::{adopt_orphans, signal_descendants};
+use hetrun_device::bind_thread;
+use hetrun_engine::os::descendants::signal_descendants;
 use hetrun_engine::os::signals::SIGNALS;
 use hetrun_engine::os::{halt, proc};
 use hetrun_engine::worker::channel::Channel;
 use hetrun_engine::worker::death::Death;
 use hetrun_engine::worker::handle::wait_for_any;
-use hetrun_engine::worker::stop_signals;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{self, Pid, Signal, WaitOptions};
-use rustix::thread::CpuSet;
+use rustix::process::{Pid, Signal};
 
 use super::messages::{ProgramOrder, ProgramStart, ProgramState};
-
-/// The time between SIGTERM and SIGKILL for a program that is told to end.
-pub(super) const GRACE: Duration = Duration::from_secs(10);
-/// The same for what it leaves behind, and for a program whose rank has died.
-const ORPHAN_GRACE: Duration = Duration::from_secs(1);
-/// How long the news of a signal to the whole job may take to reach a subreaper.
-const STOP_WAIT: Duration = Duration::from_secs(1);
+use crate::programs::{
+    GRACE, ORPHAN_GRACE, STOP_WAIT, become_subreaper, default_variables, reap, tie_to_parent,
+};
 
 struct Subreaper<'a> {
     channel: &'a Channel,
@@ -41,14 +35,7 @@ struct Subreaper<'a> {
 /// Runs programs, one at a time, until the rank has gone.
 pub(crate) fn serve(channel: &Channel) -> ! {
     let run_all = || {
-        // This process must outlive its rank, to clean up.
-        process::set_parent_process_death_signal(None)?;
-        stop_signals::ignore()?;
-        adopt_orphans()?;
-        let (child_ends, writer) = UnixStream::pair()?;
-        signal_hook::low_level::pipe::register(libc::SIGCHLD, writer)?;
-        child_ends.set_nonblocking(true)?;
-        let subreaper = Subreaper { channel, child_ends };
+        let subreaper = Subreaper { channel, child_ends: become_subreaper()? };
         loop {
             if let ProgramOrder::Run(program) = &channel.receive()?.0 {
                 let outcome = subreaper.run(program);
@@ -135,54 +122,14 @@ impl Subreaper<'_> {
     }
 }
 
-/// PBS sets `OMP_NUM_THREADS` in every job, to the same as `NCPUS`.
-fn is_set_by_user(name: &str) -> bool {
-    let is_under_pbs = name == "OMP_NUM_THREADS" && env::var_os("PBS_JOBID").is_some();
-    env::var_os(name).is_some_and(|value| !is_under_pbs || Some(value) != env::var_os("NCPUS"))
-}
-
 fn start(program: &ProgramStart) -> io::Result<(Pid, Vec<std::thread::JoinHandle<()>>)> {
-    let mut cpus = CpuSet::new();
-    program
-        .cpus
-        .iter()
-        .map(|cpu| *cpu as usize)
-        .filter(|cpu| *cpu < CpuSet::MAX_CPU)
-        .for_each(|cpu| cpus.set(cpu));
-    // A job that cannot bind is slower, not wrong.
-    let _ = rustix::thread::sched_setaffinity(None, &cpus);
+    bind_thread(&program.cpus);
     let mut command = Command::new(&program.words[0]);
     command.args(&program.words[1..]).envs(program.variables.iter().cloned()).stdin(Stdio::null());
-    // Python holds back what it prints to a pipe or a file, and loses that when a signal ends it.
-    let defaults = [("OMP_NUM_THREADS", program.threads), ("PYTHONUNBUFFERED", 1)];
-    for (name, value) in defaults.into_iter().filter(|(name, _)| !is_set_by_user(name)) {
-        command.env(name, value.to_string());
-    }
+    command.envs(default_variables(program.threads));
     let tees = program.logs.as_ref().map(|logs| logs.redirect(&mut command)).transpose()?;
-    // SAFETY: the closure makes two system calls, which are safe between a fork and an exec.
-    unsafe {
-        command.pre_exec(|| {
-            libc::signal(libc::SIGXFSZ, libc::SIG_DFL);
-            Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
-        })
-    };
+    tie_to_parent(&mut command);
     #[allow(clippy::zombie_processes, reason = "`reap` waits for every child")]
     let child = command.spawn()?;
     Ok((Pid::from_child(&child), tees.unwrap_or_default()))
-}
-
-/// Collects the children that have ended. Returns the status of `main` if it was one, and whether
-/// any are left.
-fn reap(main: Option<Pid>) -> (Option<ExitStatus>, bool) {
-    let mut found = None;
-    loop {
-        match process::wait(WaitOptions::NOHANG) {
-            Ok(Some((pid, status))) if Some(pid) == main => {
-                found = Some(ExitStatus::from_raw(status.as_raw()))
-            }
-            Ok(Some(_)) => {}
-            Ok(None) => return (found, true),
-            Err(_) => return (found, false),
-        }
-    }
 }

@@ -39,6 +39,7 @@ struct LaunchState<'a> {
     words: Vec<OsString>,
     /// The time that a chain's batch job had left at the start.
     granted_s: Option<f64>,
+    is_resubmitted: bool,
     root: PathBuf,
     mpirun: Mpirun<'a>,
     tracker: Option<HostTracker>,
@@ -58,7 +59,7 @@ struct LaunchState<'a> {
 /// Runs `job` until it is done, stopped or out of restarts.
 pub(crate) fn run(own: &LaunchOptions, job: &JobCommand) -> Result<(), Halt> {
     job.check_restartable()?;
-    let JobCommand { app, words: command, options } = job;
+    let JobCommand { words: command, options, .. } = job;
     let program = env::current_exe().map_err(cannot("find this program"))?;
     let mpirun = Mpirun::find(own)?;
     // The same command finds the same folder.
@@ -69,7 +70,7 @@ pub(crate) fn run(own: &LaunchOptions, job: &JobCommand) -> Result<(), Halt> {
         .unwrap_or(format!("hetrun-checkpoint-{:08x}", hash as u32).into());
     let root = std::path::absolute(root)
         .map_err(|cause| Error::input(format!("--checkpoint: {cause}")))?;
-    let chain = Chain::open(&own.chain, app, &root)?;
+    let chain = Chain::open(&own.chain, job, &root)?;
     let probe_timeout = Duration::from_secs_f64(options.heartbeat_timeout.max(5.0));
     let tracker =
         |host_list| HostTracker::new(host_list, [program.clone(), root.clone()], probe_timeout);
@@ -110,6 +111,7 @@ pub(crate) fn run(own: &LaunchOptions, job: &JobCommand) -> Result<(), Halt> {
         options,
         words,
         granted_s: limits.walltime_s,
+        is_resubmitted: chain.as_ref().is_some_and(Chain::is_resubmitted),
         root,
         mpirun,
         tracker,
@@ -241,7 +243,9 @@ impl LaunchState<'_> {
         let (id, elapsed_s) =
             (format!("{}-{}", self.id, self.starts), self.started.elapsed().as_secs_f64());
         let (restarts, is_paced) = (self.restarts, self.pool.is_some());
-        let attempt = Attempt { id: id.clone(), takes_over, elapsed_s, restarts, is_paced };
+        let is_resubmitted = self.is_resubmitted;
+        let attempt =
+            Attempt { id: id.clone(), takes_over, elapsed_s, restarts, is_paced, is_resubmitted };
         let mut words = self.words.clone();
         words.insert(1, format!("--attempt={attempt}").into());
         let mpirun = self.mpirun.start(&layout, &words).map_err(cannot("start mpirun"))?;

@@ -90,7 +90,7 @@ fn faster_peers(run: &Run, times: &[Times]) -> Vec<Option<usize>> {
     }
     let peer = |id: usize| {
         let best = *fastest.get(&run.devices[id].model())?;
-        (times[id].rate < SLOW * times[best].rate).then_some(best)
+        (times[id].rate < SLOW * times[best].rate && !run.is_map()).then_some(best)
     };
     (0..times.len()).map(peer).collect()
 }

@@ -26,6 +26,7 @@ pub(super) struct Diagnosis {
 pub(super) fn diagnose(run: &Run) -> Diagnosis {
     let costs = Costs::of(run);
     let (mut finding, mut advice) = match &costs {
+        Some(costs) if run.is_map() => explain_tasks(run, costs),
         Some(costs) => explain(run, costs),
         None => explain_without_shares(run),
     };
@@ -42,6 +43,11 @@ pub(super) fn diagnose(run: &Run) -> Diagnosis {
             let by = run.cause.as_ref().map_or(String::new(), |it| format!(" by {}", brief(it)));
             let stop = format!("It was stopped{by} before its end; the same command continues it.");
             advice = format!("{advice} {stop}");
+        }
+        State::Failed if run.is_map() && run.done() > 1.0 - 1e-9 && run.result["failed"] != 0 => {
+            let cause = run.cause.as_deref().map_or("tasks failed".into(), brief);
+            finding = format!("This run ended after {wall}, but {cause}.");
+            advice = "Faults lists the first ones; --log-dir keeps all that they print.".into();
         }
         State::Failed => {
             let cause = run.cause.as_ref().or(run.faults.first().map(|fault| &fault.text));
@@ -109,6 +115,26 @@ fn explain(run: &Run, costs: &Costs) -> (String, String) {
         true => (finding, "The job is too short for more devices to help.".into()),
         false => (finding, advice),
     }
+}
+
+/// Under `map`, the tasks are the user's, and hetrun can only keep the slots busy.
+fn explain_tasks(run: &Run, costs: &Costs) -> (String, String) {
+    let (wall_s, part) = (run.wall_s.0, |cause| costs.of_cause(cause) / run.wall_s.0);
+    let busy = percent(run.efficiency.unwrap_or_default().0);
+    let finding = format!("This run took {}, and its slots were {busy} busy.", seconds(wall_s));
+    let longest_s = run.result["longest_s"].as_f64().unwrap_or(0.0);
+    let advice = if part(Cause::Waiting) < NOTABLE {
+        "To finish sooner, add nodes or GPUs.".into()
+    } else if longest_s >= costs.of_cause(Cause::Waiting) {
+        format!(
+            "Slots waited for the last tasks, and the longest took {}; put long tasks first in \
+             the table, or use fewer devices.",
+            seconds(longest_s)
+        )
+    } else {
+        "The tasks are too short to keep them busy; give each task more work.".into()
+    };
+    (finding, advice)
 }
 
 /// What a loss is called, what more there is to say of it, and the remedy.

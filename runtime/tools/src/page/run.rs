@@ -99,6 +99,9 @@ pub(super) struct Device {
     pub(super) threads: Option<u64>,
     pub(super) share: Option<Amount>,
     pub(super) chunks: Option<u64>,
+    /// These two are only under `map`.
+    pub(super) slots: Option<u64>,
+    pub(super) tasks: Option<u64>,
     pub(super) busy_s: Option<Amount>,
     pub(super) idle_threads_s: Option<Amount>,
     pub(super) discarded_s: Option<Amount>,
@@ -232,6 +235,11 @@ impl Run {
     /// The time spent at `activity`.
     pub(super) fn total_s(&self, device: Option<usize>, activity: Activity) -> f64 {
         self.track(device, activity).iter().fold(0.0, |sum, span| sum + span.busy_s)
+    }
+
+    /// Whether its work is tasks, which hetrun does not take to be alike.
+    pub(super) fn is_map(&self) -> bool {
+        self.app == "map"
     }
 
     /// Of all rounds.

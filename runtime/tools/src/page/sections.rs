@@ -170,6 +170,8 @@ fn devices(run: &Run, shown: &[usize]) -> TableView {
             device.busy_s.map(|busy_s| TableCell::Plain(seconds(busy_s.0))),
             device.discarded_s.filter(|it| it.0 > 0.0).map(|it| TableCell::Plain(seconds(it.0))),
             device.chunks.map(|chunks| TableCell::Plain(chunks.to_string())),
+            device.slots.map(|slots| TableCell::Plain(slots.to_string())),
+            device.tasks.map(|tasks| TableCell::Plain(tasks.to_string())),
             memory(device).map(|it| gauge(it / memory_max, format::bytes(it))),
             device.offload.as_ref().map(|it| {
                 TableCell::Lines(vec![
@@ -190,6 +192,8 @@ fn devices(run: &Run, shown: &[usize]) -> TableView {
         "busy",
         "discarded",
         "chunks",
+        "slots",
+        "tasks",
         "memory",
         "layers",
         "restarts",
@@ -225,6 +229,7 @@ fn about(run: &Run) -> Vec<Fact> {
         ("cause of its end", run.cause.clone()),
         ("result", Some(results.collect::<Vec<_>>().join("\n"))),
         ("size", size),
+        ("tasks", run.items.filter(|_| run.is_map()).map(|tasks| tasks.to_string())),
         ("schedule", run.schedule.clone()),
         ("partition", run.partition.clone()),
         ("batch job", run.batch_job_id.clone()),

@@ -24,6 +24,7 @@ pub(super) struct TimelineView<'a> {
     pub(super) axis: TimeAxis,
     pub(super) legend: Vec<LegendEntry>,
     pub(super) is_from_log: bool,
+    pub(super) is_map: bool,
     pub(super) has_merged_bars: bool,
     /// How far the hosts' clocks may differ, if they may.
     pub(super) clock_error: Option<String>,
@@ -90,7 +91,10 @@ impl<'a> TimelineView<'a> {
             for (&(_, activity), spans) in tracks {
                 drawn.insert(activity);
                 let is_crowded = spans.len() > CROWD;
-                bars.extend(spans.iter().map(|span| bar(activity, span, axis_s, top, is_crowded)));
+                bars.extend(spans.iter().map(|span| match activity {
+                    Activity::Chunk if run.is_map() => bar_of_tasks(span, axis_s),
+                    _ => bar(activity, span, axis_s, top, is_crowded),
+                }));
             }
             lanes.push(match device {
                 None if bars.is_empty() => continue,
@@ -101,7 +105,11 @@ impl<'a> TimelineView<'a> {
                 }
             });
         }
-        let entries = drawn.into_iter().map(class_and_name);
+        let entries = drawn.into_iter().map(|activity| match activity {
+            Activity::Chunk if run.is_map() => ("chunk", "tasks"),
+            Activity::Finish if run.is_map() => ("finish", "writing the results"),
+            _ => class_and_name(activity),
+        });
         let mut legend: Vec<_> = entries.map(|(class, text)| LegendEntry { class, text }).collect();
         legend.dedup();
         Some(Self {
@@ -109,6 +117,7 @@ impl<'a> TimelineView<'a> {
             lanes,
             axis: axis(axis_s),
             legend,
+            is_map: run.is_map(),
             is_from_log: run.clock_error_s.is_none(),
             has_merged_bars: spans().any(|span| span.count > 1),
             clock_error: run.clock_error_s.filter(|error_s| *error_s > 0.0).map(seconds),
@@ -192,6 +201,22 @@ fn bar(
         rate: top_rate.map(|top| length(rate(span) / top)),
         opacity: (lasts && (span.count > 1 || is_crowded)).then(|| length(filled.max(0.12))),
         title,
+    }
+}
+
+/// Under `map`, a span is an interval in which any number of tasks ran side by side.
+fn bar_of_tasks(span: &Span, axis_s: f64) -> Bar {
+    let length_s = span.end_s - span.start_s;
+    let busy = (span.busy_s / length_s.max(1e-9)).min(1.0);
+    let (from, ended) = (seconds(span.start_s), format::count(span.amount as usize, "task"));
+    Bar {
+        class: class_and_name(Activity::Chunk).0,
+        is_wide: false,
+        left: length(span.start_s / axis_s),
+        width: Some(length(length_s / axis_s)),
+        rate: Some(length(busy)),
+        opacity: None,
+        title: format!("from {from}: {} busy, and {ended} ended", percent(busy)),
     }
 }
 

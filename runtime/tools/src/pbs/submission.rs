@@ -41,7 +41,7 @@ impl Submission {
         let submission = Self { own, settings, job };
         if submission.own.deadline.is_some() && submission.plan_options().is_none() {
             return Err(Error::input(
-                "--deadline has no effect without a plan, which is not made for exec, nor where \
+                "--deadline has no effect without a plan, which is not made for exec or map, nor where \
                  --nodes, --ncpus, --mem and --walltime are all given",
             ));
         }
@@ -50,7 +50,7 @@ impl Submission {
 
     /// The constraints on the job's plan, if one is needed and can be made.
     pub(crate) fn plan_options(&self) -> Option<PlanOptions> {
-        (!self.has_all_figures() && !self.job.is_exec()).then(|| PlanOptions {
+        (!self.has_all_figures() && self.job.is_app()).then(|| PlanOptions {
             deadline: self.own.deadline,
             nodes: self.own.nodes,
             ncpus: self.settings.ncpus,
@@ -98,7 +98,7 @@ impl Submission {
         let cause = match plan {
             None => {
                 if !self.has_all_figures() {
-                    stdio::warning("a program under exec cannot be planned");
+                    stdio::warning(&format!("a program under {} cannot be planned", self.job.app));
                 }
                 return Ok(None);
             }

@@ -25,7 +25,7 @@ fn rounded(time_s: f64) -> f64 {
 }
 
 impl StoredTimeline {
-    pub(super) fn new(tracks: &Tracks<TrackKey>, clock_error_s: f64) -> Self {
+    pub fn new(tracks: &Tracks<TrackKey>, clock_error_s: f64) -> Self {
         let row = |it: &Span| {
             (rounded(it.start_s), rounded(it.end_s), rounded(it.busy_s), it.count, it.amount)
         };
