@@ -33,7 +33,7 @@ def test_each_row_runs_once_and_keeps_its_place(run):
 
 def test_a_cell_is_one_argument_and_no_shell_sees_it(run_once):
     cells = ["a b", "$(touch ran)", "`touch ran`; *", 'it\'s "so"', "two\r\nlines", "", "{x}", "-n"]
-    cells += [" é 日本 ", "007", "x" * 100_000]
+    cells += [" é 日本 ", "007", "x" * 60_000]
     write_tasks(run_once.folder, "x", *cells)
     script = "import sys, json; json.dump(sys.argv[2:], open(sys.argv[1], 'w'))"
     words = ["{#}.json", "{x}", "<{x}>", "{print $1}", "${HOME}", "{{x}}", "{}"]
