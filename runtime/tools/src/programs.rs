@@ -4,8 +4,8 @@
 //! all that the program leaves running, and ends it.
 
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 use std::{env, io};
 
@@ -13,7 +13,7 @@ use hetrun_device::Gpu;
 use hetrun_engine::os::codec::decode;
 use hetrun_engine::os::descendants::adopt_orphans;
 use hetrun_engine::worker::stop_signals;
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Pid, WaitOptions};
 use serde::de::DeserializeOwned;
 
 /// The time between SIGTERM and SIGKILL for a program that is told to end.
@@ -51,17 +51,6 @@ pub(crate) fn reap(main: Option<Pid>) -> (Option<ExitStatus>, bool) {
             Err(_) => return (found, false),
         }
     }
-}
-
-/// Has the program killed if its subreaper is. It also gets back SIGXFSZ, which hetrun ignores.
-pub(crate) fn tie_to_parent(command: &mut Command) {
-    // SAFETY: the closure makes two system calls, which are safe between a fork and an exec.
-    unsafe {
-        command.pre_exec(|| {
-            libc::signal(libc::SIGXFSZ, libc::SIG_DFL);
-            Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
-        })
-    };
 }
 
 /// The variables for a program with so many `threads`, but for those that the user has set.

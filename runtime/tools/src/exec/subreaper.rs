@@ -7,7 +7,7 @@
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -19,12 +19,10 @@ use hetrun_engine::worker::channel::Channel;
 use hetrun_engine::worker::death::Death;
 use hetrun_engine::worker::handle::wait_for_any;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, Signal};
+use rustix::process::{self, Pid, Signal};
 
 use super::messages::{ProgramOrder, ProgramStart, ProgramState};
-use crate::programs::{
-    GRACE, ORPHAN_GRACE, STOP_WAIT, become_subreaper, default_variables, reap, tie_to_parent,
-};
+use crate::programs::{GRACE, ORPHAN_GRACE, STOP_WAIT, become_subreaper, default_variables, reap};
 
 struct Subreaper<'a> {
     channel: &'a Channel,
@@ -128,7 +126,13 @@ fn start(program: &ProgramStart) -> io::Result<(Pid, Vec<std::thread::JoinHandle
     command.args(&program.words[1..]).envs(program.variables.iter().cloned()).stdin(Stdio::null());
     command.envs(default_variables(program.threads));
     let tees = program.logs.as_ref().map(|logs| logs.redirect(&mut command)).transpose()?;
-    tie_to_parent(&mut command);
+    // SAFETY: the closure makes two system calls, which are safe between a fork and an exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGXFSZ, libc::SIG_DFL);
+            Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+        })
+    };
     #[allow(clippy::zombie_processes, reason = "`reap` waits for every child")]
     let child = command.spawn()?;
     Ok((Pid::from_child(&child), tees.unwrap_or_default()))

@@ -129,7 +129,8 @@ impl Input {
         files.push(map.output.clone());
         let [report, _] = setup::check_paths(options, &files)?;
         // The table is no part of this, since each result names its own row.
-        let parameters = [("the command".into(), format!("{:?}", map.program))].into();
+        let words: Vec<_> = map.program.iter().map(|word| word.to_string_lossy()).collect();
+        let parameters = [("the command".into(), json!(words).to_string())].into();
         let identity = Identity { app: "map".into(), parameters, ..Identity::default() };
         let keys = Keys::new(table.hashes());
         if let Some(root) = &options.checkpoint {

@@ -245,7 +245,7 @@ impl LocalSlot {
         let runner =
             Process::spawn(WorkerSpec::default()).map_err(cannot("start a child process"))?;
         runner.order(&Order::Tool, &[]);
-        runner.send(&RunnerOrder::Settle(self.slot.clone()), &[]);
+        runner.send(&self.slot, &[]);
         let Slot { device, kind, .. } = &self.slot;
         events.emit(
             comm,

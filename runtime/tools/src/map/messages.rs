@@ -97,11 +97,9 @@ pub(super) struct Progress {
     pub(super) backlog: usize,
 }
 
-/// From a rank to a runner. Leases are the seconds that are left.
+/// From a rank to a runner, after its [`Slot`]. Leases are the seconds that are left.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum RunnerOrder {
-    /// The first order.
-    Settle(Slot),
     /// Answered at the task's end.
     Run {
         task: Task,

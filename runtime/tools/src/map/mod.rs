@@ -27,6 +27,7 @@ mod results;
 mod runner;
 mod saver;
 mod slots;
+mod spawn;
 mod spool;
 mod strays;
 mod summary;

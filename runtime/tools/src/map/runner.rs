@@ -5,8 +5,8 @@
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -23,11 +23,10 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 
 use super::capture::{LastLine, Log, Stream, Tail};
-use super::messages::{Finished, Notice, RunnerOrder, RunnerReply, Task, TaskEnd, Verdict};
+use super::messages::{Finished, Notice, RunnerOrder, RunnerReply, Slot, Task, TaskEnd, Verdict};
 use super::options::MapOptions;
-use crate::programs::{
-    ORPHAN_GRACE, STOP_WAIT, become_subreaper, default_variables, reap, tie_to_parent,
-};
+use super::spawn::Spawner;
+use crate::programs::{ORPHAN_GRACE, STOP_WAIT, become_subreaper, default_variables, reap};
 
 /// The longest sleep, which is short enough for a [`Clock`] to count all of it.
 const TICK_S: f64 = 0.1;
@@ -46,7 +45,7 @@ struct Runner<'a> {
     channel: Option<&'a Channel>,
     map: &'a MapOptions,
     options: &'a RunOptions,
-    variables: Vec<(String, String)>,
+    spawner: Spawner,
     child_ends: UnixStream,
     /// Whether a stop signal has reached this process since the task began.
     is_signalled: Arc<AtomicBool>,
@@ -91,16 +90,19 @@ pub(super) fn serve(channel: &Channel, map: &MapOptions, options: &RunOptions) -
 
 impl<'a> Runner<'a> {
     fn new(channel: &'a Channel, map: &'a MapOptions, options: &'a RunOptions) -> io::Result<Self> {
+        let slot: Slot = channel.receive()?.0;
+        bind_thread(&slot.cpus);
         let is_signalled = Arc::default();
         for signal in SIGNALS {
             signal_hook::flag::register(signal, Arc::clone(&is_signalled))?;
         }
         let defaults = default_variables(map.threads_per_task.unwrap_or(1));
+        let defaults = defaults.map(|(name, value)| (name.into(), value));
         Ok(Self {
             channel: Some(channel),
             map,
             options,
-            variables: defaults.map(|(name, value)| (name.into(), value)).collect(),
+            spawner: Spawner::new(defaults.chain(slot.variables))?,
             child_ends: become_subreaper()?,
             is_signalled,
             is_job_stopping: false,
@@ -113,10 +115,6 @@ impl<'a> Runner<'a> {
     fn obey(&mut self, order: RunnerOrder, running: Option<&mut Running>) -> Option<Task> {
         let from_now = |lease_s: f64| Instant::now() + Duration::from_secs_f64(lease_s.max(0.0));
         match order {
-            RunnerOrder::Settle(slot) => {
-                bind_thread(&slot.cpus);
-                self.variables.extend(slot.variables);
-            }
             RunnerOrder::Run { task, lease_s } => {
                 self.lease_end = from_now(lease_s);
                 return Some(task);
@@ -184,15 +182,9 @@ impl<'a> Runner<'a> {
         running.sent.is_none() && (is_stop || self.is_signalled.load(Ordering::Relaxed))
     }
 
-    fn start(&self, task: &Task) -> io::Result<Running> {
+    fn start(&mut self, task: &Task) -> io::Result<Running> {
         let (out, err, clock) = (io::pipe()?, io::pipe()?, Clock::start());
-        let mut command = Command::new(&task.words[0]);
-        command.args(&task.words[1..]).envs(self.variables.iter().map(|(name, it)| (name, it)));
-        // In a group of its own, a script's `kill 0` reaches only the task.
-        command.stdin(Stdio::null()).stdout(out.1).stderr(err.1).process_group(0);
-        tie_to_parent(&mut command);
-        #[allow(clippy::zombie_processes, reason = "`reap` waits for every child")]
-        let pid = Pid::from_child(&command.spawn()?);
+        let pid = self.spawner.spawn(&task.words, [out.1, err.1])?;
         let stream = |(pipe, ending)| {
             let path =
                 self.options.log_dir.as_ref().map(|it| it.join(format!("{}.{ending}", task.row)));
