@@ -165,7 +165,9 @@ def test_a_task_may_be_an_mpi_program(run):
     #include <stdio.h>
     int main(void) { int n; MPI_Init(0, 0); MPI_Comm_size(MPI_COMM_WORLD, &n);
                      printf("%d\\n", n); return MPI_Finalize(); }"""
-    subprocess.run([compiler, "-xc", "-", "-o", run.folder / "size"], input=source.encode(), check=True)
+    subprocess.run(
+        [compiler, "-xc", "-", "-o", run.folder / "size"], input=source.encode(), check=True
+    )
     write_tasks(run.folder, "launcher", "", " ".join(run.mpi.launcher(3)))
     settings = ["OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1", "OMPI_MCA_pml=ob1"]
     settings.append("OMPI_MCA_plm_rsh_agent=false")

@@ -141,7 +141,9 @@ def test_a_task_does_not_run_beside_that_of_a_dead_or_frozen_job(run_once, fate)
 
 def test_a_task_whose_runner_is_killed_is_ended_and_runs_again(run_once):
     write_tasks(run_once.folder, "x", "a")
-    job = run_once.start(*MAP, "--events", "events.jsonl", *shell('setsid sh -c "$2"', "0", TICKING))
+    job = run_once.start(
+        *MAP, "--events", "events.jsonl", *shell('setsid sh -c "$2"', "0", TICKING)
+    )
     wait_for((run_once.folder / "ticks").exists)
     job.signal(wait_for(lambda: run_once.events("runner_started"))[0]["pid"], signal.SIGKILL)
     assert "it runs again" in job.finish().stderr

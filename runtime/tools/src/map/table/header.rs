@@ -40,7 +40,11 @@ impl Header {
         };
         let line = header.next_line - usize::from(!dialect.no_header);
         let template = Template::new(words, &header.names);
-        let template = template.map_err(|cause| cause.at(format!("line {line}")))?;
+        let template = template.map_err(|cause| {
+            let remedy = "if that line is no header, give --skip-rows or --no-header";
+            let remedy = if dialect.no_header { "--no-header numbers them" } else { remedy };
+            Error::input(format!("line {line}: {cause}\n  ({remedy})"))
+        })?;
         if !dialect.header && !dialect.no_header {
             header.check_for_numbers(&template).map_err(|it| it.at(format!("line {line}")))?;
         }

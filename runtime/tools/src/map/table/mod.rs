@@ -60,7 +60,7 @@ impl Table {
         let mut table =
             Self { header, template, rows, offsets: vec![0], hashes: Vec::new(), checked_program };
         // A spreadsheet leaves lines of separators at the foot, and those are no tasks.
-        let mut blank_line = None;
+        let (mut blank_line, mut total_line) = (None, None);
         while let Some(record) = records.read()? {
             let line = record.line;
             if line < table.header.next_line {
@@ -68,14 +68,16 @@ impl Table {
             }
             if !dialect.is_settled() {
                 if record.is_blank() {
-                    blank_line.get_or_insert(line);
+                    blank_line = blank_line.or((record.cells.len() > 1).then_some(line));
                     continue;
                 }
                 blank_line.map_or(Ok(()), |line| Err(doubt(line, "has only empty cells")))?;
                 table.check_is_task(&record, dialect)?;
+                total_line = is_total(&record.cells).then_some(line);
             }
             table.add(record.cells).map_err(|cause| cause.at(format!("line {line}")))?;
         }
+        total_line.map_or(Ok(()), |line| Err(doubt(line, "may be a total")))?;
         table.rows.flush()?;
         Ok(table)
     }
@@ -88,6 +90,9 @@ impl Table {
         let cells = record.cells.iter().map(|cell| cell.trim_start_matches('\u{feff}'));
         if !dialect.no_header && cells.eq(&self.header.cells) {
             return Err(doubt(record.line, "repeats the header"));
+        }
+        if !dialect.no_header && self.hashes.is_empty() && is_units(&record.cells) {
+            return Err(doubt(record.line, "may hold units or a rule"));
         }
         Ok(())
     }
@@ -162,6 +167,21 @@ impl Table {
     pub(super) fn command(&self, row: u32) -> Result<Vec<OsString>, Error> {
         Ok(self.template.expand(row, &self.cells(row)?))
     }
+}
+
+/// Whether a row has nothing but dashes and text in brackets, as in `-,[kg]`.
+fn is_units(cells: &[String]) -> bool {
+    let is_unit = |cell: &str| {
+        let is_bracketed = |(open, close)| cell.starts_with(open) && cell.ends_with(close);
+        cell.trim_matches(['-', '=']).is_empty()
+            || [('[', ']'), ('(', ')')].into_iter().any(is_bracketed)
+    };
+    cells.len() > 1 && cells.iter().all(|cell| is_unit(cell.trim()))
+}
+
+/// Whether a row is labelled as a spreadsheet labels its totals.
+fn is_total(cells: &[String]) -> bool {
+    cells.len() > 1 && ["Total", "TOTAL", "Grand Total", "Sum"].contains(&cells[0].trim())
 }
 
 fn doubt(line: usize, cause: &str) -> Error {
