@@ -99,6 +99,7 @@ def test_tasks_behind_a_long_one_go_to_another_rank(run_once):
         ("tasks.csv -o r.csv --report tasks.csv -- touch {name}", "which the job uses already"),
         ("tasks.csv -o r.csv --log-dir tasks.csv/logs -- touch {name}", "cannot create"),
         ("tasks.csv -o r.csv --devices cpu:2 --threads-per-task 3 -- touch {name}", "2 threads"),
+        ("tasks.csv -o r.csv --log-limit 1MiB -- touch {name}", "needs --log-dir"),
         ("none.csv -o r.csv -- touch {name}", "cannot read none.csv"),
     ],
 )

@@ -6,10 +6,11 @@ The scheduler is Slurm with its PBS front end, not PBS.
 import itertools
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
-from support.harness import ROOT, wait_for
+from support.harness import BUILDS, ROOT, under, wait_for
 from support.tasks import MAP, results, shell, starts, write_tasks
 
 SAVING = ["--checkpoint", "saved", "--events", "events.jsonl"]
@@ -100,6 +101,12 @@ def test_a_stop_cuts_tasks_off_whatever_they_exit_with(run_once, way):
     assert starts(run_once.folder) == {"0": 2, "1": 1, "2": 1, "3": 2, "4": 2, "5": 1}
 
 
+def test_a_stop_that_the_last_task_beats_leaves_the_results(run_once):
+    write_tasks(run_once.folder, "x", "a")
+    run_once(*MAP, *SAVING, *shell("touch saved/stop; sleep 0.3; echo $1"))
+    assert results(run_once.folder, "output") == ["0"]
+
+
 def test_a_launch_that_loses_a_rank_repeats_only_what_was_cut_off(run):
     hold_six(run)
     job = run.launch("-n", "3", "--", *MAP, *SAVING, "--devices", "cpu:1,cpu:1", *shell(HELD))
@@ -139,6 +146,25 @@ def test_a_task_does_not_run_beside_that_of_a_dead_or_frozen_job(run_once, fate)
     first.finish(None)
 
 
+@under(BUILDS[0])
+def test_a_task_does_not_run_beside_that_of_a_host_that_was_cut_off(run, network):
+    """The hosts are network namespaces on one machine."""
+    write_tasks(run.folder, "x", "a", "b")
+    network.list_hosts(1, 2)
+    ticking = TICKING.replace("= 1 ]", "-le 2 ]")
+    job = network.launch("--", *MAP, *SAVING, *shell(f"[ $1 = 1 ] || exit 0; {ticking}"))
+    await_saved(run, 1, 2)
+    network.cut_off(2)
+    job.process.wait(120)
+    # Open MPI's own daemon waits on the cut-off host for its network to come back.
+    for pid in job.pids():
+        if Path(f"/proc/{pid}/comm").read_text() in ["orted\n", "prted\n"]:
+            job.signal(pid, signal.SIGKILL)
+    job.finish()
+    assert turns(run) == 2 and results(run.folder, "host") == ["h1", "h1"]
+    assert starts(run.folder) == {"0": 1, "1": 2}
+
+
 def test_a_task_whose_runner_is_killed_is_ended_and_runs_again(run_once):
     write_tasks(run_once.folder, "x", "a")
     job = run_once.start(
@@ -160,6 +186,16 @@ def test_no_process_outlives_a_killed_rank(run):
     job.signal(rank_pid(run, 1), signal.SIGKILL)
     job.finish(None)
     assert not (run.folder / "results.csv").exists()
+
+
+def test_a_task_dies_with_its_rank_and_its_runner(run_once):
+    write_tasks(run_once.folder, "x", "a")
+    job = run_once.start(*MAP, "--events=events.jsonl", *shell("exec sleep 600"))
+    wait_for(lambda: starts(run_once.folder) and run_once.events("runner_started"))
+    job.process.send_signal(signal.SIGSTOP)
+    job.signal(run_once.events("runner_started")[0]["pid"], signal.SIGKILL)
+    job.process.kill()
+    job.finish(None)
 
 
 def test_a_removed_checkpoint_is_written_again_in_full(run_once):

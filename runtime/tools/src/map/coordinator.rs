@@ -120,6 +120,9 @@ pub(super) fn run(
 
 impl Input {
     fn read(map: &MapOptions, options: &RunOptions) -> Result<Self, Error> {
+        if map.log_limit.is_some() && options.log_dir.is_none() {
+            return Err(Error::input("--log-limit needs --log-dir DIR"));
+        }
         let table = Table::open(&map.table, &map.program, &map.dialect)?;
         let program = table.program();
         program.as_deref().map(command::check_program).transpose()?;
@@ -231,6 +234,10 @@ fn lead(
         let cleared = dispatcher.clear(Notice { patience_s, grace_s }, deadline);
         are_tasks_gone &= cleared == Ok(true);
         outcome = outcome.and_then(|stop| cleared.map(|_| stop));
+        // If the last tasks have finished meanwhile, another job would only write the results.
+        if dispatcher.queue.is_done() && matches!(outcome, Ok(Some(Stop::Walltime | Stop::File))) {
+            outcome = Ok(None);
+        }
     }
     dispatcher.summary.start_up_s = (dispatcher.began - started).as_secs_f64();
     dispatcher.summary.compute_s = dispatcher.began.elapsed().as_secs_f64();

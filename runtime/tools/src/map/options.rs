@@ -27,9 +27,9 @@ pub struct MapOptions {
     #[arg(long, value_name = "S", value_parser = values::seconds)]
     pub(super) task_timeout: Option<f64>,
 
-    /// The most that --log-dir keeps of one task's stdout, and of its stderr
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::size)]
-    pub(super) log_limit: u64,
+    /// The most that --log-dir keeps of one task's stdout, and of its stderr [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub(super) log_limit: Option<u64>,
 
     /// Put this before the names of the five columns that are added
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]

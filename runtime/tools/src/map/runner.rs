@@ -36,6 +36,7 @@ const AT_ONCE: Notice = Notice { patience_s: 0.0, ..LEFT_BEHIND };
 /// The size of a pipe, and how many such reads empty the largest that a task can make of it.
 const READ_BYTES: usize = 1 << 16;
 const LAST_READS_MAX: usize = 16;
+const LOG_BYTES_DEFAULT: u64 = 1 << 30;
 /// A shell's statuses for a program that is missing, and for one that cannot be run.
 const NOT_FOUND: u8 = 127;
 const NOT_RUNNABLE: u8 = 126;
@@ -70,6 +71,8 @@ struct Running {
     /// The latest of those two that its program has had.
     sent: Option<Signal>,
     has_timed_out: bool,
+    /// Whether any of its processes has had one.
+    was_ended: bool,
     /// How its program ended, and when.
     end: Option<(ExitStatus, f64)>,
 }
@@ -165,8 +168,9 @@ impl<'a> Runner<'a> {
             }
             running.signal_if_due();
         };
-        let is_cut_off = (running.sent.is_some() && !running.has_timed_out)
-            || (self.is_job_stopping && self.may_be_stopped(&running, status));
+        let is_cut_off = self.is_job_stopping
+            && !running.has_timed_out
+            && (running.was_ended || self.may_be_stopped(&running, status));
         let finished = self.finish(running, status);
         TaskEnd {
             seconds,
@@ -185,10 +189,11 @@ impl<'a> Runner<'a> {
     fn start(&mut self, task: &Task) -> io::Result<Running> {
         let (out, err, clock) = (io::pipe()?, io::pipe()?, Clock::start());
         let pid = self.spawner.spawn(&task.words, [out.1, err.1])?;
+        let limit = self.map.log_limit.unwrap_or(LOG_BYTES_DEFAULT);
         let stream = |(pipe, ending)| {
             let path =
                 self.options.log_dir.as_ref().map(|it| it.join(format!("{}.{ending}", task.row)));
-            Stream { pipe: Some(pipe), log: path.map(|path| Log::new(path, self.map.log_limit)) }
+            Stream { pipe: Some(pipe), log: path.map(|path| Log::new(path, limit)) }
         };
         Ok(Running {
             pid,
@@ -203,6 +208,7 @@ impl<'a> Runner<'a> {
             kill_s: f64::INFINITY,
             sent: None,
             has_timed_out: false,
+            was_ended: false,
             end: None,
         })
     }
@@ -293,7 +299,7 @@ impl Running {
         } else {
             return;
         };
-        self.terminate_s = f64::INFINITY;
+        (self.terminate_s, self.was_ended) = (f64::INFINITY, true);
         signal_descendants(&[signal, Signal::CONT]);
         self.sent = if self.end.is_none() { Some(signal) } else { self.sent };
     }
