@@ -147,7 +147,7 @@ def test_a_task_does_not_run_beside_that_of_a_dead_or_frozen_job(run_once, fate)
 
 
 @under(BUILDS[0])
-def test_a_task_does_not_run_beside_that_of_a_host_that_was_cut_off(run, network):
+def test_a_launch_moves_the_task_of_a_host_that_was_cut_off(run, network):
     """The hosts are network namespaces on one machine."""
     write_tasks(run.folder, "x", "a", "b")
     network.list_hosts(1, 2)
