@@ -4,6 +4,7 @@ The scheduler is Slurm with its PBS front end, not PBS.
 """
 
 import itertools
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -86,10 +87,12 @@ def test_a_stop_cuts_tasks_off_whatever_they_exit_with(run_once, way):
         (run_once.folder / "saved" / "stop").touch()
     elif way == "all":
         runners = [event["pid"] for event in run_once.events("runner_started")]
-        others = set(job.pids()) - {job.process.pid, *runners}
-        for pid in [*runners, *others]:
-            job.signal(pid, signal.SIGTERM)
-        wait_for(lambda: not others & set(job.pids()))
+        tasks = [int(Path(f"/proc/{pid}/task/{pid}/children").read_text()) for pid in runners]
+        for pid in runners:
+            os.kill(pid, signal.SIGTERM)
+        for pid in tasks:
+            os.killpg(pid, signal.SIGTERM)
+        wait_for(lambda: not any(Path(f"/proc/{pid}").exists() for pid in tasks))
     if way != "file":
         job.process.terminate()
     assert "with 50.0% saved" in job.finish(75).stderr
