@@ -50,7 +50,7 @@ def among_cheap(cheap: int, cheap_s: float, costly: int, seed: int) -> Job:
 
 
 def cliff(seed: int) -> Job:
-    return among_cheap(2000, 0, 40 * CORES, seed)
+    return among_cheap(2000, 0.0, 40 * CORES, seed)
 
 
 def few_long(seed: int) -> Job:
@@ -108,8 +108,9 @@ def best_batched(contender: Contender, jobs: Callable[[int], Job]) -> Settings:
     # What ends with the kill runs again undisturbed, so it keeps its settings for an uneven job.
     jobs = irregular if jobs is killed and not contender.survives_a_kill else jobs
     # With few items, or some that are very long, a batch could only do harm.
-    if jobs in (cliff, costly, few_long, one_long):
-        return contender.unbatched[0]
+    if jobs in (cliff, costly, few_long, one_long) and contender in PEERS:
+        plain = contender.unbatched[0]
+        return {**plain, "ahead": 1} if "ahead" in plain else plain
     return best(contender, jobs.__name__, jobs(0), contender.batched)
 
 

@@ -149,6 +149,19 @@ static void h_add_panel(const real *restrict h_panel, int h_rows, const real *h_
             continue;
         }
 #endif
+#if HETRUN_SUMS_ROWS
+        // Two outputs at once share their loads, and fill each other's waits.
+        if (h_k + 2 <= h_outputs) {
+            real h_a = 0, h_b = 0;
+            for (int h_r = 0; h_r < h_rows; h_r++) {
+                HETRUN_ROW;
+                h_a += term(h_row, h_target);
+                h_b += term(h_row, h_target + HETRUN_TARGET_COLUMNS);
+            }
+            h_sums[h_k++] += h_a, h_sums[h_k++] += h_b;
+            continue;
+        }
+#endif
         for (int h_r = 0; h_r < h_rows; h_r++) {
             HETRUN_ROW;
             h_terms[h_r] =
@@ -175,9 +188,9 @@ static void h_add_across_rows(const real *h_items, long h_count, const real *h_t
 static long h_add(const real *h_items, long h_count, const real *h_targets, h_index h_first,
                   h_index h_outputs, double *restrict h_sums) {
     // The outputs that go across lanes. Those that are left over go across rows, if they can.
-    const h_index h_wide = HETRUN_STRIDED || HETRUN_SHARES_LINES ? 0
-                           : HETRUN_ACROSS_ROWS                  ? h_outputs - h_outputs % HETRUN_WIDTH
-                                                                 : h_outputs;
+    const h_index h_wide = HETRUN_STRIDED || HETRUN_SHARES_LINES || (HETRUN_SUMS_ROWS && h_count >= HETRUN_PANEL_ROWS) ? 0
+                           : HETRUN_ACROSS_ROWS ? h_outputs - h_outputs % HETRUN_WIDTH
+                                                : h_outputs;
 #if !HETRUN_STRIDED
     for (h_index h_k = 0; h_k < h_wide; h_k += HETRUN_WIDTH)
         h_add_across_outputs(h_items, h_count, h_targets, h_first + h_k,

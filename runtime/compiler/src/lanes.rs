@@ -26,6 +26,8 @@ pub struct Lanes {
     has_target_panel: bool,
     /// Whether the targets form a grid, whose neighbours can share work under fast math.
     shares_lines: bool,
+    /// Whether each target's terms are summed as they come. Only fast math makes vectors of that.
+    sums_rows: bool,
     /// Whether either table's rows are too long for the registers.
     has_wide_rows: bool,
     /// Whether each math function is called for several vectors in a row. That gains a sixth for a
@@ -52,14 +54,18 @@ impl Lanes {
             .flatten();
         let is_across_rows =
             may_cross && needs_rows && (columns <= COPIED_COLUMNS_MAX || strided_indices.is_some());
+        let groups_calls = is_across_rows && !is_wide && has_sine_and_cosine(source);
+        let has_wide_rows = program.item_columns.max(program.target_columns) > REGISTER_COLUMNS_MAX;
+        let is_plain = form.has_targets && !has_wide_rows && !groups_calls;
         Self {
             is_across_rows,
             strided_indices,
             panel_rows: if is_wide { 128 } else { 512 },
             has_target_panel: form.has_targets && program.target_columns <= COPIED_COLUMNS_MAX,
             shares_lines: is_across_rows && program.has_grid,
-            groups_calls: is_across_rows && !is_wide && has_sine_and_cosine(source),
-            has_wide_rows: program.item_columns.max(program.target_columns) > REGISTER_COLUMNS_MAX,
+            sums_rows: is_across_rows && is_fast && is_plain,
+            groups_calls,
+            has_wide_rows,
         }
     }
 
@@ -77,7 +83,7 @@ impl Lanes {
     }
 
     /// The macros that `cpu.c` reads.
-    pub fn macros(&self) -> [(&'static str, usize); 7] {
+    pub fn macros(&self) -> [(&'static str, usize); 8] {
         [
             ("HETRUN_GROUPS_CALLS", self.groups_calls.into()),
             ("HETRUN_WIDE_ROWS", self.has_wide_rows.into()),
@@ -86,6 +92,7 @@ impl Lanes {
             ("HETRUN_PANEL_ROWS", self.panel_rows),
             ("HETRUN_TARGET_PANEL", self.has_target_panel.into()),
             ("HETRUN_SHARES_LINES", self.shares_lines.into()),
+            ("HETRUN_SUMS_ROWS", self.sums_rows.into()),
         ]
     }
 }
