@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -64,7 +65,7 @@ def test_a_task_that_misbehaves_harms_no_other(run_once):
         "printf 'a\\n50%%\\r100%%\\r\\n'": (0, "100%"),
         "printf '\\377\\033'": (0, "��"),
         "echo '=1+1'": (0, "'=1+1"),
-        "echo -1.5": (0, "-1.5"),
+        "printf -- '-1.5\\n\\n'": (0, "-1.5"),
     }
     write_tasks(run_once.folder, "script", *cases)
     options = ["--devices", "cpu:10", "--task-timeout", "2", "--log-dir=logs", "--log-limit=1MiB"]
@@ -174,3 +175,31 @@ def test_a_task_may_be_an_mpi_program(run):
     settings.append("OMPI_MCA_plm_rsh_agent=false")
     run(*MAP, *TWO, "--", "env", *settings, "sh", "-c", "$0 ./size", "{launcher}", ranks=2)
     assert results(run.folder, "output") == ["1", "3"]
+
+
+def test_the_logs_of_an_edited_table_are_set_aside(run_once):
+    job, logs = [*MAP, "--checkpoint", "saved", "--log-dir", "logs"], run_once.folder / "logs"
+    write_tasks(run_once.folder, "x", "a", "b")
+    run_once(*job, "--", "echo", "{x}")
+    write_tasks(run_once.folder, "x", "new", "a", "b")
+    assert "logs/earlier-1" in run_once(*job, "--", "echo", "{x}").stderr
+    found = {str(log.relative_to(logs)): log.read_text() for log in logs.rglob("*.out")}
+    assert found == {"0.out": "new\n", "earlier-1/0.out": "a\n", "earlier-1/1.out": "b\n"}
+
+
+def test_the_users_own_files_are_not_written_to(run_once):
+    write_tasks(run_once.folder, "x", "a")
+    for name in ["0.out", "run.sh"]:
+        (run_once.folder / name).write_text("echo mine\n")
+    command = ["--", "sh", "run.sh", "{x}"]
+    assert "0.out is not a log" in run_once(*MAP, "--log-dir", ".", *command, code=2).error()
+    assert "uses already" in run_once("map", "tasks.csv", "-o", "run.sh", *command, code=2).error()
+    assert {(run_once.folder / name).read_text() for name in ["0.out", "run.sh"]} == {"echo mine\n"}
+
+
+def test_a_task_that_reads_the_terminal_fails_at_once(run_once):
+    require(shutil.which("script"), "script")
+    write_tasks(run_once.folder, "x", "a")
+    line = f"{run_once.program()} {' '.join(MAP)} -- sh -c 'read x </dev/tty' {{x}}"
+    run_once.spawn(["script", "-qec", line, "/dev/null"]).finish(code=1, timeout=20)
+    assert results(run_once.folder, "status") != ["0"]

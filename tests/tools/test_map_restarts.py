@@ -193,8 +193,9 @@ def test_no_process_outlives_a_killed_rank(run):
 
 def test_a_task_dies_with_its_rank_and_its_runner(run_once):
     write_tasks(run_once.folder, "x", "a")
-    job = run_once.start(*MAP, "--events=events.jsonl", *shell("exec sleep 600"))
-    wait_for(lambda: starts(run_once.folder) and run_once.events("runner_started"))
+    script = shell("sleep 600 & touch forked; wait")
+    job = run_once.start(*MAP, "--events=events.jsonl", *script)
+    wait_for(lambda: (run_once.folder / "forked").exists() and run_once.events("runner_started"))
     job.process.send_signal(signal.SIGSTOP)
     job.signal(run_once.events("runner_started")[0]["pid"], signal.SIGKILL)
     job.process.kill()

@@ -69,12 +69,27 @@ impl Log {
     }
 }
 
-/// The last line of a stream. A carriage return ends a line too, as in a progress bar.
+/// The last line of a stream that is not blank. A carriage return ends a line too, as in a progress bar.
 #[derive(Default)]
 pub(super) struct LastLine {
+    ended: Line,
+    open: Line,
+}
+
+#[derive(Default)]
+struct Line {
     start: Vec<u8>,
     is_cut: bool,
-    last_byte: u8,
+    has_text: bool,
+}
+
+impl Line {
+    fn push(&mut self, bytes: &[u8]) {
+        let room = OUTPUT_BYTES_MAX - self.start.len();
+        self.is_cut |= bytes.len() > room;
+        self.has_text |= !bytes.trim_ascii().is_empty();
+        self.start.extend(&bytes[..bytes.len().min(room)]);
+    }
 }
 
 fn is_end(byte: &u8) -> bool {
@@ -83,27 +98,25 @@ fn is_end(byte: &u8) -> bool {
 
 impl LastLine {
     pub(super) fn push(&mut self, bytes: &[u8]) {
-        let Some(&last) = bytes.last() else { return };
-        let before = std::mem::replace(&mut self.last_byte, last);
-        if (before, bytes) == (b'\r', b"\n") {
-            return;
+        let mut parts = bytes.split(is_end);
+        self.open.push(parts.next().unwrap_or_default());
+        let Some(rest) = parts.next_back() else { return };
+        let mut line = std::mem::take(&mut self.open);
+        if let Some(later) = parts.rfind(|part| !part.trim_ascii().is_empty()) {
+            line = Line::default();
+            line.push(later);
         }
-        let open = bytes.strip_suffix(b"\n").unwrap_or(bytes);
-        let open = open.strip_suffix(b"\r").unwrap_or(open);
-        let from = open.iter().rposition(is_end).map_or(0, |end| end + 1);
-        if from > 0 || is_end(&before) {
-            self.start.clear();
-            self.is_cut = false;
+        if line.has_text {
+            self.ended = line;
         }
-        let (line, room) = (&open[from..], OUTPUT_BYTES_MAX - self.start.len());
-        self.is_cut |= line.len() > room;
-        self.start.extend(&line[..line.len().min(room)]);
+        self.open.push(rest);
     }
 
     /// The line, and what to say if it is not whole.
     pub(super) fn finish(&self) -> (String, Option<String>) {
+        let Line { start, is_cut, .. } = if self.open.has_text { &self.open } else { &self.ended };
         let cut = || format!("its output is cut to {OUTPUT_BYTES_MAX} bytes; --log-dir keeps more");
-        (printable(&self.start) + if self.is_cut { "…" } else { "" }, self.is_cut.then(cut))
+        (printable(start) + if *is_cut { "…" } else { "" }, is_cut.then(cut))
     }
 }
 
@@ -139,12 +152,13 @@ mod tests {
     proptest! {
         #[test]
         fn the_last_line_does_not_depend_on_how_it_arrives(
-            parts in prop::collection::vec("[ab\r\n]{0,5}", 0..8),
+            parts in prop::collection::vec("[ab \r\n]{0,5}", 0..8),
         ) {
             let mut line = LastLine::default();
             parts.iter().for_each(|part| line.push(part.as_bytes()));
             let whole = parts.concat().replace("\r\n", "\n").replace('\r', "\n");
-            prop_assert_eq!(line.finish(), (whole.lines().last().unwrap_or("").into(), None));
+            let last = whole.lines().rfind(|line| !line.trim().is_empty());
+            prop_assert_eq!(line.finish(), (last.unwrap_or("").into(), None));
         }
     }
 

@@ -7,6 +7,7 @@ use hetrun_core::Error;
 use hetrun_engine::checkpoint;
 use hetrun_engine::checkpoint::generation::Checkpoint;
 use hetrun_engine::checkpoint::identity::Identity;
+use hetrun_engine::checkpoint::names::JOURNAL;
 use hetrun_engine::checkpoint::status::{JobStatus, State};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::job::options::RunOptions;
@@ -27,6 +28,7 @@ use super::command;
 use super::dispatcher::{Dispatcher, Heard, LAPSE_S};
 use super::journal::{self, Inheritance, Journal, Keys};
 use super::local_slots::LocalSlots;
+use super::logs;
 use super::messages::{MasterMessage, Notice};
 use super::options::MapOptions;
 use super::queue::Queue;
@@ -65,6 +67,15 @@ pub(super) fn run(
     let open = || Journal::open(keys, options.checkpoint.as_deref(), options.attempt.as_ref());
     let (mut journal, found) = comm.keep_alive_during(open, |_| Ok(()))??;
     let mut console = Console::for_tasks(options, table.len());
+    if let Some(folder) = &options.log_dir
+        && let Some(aside) =
+            comm.keep_alive_during(|| logs::claim(folder, table.hashes()), |_| Ok(()))??
+    {
+        let aside = aside.display();
+        console.warn(&format!(
+            "the table or the command has changed, so its old logs are now in {aside}"
+        ));
+    }
     cluster.warnings.iter().chain(&slots.warnings).for_each(|warning| console.warn(warning));
     idle::notes(&cluster, options).iter().for_each(|note| console.note(note));
     introduce(&mut console, &table, &journal, &found, &cluster, &slots);
@@ -128,6 +139,9 @@ impl Input {
         program.as_deref().map(command::check_program).transpose()?;
         let mut files: Vec<PathBuf> = vec![map.table.clone()];
         files.extend(program.and_then(|name| find_program(name.as_ref(), &["PATH"])));
+        // The program may be an interpreter, and its script or its data an argument.
+        files.extend(map.program[1..].iter().map(PathBuf::from).filter(|path| path.is_file()));
+        files.extend(options.checkpoint.iter().map(|root| root.join(JOURNAL)));
         let results = Results::new(map, &table, &files)?;
         files.push(map.output.clone());
         let [report, _] = setup::check_paths(options, &files)?;

@@ -59,7 +59,7 @@ pub(super) struct Finished {
     pub(super) output: String,
     /// Unless it succeeded: how it ended, and the end of its stderr.
     pub(super) failure: Option<String>,
-    /// What was not kept of its output, and why.
+    /// What was not kept of its output or its work, and why.
     pub(super) omissions: Vec<String>,
 }
 

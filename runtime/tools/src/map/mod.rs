@@ -19,6 +19,7 @@ mod coordinator;
 mod dispatcher;
 mod journal;
 mod local_slots;
+mod logs;
 mod messages;
 mod occupancy;
 mod options;

@@ -14,6 +14,8 @@ const COLUMNS: [&str; 5] = ["status", "seconds", "host", "device", "output"];
 /// A spreadsheet runs a cell that starts with one of these as a formula, unless it starts with
 /// the apostrophe.
 const FORMULA_STARTS: [char; 5] = ['=', '+', '-', '@', '\''];
+/// A spreadsheet's cell holds 32,767 characters, and what spills over would have no apostrophe.
+const CELL_CHARS_MAX: usize = 32_700;
 
 pub(super) struct Results {
     file: OutputFile,
@@ -68,7 +70,11 @@ fn guard(output: &str) -> String {
         let mark = if text.starts_with(FORMULA_STARTS) && !is_number { "'" } else { "" };
         format!("{}{mark}{text}", &part[..part.len() - text.len()])
     };
-    output.split_inclusive([';', '\t']).map(guard_part).collect()
+    let mut guarded: String = output.split_inclusive([';', '\t']).map(guard_part).collect();
+    if let Some((end, _)) = guarded.char_indices().nth(CELL_CHARS_MAX) {
+        guarded.replace_range(end.., "…");
+    }
+    guarded
 }
 
 #[cfg(test)]
@@ -89,5 +95,6 @@ mod tests {
         ] {
             assert_eq!(guard(output), expected);
         }
+        assert!(guard(&"=;".repeat(16_000)).chars().count() <= 32_767);
     }
 }

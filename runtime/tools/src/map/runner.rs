@@ -245,9 +245,16 @@ impl<'a> Runner<'a> {
             None => (shell_status(status), describe_exit(status)),
         };
         let (output, cut) = running.output.finish();
+        let left_behind = (running.was_ended && running.sent.is_none())
+            .then(|| "the processes that it left running were ended; have it wait for them".into());
         let logs = running.streams.into_iter().filter_map(|stream| stream.log?.omission);
         let failure = (status != 0).then(|| cause + &running.errors.lines());
-        Finished { status, output, failure, omissions: logs.chain(cut).collect() }
+        Finished {
+            status,
+            output,
+            failure,
+            omissions: logs.chain(cut).chain(left_behind).collect(),
+        }
     }
 }
 

@@ -3,10 +3,14 @@
 //! A task must die if its runner is killed, which takes a call between the fork and the exec. With
 //! such a call, the standard library copies the runner's address space, and that is a large part of
 //! a short task's time. So the child here borrows the runner's memory, as in `posix_spawn`.
+//!
+//! The program's own children must die too. So each task inherits the reading end of a *lifeline*, a
+//! pipe that only the runner could write to. When that closes, the kernel kills the task's process group.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString, c_char, c_int, c_void};
-use std::io::{self, PipeWriter};
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsRawFd, RawFd};
 use std::{env, ptr};
 
@@ -15,7 +19,11 @@ use rustix::process::{Pid, WaitOptions};
 /// Room for `execvpe`, which may copy a pointer for each argument to run a script with no `#!`.
 const STACK_BYTES: usize = 2 << 20;
 
+/// Chooses the signal of `O_ASYNC`.
+const F_SETSIG: c_int = 10;
+
 pub(super) struct Spawner {
+    lifeline: (PipeReader, PipeWriter),
     /// As `NAME=VALUE`.
     environment: Vec<CString>,
     /// Of `u128`, for its alignment.
@@ -27,6 +35,7 @@ struct Plan {
     arguments: Vec<*const c_char>,
     environment: Vec<*const c_char>,
     streams: [RawFd; 2],
+    lifeline: RawFd,
     errno: c_int,
 }
 
@@ -39,7 +48,19 @@ impl Spawner {
             CString::new([name, value].join("=".as_ref()).into_encoded_bytes())
         };
         let environment = all.into_iter().map(entry).collect::<Result<_, _>>()?;
-        Ok(Self { environment, stack: vec![0; STACK_BYTES / size_of::<u128>()] })
+        let lifeline = io::pipe()?;
+        for (command, value) in [(F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)] {
+            // SAFETY: the descriptor is open, and these commands take an integer.
+            if unsafe { libc::fcntl(lifeline.0.as_raw_fd(), command, value) } < 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        // A task that asked for a password on the terminal would be stopped, and wait for ever.
+        if let Ok(terminal) = File::open("/dev/tty") {
+            // SAFETY: the descriptor is open, and this request takes no argument.
+            unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY) };
+        }
+        Ok(Self { lifeline, environment, stack: vec![0; STACK_BYTES / size_of::<u128>()] })
     }
 
     /// Starts the command `words` with this process's stdin, and `streams` as stdout and stderr.
@@ -54,6 +75,7 @@ impl Spawner {
             arguments: pointers(&words),
             environment: pointers(&self.environment),
             streams: streams.each_ref().map(AsRawFd::as_raw_fd),
+            lifeline: self.lifeline.0.as_raw_fd(),
             errno: 0,
         };
         let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
@@ -87,6 +109,8 @@ extern "C" fn become_task(plan: *mut c_void) -> c_int {
         // In a group of its own, a script's `kill 0` reaches only the task.
         if libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) == 0
             && libc::setpgid(0, 0) == 0
+            && libc::fcntl(plan.lifeline, libc::F_SETOWN, -libc::getpid()) == 0
+            && libc::fcntl(plan.lifeline, libc::F_SETFD, 0) == 0
             && libc::dup2(plan.streams[0], libc::STDOUT_FILENO) >= 0
             && libc::dup2(plan.streams[1], libc::STDERR_FILENO) >= 0
         {

@@ -103,10 +103,16 @@ fn parse(mut rest: &[u8], names: &[String]) -> Result<Vec<Piece>, Error> {
 /// Whether the user may have meant a column by `text`, rightly spelled or not.
 fn may_be_name(text: &str, names: &[String]) -> bool {
     let is_plain = text.chars().all(|letter| letter.is_alphanumeric() || " _-.".contains(letter));
-    let is_near = |name: &String| name.to_lowercase() == text.trim().to_lowercase();
+    let squeezed = |text: &str| text.replace(' ', "").to_lowercase();
+    // Python's formats and GNU parallel's modifiers follow a name, as in `{seed:03d}` and `{file/.}`.
+    let stem = text.split([':', '!', '/']).next().unwrap_or_default();
+    let is_near = |name: &String| {
+        [text, stem].iter().any(|it| !it.trim().is_empty() && squeezed(it) == squeezed(name))
+    };
     (is_plain && text.trim() == text && !text.contains(".."))
-        || text == ROW_NUMBER
-        || (!text.trim().is_empty() && names.iter().any(is_near))
+        || stem == ROW_NUMBER
+        || ["/", "//", "/.", "%"].contains(&text)
+        || names.iter().any(is_near)
 }
 
 /// What `{name}` stands for. None if it is text: `{}`, or a shell's `${name}`.
@@ -194,6 +200,11 @@ mod tests {
             ("{time (s)}", "names no column"),
             ("{ x }", "names no column"),
             ("{.}", "names no column"),
+            ("{Time(s)}", "names no column"),
+            ("run{x:03d}.dat", "write {{x:03d}}"),
+            ("{#:04d}", "names no column"),
+            ("{x/.}", "names no column"),
+            ("{/.}", "names no column"),
             ("${x}", "write ${{x}} for the shell's"),
             ("{twin}", "2 columns are named"),
         ] {

@@ -48,6 +48,15 @@ impl Header {
         if !dialect.header && !dialect.no_header {
             header.check_for_numbers(&template).map_err(|it| it.at(format!("line {line}")))?;
         }
+        let is_guessed = dialect.delimiter.or(declared).is_none() && header.names.len() > 1;
+        if dialect.no_header && is_guessed && template.columns().max() == Some(0) {
+            let own = DELIMITERS.iter().find(|it| it.0 == header.delimiter).map_or("", |it| it.1);
+            let other = if header.delimiter == b'\t' { "'|'" } else { "tab" };
+            return Err(Error::input(format!(
+                "line {line}: {{1}} may be the whole line, or its part before {own}; give \
+                 --delimiter {other} for the whole line, or --delimiter {own} for the part"
+            )));
+        }
         Ok((header, template))
     }
 

@@ -60,18 +60,24 @@ impl Table {
         let mut table =
             Self { header, template, rows, offsets: vec![0], hashes: Vec::new(), checked_program };
         // A spreadsheet leaves lines of separators at the foot, and those are no tasks.
-        let (mut blank_line, mut total_line) = (None, None);
+        let (mut blank_lines, mut total_line) = (Vec::new(), None);
         while let Some(record) = records.read()? {
             let line = record.line;
             if line < table.header.next_line {
                 continue;
             }
-            if !dialect.is_settled() {
-                if record.is_blank() {
-                    blank_line = blank_line.or((record.cells.len() > 1).then_some(line));
-                    continue;
+            if record.is_blank() {
+                blank_lines.extend((record.cells.len() > 1).then_some(line));
+                continue;
+            }
+            for line in blank_lines.drain(..) {
+                if !dialect.is_settled() {
+                    return Err(doubt(line, "has only empty cells"));
                 }
-                blank_line.map_or(Ok(()), |line| Err(doubt(line, "has only empty cells")))?;
+                let cells = vec![String::new(); table.header.cells.len()];
+                table.add(cells).map_err(|cause| cause.at(format!("line {line}")))?;
+            }
+            if !dialect.is_settled() {
                 table.check_is_task(&record, dialect)?;
                 total_line = is_total(&record.cells).then_some(line);
             }

@@ -75,6 +75,13 @@ impl<'a, R: Read> Records<'a, R> {
                 let cells = self.cells(own).map_err(|cause| cause.at(format!("line {line}")))?;
                 return Ok(Some(Record { line, cells, starts_with_quote: own.starts_with(b"\"") }));
             }
+            let last = self.line - usize::from(own.last().is_some_and(is_end));
+            if !(line..=last).all(|line| self.dialect.skips(line)) {
+                return Err(Error::input(format!(
+                    "line {line} opens a quote that runs to line {last}; close the quote, or give \
+                     --skip-rows {line}-{last} to leave all those lines out"
+                )));
+            }
         }
     }
 

@@ -80,11 +80,29 @@ fn the_options_settle_each_doubt() {
         ("1\n2\n", Dialect { no_header: true, ..plain() }, &["1", "2"][..]),
         ("1\n2\n", Dialect { header: true, ..plain() }, &["2"]),
         ("1,5\n", Dialect { no_header: true, delimiter: Some(b'\t'), ..plain() }, &["1,5"]),
-        ("1,b\n#x,y\n,\n", Dialect { header: true, ..skipping(&[Skip::NoOther]) }, &["#x", ""]),
-        ("Runs\n\nx;y\n", Dialect { no_header: true, ..skipping(&[Skip::Lines(1..=1)]) }, &["x"]),
+        (
+            "1,b\n,\n#x,y\n \n,\n",
+            Dialect { header: true, ..skipping(&[Skip::NoOther]) },
+            &["", "#x"],
+        ),
+        ("Runs\n\nx\n", Dialect { no_header: true, ..skipping(&[Skip::Lines(1..=1)]) }, &["x"]),
     ] {
         assert_eq!(read_as(text.as_bytes(), "{1}", &dialect).unwrap(), expected, "{text}");
     }
+}
+
+#[test]
+fn the_options_lose_no_task_and_no_part_of_one() {
+    let no_header = Dialect { no_header: true, ..Dialect::default() };
+    let commands = b"cd a; make\ncd b; make\n";
+    assert!(read_as(commands, "{1}", &no_header).unwrap_err().contains("--delimiter tab"));
+    assert_eq!(read_as(commands, "{1}{2}", &no_header).unwrap(), ["cd a make", "cd b make"]);
+
+    let skipping = |lines| Dialect { skip_rows: vec![Skip::Lines(lines)], ..Dialect::default() };
+    let refusal = read_as(b"n,t\n1,a\n2,\"12 inch\n3,c\n", "{n}", &skipping(3..=3)).unwrap_err();
+    assert!(refusal.contains("line 3 opens a quote that runs to line 4"), "{refusal}");
+    let quoted = b"n,t\r\n1,\"a\r\nb\"\r\n2,c\r\n";
+    assert_eq!(read_as(quoted, "{n}", &skipping(2..=3)).unwrap(), ["2"]);
 }
 
 #[test]
