@@ -110,7 +110,7 @@ def best_batched(contender: Contender, jobs: Callable[[int], Job]) -> Settings:
     # With few items, or some that are very long, a batch could only do harm.
     if jobs in (cliff, costly, few_long, one_long) and contender in PEERS:
         plain = contender.unbatched[0]
-        return {**plain, "ahead": 1} if "ahead" in plain else plain
+        return {**plain, "ahead": 1, "nap_us": 500} if "ahead" in plain else plain
     return best(contender, jobs.__name__, jobs(0), contender.batched)
 
 
