@@ -108,8 +108,8 @@ def test_chunks_shrink_before_they_take_too_much(cgroup, run_once):
 
 def test_a_chunk_that_cannot_fit_is_given_up_before_the_kill(cgroup, run_once):
     options = ["--items", "450", "--chunk", "450", "--item-ms", "4", "--leak-kib", "1024", *ONE]
-    # Under any other schedule the chunk would end early.
-    options += ["--cpu-schedule", "static"]
+    # Otherwise the chunk would end early.
+    options += ["--cpu-schedule", "static", "--partition", "input"]
     run_once.triangle(*options, "--max-restarts", "0", prefix=cgroup.enter)
     assert cgroup.kills() == 0 and actions(run_once)[0] == "abort_chunk"
 
