@@ -112,7 +112,9 @@ mod tests {
     fn slices(items: usize, cost_s: impl Fn(std::ops::Range<usize>) -> f64) -> Vec<(usize, f64)> {
         let (mut pacer, mut next, mut all) = (Pacer::new(1, 1, Some(items)), 0, Vec::new());
         while next < items {
-            let count = pacer.next(items, items - next).min(items - next);
+            let wanted = pacer.next(items, items - next);
+            // The queue rounds it in this way.
+            let count = if wanted < 16 { wanted } else { wanted / 16 * 16 }.min(items - next);
             all.push((count, cost_s(next..next + count)));
             pacer.record(count, cost_s(next..next + count));
             next += count;
@@ -145,7 +147,8 @@ mod tests {
         for (call_s, item_s) in [(4e-8, 1e-9), (1e-5, 1e-8), (1e-4, 1e-5)] {
             let items = (0.25 / item_s) as usize;
             let all = slices(items, |items| call_s + item_s * items.len() as f64);
-            assert!(total_s(&all) < 0.25 * 1.02, "{call_s} and {item_s}: {}", total_s(&all));
+            let most_s = 0.25 * 1.02 + ROUND_CAUTION_S / 2.0;
+            assert!(total_s(&all) < most_s, "{call_s} and {item_s}: {}", total_s(&all));
         }
     }
 
