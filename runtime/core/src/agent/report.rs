@@ -1,6 +1,7 @@
 //! What an agent measures and tells the master, and when it asks for more.
 
 use super::{Action, Agent, Supply, Unfinished, Worker};
+use crate::rate::RateEstimator;
 use crate::{Status, ToMaster, count_units};
 
 /// The agent asks for more when the worker has this much left: several times the master's
@@ -12,6 +13,8 @@ const UNSEEN_S: f64 = 0.04;
 const STATUS_INTERVAL_S: f64 = 0.09;
 /// Uneven items that go this many times faster than expected make the old rate worthless.
 const SPEED_UP_MAX: f64 = 4.0;
+/// So do those that go this many times slower. One long item among short ones seldom does.
+const SLOWDOWN_MAX: f64 = 100.0;
 
 impl Agent {
     pub(super) fn sample(&mut self, now_s: f64, units: f64) {
@@ -19,6 +22,10 @@ impl Agent {
         self.busy_s += time_s;
         self.unsampled_s += time_s;
         if units > 0.0 {
+            let expected = self.estimator.rate().map_or(0.0, |rate| rate * self.unsampled_s);
+            if self.supervisor.rules.has_uneven_items && expected > SLOWDOWN_MAX * units {
+                self.estimator = RateEstimator::default();
+            }
             self.estimator.record(units, std::mem::take(&mut self.unsampled_s));
             self.supervisor.record_pause(now_s - std::mem::replace(&mut self.progress_s, now_s));
             self.computed += units;

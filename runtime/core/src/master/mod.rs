@@ -11,6 +11,7 @@ use rangemap::RangeMap;
 
 use self::bisection::Bisection;
 use self::device::DeviceState;
+use self::recall::Donors;
 use crate::ledger::Ledger;
 use crate::pacing::interval_scale;
 use crate::schedule::Scheduler;
@@ -59,6 +60,7 @@ pub struct Master {
     drained: BTreeSet<DeviceId>,
     /// Those of them that are ready and own nothing.
     idle: BTreeSet<DeviceId>,
+    donors: Donors,
     bisection: Bisection,
     recalls: RangeMap<u64, u8>,
     fatal_failure: Option<FatalFailure>,
@@ -78,6 +80,7 @@ impl Master {
             states: vec![DeviceState::default(); devices],
             drained: BTreeSet::new(),
             idle: BTreeSet::new(),
+            donors: Donors::default(),
             bisection: Bisection::default(),
             recalls: RangeMap::new(),
             fatal_failure: None,
@@ -93,7 +96,7 @@ impl Master {
         self.computed = count_units(inherited) as f64;
         self.ledger = Ledger::new(self.units, inherited);
         self.recalls.clear();
-        self.bisection = Bisection::default();
+        (self.donors, self.bisection) = Default::default();
         self.scheduler.start_round(now_s, self.ledger.pending_units());
         for (device, state) in self.states.iter().enumerate() {
             if !state.readiness.takes_grants() {
@@ -111,6 +114,7 @@ impl Master {
         // A worker that comes up changes nothing for the others, and all come up at once.
         let has_changed =
             before != readiness && (before, readiness) != (Readiness::Starting, Readiness::Ready);
+        let was_idle = self.idle.contains(&device);
         let is_current = round == self.round && round > 0;
         let frees_work = !message.released.is_empty()
             || !message.returned.is_empty()
@@ -140,8 +144,8 @@ impl Master {
         if is_current && request {
             self.answer(now_s, device);
         }
-        if is_current && self.should_recall(device, status) {
-            self.send(device, Directive::Recall);
+        if is_current {
+            self.recall_for_idle_devices(now_s, device, was_idle);
         }
     }
 
@@ -339,17 +343,29 @@ impl Master {
         true
     }
 
-    fn should_recall(&self, device: DeviceId, status: Status) -> bool {
-        let state = &self.states[device];
+    /// Acts on the latest report of `device`, before which it `was_idle` or not.
+    fn recall_for_idle_devices(&mut self, now_s: f64, device: DeviceId, was_idle: bool) {
+        let (state, status) = (&self.states[device], self.status(device));
+        let (is_split, scale) = (self.scheduler.is_split(), interval_scale(self.states.len()));
+        let has_work = state.owned > 0 && state.readiness.takes_grants();
+        if has_work && self.scheduler.has_uneven_items(device) && !is_split {
+            self.donors.observe(now_s, device, status, scale);
+        } else {
+            self.donors.remove(device);
+        }
         let idle = self.idle.iter().take(IDLE_SAMPLE);
-        state.owned > 0 && state.readiness.takes_grants() && {
+        let recalled = if has_work {
             let rates: Vec<_> = idle.map(|id| self.scheduler.rate(*id)).collect();
-            let (is_split, interval_scale) =
-                (self.scheduler.is_split(), interval_scale(self.states.len()));
-            let can_share =
-                self.scheduler.has_uneven_items(device) && !is_split && !rates.is_empty();
-            (can_share && recall::has_work_to_spare(status, interval_scale))
-                || recall::is_worthwhile(state, status, &rates, is_split, interval_scale)
+            let can_share = !rates.is_empty() && self.donors.remove(device);
+            (can_share || recall::is_worthwhile(state, status, &rates, is_split, scale))
+                .then_some(device)
+        } else {
+            // A donor's next report may be 0.1 s away.
+            self.donors.best(now_s).filter(|_| !was_idle && self.idle.contains(&device))
+        };
+        if let Some(recalled) = recalled {
+            self.donors.remove(recalled);
+            self.send(recalled, Directive::Recall);
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Decides when a straggler's units are better done by idle devices.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::device::DeviceState;
-use crate::{Readiness, Status};
+use crate::{DeviceId, Readiness, Status};
 
 /// A recall may throw work away, so the idle devices must be faster by this factor and this time.
 const GAIN: f64 = 1.5;
@@ -17,9 +19,38 @@ const FROZEN_S: f64 = 2.0;
 /// Uneven items that will take longer than this are worth passing on.
 const SPARE_S: f64 = 0.03;
 
-/// Whether a device with uneven items should share them with idle ones. It loses no work by that.
-pub(super) fn has_work_to_spare(status: Status, interval_scale: f64) -> bool {
-    !status.is_overrun && status.left_s + status.overdue_s > interval_scale * SPARE_S
+/// The devices that have uneven items to spare, and lose no work by sharing them.
+#[derive(Debug, Default)]
+pub(super) struct Donors {
+    /// Until when each has, in microseconds, by its latest report.
+    until_us: BTreeMap<DeviceId, u64>,
+    by_time: BTreeSet<(u64, DeviceId)>,
+}
+
+impl Donors {
+    /// Takes in the status of a device that has uneven items.
+    pub(super) fn observe(&mut self, now_s: f64, device: DeviceId, status: Status, scale: f64) {
+        self.remove(device);
+        let spare_s = status.left_s + status.overdue_s - scale * SPARE_S;
+        if spare_s > 0.0 && !status.is_overrun {
+            let until_us = (1e6 * (now_s + spare_s)).ceil() as u64;
+            self.until_us.insert(device, until_us);
+            self.by_time.insert((until_us, device));
+        }
+    }
+
+    /// Tells whether `device` was one.
+    pub(super) fn remove(&mut self, device: DeviceId) -> bool {
+        self.until_us
+            .remove(&device)
+            .is_some_and(|until_us| self.by_time.remove(&(until_us, device)))
+    }
+
+    /// The device that should have most to spare now, if any has.
+    pub(super) fn best(&self, now_s: f64) -> Option<DeviceId> {
+        let (until_us, device) = *self.by_time.last()?;
+        (until_us as f64 > 1e6 * now_s).then_some(device)
+    }
 }
 
 /// Whether to recall a device in this `state`, given the rates of some idle ones.

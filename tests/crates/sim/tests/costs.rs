@@ -21,7 +21,7 @@ fn a_job_ends_within_the_ideal_time_plus_its_longest_item() {
             let longest_s = scenario.costs.iter().fold(0.0, |a: f64, b| a.max(*b)) / slowest;
             let round = &scenario.run()[0];
             assert!(
-                round.time_s < 1.03 * ideal_s + longest_s + 0.2 && round.recalls == 0,
+                round.time_s < 1.03 * ideal_s + longest_s + 0.1 && round.recalls == 0,
                 "seed {seed}, {pattern:?}: {ideal_s} s and {longest_s} s, but {round:?}"
             );
         }
@@ -36,6 +36,19 @@ fn eight_long_items_are_shared_by_four_devices_wherever_they_lie() {
         let round = &job(costs, 4, 1).run()[0];
         assert!(round.time_s < 2.15, "from {first}: {round:?}");
     }
+}
+
+/// The ideal is 2 s, and a start that is out of step costs half an item.
+#[test]
+fn no_device_idles_while_another_holds_costly_items_that_it_took_for_free_ones() {
+    let time_s = |first: usize| {
+        let mut costs = vec![1e-7; 2080];
+        costs[first..][..80].fill(0.05);
+        Scenario { seed: first as u64, grain_units: 512, ..job(costs, 2, 1) }.run()[0].time_s
+    };
+    let mut times_s: Vec<f64> = (0..=2000).step_by(20).map(time_s).collect();
+    times_s.sort_by(f64::total_cmp);
+    assert!(times_s[times_s.len() / 2] < 2.055, "{times_s:?}");
 }
 
 #[test]
