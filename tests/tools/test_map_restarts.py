@@ -68,6 +68,15 @@ def test_the_same_command_runs_what_has_failed_changed_or_is_new(run_once):
     assert starts(run_once.folder) == expected and results(run_once.folder) == second
 
 
+def test_a_command_whose_tasks_have_all_failed_may_be_corrected(run_once):
+    write_tasks(run_once.folder, "x", "a", "b")
+    assert "2 of 2 tasks failed" in run_once(*MAP, *SAVING, "--", "cat", "{x}", code=1).error()
+    for _ in range(2):
+        run_once(*MAP, *SAVING, *shell('echo "$1"', "{x}"))
+        assert results(run_once.folder, "output") == ["a", "b"]
+    assert starts(run_once.folder) == {"a": 1, "b": 1}
+
+
 def test_a_released_checkpoint_continues(run_once):
     """Of its four rows, the first and its repeat have succeeded, and the second has failed."""
     shutil.copytree(ROOT / "tests/fixtures/checkpoint-map-v1", run_once.folder, dirs_exist_ok=True)

@@ -151,6 +151,20 @@ def test_bad_input_submits_nothing(pbs, arguments, cause):
     assert not pbs.submitted.exists() and os.listdir(pbs.run.folder) == ["typo.toml"]
 
 
+def test_the_table_of_a_map_is_checked_before_the_job_waits_in_the_queue(pbs):
+    job = [*FIXED, "--", "map", "tasks.csv", "-o", "out.csv", "--", "from-a-module"]
+    table = pbs.run.folder / "tasks.csv"
+    for text, cause in [("name\na\n", "{size}"), ("size,host\n1,a\n", "--column-prefix")]:
+        table.write_text(text)
+        assert cause in write(pbs, "--submit", *job, "{size}", code=2).error()
+        assert cause in write(pbs, *job, "{size}").stderr and not pbs.submitted.exists()
+    table.write_text("size\n1\n")
+    assert write(pbs, *job, "{size}").stderr == ""
+    table.unlink()
+    assert "tasks.csv is not a file" in write(pbs, "--submit", *job, "{size}").stderr
+    assert pbs.submitted.exists()
+
+
 def survey(pbs, env):
     """The threads and GPUs that hetrun takes on two hosts, n1 and n2."""
     found = json.loads(pbs.on_hosts(["n1", "n2"], "devices", "--json", env=env).stdout)

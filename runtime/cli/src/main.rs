@@ -205,7 +205,12 @@ fn check_job(command: &str, job: &[OsString]) -> Result<(JobCommand, Checked), c
         return Err(mistake(&format!("{command} takes an app, exec or map")));
     }
     run_options::check(&given).map_err(|error| error.format(&mut Arguments::command()))?;
-    let job = JobCommand { app: name.into(), words: job.into(), options: parsed.options.clone() };
+    let map = match &parsed.command {
+        Command::Map(map) => Some(map.clone()),
+        _ => None,
+    };
+    let job =
+        JobCommand { app: name.into(), words: job.into(), options: parsed.options.clone(), map };
     Ok((job, Checked(parsed)))
 }
 

@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use hetrun_core::Error;
 use hetrun_engine::job::options::RunOptions;
 
+use crate::map::MapOptions;
+
 /// A job's command line, which has been parsed and found sound.
 #[derive(Clone, Debug)]
 pub struct JobCommand {
@@ -14,6 +16,8 @@ pub struct JobCommand {
     pub words: Vec<OsString>,
     /// The run options among them.
     pub options: RunOptions,
+    /// The options of `map`, if the job is one.
+    pub map: Option<MapOptions>,
 }
 
 impl JobCommand {
@@ -24,7 +28,7 @@ impl JobCommand {
 
     /// Whether it runs a table of tasks.
     pub fn is_map(&self) -> bool {
-        self.app == "map"
+        self.map.is_some()
     }
 
     /// Whether it computes a sum, which hetrun can plan.

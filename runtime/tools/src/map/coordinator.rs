@@ -151,9 +151,12 @@ impl Input {
         let identity = Identity { app: "map".into(), parameters, ..Identity::default() };
         let keys = Keys::new(table.hashes());
         if let Some(root) = &options.checkpoint {
-            checkpoint::examine(root, &identity)?;
-            let is_done = JobStatus::read(root).is_some_and(|status| status.state == State::Done);
-            journal::examine(root, &keys, is_done)?;
+            let state = JobStatus::read(root).map_or(State::Running, |status| status.state);
+            // A command whose tasks have all failed may be corrected, since nothing is lost.
+            if state == State::Running || !journal::lacks_successes(root)? {
+                checkpoint::examine(root, &identity)?;
+            }
+            journal::examine(root, &keys, state == State::Done)?;
         }
         Ok(Self { table, keys, identity, results, report })
     }

@@ -220,6 +220,16 @@ pub(super) fn examine(root: &Path, keys: &Keys, is_done: bool) -> Result<(), Err
     Ok(())
 }
 
+/// Whether `root` has a journal, in which no task has succeeded and no line is damaged.
+pub(super) fn lacks_successes(root: &Path) -> Result<bool, Error> {
+    let mut lacks_them = false;
+    read(root, |entry, _| {
+        lacks_them = !matches!(entry, None | Some(Entry::Result(_, TaskResult { status: 0, .. })));
+        Ok(lacks_them)
+    })?;
+    Ok(lacks_them)
+}
+
 /// Gives `take` each line of the journal in `root` and its entry, for as long as it returns true.
 fn read(
     root: &Path,

@@ -37,14 +37,17 @@ mod template;
 
 use std::process::ExitCode;
 
+use hetrun_core::Error;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::halt::Halt;
+use hetrun_engine::os::stdio;
 use hetrun_engine::rank::session::{Arguments, Rank};
 use hetrun_engine::rank::steps;
 use hetrun_engine::session::Session;
 
 use self::local_slots::LocalSlots;
 pub use self::options::MapOptions;
+use self::table::Table;
 
 /// `hetrun map`.
 pub fn map(session: Session, map: &MapOptions, options: &RunOptions) -> ExitCode {
@@ -52,6 +55,19 @@ pub fn map(session: Session, map: &MapOptions, options: &RunOptions) -> ExitCode
         runner::serve(channel, map, options);
     }
     session.run_on_ranks(options, Arguments::MustAgree, |rank| run(rank, map, options))
+}
+
+/// Refuses a table or a command that the job would refuse, before the job waits in a batch queue.
+/// A table that is missing gets a warning, since an earlier job may write it. The program is not
+/// looked for, since the job may load it as a module.
+pub(crate) fn check_ahead(map: &MapOptions) -> Result<(), Error> {
+    if !map.table.is_file() {
+        let table = map.table.display();
+        stdio::warning(&format!("{table} is not a file, and must be one when the job starts"));
+        return Ok(());
+    }
+    let table = Table::open(&map.table, &map.program, &map.dialect)?;
+    results::added_columns(map, &table).map(drop)
 }
 
 /// Plays this rank's part.

@@ -9,7 +9,7 @@ use hetrun_engine::job::values;
 const READING: &str = "Reading the table";
 
 /// Runs a program once for each row of a table, on all cores or GPUs
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub struct MapOptions {
     /// The tasks: a row for each, below a header that names the columns
     #[arg(value_name = "TASKS.csv")]

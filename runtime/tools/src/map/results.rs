@@ -22,6 +22,20 @@ pub(super) struct Results {
     added: [String; 5],
 }
 
+/// The names of the columns that the results add. Refuses one that would be there twice.
+pub(super) fn added_columns(map: &MapOptions, table: &Table) -> Result<[String; 5], Error> {
+    let added = COLUMNS.map(|name| format!("{}{name}", map.column_prefix));
+    if let Some(name) = table.names().iter().find(|name| added.contains(name)) {
+        return Err(Error::input(format!(
+            "{} has a column {name:?}, and the results would add another; rename it, or give \
+                 --column-prefix {}task_ for the added ones",
+            map.table.display(),
+            map.column_prefix
+        )));
+    }
+    Ok(added)
+}
+
 impl Results {
     /// Refuses a file that cannot be written or is one of the `inputs`, and a column that would be
     /// there twice.
@@ -31,16 +45,7 @@ impl Results {
             let path = map.output.display();
             return Err(Error::input(format!("-o names {path}, which the job uses already")));
         }
-        let added = COLUMNS.map(|name| format!("{}{name}", map.column_prefix));
-        if let Some(name) = table.names().iter().find(|name| added.contains(name)) {
-            return Err(Error::input(format!(
-                "{} has a column {name:?}, and the results would add another; rename it, or give \
-                 --column-prefix {}task_ for the added ones",
-                map.table.display(),
-                map.column_prefix
-            )));
-        }
-        Ok(Self { file, added })
+        Ok(Self { file, added: added_columns(map, table)? })
     }
 
     /// Every row must have its result.

@@ -15,6 +15,7 @@ use crate::batch::header::Script;
 use crate::batch::qsub::{self, Dialect};
 use crate::job_command::JobCommand;
 use crate::launch::check_mpirun;
+use crate::map;
 use crate::plan::{Plan, PlanOptions, Proposal};
 
 /// A job whose options have been checked, and whose script has yet to be written.
@@ -37,6 +38,11 @@ impl Submission {
         if let Some(ngpus) = settings.ngpus.filter(|ngpus| *ngpus < least_gpus) {
             let needed = format::count(least_gpus, "GPU");
             return Err(Error::input(format!("--devices needs {needed}, but --ngpus is {ngpus}")));
+        }
+        match job.map.as_ref().map_or(Ok(()), map::check_ahead) {
+            // A script that is only printed may be meant for another machine, with another table.
+            Err(error) if !own.submit => stdio::warning(&error.to_string()),
+            outcome => outcome?,
         }
         let submission = Self { own, settings, job };
         if submission.own.deadline.is_some() && submission.plan_options().is_none() {

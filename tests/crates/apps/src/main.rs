@@ -206,6 +206,7 @@ fn main() -> ExitCode {
                 app: Triangle::NAME.into(),
                 words: job,
                 options: app.options,
+                map: None,
             };
             hetrun_tools::launch(session, &launch, &job)
         });
