@@ -9,19 +9,34 @@ import library
 import numpy as np
 from common import HETRUN, WORK, Bench, report, start, timed
 
-TERM = """int usleep(unsigned);
-real term(const real *item, long j) {
-    if (item[0] > 0) usleep((unsigned)item[0]);
-    return item[1];
+NAP = """int usleep(unsigned);
+real nap(real microseconds, real value) {
+    if (microseconds > 0) usleep((unsigned)microseconds);
+    return value;
 }
 """
+# A kernel's source, and the options that give it the rows of `sleep.npy`.
+Form = tuple[str, list[str]]
+TERM: Form = (
+    "real term(const real *item, long j) { return nap(item[0], item[1]); }",
+    ["--input=sleep.npy", "--outputs=1"],
+)
+SCATTER: Form = (
+    "void scatter(const real *item, Sums sums) { add(sums, 0, nap(item[0], item[1])); }",
+    ["--input=sleep.npy", "--outputs=1000000"],
+)
+TARGETS: Form = (
+    "real term(const real *item, const real *target) { return nap(target[0], target[1]); }",
+    ["--input=one.npy", "--targets=sleep.npy"],
+)
 FOUR_DEVICES = "--devices=cpu:1,cpu:1,cpu:1,cpu:1"
 
 
-def command(lengths_s: Sequence[float], *options: str) -> list[str]:
-    (WORK / "sleep.c").write_text(TERM)
+def command(lengths_s: Sequence[float], *options: str, form: Form = TERM) -> list[str]:
+    (WORK / "sleep.c").write_text(NAP + form[0])
+    np.save(WORK / "one.npy", np.ones((1, 1)))
     np.save(WORK / "sleep.npy", np.c_[np.multiply(lengths_s, 1e6), np.ones(len(lengths_s))])
-    job = ["kernel", "sleep.c", "--input=sleep.npy", "--outputs=1", "-o", "hetrun.npy"]
+    job = ["kernel", "sleep.c", *form[1], "-o", "hetrun.npy"]
     return [HETRUN, *job, "--report=report.json", *options]
 
 
@@ -36,7 +51,7 @@ def run_job(bench: Bench, name: str, words: Sequence[str], ideal_s: float, repea
     for _ in range(repeats):
         timed(words)
         reports.append(report())
-        if np.load(WORK / "hetrun.npy") != reports[-1]["items"]:
+        if np.load(WORK / "hetrun.npy").sum() != len(np.load(WORK / "sleep.npy")):
             raise SystemExit(f"{name}: the sum is wrong")
     check_time(bench, name, [one["wall_s"] for one in reports], ideal_s)
     devices = [device for one in reports for device in one["devices"]]
@@ -51,6 +66,10 @@ def run(bench: Bench) -> None:
         lengths_s = [0] * first + [0.05] * 200 + [0] * (2000 - first)
         name = f"200 of 50 ms after {first} of 2,000 free"
         run_job(bench, name, command(lengths_s, FOUR_DEVICES), 2.5, bench.repeats)
+    for name, form in [("a scatter with a million outputs", SCATTER), ("targets", TARGETS)]:
+        timed(command([0] * 2200, form=form))
+        words = command([0] * 1000 + [0.05] * 200 + [0] * 1000, FOUR_DEVICES, form=form)
+        run_job(bench, f"the same amid the free ones, as {name}", words, 2.5, bench.repeats)
     words = command([0.05] * 160, "--devices=cpu:8")
     run_job(bench, "160 of 50 ms on 8 threads", words, 1, bench.repeats)
     program = library.link("naps")

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -71,6 +72,46 @@ def test_costly_items_after_free_ones_are_shared_and_computed_once(run):
     ends = [(it["args"]["first_item"] + it["args"]["items"], it["pid"], it["tid"]) for it in chunks]
     assert len({(pid, tid) for end, pid, tid in ends if end > 2000}) == 4
     assert sum(it["args"]["items"] for it in chunks) == 2080
+
+
+# A row is its microseconds and its number. A costly one notes its thread in the file `log`.
+NAP = """
+int usleep(unsigned), open(const char *, int, ...), close(int), gettid(void);
+int dprintf(int, const char *, ...);
+
+real nap(real microseconds, real value) {
+    if (microseconds > 0) {
+        usleep((unsigned)microseconds);
+        int log = open("log", 02101, 0600);
+        dprintf(log, "%d\\n", gettid());
+        close(log);
+    }
+    return value;
+}
+"""
+LARGE_SCATTER = (
+    "void scatter(const real *item, Sums sums) { add(sums, item[1], nap(item[0], item[1])); }",
+    ["--input", "rows.npy", "--outputs", 1_000_000],
+)
+COSTLY_TARGETS = (
+    "real term(const real *item, const real *target) { return nap(target[0], target[1]); }",
+    ["--input", "one.npy", "--targets", "rows.npy"],
+)
+
+
+@pytest.mark.parametrize("devices", ["cpu:4", "cpu:1,cpu:1,cpu:1,cpu:1"])
+@pytest.mark.parametrize("form", [LARGE_SCATTER, COSTLY_TARGETS], ids=["scatter", "targets"])
+def test_threads_without_a_queue_share_costly_rows_that_lie_amid_free_ones(run_once, form, devices):
+    run, (source, options) = run_once, form
+    (run.folder / "term.c").write_text(NAP + source)
+    costs = [0] * 1100 + [50_000] * 80 + [0] * 1000
+    np.save(run.folder / "rows.npy", np.c_[costs, np.arange(2180)] * 1.0)
+    np.save(run.folder / "one.npy", np.ones((1, 1)))
+    run("kernel", "term.c", *options, "--devices", devices, "-o", "sums.npy")
+    sums = np.load(run.folder / "sums.npy").ravel()
+    assert (sums[:2180] == np.arange(2180)).all() and not sums[2180:].any()
+    by_thread = Counter(computed(run))
+    assert by_thread.total() == 80 and max(by_thread.values()) < 36, by_thread
 
 
 @pytest.mark.parametrize(

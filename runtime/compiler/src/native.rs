@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
 
-use hetrun_core::{Error, cannot};
+use hetrun_core::{Error, cannot, cut};
 use hetrun_device::Tile;
 use libloading::Library;
 
@@ -120,38 +120,37 @@ impl Native {
             outputs.end <= program.sums() && (!is_scatter || outputs.len() == program.sums()),
             "the tile does not fit the program"
         );
+        let call = |items: Range<usize>, first: usize, sums: &mut [f64]| {
+            let [count, first_output, output_count] =
+                [items.len(), first, sums.len()].map(|n| n as i64);
+            let (rows, targets) =
+                (operands.items(items.clone()).as_ptr(), operands.targets.as_ptr());
+            // SAFETY: the operands are aligned, and have the rows and columns that the loops were
+            // compiled for. `sums` has these outputs, which for a scatter are all, and its count
+            // of misses.
+            let bad_item = unsafe {
+                (self.add)(rows, count, targets, first_output, output_count, sums.as_mut_ptr())
+            };
+            usize::try_from(bad_item).map_or(Ok(()), |item| Err(nan_index(items.start + item)))
+        };
         let piece_outputs = if is_scatter { outputs.len() } else { PIECE_OUTPUTS };
         let step =
             if program.is_reproducible() { program.block_items() } else { items.len().max(1) };
-        SUMS.with_borrow_mut(|sums| {
-            for first in outputs.clone().step_by(piece_outputs) {
-                for start in items.clone().step_by(step) {
-                    let own = start..items.end.min(start + step);
-                    sums.clear();
-                    sums.resize(piece_outputs.min(outputs.end - first), 0.0);
-                    let [count, first_output, output_count] =
-                        [own.len(), first, sums.len()].map(|n| n as i64);
-                    let (items, targets) =
-                        (operands.items(own).as_ptr(), operands.targets.as_ptr());
-                    // SAFETY: the operands are aligned, and have the rows and columns that the loops were
-                    // compiled for. `sums` has these outputs, which for a scatter are all, and
-                    // its count of misses.
-                    let bad_item = unsafe {
-                        (self.add)(
-                            items,
-                            count,
-                            targets,
-                            first_output,
-                            output_count,
-                            sums.as_mut_ptr(),
-                        )
-                    };
-                    match usize::try_from(bad_item) {
-                        Ok(item) => return tile.fail(nan_index(start + item)),
-                        Err(_) => tile.add(first, sums),
+        let outcome = match tile.plain_sums().filter(|_| is_scatter) {
+            // Without a pass over the outputs, a call for one item is cheap.
+            Some(sums) => call(items, 0, sums),
+            None => SUMS.with_borrow_mut(|sums| {
+                for first in outputs.clone().step_by(piece_outputs) {
+                    for own in cut(items.clone(), step) {
+                        sums.clear();
+                        sums.resize(piece_outputs.min(outputs.end - first), 0.0);
+                        call(own, first, sums)?;
+                        tile.add(first, sums);
                     }
                 }
-            }
-        });
+                Ok(())
+            }),
+        };
+        outcome.unwrap_or_else(|cause| tile.fail(cause));
     }
 }

@@ -9,6 +9,9 @@ use crate::{FixedPoint, Fold, cut};
 /// The most outputs in one thread's tile: 512 KiB of sums, the size of a modest L2 cache.
 const CACHE_TILE_OUTPUTS: usize = 64 * 1024;
 
+/// Some twenty times what it takes to allocate, clear and add one output.
+const CALL_OUTPUT_S: f64 = 2e-7;
+
 /// What is known about the time that a job's items take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ItemCosts {
@@ -131,6 +134,8 @@ pub struct Work {
     pub step_units: u64,
     /// So many cost little more than fewer, so a device's share is not cut finer.
     pub pass_units: u64,
+    /// A chunk in mid-job takes this long at least. See [`Layout::least_call_s`].
+    pub least_s: f64,
 }
 
 impl Work {
@@ -163,6 +168,13 @@ impl Layout {
             ItemCosts::UnevenItems => self.item_alignment(),
             ItemCosts::Even | ItemCosts::UnevenBlocks => self.shape.block_items,
         }
+    }
+
+    /// How long a call of a user's kernel must take for a pass over the whole output not to show.
+    /// A kernel that makes one in each call would otherwise get ever fewer items, as too slow.
+    pub fn least_call_s(&self) -> f64 {
+        let has_pass = self.partition == Partition::Input && self.shape.costs != ItemCosts::Even;
+        if has_pass { CALL_OUTPUT_S * self.shape.outputs as f64 } else { 0.0 }
     }
 
     /// Whether a CPU device's threads take the items from a queue.
@@ -215,6 +227,7 @@ impl Layout {
             },
             step_units: step.map_or(1, units),
             pass_units: units(self.shape.pass_items),
+            least_s: self.least_call_s(),
         }
     }
 

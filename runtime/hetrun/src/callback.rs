@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
 use hetrun_compiler::GpuFunction;
@@ -14,6 +15,8 @@ use crate::chunk::{Callback, Chunk, Value};
 
 /// A sum in `f32` loses digits with each term, so it joins the `f64` output after this many items.
 const NARROW_ITEMS: usize = 4096;
+/// A buffer of more sums than this is kept for the next call, since new pages cost more than the sums.
+const KEPT_OUTPUTS: usize = 1 << 16;
 
 /// A callback, with all of its items at hand.
 pub(crate) struct Adapter<'a, I, T> {
@@ -23,6 +26,8 @@ pub(crate) struct Adapter<'a, I, T> {
     pub(crate) gpu: Option<GpuFunction<'a>>,
     /// The items in each call, where the result's bits must not depend on the chunks.
     pub(crate) block_items: Option<usize>,
+    /// Large buffers of sums that no call is using.
+    pub(crate) spare_sums: Mutex<Vec<Vec<T>>>,
 }
 
 /// Makes `values` so many copies of `value`. The caller's own code may have taken the memory for them.
@@ -78,7 +83,10 @@ impl<I: Pod + Sync, T: Value> Kernel for Adapter<'_, I, T> {
         } else {
             items.len()
         };
-        let (mut sums, mut own, mut wide) = (Vec::new(), Vec::new(), Vec::new());
+        let spare = (outputs.len() > KEPT_OUTPUTS).then_some(&self.spare_sums);
+        let lock_spare = || spare.map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut sums = lock_spare().and_then(|mut spare| spare.pop()).unwrap_or_default();
+        let (mut own, mut wide) = (Vec::new(), Vec::new());
         for items in cut(items, self.block_items.unwrap_or(usual).max(1)) {
             let first = items.start;
             let called = self.call(items, outputs.clone(), &mut sums, &mut own);
@@ -88,6 +96,9 @@ impl<I: Pod + Sync, T: Value> Kernel for Adapter<'_, I, T> {
             tile.add_bits(outputs.start, &sums, T::to_wide);
             wide.iter_mut().zip(&own).for_each(|(to, own)| *to = f64::from_bits(own.to_wide()));
             tile.set_item(first, &wide);
+        }
+        if let Some(mut spare) = lock_spare() {
+            spare.push(sums);
         }
     }
 

@@ -216,8 +216,14 @@ impl Runtime {
             }
         });
         let block_items = layout.rounding().map(|_| layout.shape.block_items);
-        let adapter =
-            Adapter { add, settings, values: bytemuck::cast_slice(input), gpu, block_items };
+        let adapter = Adapter {
+            add,
+            settings,
+            values: bytemuck::cast_slice(input),
+            gpu,
+            block_items,
+            spare_sums: Default::default(),
+        };
         let kernel = Timed { kernel: &adapter, usage: &Usage::default() };
         let computation = Computation::Callback { kernel, probed: &adapter };
         self.collect(sum, &job, layout, input, computation).map(Collector::close)

@@ -12,6 +12,8 @@ use crate::{DeviceId, Status, Work};
 
 /// The length of a chunk in mid-job. It bounds the work that a wrong rate can misplace.
 const STEADY_CHUNK_S: f64 = 0.25;
+/// A large output makes chunks longer, up to this, which is as much as a failure may cost.
+const LONGEST_CHUNK_S: f64 = 10.0;
 /// A grant is at most this many times the device's earlier work: early rates are rough.
 const GROWTH: u64 = 16;
 /// A device may become this many times slower as it begins a chunk, and still end it in time.
@@ -20,6 +22,8 @@ const SLOWDOWN_MAX: f64 = 4.0;
 const TAIL_PART: f64 = 0.01;
 const TAIL_MIN_S: f64 = 0.005;
 const TAIL_MAX_S: f64 = 0.1;
+/// With a large output they stop sooner, at one in so many parts of [`Work::least_s`].
+const TAIL_PARTS_OF_LEAST: f64 = 8.0;
 /// No chunk is shorter than this, however little seems to be left.
 const CHUNK_MIN_S: f64 = 0.001;
 /// `learned` times the devices on one part in this many of the job.
@@ -81,6 +85,7 @@ pub struct Scheduler {
     least_units: u64,
     step_units: u64,
     pass_units: u64,
+    least_s: f64,
     started_s: f64,
     phase: SchedulePhase,
     accounts: Vec<Account>,
@@ -97,7 +102,7 @@ pub struct Scheduler {
 impl Scheduler {
     /// For rounds of `work` on so many `devices`.
     pub fn new(schedule: Schedule, devices: usize, work: Work) -> Self {
-        let Work { units, grain_units, least_units, step_units, pass_units } = work;
+        let Work { units, grain_units, least_units, step_units, pass_units, least_s } = work;
         Self {
             schedule,
             units,
@@ -105,6 +110,7 @@ impl Scheduler {
             least_units,
             step_units,
             pass_units,
+            least_s,
             started_s: 0.0,
             phase: SchedulePhase::Dynamic,
             accounts: vec![Account::default(); devices],
@@ -321,7 +327,8 @@ impl Scheduler {
     }
 
     fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
-        let steady = ((rate * self.scaled(STEADY_CHUNK_S)) as u64).max(self.least_units);
+        let steady_s = self.scaled(STEADY_CHUNK_S).max(self.least_s.min(LONGEST_CHUNK_S));
+        let steady = ((rate * steady_s) as u64).max(self.least_units);
         let Account { granted, granted_before, .. } = self.accounts[device];
         let experience = granted.max(granted_before).max(self.first_units());
         let warm = self.warm_units.get(&device).copied();
@@ -341,7 +348,8 @@ impl Scheduler {
         let finish_s = self.forecast.finish_s(pending, now_s, rate);
         let share = rate * (finish_s - self.forecast.devices()[device].free_at_s);
         let tail_s = (TAIL_PART * (finish_s - self.started_s))
-            .clamp(self.scaled(TAIL_MIN_S), self.scaled(TAIL_MAX_S));
+            .clamp(self.scaled(TAIL_MIN_S), self.scaled(TAIL_MAX_S))
+            .max(self.least_s / TAIL_PARTS_OF_LEAST);
         let least = self.first_units().min(self.grain_units).min(self.least_units);
         let tail = (rate * tail_s).max(least as f64);
         let little = tail.max(self.pass_units as f64);

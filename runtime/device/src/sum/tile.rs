@@ -93,6 +93,12 @@ impl<'a> Tile<'a> {
         }
     }
 
+    /// The sums themselves, if terms are simply added to them.
+    #[doc(hidden)]
+    pub fn plain_sums(&mut self) -> Option<&mut [f64]> {
+        (self.rounding.is_none() && !self.fold.is_exact()).then_some(self.sums)
+    }
+
     /// How many values each item yields in this round, besides its terms.
     pub fn item_outputs(&self) -> usize {
         self.outputs_per_item

@@ -117,7 +117,10 @@ fn best_partition(shape: &Shape, options: &RunOptions, cluster: &Cluster) -> Par
     // on items keeps its chunks short, since each reads all of them.
     let is_large = shape.outputs >= LARGE_OUTPUTS && shape.items <= shape.outputs / 64;
     let is_alone = devices == 1 && specs().all(|spec| spec.gpu.is_none());
-    let is_better = has_too_few_items || (is_alone && is_large && granules >= 4 * threads);
+    // With so few items it is the outputs that may differ in cost, as with one row of settings each.
+    let has_uneven_outputs = shape.costs != ItemCosts::Even && blocks == 1;
+    let is_better = has_too_few_items
+        || (is_alone && (is_large || has_uneven_outputs) && granules >= 4 * threads);
     // Only a queue keeps every thread busy whatever the items cost, if there are enough of them.
     let is_split = shape.costs == ItemCosts::UnevenItems && !options.is_reproducible();
     let slices = if is_split { shape.items } else { blocks };

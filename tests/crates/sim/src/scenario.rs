@@ -285,6 +285,7 @@ impl Scenario {
             },
             step_units: self.step_units,
             pass_units: 1,
+            least_s: 0.0,
         }
     }
 }

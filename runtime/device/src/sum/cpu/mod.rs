@@ -14,6 +14,7 @@ use hetrun_core::{Chunk, Error, ErrorKind, ItemCosts, Layout, Partition, cut};
 use rayon::ThreadPool;
 
 use self::frontier::Frontier;
+use self::pacer::Pacer;
 use self::pieces::{CpuSchedule, Pieces};
 use super::device::Device;
 use super::kernel::Kernel;
@@ -38,6 +39,8 @@ pub struct CpuDevice {
     schedule: CpuSchedule,
     pool: ThreadPool,
     round: Option<(Layout, Slicer)>,
+    /// Sizes the threads' pieces, in a round where any one item or output may be costly.
+    pacer: Option<Mutex<Pacer>>,
     /// Each thread's own output under the input partition. Empty until it has a term.
     private: Vec<Mutex<Vec<f64>>>,
 }
@@ -71,11 +74,32 @@ impl CpuDevice {
     /// Computes on the threads of `pool`.
     pub fn new(schedule: CpuSchedule, pool: ThreadPool) -> Self {
         let private = (0..pool.current_num_threads()).map(|_| Mutex::default()).collect();
-        Self { schedule, pool, round: None, private }
+        Self { schedule, pool, round: None, pacer: None, private }
     }
 
     fn round(&self) -> &(Layout, Slicer) {
         self.round.as_ref().expect("a round has begun")
+    }
+
+    /// The pacer, unless the order is one that was sized in advance.
+    fn pacer(&self, watch: Watch<'_>) -> Option<&Mutex<Pacer>> {
+        self.pacer.as_ref().filter(|_| watch.may_end && watch.progress.may_end_early.load(Relaxed))
+    }
+
+    fn new_pacer(&self, layout: &Layout) -> Option<Pacer> {
+        let (shape, threads) = (layout.shape, self.pool.current_num_threads());
+        let steps = match layout.partition {
+            _ if shape.costs == ItemCosts::Even || shape.has_static_threads => return None,
+            Partition::Input => shape.items.div_ceil(layout.least_slice_items()),
+            // More items would have to be read again for each small piece of the output.
+            Partition::Output if shape.items <= shape.block_items => {
+                shape.outputs.div_ceil(shape.granule_outputs)
+            }
+            Partition::Output | Partition::Both => return None,
+        };
+        let is_first = self.round.as_ref().is_none_or(|(earlier, _)| earlier != layout);
+        let pacer = Pacer::new(threads, 0, is_first.then_some(steps));
+        Some(pacer.allowing(layout.least_call_s()))
     }
 
     /// Cuts `length` steps into pieces of `most` at most with `cut`, which gets each size in turn, and
@@ -85,23 +109,29 @@ impl CpuDevice {
         &self,
         length: usize,
         most: usize,
-        mut cut: impl FnMut(usize) -> Option<T>,
+        cut: impl FnMut(usize) -> Option<T> + Send,
         work: impl Fn(usize, T) -> Result<(), Error> + Sync,
         watch: Watch<'_>,
     ) -> Result<usize, Error> {
         let threads = self.pool.current_num_threads();
-        let sizes = self.schedule.sizes(length, threads, most);
-        let sized = sizes.into_iter().map_while(|size| Some((size, cut(size)?)));
-        let (pieces, failure) = (Pieces::new(self.schedule, threads, sized), OnceLock::new());
+        let mut pacer =
+            self.pacer(watch).map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
+        let pieces = match &mut pacer {
+            Some(pacer) => Pieces::paced(pacer, length, most, cut),
+            None => Pieces::planned(self.schedule, threads, length, most, cut),
+        };
+        let failure = OnceLock::new();
         let may_end = watch.may_end && self.schedule != CpuSchedule::Static;
         let done = self.pool.broadcast(|thread| {
-            let mut steps = 0;
+            let (mut steps, mut finished) = (0, None);
             while !(may_end && steps > 0 && watch.progress.should_end())
                 && failure.get().is_none()
-                && let Some((size, piece)) = pieces.take(thread.index())
+                && let Some((size, piece)) = pieces.take(thread.index(), finished)
             {
+                let started = Instant::now();
                 let _ = work(thread.index(), piece).map_err(|cause| failure.set(cause));
                 steps += size;
+                finished = Some((size, started.elapsed().as_secs_f64()));
             }
             (steps, Instant::now())
         });
@@ -159,6 +189,24 @@ impl CpuDevice {
         Ok(())
     }
 
+    /// Adds `items` that the pacer has sized, in one call unless the user fixed the chunks.
+    fn add_at_once(
+        &self,
+        kernel: &dyn Kernel,
+        items: Range<usize>,
+        mut tile: Tile<'_>,
+        progress: &Progress,
+    ) -> Result<(), Error> {
+        let most = self.call_items().unwrap_or(items.len());
+        for items in cut(items, most).take_while(|_| !progress.is_cancelled.load(Relaxed)) {
+            let pairs = Chunk { items: items.clone(), outputs: tile.outputs() }.pairs();
+            kernel.add(items, &mut tile);
+            tile.check()?;
+            progress.pairs_done.fetch_add(pairs, Relaxed);
+        }
+        Ok(())
+    }
+
     /// Has each thread take tiles through the same items. Returns the items that were added.
     fn add_to_all_tiles(
         &self,
@@ -211,12 +259,20 @@ impl CpuDevice {
     ) -> Result<Range<usize>, Error> {
         let ((layout, slicer), all) = (self.round(), items.clone());
         let (tile_outputs, per_item) = (layout.cache_tile_outputs(), layout.shape.item_outputs);
-        let step = slicer.step_items(tile_outputs.min(layout.shape.outputs));
+        let watch = Watch { progress, may_end: true };
+        let is_paced = self.pacer(watch).is_some();
+        let (step, least_pieces) = match is_paced {
+            true => (layout.least_slice_items(), 1),
+            false => (
+                slicer.step_items(tile_outputs.min(layout.shape.outputs)),
+                ITEM_PIECES_PER_THREAD * self.pool.current_num_threads(),
+            ),
+        };
         let steps = items.len().div_ceil(step);
         let mut item_outputs = &mut item_outputs[items.start * per_item..];
         let done = self.share_out(
             steps,
-            steps.div_ceil(ITEM_PIECES_PER_THREAD * self.pool.current_num_threads()),
+            steps.div_ceil(least_pieces),
             |steps| {
                 let end = (items.start + steps * step).min(items.end);
                 let piece = std::mem::replace(&mut items.start, end)..end;
@@ -234,10 +290,13 @@ impl CpuDevice {
                 own.chunks_mut(tile_outputs).enumerate().try_for_each(|(index, sums)| {
                     let tile = Tile::of_job(layout, index * tile_outputs, sums);
                     let tile = tile.with_items(piece.start, per_item, values);
-                    self.add_to_tile(kernel, piece.clone(), tile, progress, |end| end)
+                    match is_paced {
+                        true => self.add_at_once(kernel, piece.clone(), tile, progress),
+                        false => self.add_to_tile(kernel, piece.clone(), tile, progress, |end| end),
+                    }
                 })
             },
-            Watch { progress, may_end: true },
+            watch,
         )?;
         Ok(all.start..all.end.min(all.start + done * step))
     }
@@ -246,6 +305,7 @@ impl CpuDevice {
 impl Device for CpuDevice {
     fn begin(&mut self, kernel: &dyn Kernel, layout: Layout) -> Result<(), Error> {
         kernel.prepare_cpu().map_err(Error::unsupported)?;
+        self.pacer = self.new_pacer(&layout).map(Mutex::new);
         self.round = Some((layout, Slicer::new(SLICE_S, &layout, layout.least_slice_items())));
         self.discard();
         Ok(())

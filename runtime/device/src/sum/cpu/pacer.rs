@@ -1,4 +1,4 @@
-//! Chooses how many items a thread takes from the queue at once.
+//! Chooses how many items a thread takes at once, or how many outputs.
 //!
 //! A call of the kernel cannot be cut short, and cheap items may be followed by costly ones. So a
 //! slice is as small as it can be without the cost of calling showing. That cost is measured, since
@@ -30,6 +30,7 @@ pub(super) struct Pacer {
     threads: usize,
     /// What the queue itself spends on a slice.
     own_s: f64,
+    slice_max_s: f64,
     /// The steps of the round, if it is a first one.
     first_round_steps: Option<usize>,
     calls: u64,
@@ -50,6 +51,7 @@ impl Pacer {
         Self {
             threads,
             own_s,
+            slice_max_s: SLICE_MAX_S,
             first_round_steps,
             calls: 0,
             call_min_s,
@@ -57,6 +59,11 @@ impl Pacer {
             step_s,
             steps: 1.0,
         }
+    }
+
+    /// Lets a slice take `time_s`, if the cost of a call asks for that.
+    pub(super) fn allowing(self, time_s: f64) -> Self {
+        Self { slice_max_s: time_s.max(SLICE_MAX_S), ..self }
     }
 
     fn fixed_s(&self) -> f64 {
@@ -79,7 +86,7 @@ impl Pacer {
         };
         let usual = self.steps.min(cautious).min(fair);
         let is_try = self.calls == 4 * SAMPLE_CALLS.pow(self.calls.ilog(SAMPLE_CALLS))
-            && (TRY_STEP_MIN_S..SLICE_MAX_S).contains(&self.step_s);
+            && (TRY_STEP_MIN_S..self.slice_max_s).contains(&self.step_s);
         let steps = if is_try {
             usual.max((TRY_S / self.step_s).clamp(2.0, TRY_STEPS).min(left / (8.0 * threads)))
         } else if self.calls < 4 || self.calls.is_multiple_of(SAMPLE_CALLS) {
@@ -96,7 +103,7 @@ impl Pacer {
         self.step_s = time_s / steps;
         self.call_min_s = self.call_min_s.min(time_s);
         self.step_min_s = self.step_min_s.min(self.step_s);
-        let growth = ((WORK_PER_CALL * self.fixed_s()).min(SLICE_MAX_S) / time_s).min(4.0);
+        let growth = ((WORK_PER_CALL * self.fixed_s()).min(self.slice_max_s) / time_s).min(4.0);
         // A slice that was cut short says nothing about how long a whole one may be.
         if growth < 1.0 || steps * growth > self.steps {
             self.steps = steps * growth;
@@ -106,11 +113,21 @@ impl Pacer {
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use super::*;
 
     /// The slices of one chunk on one thread, if a call on some items takes `cost_s` of them.
-    fn slices(items: usize, cost_s: impl Fn(std::ops::Range<usize>) -> f64) -> Vec<(usize, f64)> {
-        let (mut pacer, mut next, mut all) = (Pacer::new(1, 1, Some(items)), 0, Vec::new());
+    fn slices(items: usize, cost_s: impl Fn(Range<usize>) -> f64) -> Vec<(usize, f64)> {
+        slices_of(Pacer::new(1, 1, Some(items)), items, cost_s)
+    }
+
+    fn slices_of(
+        mut pacer: Pacer,
+        items: usize,
+        cost_s: impl Fn(Range<usize>) -> f64,
+    ) -> Vec<(usize, f64)> {
+        let (mut next, mut all) = (0, Vec::new());
         while next < items {
             let wanted = pacer.next(items, items - next);
             // The queue rounds it in this way.
@@ -150,6 +167,13 @@ mod tests {
             let most_s = 0.25 * 1.02 + ROUND_CAUTION_S / 2.0;
             assert!(total_s(&all) < most_s, "{call_s} and {item_s}: {}", total_s(&all));
         }
+    }
+
+    #[test]
+    fn a_long_pass_over_a_large_output_is_not_taken_for_a_costly_item() {
+        let pacer = Pacer::new(1, 0, Some(10_000)).allowing(1.0);
+        let all = slices_of(pacer, 10_000, |items| 0.05 + 1e-3 * items.len() as f64);
+        assert!(total_s(&all) < 11.5, "{all:?}");
     }
 
     #[test]

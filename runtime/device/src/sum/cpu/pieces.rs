@@ -1,10 +1,16 @@
 //! Divides a range of work among the threads of a CPU device.
 
+use std::sync::{Mutex, PoisonError};
+
 use crossbeam::queue::SegQueue;
 use serde::{Deserialize, Serialize};
 
+use super::pacer::Pacer;
+
 /// `dynamic` makes pieces small enough for each thread to get this many.
 const DYNAMIC_PIECES_PER_THREAD: usize = 16;
+/// Paced pieces are multiples of this where they can be, so that they fill vectors.
+const VECTOR_STEPS: usize = 64;
 
 /// How a chunk is divided between threads. The names follow OpenMP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,23 +42,60 @@ impl CpuSchedule {
     }
 }
 
-/// Pieces that wait for a thread.
-pub(super) struct Pieces<T> {
-    /// One queue for each thread under the static schedule, else one for all.
-    queues: Vec<SegQueue<T>>,
+/// A piece that a thread has finished: its steps, and the seconds that it took.
+pub(super) type Finished = Option<(usize, f64)>;
+
+/// The pieces of a range of steps. `C` cuts the next one off, given its steps.
+pub(super) enum Pieces<'a, T, C> {
+    /// Cut in advance: one queue for each thread under the static schedule, else one for all.
+    Planned(Vec<SegQueue<(usize, T)>>),
+    /// Cut when a thread asks, by the time that the earlier ones took.
+    Paced(Mutex<Cutter<'a, C>>),
 }
 
-impl<T> Pieces<T> {
-    pub(super) fn new(schedule: CpuSchedule, threads: usize, all: impl Iterator<Item = T>) -> Self {
+pub(super) struct Cutter<'a, C> {
+    pacer: &'a mut Pacer,
+    cut: C,
+    length: usize,
+    left: usize,
+    most: usize,
+}
+
+impl<'a, T, C: FnMut(usize) -> Option<T>> Pieces<'a, T, C> {
+    /// Pieces of `length` steps in all, and of `most` each unless the schedule is static.
+    pub(super) fn planned(
+        schedule: CpuSchedule,
+        threads: usize,
+        length: usize,
+        most: usize,
+        mut cut: C,
+    ) -> Self {
         let count = if schedule == CpuSchedule::Static { threads } else { 1 };
         let queues: Vec<_> = (0..count).map(|_| SegQueue::new()).collect();
+        let sizes = schedule.sizes(length, threads, most).into_iter();
+        let all = sizes.map_while(|size| Some((size, cut(size)?)));
         all.zip(queues.iter().cycle()).for_each(|(piece, queue)| queue.push(piece));
-        Self { queues }
+        Self::Planned(queues)
     }
 
-    /// The next piece for this thread.
-    pub(super) fn take(&self, thread: usize) -> Option<T> {
-        self.queues[thread % self.queues.len()].pop()
+    /// The same, with sizes from `pacer`.
+    pub(super) fn paced(pacer: &'a mut Pacer, length: usize, most: usize, cut: C) -> Self {
+        Self::Paced(Mutex::new(Cutter { pacer, cut, length, left: length, most }))
+    }
+
+    /// The next piece for a thread that has just `finished` one, and its steps.
+    pub(super) fn take(&self, thread: usize, finished: Finished) -> Option<(usize, T)> {
+        let mut cutter = match self {
+            Self::Planned(queues) => return queues[thread % queues.len()].pop(),
+            Self::Paced(cutter) => cutter.lock().unwrap_or_else(PoisonError::into_inner),
+        };
+        let Cutter { pacer, cut, length, left, most } = &mut *cutter;
+        finished.inspect(|(steps, time_s)| pacer.record(*steps, *time_s));
+        let wanted = (*left > 0).then(|| pacer.next(*length, *left).min(*most))?;
+        let multiple = if wanted < VECTOR_STEPS { 1 } else { VECTOR_STEPS };
+        let steps = (wanted / multiple * multiple).min(*left);
+        *left -= steps;
+        Some((steps, cut(steps)?))
     }
 }
 
@@ -70,9 +113,12 @@ mod tests {
 
     #[test]
     fn only_static_pieces_belong_to_a_thread() {
-        let fixed = Pieces::new(CpuSchedule::Static, 2, "ab".chars());
-        assert_eq!([fixed.take(1), fixed.take(1), fixed.take(0)], [Some('b'), None, Some('a')]);
-        let shared = Pieces::new(CpuSchedule::Guided, 2, "ab".chars());
-        assert_eq!([shared.take(1), shared.take(1), shared.take(0)], [Some('a'), Some('b'), None]);
+        let taken = |schedule, threads: [usize; 3]| {
+            let mut letters = "ab".chars();
+            let pieces = Pieces::planned(schedule, 2, 2, 1, |_| letters.next());
+            threads.map(|thread| pieces.take(thread, None).map(|piece| piece.1))
+        };
+        assert_eq!(taken(CpuSchedule::Static, [1, 1, 0]), [Some('b'), None, Some('a')]);
+        assert_eq!(taken(CpuSchedule::Guided, [1, 1, 0]), [Some('a'), Some('b'), None]);
     }
 }
