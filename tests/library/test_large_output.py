@@ -1,12 +1,14 @@
 """A callback whose output is so large that a pass over it takes longer than its items do."""
 
+import pytest
+
 SOURCE = """
 #include <hetrun.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <unistd.h>
 
-enum { ITEMS = 200000, BINS = 5000000, STRIDE = 25 };
+enum { BINS = 5000000, STRIDE = 25 };
 static int bins[ITEMS];
 static double counts[BINS];
 static atomic_int calls;
@@ -29,7 +31,7 @@ int main(void) {
                       .item_bytes = sizeof *bins, .result = counts, .outputs = BINS};
     if (hetrun_open(MPI_COMM_WORLD, options, &runtime) || hetrun_run(runtime, &sum)) return 1;
     for (int j = 0; j < BINS; j++)
-        if (counts[j] != (j % STRIDE == 0)) return 2;
+        if (counts[j] != (j % STRIDE == 0 && j / STRIDE < ITEMS)) return 2;
     printf("%d\\n", calls);
     hetrun_close(runtime);
     return MPI_Finalize();
@@ -37,7 +39,8 @@ int main(void) {
 """
 
 
-def test_a_large_histogram_takes_few_calls(run, build):
+@pytest.mark.parametrize("items", [2000, 200_000])
+def test_a_large_histogram_takes_few_calls(run, build, items):
     (run.folder / "histogram.c").write_text(SOURCE)
-    build("mpicc histogram.c $(pkg-config --cflags --libs hetrun) -o histogram")
+    build(f"$MPICC -DITEMS={items} histogram.c $(pkg-config --cflags --libs hetrun) -o histogram")
     assert int(run(program=run.folder / "histogram", ranks=1).stdout) < 300

@@ -77,6 +77,14 @@ def test_a_command_whose_tasks_have_all_failed_may_be_corrected(run_once):
     assert starts(run_once.folder) == {"a": 1, "b": 1}
 
 
+def test_a_journal_without_successes_does_not_open_an_apps_checkpoint_to_map(run_once):
+    write_tasks(run_once.folder, "x")
+    words = [*MAP, *SAVING, "--", "echo", "{x}"]
+    run_once(*words)
+    run_once("ep", "--class", "E", "--checkpoint", "saved", "--walltime", "2", code=75)
+    assert "the app was ep" in run_once(*words, code=2).error()
+
+
 def test_a_released_checkpoint_continues(run_once):
     """Of its four rows, the first and its repeat have succeeded, and the second has failed."""
     shutil.copytree(ROOT / "tests/fixtures/checkpoint-map-v1", run_once.folder, dirs_exist_ok=True)

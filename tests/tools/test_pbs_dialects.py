@@ -159,7 +159,7 @@ def test_the_table_of_a_map_is_checked_before_the_job_waits_in_the_queue(pbs):
         assert cause in write(pbs, "--submit", *job, "{size}", code=2).error()
         assert cause in write(pbs, *job, "{size}").stderr and not pbs.submitted.exists()
     table.write_text("size\n1\n")
-    assert write(pbs, *job, "{size}").stderr == ""
+    assert write(pbs, *job, "{size}").stderr == write(pbs, *job[:-1], "{size}").stderr == ""
     table.unlink()
     assert "tasks.csv is not a file" in write(pbs, "--submit", *job, "{size}").stderr
     assert pbs.submitted.exists()

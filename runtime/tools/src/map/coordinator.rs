@@ -35,7 +35,7 @@ use super::queue::Queue;
 use super::results::Results;
 use super::slots::Slots;
 use super::summary::Summary;
-use super::table::Table;
+use super::table::{Programs, Table};
 use crate::programs::GRACE;
 
 /// A job whose input has been found sound. No file has been touched.
@@ -134,7 +134,7 @@ impl Input {
         if map.log_limit.is_some() && options.log_dir.is_none() {
             return Err(Error::input("--log-limit needs --log-dir DIR"));
         }
-        let table = Table::open(&map.table, &map.program, &map.dialect)?;
+        let table = Table::open(&map.table, &map.program, &map.dialect, Programs::Required)?;
         let program = table.program();
         program.as_deref().map(command::check_program).transpose()?;
         let mut files: Vec<PathBuf> = vec![map.table.clone()];
@@ -153,9 +153,10 @@ impl Input {
         if let Some(root) = &options.checkpoint {
             let state = JobStatus::read(root).map_or(State::Running, |status| status.state);
             // A command whose tasks have all failed may be corrected, since nothing is lost.
-            if state == State::Running || !journal::lacks_successes(root)? {
-                checkpoint::examine(root, &identity)?;
-            }
+            let may_differ = state != State::Running && journal::lacks_successes(root)?;
+            let saved = options.saved_parameters().filter(|_| may_differ);
+            let parameters = saved.unwrap_or_else(|| identity.parameters.clone());
+            checkpoint::examine(root, &Identity { parameters, ..identity.clone() })?;
             journal::examine(root, &keys, state == State::Done)?;
         }
         Ok(Self { table, keys, identity, results, report })
@@ -192,7 +193,7 @@ fn introduce(
     if unmatched > 0 {
         let results = count(unmatched, "result");
         console.warn(&format!(
-            "dropping {results} from the checkpoint, for rows that have changed or gone"
+            "dropping {results} from the checkpoint, whose rows have gone or whose cells or command have changed"
         ));
     }
     let left = table.len() - journal.succeeded - journal.failed;

@@ -47,7 +47,7 @@ use hetrun_engine::session::Session;
 
 use self::local_slots::LocalSlots;
 pub use self::options::MapOptions;
-use self::table::Table;
+use self::table::{Programs, Table};
 
 /// `hetrun map`.
 pub fn map(session: Session, map: &MapOptions, options: &RunOptions) -> ExitCode {
@@ -66,7 +66,7 @@ pub(crate) fn check_ahead(map: &MapOptions) -> Result<(), Error> {
         stdio::warning(&format!("{table} is not a file, and must be one when the job starts"));
         return Ok(());
     }
-    let table = Table::open(&map.table, &map.program, &map.dialect)?;
+    let table = Table::open(&map.table, &map.program, &map.dialect, Programs::Unchecked)?;
     results::added_columns(map, &table).map(drop)
 }
 

@@ -88,18 +88,20 @@ impl CpuDevice {
 
     fn new_pacer(&self, layout: &Layout) -> Option<Pacer> {
         let (shape, threads) = (layout.shape, self.pool.current_num_threads());
-        let steps = match layout.partition {
-            _ if shape.costs == ItemCosts::Even || shape.has_static_threads => return None,
-            Partition::Input => shape.items.div_ceil(layout.least_slice_items()),
+        let is_first = self.round.as_ref().is_none_or(|(earlier, _)| earlier != layout);
+        let pacer = |steps| Pacer::new(threads, 0, is_first.then_some(steps));
+        match layout.partition {
+            _ if shape.costs == ItemCosts::Even || shape.has_static_threads => None,
+            Partition::Input => {
+                let steps = shape.items.div_ceil(layout.least_slice_items());
+                Some(pacer(steps).allowing(layout.least_call_s()))
+            }
             // More items would have to be read again for each small piece of the output.
             Partition::Output if shape.items <= shape.block_items => {
-                shape.outputs.div_ceil(shape.granule_outputs)
+                Some(pacer(shape.outputs.div_ceil(shape.granule_outputs)).for_outputs())
             }
-            Partition::Output | Partition::Both => return None,
-        };
-        let is_first = self.round.as_ref().is_none_or(|(earlier, _)| earlier != layout);
-        let pacer = Pacer::new(threads, 0, is_first.then_some(steps));
-        Some(pacer.allowing(layout.least_call_s()))
+            Partition::Output | Partition::Both => None,
+        }
     }
 
     /// Cuts `length` steps into pieces of `most` at most with `cut`, which gets each size in turn, and

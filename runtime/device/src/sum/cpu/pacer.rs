@@ -23,6 +23,10 @@ const SAMPLE_CALLS: u64 = 16;
 const TRY_STEPS: f64 = 32.0;
 const TRY_S: f64 = 0.016;
 const TRY_STEP_MIN_S: f64 = 5e-7;
+/// A try takes at most one in so many parts of a thread's share.
+const TRY_PARTS: f64 = 8.0;
+/// So many outputs fill the vectors of a kernel. A slice has a multiple of this where it can.
+pub(super) const VECTOR_STEPS: usize = 64;
 
 /// It counts in steps, each of the fewest items that the kernel may get.
 #[derive(Debug)]
@@ -31,6 +35,9 @@ pub(super) struct Pacer {
     /// What the queue itself spends on a slice.
     own_s: f64,
     slice_max_s: f64,
+    try_steps_min: f64,
+    /// While a try is due, the steps of the largest that fell short.
+    tried_steps: Option<f64>,
     /// The steps of the round, if it is a first one.
     first_round_steps: Option<usize>,
     calls: u64,
@@ -52,6 +59,8 @@ impl Pacer {
             threads,
             own_s,
             slice_max_s: SLICE_MAX_S,
+            try_steps_min: 2.0,
+            tried_steps: None,
             first_round_steps,
             calls: 0,
             call_min_s,
@@ -64,6 +73,11 @@ impl Pacer {
     /// Lets a slice take `time_s`, if the cost of a call asks for that.
     pub(super) fn allowing(self, time_s: f64) -> Self {
         Self { slice_max_s: time_s.max(SLICE_MAX_S), ..self }
+    }
+
+    /// For steps that are outputs. A kernel may compute many in the time of one, however long that is.
+    pub(super) fn for_outputs(self) -> Self {
+        Self { slice_max_s: f64::INFINITY, try_steps_min: VECTOR_STEPS as f64, ..self }
     }
 
     fn fixed_s(&self) -> f64 {
@@ -85,16 +99,31 @@ impl Pacer {
             _ => (left / (2.0 * threads)).max(4.0 * self.fixed_s() / self.step_s),
         };
         let usual = self.steps.min(cautious).min(fair);
-        let is_try = self.calls == 4 * SAMPLE_CALLS.pow(self.calls.ilog(SAMPLE_CALLS))
-            && (TRY_STEP_MIN_S..self.slice_max_s).contains(&self.step_s);
-        let steps = if is_try {
-            usual.max((TRY_S / self.step_s).clamp(2.0, TRY_STEPS).min(left / (8.0 * threads)))
+        let steps = if let Some(steps) = self.next_try(left / threads) {
+            usual.max(steps)
         } else if self.calls < 4 || self.calls.is_multiple_of(SAMPLE_CALLS) {
             1.0
         } else {
             usual
         };
         (steps as usize).max(1)
+    }
+
+    /// The steps of a try, if one is due and fits a thread's `part` of what is left. Until a try
+    /// has had its full size, another follows as soon as one of twice the size fits.
+    fn next_try(&mut self, part: f64) -> Option<f64> {
+        if self.calls == 4 * SAMPLE_CALLS.pow(self.calls.ilog(SAMPLE_CALLS)) {
+            self.tried_steps = Some(1.0);
+        }
+        let tried = self.tried_steps.filter(|_| self.step_s < f64::MAX)?;
+        let full = (TRY_S / self.step_s).min(TRY_STEPS).max(self.try_steps_min);
+        if tried >= full || !(TRY_STEP_MIN_S..self.slice_max_s).contains(&self.step_s) {
+            self.tried_steps = None;
+            return None;
+        }
+        let steps = Some(full.min(part / TRY_PARTS)).filter(|it| *it >= full.min(2.0 * tried))?;
+        self.tried_steps = Some(steps).filter(|steps| *steps < full);
+        Some(steps)
     }
 
     /// Records that a slice of so many `steps` took `time_s`.
@@ -174,6 +203,29 @@ mod tests {
         let pacer = Pacer::new(1, 0, Some(10_000)).allowing(1.0);
         let all = slices_of(pacer, 10_000, |items| 0.05 + 1e-3 * items.len() as f64);
         assert!(total_s(&all) < 11.5, "{all:?}");
+    }
+
+    #[test]
+    fn a_try_that_a_small_chunk_has_no_room_for_comes_in_the_next() {
+        let mut pacer = Pacer::new(1, 0, Some(1000)).allowing(1.0);
+        let mut calls = 0;
+        for chunk in [8, 992] {
+            let mut left = chunk;
+            while left > 0 {
+                let steps = pacer.next(chunk, left).min(left);
+                pacer.record(steps, 0.01);
+                (left, calls) = (left - steps, calls + 1);
+            }
+        }
+        assert!(calls < 30, "{calls}");
+    }
+
+    #[test]
+    fn slices_of_outputs_fill_a_vector_however_long_one_takes() {
+        let pacer = Pacer::new(1, 0, Some(4096)).for_outputs();
+        let cost_s = |outputs: Range<usize>| (outputs.len() / 64 + outputs.len() % 64) as f64;
+        let all = slices_of(pacer, 4096, cost_s);
+        assert!(total_s(&all) < 4096.0 / 16.0, "{all:?}");
     }
 
     #[test]

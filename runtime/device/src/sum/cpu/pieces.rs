@@ -5,12 +5,10 @@ use std::sync::{Mutex, PoisonError};
 use crossbeam::queue::SegQueue;
 use serde::{Deserialize, Serialize};
 
-use super::pacer::Pacer;
+use super::pacer::{Pacer, VECTOR_STEPS};
 
 /// `dynamic` makes pieces small enough for each thread to get this many.
 const DYNAMIC_PIECES_PER_THREAD: usize = 16;
-/// Paced pieces are multiples of this where they can be, so that they fill vectors.
-const VECTOR_STEPS: usize = 64;
 
 /// How a chunk is divided between threads. The names follow OpenMP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -38,17 +38,35 @@ pub(super) struct Table {
     hashes: Vec<u128>,
     /// The latest program that was found to exist.
     checked_program: Option<OsString>,
+    programs: Programs,
+}
+
+/// Whether the programs that a table's cells name must be on this node.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Programs {
+    Required,
+    Unchecked,
 }
 
 impl Table {
     /// Refuses a table unless the command `words` can be started for each of its rows.
-    pub(super) fn open(path: &Path, words: &[OsString], dialect: &Dialect) -> Result<Self, Error> {
+    pub(super) fn open(
+        path: &Path,
+        words: &[OsString],
+        dialect: &Dialect,
+        programs: Programs,
+    ) -> Result<Self, Error> {
         let file = File::open(path)
             .map_err(|cause| Error::input(format!("cannot read {}: {cause}", path.display())))?;
-        Self::read(file, words, dialect).map_err(|cause| cause.at(path.display()))
+        Self::read(file, words, dialect, programs).map_err(|cause| cause.at(path.display()))
     }
 
-    fn read(source: impl Read, words: &[OsString], dialect: &Dialect) -> Result<Self, Error> {
+    fn read(
+        source: impl Read,
+        words: &[OsString],
+        dialect: &Dialect,
+        programs: Programs,
+    ) -> Result<Self, Error> {
         let mut text =
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
         let mut start = Vec::new();
@@ -57,8 +75,15 @@ impl Table {
         let (header, template) = Header::find(&start, words, dialect)?;
         let mut records = Records::new(start.chain(text), header.delimiter, dialect);
         let (rows, checked_program) = (Spool::new()?, template.program());
-        let mut table =
-            Self { header, template, rows, offsets: vec![0], hashes: Vec::new(), checked_program };
+        let mut table = Self {
+            header,
+            template,
+            rows,
+            offsets: vec![0],
+            hashes: Vec::new(),
+            checked_program,
+            programs,
+        };
         // A spreadsheet leaves lines of separators at the foot, and those are no tasks.
         let (mut blank_lines, mut total_line) = (Vec::new(), None);
         while let Some(record) = records.read()? {
@@ -108,7 +133,7 @@ impl Table {
         let row = u32::try_from(self.len()).or(Err(Error::input("there are too many rows")))?;
         let words = self.template.expand(row, &cells);
         command::check_length(&words)?;
-        if self.checked_program.as_ref() != Some(&words[0]) {
+        if self.programs == Programs::Required && self.checked_program.as_ref() != Some(&words[0]) {
             command::check_program(&words[0])?;
             self.checked_program = Some(words[0].clone());
         }

@@ -5,7 +5,7 @@ use crate::map::options::Skip;
 
 /// Each task's one argument, or the refusal.
 fn read_as(bytes: &[u8], word: &str, dialect: &Dialect) -> Result<Vec<String>, String> {
-    let table = Table::read(bytes, &["echo".into(), word.into()], dialect);
+    let table = Table::read(bytes, &["echo".into(), word.into()], dialect, Programs::Required);
     let table = table.map_err(|error| error.to_string())?;
     let argument = |row| table.command(row).unwrap()[1].to_str().unwrap().to_owned();
     Ok((0..table.len() as u32).map(argument).collect())
