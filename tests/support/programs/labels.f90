@@ -42,11 +42,14 @@ program labels
     integer(8), target :: least(1) = 99, own(2, 6), too_few(2, 5)
     type(hetrun_runtime) :: runtime
     type(hetrun_sum) :: job
-    integer :: rank, status
+    integer :: rank, status, unit
     integer(8), allocatable, target :: many(:)
-    integer(c_long) :: limit(2)
+    integer(c_long) :: limit(2), pages
     integer(c_int), parameter :: address_space = 9
     interface
+        integer(c_int) function getpagesize() bind(c)
+            import :: c_int
+        end function
         subroutine getrlimit(resource, limit) bind(c)
             import :: c_int, c_long
             integer(c_int), value :: resource
@@ -65,11 +68,14 @@ program labels
     call job%set_input(values)
     call job%set_item_results(own)
 
-    ! Rank 1 may map no more than it has.
+    ! Rank 1 may map 4 MB more than it has, since its stack may grow inside MPI.
     allocate(many(10000000))
     call job%set_result(many)
     call getrlimit(address_space, limit)
-    if (rank == 1) call setrlimit(address_space, [0_c_long, limit(2)])
+    open(newunit=unit, file='/proc/self/statm', action='read')
+    read(unit, *) pages
+    close(unit)
+    if (rank == 1) call setrlimit(address_space, [pages * getpagesize() + 2**22, limit(2)])
     call hetrun_run(runtime, job, add, status)
     call setrlimit(address_space, limit)
     if (status /= HETRUN_BAD_INPUT .or. index(hetrun_error_message(), 'ulimit -v') == 0) error stop 'the limit passed'

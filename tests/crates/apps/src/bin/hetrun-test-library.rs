@@ -346,7 +346,10 @@ fn steps(runtime: &mut Runtime) -> Result<(), hetrun::Error> {
             std::thread::sleep(
                 Duration::from_millis(4 * u64::from(step == 2)) * chunk.items.len() as u32,
             );
-            computed.fetch_add(chunk.items.len(), Relaxed);
+            // The checkpoint's probe computes items too, on a thread of its own.
+            if std::thread::current().name().is_some_and(|name| name.starts_with("hetrun-cpu")) {
+                computed.fetch_add(chunk.items.len(), Relaxed);
+            }
             for (item, own) in chunk.items.clone().zip(&mut *chunk.item_outputs) {
                 *own = item as i64 * step;
                 chunk.sums[0] = chunk.sums[0].max(-*own - 1);
