@@ -24,7 +24,7 @@ const TRY_STEPS: f64 = 32.0;
 const TRY_S: f64 = 0.016;
 const TRY_STEP_MIN_S: f64 = 5e-7;
 /// A try takes at most one in so many parts of a thread's share.
-const TRY_PARTS: f64 = 8.0;
+const TRY_PARTS: f64 = 4.0;
 /// So many outputs fill the vectors of a kernel. A slice has a multiple of this where it can.
 pub(super) const VECTOR_STEPS: usize = 64;
 
