@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 pub const SLEEP_MAX: Duration = Duration::from_millis(8);
 /// An answer that comes this soon is worth spinning for.
 const SPIN: Duration = Duration::from_micros(100);
+/// A yield that lasts this long gave the core to a process that computes, and not to another rank.
+const LONG_YIELD: Duration = Duration::from_micros(500);
 
 /// Sleeps that grow with the time since something last happened.
 pub(crate) struct Backoff {
@@ -22,6 +24,31 @@ impl Backoff {
         match self.since.elapsed() {
             waited if waited < SPIN => std::thread::yield_now(),
             waited => std::thread::sleep((waited / 8).min(SLEEP_MAX)),
+        }
+    }
+}
+
+/// Shares the core during a transfer, since the rank at the other end may be waiting for it.
+pub(crate) struct Yielder {
+    next: Instant,
+}
+
+impl Yielder {
+    pub(crate) fn new() -> Self {
+        Self { next: Instant::now() }
+    }
+
+    /// Yields, unless that has just cost a time slice: a busy process would take one for every few
+    /// kilobytes. The core is then kept for half as long, so that two ranks soon stop keeping it
+    /// from each other.
+    pub(crate) fn offer_core(&mut self) {
+        let before = Instant::now();
+        if before >= self.next {
+            std::thread::yield_now();
+            let lost = before.elapsed();
+            if lost > LONG_YIELD {
+                self.next = before + lost + lost / 2;
+            }
         }
     }
 }

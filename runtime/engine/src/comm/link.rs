@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use hetrun_core::{Error, Join};
 
-use super::backoff::{Backoff, SLEEP_MAX};
+use super::backoff::{Backoff, SLEEP_MAX, Yielder};
 use super::frame::{DownFrame, Packet, UpFrame};
 use super::heartbeat::Heartbeat;
 use super::launcher;
@@ -369,7 +369,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     }
 
     pub(crate) fn complete<T>(&mut self, mut pending: Pending<T>) -> Result<[Vec<T>; 2], Halt> {
-        let (backoff, mut finished) = (Backoff::new(), None);
+        let (backoff, mut yielder, mut finished) = (Backoff::new(), Yielder::new(), None);
         loop {
             // MPI moves a few kilobytes for each call, so a transfer needs calls back to back.
             // No worker is computing yet, or any more.
@@ -378,7 +378,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
                 if let Some(buffers) = (0..16).find_map(|_| pending.test()) {
                     return Ok(buffers);
                 }
-                std::thread::yield_now();
+                yielder.offer_core();
             }
             let mut outcome = self.pump();
             if self.is_abandoned {
