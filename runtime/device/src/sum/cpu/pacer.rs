@@ -23,8 +23,10 @@ const SAMPLE_CALLS: u64 = 16;
 const TRY_STEPS: f64 = 32.0;
 const TRY_S: f64 = 0.016;
 const TRY_STEP_MIN_S: f64 = 5e-7;
-/// A try takes at most one in so many parts of a thread's share.
-const TRY_PARTS: f64 = 4.0;
+/// A try takes at most one in so many parts of a thread's share, since its steps may be costly.
+const TRY_PARTS: f64 = 8.0;
+/// The first try of outputs may take more.
+const WIDE_TRY_PARTS: f64 = 4.0;
 /// So many outputs fill the vectors of a kernel. A slice has a multiple of this where it can.
 pub(super) const VECTOR_STEPS: usize = 64;
 
@@ -35,7 +37,8 @@ pub(super) struct Pacer {
     /// What the queue itself spends on a slice.
     own_s: f64,
     slice_max_s: f64,
-    try_steps_min: f64,
+    /// Whether the first try fills a vector, however long that takes.
+    has_wide_try: bool,
     /// While a try is due, the steps of the largest that fell short.
     tried_steps: Option<f64>,
     /// The steps of the round, if it is a first one.
@@ -59,7 +62,7 @@ impl Pacer {
             threads,
             own_s,
             slice_max_s: SLICE_MAX_S,
-            try_steps_min: 2.0,
+            has_wide_try: false,
             tried_steps: None,
             first_round_steps,
             calls: 0,
@@ -77,7 +80,7 @@ impl Pacer {
 
     /// For steps that are outputs. A kernel may compute many in the time of one, however long that is.
     pub(super) fn for_outputs(self) -> Self {
-        Self { slice_max_s: f64::INFINITY, try_steps_min: VECTOR_STEPS as f64, ..self }
+        Self { slice_max_s: f64::INFINITY, has_wide_try: true, ..self }
     }
 
     fn fixed_s(&self) -> f64 {
@@ -116,12 +119,15 @@ impl Pacer {
             self.tried_steps = Some(1.0);
         }
         let tried = self.tried_steps.filter(|_| self.step_s < f64::MAX)?;
-        let full = (TRY_S / self.step_s).min(TRY_STEPS).max(self.try_steps_min);
+        let (full, parts) = match self.has_wide_try && self.calls < 4 * SAMPLE_CALLS {
+            true => (VECTOR_STEPS as f64, WIDE_TRY_PARTS),
+            false => ((TRY_S / self.step_s).clamp(2.0, TRY_STEPS), TRY_PARTS),
+        };
         if tried >= full || !(TRY_STEP_MIN_S..self.slice_max_s).contains(&self.step_s) {
             self.tried_steps = None;
             return None;
         }
-        let steps = Some(full.min(part / TRY_PARTS)).filter(|it| *it >= full.min(2.0 * tried))?;
+        let steps = Some(full.min(part / parts)).filter(|it| *it >= full.min(2.0 * tried))?;
         self.tried_steps = Some(steps).filter(|steps| *steps < full);
         Some(steps)
     }
