@@ -81,7 +81,7 @@ def test_a_journal_without_successes_does_not_open_an_apps_checkpoint_to_map(run
     write_tasks(run_once.folder, "x")
     words = [*MAP, *SAVING, "--", "echo", "{x}"]
     run_once(*words)
-    run_once("ep", "--class", "E", "--checkpoint", "saved", "--walltime", "2", code=75)
+    run_once("ep", "--class", "D", "--checkpoint", "saved", "--walltime", "2", code=75)
     assert "the app was ep" in run_once(*words, code=2).error()
 
 
