@@ -9,9 +9,6 @@ use crate::{FixedPoint, Fold, cut};
 /// The most outputs in one thread's tile: 512 KiB of sums, the size of a modest L2 cache.
 const CACHE_TILE_OUTPUTS: usize = 64 * 1024;
 
-/// Some twenty times what it takes to allocate, clear and add one output.
-const CALL_OUTPUT_S: f64 = 2e-7;
-
 /// What is known about the time that a job's items take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ItemCosts {
@@ -157,6 +154,10 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// A call of a kernel should take this long for each output, since it may end with a pass over
+    /// them. That is some twenty times what it takes to allocate, clear and add one.
+    pub const CALL_OUTPUT_S: f64 = 2e-7;
+
     /// Every chunk starts at a multiple of this many items.
     pub fn item_alignment(&self) -> usize {
         if self.reproducible { self.shape.block_items } else { 1 }
@@ -174,7 +175,7 @@ impl Layout {
     /// A kernel that makes one in each call would otherwise get ever fewer items, as too slow.
     pub fn least_call_s(&self) -> f64 {
         let has_pass = self.partition == Partition::Input && self.shape.costs != ItemCosts::Even;
-        if has_pass { CALL_OUTPUT_S * self.shape.outputs as f64 } else { 0.0 }
+        if has_pass { Self::CALL_OUTPUT_S * self.shape.outputs as f64 } else { 0.0 }
     }
 
     /// Whether a CPU device's threads take the items from a queue.

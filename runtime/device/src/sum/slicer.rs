@@ -9,10 +9,6 @@ use hetrun_core::{Chunk, Layout};
 
 use crate::progress::Progress;
 
-/// A slice under a block takes this long for each output at least, since every call of the kernel
-/// ends with a pass over them.
-const OUTPUT_S: f64 = 2e-7;
-
 /// Cuts a chunk's items into slices of about one length of time, so that a long chunk does not
 /// look like a hang and can be cancelled.
 pub(super) struct Slicer {
@@ -53,7 +49,7 @@ impl Slicer {
 
     /// A block, or less where the items are costly, for so many `outputs`.
     pub(super) fn step_items(&self, outputs: usize) -> usize {
-        let patience = (OUTPUT_S * outputs as f64 / self.target_s).max(1.0);
+        let patience = (Layout::CALL_OUTPUT_S * outputs as f64 / self.target_s).max(1.0);
         let fitting = patience * self.slice_pairs.load(Relaxed) as f64 / outputs as f64;
         (fitting as usize / self.least_items * self.least_items)
             .clamp(self.least_items, self.block_items)

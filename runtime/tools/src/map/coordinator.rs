@@ -154,9 +154,11 @@ impl Input {
             let state = JobStatus::read(root).map_or(State::Running, |status| status.state);
             // A command whose tasks have all failed may be corrected, since nothing is lost.
             let may_differ = state != State::Running && journal::lacks_successes(root)?;
-            let saved = options.saved_parameters().filter(|_| may_differ);
-            let parameters = saved.unwrap_or_else(|| identity.parameters.clone());
-            checkpoint::examine(root, &Identity { parameters, ..identity.clone() })?;
+            let mut expected = identity.clone();
+            if may_differ && let Some(saved) = options.saved_parameters() {
+                expected.parameters = saved;
+            }
+            checkpoint::examine(root, &expected)?;
             journal::examine(root, &keys, state == State::Done)?;
         }
         Ok(Self { table, keys, identity, results, report })

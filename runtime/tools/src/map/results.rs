@@ -28,7 +28,7 @@ pub(super) fn added_columns(map: &MapOptions, table: &Table) -> Result<[String; 
     if let Some(name) = table.names().iter().find(|name| added.contains(name)) {
         return Err(Error::input(format!(
             "{} has a column {name:?}, and the results would add another; rename it, or give \
-                 --column-prefix {}task_ for the added ones",
+             --column-prefix {}task_ for the added ones",
             map.table.display(),
             map.column_prefix
         )));
