@@ -1,48 +1,81 @@
-//! The job's input as it goes to the workers: the targets, the items, the program, and its length.
+//! The job's input: read on the master, and unpacked in each worker.
 //!
-//! The rows come first, so that they are aligned.
+//! It holds the targets, the items and the constants, each aligned, then an [`Index`] and its length.
+
+use std::ops::Range;
 
 use bincode::config::standard;
-use hetrun::Error;
-use hetrun_compiler::{Precision, Program};
+use hetrun::{Error, Job};
+use hetrun_compiler::Program;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::formats::table::Table;
+use super::reals::Reals;
+use crate::formats::table::count;
 
-pub struct Input<'a> {
+/// What the master has read.
+pub struct Input {
+    pub items: Reals,
+    pub targets: Option<Reals>,
+    /// Whatever else the workers need. It is part of the fingerprint.
+    pub constants: Vec<u8>,
+    /// Has taken in the targets and then the items, as their files hold them.
+    pub(super) hash: Xxh3,
+}
+
+/// What a worker gets. Each part is aligned for `f64`.
+pub struct Unpacked<'a> {
     pub program: Program,
     pub items: &'a [u8],
     pub targets: &'a [u8],
+    #[allow(dead_code)]
+    pub constants: &'a [u8],
 }
 
-/// Appends the values of `table` as `real`s.
-pub fn push_rows(bytes: &mut Vec<u8>, table: &Table, precision: Precision) {
-    bytes.reserve_exact(table.values.len() * precision.bytes());
-    match precision {
-        Precision::F32 => {
-            bytes.extend(table.values.iter().flat_map(|value| (*value as f32).to_ne_bytes()))
-        }
-        Precision::F64 => bytes.extend(bytemuck::cast_slice(&table.values)),
+#[derive(Serialize, Deserialize)]
+struct Index<P> {
+    program: P,
+    /// The targets, the items and the constants.
+    places: [Range<usize>; 3],
+}
+
+impl Input {
+    /// The targets' reals, or nothing if there are none.
+    pub fn target_bytes(&self) -> &[u8] {
+        self.targets.as_ref().map_or(&[], Reals::bytes)
+    }
+
+    /// A job with this input, its fingerprint, and the notes and warnings about its tables.
+    pub fn into_job(mut self, items: usize, outputs: usize, program: &Program) -> Job {
+        self.hash.update(&self.constants);
+        let mut bytes = Vec::new();
+        let places = [self.target_bytes(), self.items.bytes(), &self.constants].map(|part| {
+            let start = bytes.len().next_multiple_of(size_of::<f64>());
+            bytes.resize(start, 0);
+            bytes.extend(part);
+            start..bytes.len()
+        });
+        let index = bincode::serde::encode_to_vec(Index { program, places }, standard());
+        let index = index.expect("it is plain data");
+        bytes.extend(index.iter().chain(&index.len().to_ne_bytes()));
+
+        let (rows, columns) = (count(self.items.rows, "item"), count(self.items.columns, "column"));
+        let job = Job::new(items, outputs, bytes)
+            .fingerprint(&self.hash.digest128().to_le_bytes())
+            .note(format!("{}: {rows} of {columns}", self.items.name));
+        [&self.items].into_iter().chain(&self.targets).fold(job, |job, table| table.remark(job))
     }
 }
 
-/// Completes the input, whose rows are in `bytes`.
-pub fn push_program(bytes: &mut Vec<u8>, program: &Program) {
-    let mut end = bincode::serde::encode_to_vec(program, standard()).expect("it is plain data");
-    end.extend(end.len().to_ne_bytes());
-    bytes.reserve_exact(end.len());
-    bytes.extend(end);
-}
-
-impl<'a> Input<'a> {
-    pub fn unpack(bytes: &'a [u8]) -> Result<Self, Error> {
+impl<'a> Unpacked<'a> {
+    pub fn new(bytes: &'a [u8]) -> Result<Self, Error> {
         let unpack = || {
             let (rest, length) = bytes.split_last_chunk()?;
-            let (rows, program) =
-                rest.split_at(rest.len().checked_sub(usize::from_ne_bytes(*length))?);
-            let program: Program = bincode::serde::decode_from_slice(program, standard()).ok()?.0;
-            let (targets, items) =
-                rows.split_at_checked(program.targets() * program.target_bytes())?;
-            Some(Self { program, items, targets })
+            let index = &rest[rest.len().checked_sub(usize::from_ne_bytes(*length))?..];
+            let Index { program, places } =
+                bincode::serde::decode_from_slice(index, standard()).ok()?.0;
+            let [targets, items, constants] = places.map(|place| rest.get(place));
+            Some(Self { program, items: items?, targets: targets?, constants: constants? })
         };
         unpack().ok_or_else(|| Error::failure("the job's input holds no kernel"))
     }

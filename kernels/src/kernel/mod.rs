@@ -2,7 +2,9 @@
 
 mod input;
 mod precision;
+mod reals;
 mod resume;
+mod tables;
 
 use std::path::{Path, PathBuf};
 
@@ -13,11 +15,12 @@ use hetrun_compiler::{
 };
 use serde_json::{Value, json};
 
-use self::input::Input;
+use self::input::Unpacked;
+use self::reals::Reals;
+use self::tables::Tables;
 use crate::arguments::cannot_read;
-use crate::formats::table::{Access, Dialect, Selection, Table, TargetDialect, count};
 use crate::formats::text::Lines;
-use crate::formats::{Number, Output, read_table};
+use crate::formats::{Number, Output};
 
 /// Runs your own sum, written in C, on every device
 #[derive(Debug, clap::Args)]
@@ -26,18 +29,13 @@ pub struct UserKernel {
     #[arg(value_name = "FILE")]
     file: PathBuf,
 
-    /// The items, one a row
-    #[arg(long, value_name = "IN.npy|IN.csv")]
-    input: PathBuf,
+    #[command(flatten)]
+    tables: Tables,
 
     /// The number of outputs
     #[arg(long, value_name = "N", required_unless_present = "targets")]
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 48))]
     outputs: Option<u64>,
-
-    /// A row for each output; or, with --outputs, a second set of rows to pair the items with
-    #[arg(long, value_name = "FILE")]
-    targets: Option<PathBuf>,
 
     /// The result
     #[arg(short, long, value_name = "OUT.npy|OUT.csv")]
@@ -62,20 +60,6 @@ pub struct UserKernel {
     /// For --reproducible: the most that the sizes of one output's terms add up to
     #[arg(long, value_name = "B", value_parser = bound)]
     bound: Option<f64>,
-
-    /// The columns of an item, in this order: names, or numbers from 1 as in 2,5-9
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    columns: Option<Vec<String>>,
-
-    /// As --columns, for --targets
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',', requires = "targets")]
-    target_columns: Option<Vec<String>>,
-
-    #[command(flatten)]
-    dialect: Dialect,
-
-    #[command(flatten)]
-    target_dialect: TargetDialect,
 }
 
 fn bound(text: &str) -> Result<f64, &'static str> {
@@ -112,36 +96,7 @@ fn read_source(path: &Path) -> Result<String, Error> {
     Ok(text)
 }
 
-fn shape(path: &Path, table: &Table) -> Rows {
-    Rows { name: path.display().to_string(), count: table.rows(), columns: table.columns }
-}
-
 impl UserKernel {
-    fn read_items(&self) -> Result<Table, Error> {
-        let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
-        self.read_rows(&self.input, Selection { columns, dialect, ..Selection::default() })
-    }
-
-    fn read_targets(&self, path: &Path) -> Result<Table, Error> {
-        let selection = Selection {
-            columns: self.target_columns.as_deref(),
-            dialect: self.target_dialect.dialect(),
-            has_result_per_row: self.outputs.is_none(),
-            ..Selection::default()
-        };
-        self.read_rows(path, selection)
-    }
-
-    fn read_rows(&self, path: &Path, selection: Selection<'_>) -> Result<Table, Error> {
-        let is_f32 = self.precision == Precision::F32;
-        let selection = Selection { access: Access::ByPlace, is_f32, ..selection };
-        let table = read_table(path, &selection)?;
-        if is_f32 {
-            precision::check_range(&table, path)?;
-        }
-        Ok(table)
-    }
-
     /// The request, but for the shapes of its rows.
     fn request(&self, options: &RunOptions) -> Result<Request, Error> {
         Ok(Request {
@@ -155,7 +110,7 @@ impl UserKernel {
             bound: self.bound,
             outputs: self.outputs.map(|count| count as usize),
             items: Rows::default(),
-            targets: self.targets.as_ref().map(|_| Rows::default()),
+            targets: self.tables.has_targets().then(Rows::default),
             caller: Caller::Command,
         })
     }
@@ -167,56 +122,37 @@ impl App for UserKernel {
     type Context = KernelContext;
 
     fn prepare(&self, options: &RunOptions) -> Result<(Job, KernelContext), Error> {
-        let files: Vec<&Path> =
-            [&self.file, &self.input].into_iter().chain(&self.targets).map(|p| &**p).collect();
+        let files: Vec<&Path> = [&*self.file].into_iter().chain(self.tables.files()).collect();
         let output = Output::new(&self.output, &files)?;
         let mut request = self.request(options)?;
         hetrun_compiler::check_source(&request)?;
-        let items = self.read_items()?;
-        let targets = self.targets.as_deref().map(|path| self.read_targets(path)).transpose()?;
-        let tables: Vec<_> =
-            files[1..].iter().copied().zip([&items].into_iter().chain(&targets)).collect();
-        request.items = shape(&self.input, &items);
-        request.targets = tables.get(1).map(|(path, table)| shape(path, table));
-
-        let mut bytes = Vec::new();
-        targets.iter().for_each(|table| input::push_rows(&mut bytes, table, self.precision));
-        let items_start = bytes.len();
-        input::push_rows(&mut bytes, &items, self.precision);
+        let input = self.tables.read(self.precision, self.outputs.is_none())?;
+        request.items = input.items.shape();
+        request.targets = input.targets.as_ref().map(Reals::shape);
         let Checked { program, warnings } =
-            hetrun_compiler::check(&request, &bytes[items_start..], &bytes[..items_start])?;
+            hetrun_compiler::check(&request, input.items.bytes(), input.target_bytes())?;
         let program = resume::fit_to_checkpoint(program, &request, options)?;
-        let fingerprint = xxhash_rust::xxh3::xxh3_128(&bytes).to_le_bytes();
-        input::push_program(&mut bytes, &program);
 
-        let mut job = Job::new(items.rows(), program.sums(), bytes)
-            .fingerprint(&fingerprint)
+        let items = input.items.rows;
+        let mut job = input
+            .into_job(items, program.sums(), &program)
             .block(program.block_items())
             .costs(ItemCosts::UnevenItems)
             .one_kind_of_device()
-            .file(&self.output)
-            .note(format!(
-                "{}: {} of {}",
-                self.input.display(),
-                count(items.rows(), "item"),
-                count(items.columns, "column")
-            ));
+            .file(&self.output);
         job = files.iter().fold(job, |job, file| job.file(file));
         job = program.identity().iter().fold(job, |job, (name, value)| job.parameter(name, value));
         job = program.variants().iter().fold(job, Job::variant);
         job = program.bound().into_iter().fold(job, Job::bound);
-        job = tables.iter().flat_map(|(_, table)| &table.notes).fold(job, Job::note);
-        let narrow = tables.iter().filter(|_| self.precision == Precision::F32);
-        let blurred = narrow.filter_map(|(path, table)| precision::rounding_warning(table, path));
-        job = blurred.chain(warnings).fold(job, Job::warning);
+        job = warnings.into_iter().fold(job, Job::warning);
         if program.is_scatter() {
             job = job.whole_output();
         }
-        Ok((job, KernelContext { output, program, items: items.rows() }))
+        Ok((job, KernelContext { output, program, items }))
     }
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        let Input { program, items, targets } = Input::unpack(input)?;
+        let Unpacked { program, items, targets, .. } = Unpacked::new(input)?;
         program.load()?.into_kernel(items, targets)
     }
 

@@ -1,0 +1,73 @@
+//! The options that name the items and the targets.
+
+use std::path::{Path, PathBuf};
+
+use hetrun::Error;
+use hetrun_compiler::Precision;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::input::Input;
+use super::reals::Reals;
+use crate::formats::table::{Dialect, Selection, TargetDialect};
+
+#[derive(Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Tables {
+    /// The items, one a row
+    #[arg(long, value_name = "IN.npy|IN.csv")]
+    input: PathBuf,
+
+    /// A row for each output; or, with --outputs, a second set of rows to pair the items with
+    #[arg(long, value_name = "FILE")]
+    targets: Option<PathBuf>,
+
+    /// The columns of an item, in this order: names, or numbers from 1 as in 2,5-9
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    columns: Option<Vec<String>>,
+
+    /// As --columns, for --targets
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', requires = "targets")]
+    target_columns: Option<Vec<String>>,
+
+    #[command(flatten)]
+    dialect: Dialect,
+
+    #[command(flatten)]
+    target_dialect: TargetDialect,
+}
+
+/// The file of `FILE`, `FILE.npz:NAME` or `FILE.h5:/PATH`.
+pub fn file_of(table: &Path) -> &Path {
+    table
+}
+
+impl Tables {
+    pub fn has_targets(&self) -> bool {
+        self.targets.is_some()
+    }
+
+    /// The files that are read, which no output may replace.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        [&self.input].into_iter().chain(&self.targets).map(|table| file_of(table))
+    }
+
+    /// If the job `has_result_per_target`, no empty row among the targets is passed over.
+    pub fn read(&self, precision: Precision, has_result_per_target: bool) -> Result<Input, Error> {
+        let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
+        let selection = Selection { columns, dialect, ..Selection::default() };
+        let items = Reals::select(&self.input, selection, precision)?;
+        let read_targets = |path| {
+            let selection = Selection {
+                columns: self.target_columns.as_deref(),
+                dialect: self.target_dialect.dialect(),
+                has_result_per_row: has_result_per_target,
+                ..Selection::default()
+            };
+            Reals::select(path, selection, precision)
+        };
+        let targets = self.targets.as_deref().map(read_targets).transpose()?;
+        let mut hash = Xxh3::new();
+        targets.iter().chain([&items]).for_each(|table| hash.update(table.bytes()));
+        Ok(Input { items, targets, constants: Vec::new(), hash })
+    }
+}
