@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-CASES = 15
+CASES = 16
 
 
 def conform(run, *arguments, **options):
@@ -58,6 +58,12 @@ def test_kernels_that_take_turns_are_loaded_and_given_memory_once(run_once, stan
     later = calls[launches[len(launches) // 4] : launches[-1]]
     assert calls.count("cuModuleLoadData") == 3
     assert not {"cuMemAlloc", "cuMemHostAlloc", "cuModuleLoadData"} & set(later)
+
+
+def test_copies_are_joined_before_they_cross_the_bus(run_once, stand_in):
+    conform(run_once, "cuda:0", "copies", env={**stand_in, "STAND_IN_LOG": "log"})
+    log = (run_once.folder / "log").read_text()
+    assert re.findall(r"cuMemcpyDtoHAsync .*bytes=(\d+)", log) == [str(700 * 8)] * 4
 
 
 def test_opencl_compiles_kernels_that_take_turns_once(run_once, opencl):

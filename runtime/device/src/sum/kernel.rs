@@ -69,6 +69,21 @@ pub trait GpuKernel {
     /// The threads that cover this many outputs.
     fn launch(&self, outputs: usize) -> Launch;
 
+    /// The function of the source that suits this many outputs.
+    #[doc(hidden)]
+    fn entry(&self, outputs: usize) -> &'static str {
+        let _ = outputs;
+        "add_items"
+    }
+
+    /// The items that are worth a copy of this many outputs, if that is not a block. It is below 1
+    /// where several copies can share an item.
+    #[doc(hidden)]
+    fn copy_items(&self, outputs: usize) -> Option<f64> {
+        let _ = outputs;
+        None
+    }
+
     /// What the compiler may do to the source's floating-point operations.
     #[doc(hidden)]
     fn arithmetic(&self) -> Arithmetic {

@@ -15,15 +15,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use hetrun_core::timeline::Activity;
-use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, cut};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, Shape, cut};
 
+use super::copies::CopyJoiner;
 use super::device::Device;
 use super::kernel::{GpuKernel, Kernel};
 use super::slicer::{Slice, Slicer};
 use crate::gpu::cuda::Cuda;
 use crate::gpu::driver::{Driver, LaunchArgument, Stream};
 use crate::gpu::identity::{Api, Gpu};
-use crate::gpu::launch::LaunchLimits;
 use crate::gpu::modules::Modules;
 use crate::gpu::opencl::OpenCl;
 use crate::gpu::source::full_source;
@@ -33,8 +33,6 @@ use crate::journal;
 use crate::partial::Partial;
 use crate::progress::Progress;
 
-/// The name of the kernel in every GPU source.
-const ENTRY: &str = "add_items";
 /// The sets of buffers, and so the most launches that are queued at once.
 const SETS: usize = 2;
 /// How long one launch should take.
@@ -43,8 +41,10 @@ const LAUNCH_S: f64 = 0.05;
 const TRANSFER_BYTES: usize = 8 << 20;
 /// Kernels may count the items of a launch in an `int`.
 const LAUNCH_ITEMS_MAX: usize = 1 << 30;
-/// The most sums in all copies of a small output. Each hand-over downloads them.
-const COPIED_SUMS_MAX: usize = 1 << 21;
+/// The most sums in all copies of a small output.
+const COPIED_SUMS_MAX: usize = 1 << 24;
+/// There is room for so many sums from the start, so that small jobs share one allocation.
+const RESERVED_SUMS_MIN: usize = 1 << 21;
 const SUM_BYTES: usize = size_of::<f64>();
 /// The word in which a kernel reports a bad item; see [`GpuKernel::failure`].
 const FAILURE_BYTES: usize = size_of::<u64>();
@@ -64,6 +64,7 @@ struct Pipeline<D: Driver> {
     params: GrowingBuffer<D>,
     sums: GrowingBuffer<D>,
     modules: Modules<D>,
+    joiner: CopyJoiner<D>,
     stopwatch: Stopwatch<D>,
     driver: D,
     /// The largest buffer that the device is to have.
@@ -118,7 +119,6 @@ impl<D: Driver> GrowingBuffer<D> {
 /// How the current round is cut into launches.
 struct RoundPlan {
     layout: Layout,
-    limits: LaunchLimits,
     slicer: Slicer,
     /// The most outputs that the device holds at once: whole granules.
     window_outputs: usize,
@@ -132,6 +132,8 @@ struct ResidentSums {
     /// How many copies have been cleared, and how many of those may have terms.
     copies: usize,
     copies_used: usize,
+    /// The fewest items that are worth a copy.
+    copy_items: f64,
 }
 
 impl<D: Driver> Pipeline<D> {
@@ -142,6 +144,7 @@ impl<D: Driver> Pipeline<D> {
             params: GrowingBuffer::empty(),
             sums: GrowingBuffer::empty(),
             modules: Modules::new(),
+            joiner: CopyJoiner::new(),
             stopwatch: Stopwatch::new(),
             driver,
             buffer_bytes_max: gpu.buffer_bytes as usize,
@@ -185,11 +188,26 @@ impl<D: Driver> Pipeline<D> {
         self.sums.bytes / SUM_BYTES
     }
 
-    /// Takes room for the whole output and its copies, or else for as much of it as fits. Returns the
-    /// outputs that the device can hold at once.
-    fn reserve_sums(&mut self, layout: &Layout) -> Result<usize, Error> {
+    /// The copies of so many `outputs` that fill the device, if they have `room` sums and the job
+    /// has work for them.
+    fn count_copies(
+        &mut self,
+        kernel: &dyn GpuKernel,
+        shape: &Shape,
+        outputs: usize,
+        room: usize,
+    ) -> Result<usize, Error> {
+        let entry = self.modules.function(&self.driver, kernel.entry(outputs));
+        let filling = kernel.launch(outputs).copies(&entry.map_err(as_unsupported)?.1);
+        let busy = (shape.items as f64 / copy_items(kernel, shape, outputs)).ceil() as usize;
+        Ok(filling.min(busy).min(room.min(COPIED_SUMS_MAX) / outputs.max(1)).max(1))
+    }
+
+    /// Takes room for the whole output and its `copies`, or else for as much of it as fits. Returns
+    /// the outputs that the device can hold at once.
+    fn reserve_sums(&mut self, layout: &Layout, copies: usize) -> Result<usize, Error> {
         let (outputs, granule) = (layout.shape.outputs, layout.shape.granule_outputs);
-        let (least, wanted) = (granule.min(outputs), outputs.max(COPIED_SUMS_MAX));
+        let (least, wanted) = (granule.min(outputs), (copies * outputs).max(RESERVED_SUMS_MIN));
         if self.capacity_sums() < wanted {
             let room_bytes = self.driver.free_bytes()?.min(self.buffer_bytes_max);
             // The other half is left for items, the driver and displays.
@@ -208,10 +226,11 @@ impl<D: Driver> Pipeline<D> {
 
     /// Makes `outputs` the resident ones, with no term yet.
     fn clear(&mut self, kernel: &dyn GpuKernel, outputs: Range<usize>) -> Result<(), Error> {
-        let room = self.capacity_sums().min(COPIED_SUMS_MAX) / outputs.len();
-        let copies = kernel.launch(outputs.len()).copies(&self.round().limits).min(room).max(1);
+        let shape = self.round().layout.shape;
+        let copies = self.count_copies(kernel, &shape, outputs.len(), self.capacity_sums())?;
+        let copy_items = copy_items(kernel, &shape, outputs.len());
         self.driver.zero(self.sums.get(), copies * outputs.len() * SUM_BYTES)?;
-        self.resident = Some(ResidentSums { outputs, copies, copies_used: 1 });
+        self.resident = Some(ResidentSums { outputs, copies, copies_used: 1, copy_items });
         Ok(())
     }
 
@@ -228,8 +247,9 @@ impl<D: Driver> Pipeline<D> {
         let first_item = chunk.items.start;
         let depth = if progress.is_probing.load(Relaxed) { 1 } else { SETS };
         let (mut queued, mut next_set) = (VecDeque::<(usize, Slice)>::new(), 0);
-        // The copies work side by side, so a block for each takes no longer than a single block.
-        let blocks_min = self.resident.as_ref().map_or(1, |resident| resident.copies);
+        // The copies work side by side, so work for each takes no longer than work for one.
+        let items_min = self.resident.as_ref().map_or(1.0, |it| it.copies as f64 * it.copy_items);
+        let blocks_min = (items_min / self.round().layout.shape.block_items as f64).ceil() as usize;
         let mut started = Instant::now();
         loop {
             let RoundPlan { layout, slicer, items_max, .. } =
@@ -297,9 +317,11 @@ impl<D: Driver> Pipeline<D> {
             })?;
             staging.precede(driver, Stream::Compute)?;
         }
-        let copies = resident.copies.min(items.len().div_ceil(shape.block_items));
+        let copies =
+            resident.copies.min((items.len() as f64 / resident.copy_items).ceil() as usize);
         resident.copies_used = resident.copies_used.max(copies);
-        let (function, limits) = self.modules.function(driver, ENTRY)?;
+        let (function, limits) =
+            self.modules.function(driver, kernel.entry(resident.outputs.len()))?;
         let grid = kernel.launch(resident.outputs.len()).grid(copies, limits)?;
         let arguments = [
             LaunchArgument::Buffer(&*self.sums.get()),
@@ -328,8 +350,9 @@ impl<D: Driver> Pipeline<D> {
         let Some(ResidentSums { outputs, copies_used, .. }) = self.resident.take() else {
             return Ok(());
         };
+        let copies = self.joiner.join(&self.driver, self.sums.get(), outputs.len(), copies_used)?;
         let (sums, layout) = (partial.section(outputs).open(), self.round().layout);
-        let pieces: Vec<_> = cut(0..copies_used * sums.len(), TRANSFER_BYTES / SUM_BYTES).collect();
+        let pieces: Vec<_> = cut(0..copies * sums.len(), TRANSFER_BYTES / SUM_BYTES).collect();
         for step in 0..=pieces.len() {
             if let Some(piece) = pieces.get(step) {
                 let (staging, bytes) =
@@ -351,6 +374,10 @@ impl<D: Driver> Pipeline<D> {
         }
         Ok(())
     }
+}
+
+fn copy_items(kernel: &dyn GpuKernel, shape: &Shape, outputs: usize) -> f64 {
+    kernel.copy_items(outputs).unwrap_or(shape.block_items as f64)
 }
 
 /// Joins sums, as a device keeps them, to the host's.
@@ -392,11 +419,14 @@ impl<D: Driver> Device for Pipeline<D> {
             Some(last) if self.modules.is_current(&source) => slicer = slicer.inherit(&last.slicer),
             _ => self.modules.load(&self.driver, source)?,
         }
-        let limits = self.modules.function(&self.driver, ENTRY).map_err(as_unsupported)?.1;
+        let shape = layout.shape;
+        let copies = self.count_copies(kernel, &shape, shape.outputs, COPIED_SUMS_MAX)?;
+        self.joiner.begin(&self.driver, &layout, (copies - 1) * shape.outputs)?;
         self.upload_settings(kernel)?;
-        let window_outputs = self.reserve_sums(&layout)?;
+        let window_outputs = self.reserve_sums(&layout, copies)?;
+        let limits = self.modules.function(&self.driver, kernel.entry(window_outputs))?.1;
         kernel.launch(window_outputs).grid(1, &limits).map_err(as_unsupported)?;
-        self.round = Some(RoundPlan { layout, limits, slicer, window_outputs, items_max: 1 });
+        self.round = Some(RoundPlan { layout, slicer, window_outputs, items_max: 1 });
         self.stopwatch.finish()
     }
 

@@ -19,7 +19,7 @@ use crate::outcome::Outcome;
 
 type Case = fn(&mut Subject) -> Outcome;
 
-const CASES: [(&str, Case); 15] = [
+const CASES: [(&str, Case); 16] = [
     ("shapes", any_shape_and_any_chunks_add_up),
     ("partials", a_partial_starts_from_its_base_and_is_handed_over_once),
     ("discard", discarded_and_cancelled_work_leaves_no_trace),
@@ -30,6 +30,7 @@ const CASES: [(&str, Case); 15] = [
     ("out-of-memory", a_lack_of_memory_is_named_and_does_no_harm),
     ("folds", every_fold_is_exact),
     ("reproducible", terms_are_rounded_alike_and_nan_is_flagged),
+    ("copies", many_copies_are_joined),
     ("item-outputs", each_item_gets_its_own_outputs),
     ("rounds", one_kernel_follows_another),
     ("repeats", a_few_kernels_take_turns),
@@ -327,6 +328,24 @@ fn terms_are_rounded_alike_and_nan_is_flagged(subject: &mut Subject) -> Outcome 
         }
     }
     Ok(())
+}
+
+/// A scatter has a copy for each few threads, so even a small device has too many sums for the host.
+fn many_copies_are_joined(subject: &mut Subject) -> Outcome {
+    let probe = Probe { style: Style::Scatter, ..Probe::new(1000, 1) };
+    for (reduction, number) in [(Reduction::Sum, Number::Float), (Reduction::Min, Number::Signed)] {
+        let shape = Shape { fold: Fold { reduction, number }, ..Shape::new(1000, 700) };
+        let probe = Probe { number, ..probe.clone() };
+        subject.check_round(&probe, layout(shape, Partition::Input), 1)?;
+    }
+    let shape = Shape { bound: Some(2_f64.powi(40)), ..Shape::new(1000, 700) };
+    let layout = Layout { reproducible: true, ..layout(shape, Partition::Both) };
+    subject.check_round(&probe, layout, 1)?;
+    // Two invalid sums must not cancel.
+    let mut poisoned = probe;
+    (poisoned.items[300], poisoned.items[600]) = (POISON, POISON);
+    let is_flagged = subject.round(&poisoned, layout, 1)?.iter().all(|sum| sum.is_nan());
+    Ok(is_flagged.then_some(()).ok_or("NaN was lost among the copies")?)
 }
 
 fn each_item_gets_its_own_outputs(subject: &mut Subject) -> Outcome {
