@@ -32,10 +32,16 @@ pub use hetrun_device::{
 };
 pub use hetrun_engine::job::app::App;
 pub use hetrun_engine::job::description::Job;
+#[doc(hidden)]
+pub use hetrun_engine::job::extents::{Extent, Extents, within_limit};
 pub use hetrun_engine::job::options::RunOptions;
 pub use hetrun_engine::job::output_file::OutputFile;
 pub use hetrun_engine::job::round::{Round, RoundResult, SavedRound};
 pub use hetrun_engine::job::store::Store;
+#[doc(hidden)]
+pub use hetrun_engine::job::watch::file_and_part;
+#[doc(hidden)]
+pub use hetrun_engine::os::spool::{cannot_spool, spool_file};
 pub use hetrun_engine::session::{Session, main};
 #[doc(hidden)]
 pub use hetrun_engine::worker::sources::serve_if_worker;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hetrun_core::{Error, FixedPoint, ItemCosts, Reduction, Shape};
 
+use super::extents::Extents;
 use super::input::JobInput;
 use super::output_file::OutputFile;
 use super::round::{self, Round};
@@ -72,6 +73,17 @@ impl Job {
     /// [`Self::watch`].
     pub fn from_file(items: usize, outputs: usize, path: &Path) -> Self {
         Self { input: JobInput::default(), ..Self::new(items, outputs, Vec::new()) }.watch(path)
+    }
+
+    /// The workers' input starts with `extents`, which may be larger than the memory, and the bytes of
+    /// [`Self::new`] follow. Only the app's [`Self::fingerprint`] ties a checkpoint to the extents.
+    ///
+    /// A rank that cannot see an extent's file gets a copy on its disk. If a user's file changes, the
+    /// job fails, as after [`Self::watch`].
+    #[doc(hidden)]
+    pub fn after(mut self, extents: Extents) -> Self {
+        self.input.start_with(extents);
+        self
     }
 
     /// A regular file that the result depends on, and that the workers read by themselves.

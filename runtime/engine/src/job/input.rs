@@ -1,21 +1,26 @@
 //! A job's input: the bytes that every worker gets, and the files that must not change.
 
 use std::ffi::OsString;
+use std::ops::Range;
 use std::path::Path;
 
 use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::extents::{Extent, Extents};
 use super::watch::{Stamp, WatchedFile, Watchlist, unreadable};
+use crate::os::shared_memory::FileLink;
 
 /// A job's input, as its app gives it.
 #[derive(Debug, Default)]
 pub(crate) struct JobInput {
     /// What the workers get. Without these, they map the first of the watched files.
     pub(crate) bytes: Option<Vec<u8>>,
+    /// What comes before `bytes`.
+    pub(crate) extents: Vec<Extent>,
     pub(crate) watched: Watchlist,
-    /// The places in `watched` of the files that only the master reads.
+    /// The places in `watched` of the files that only the master reads, or that hold an extent.
     master_only: Vec<usize>,
     /// Why a file could not be opened. The methods of `Job` have no way to fail, so this waits.
     failure: Option<Error>,
@@ -29,6 +34,14 @@ pub(crate) struct InputInfo {
     pub(crate) is_mapped: bool,
     /// The watched files, by their full paths.
     pub(crate) files: Vec<(OsString, Stamp)>,
+    pub(crate) extents: Vec<(ExtentFile, Range<usize>)>,
+}
+
+/// Where another rank may find the file of an extent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum ExtentFile {
+    Named(OsString, Stamp),
+    Own(FileLink),
 }
 
 impl JobInput {
@@ -46,8 +59,15 @@ impl JobInput {
 
     pub(crate) fn watch_on_master(&mut self, path: &Path) {
         let earlier = self.watched.files.len();
-        self.watch(path);
+        if self.watched.files.iter().all(|file| file.path != path) {
+            self.watch(path);
+        }
         self.master_only.extend(earlier..self.watched.files.len());
+    }
+
+    pub(crate) fn start_with(&mut self, Extents(extents): Extents) {
+        extents.iter().flat_map(|extent| &extent.path).for_each(|path| self.watch_on_master(path));
+        self.extents = extents;
     }
 
     fn workers_files(&self) -> impl Iterator<Item = &WatchedFile> {
@@ -76,7 +96,8 @@ impl JobInput {
     }
 
     pub(crate) fn mapped_bytes(&self) -> u64 {
-        self.mapped().map_or(0, |file| file.stamp.bytes)
+        let extents = self.extents.iter().map(|extent| extent.bytes.len() as u64);
+        extents.chain(self.mapped().map(|file| file.stamp.bytes)).sum()
     }
 
     /// Of a file, only samples count.
@@ -97,8 +118,19 @@ impl JobInput {
             // A name such as /dev/stdin means another file in each process.
             Ok((path.canonicalize().map_err(unreadable(path))?.into(), *stamp))
         };
+        let locate = |extent: &Extent| {
+            let file = match &extent.path {
+                Some(path) => {
+                    let (path, stamp) = describe(&WatchedFile::open(path)?)?;
+                    ExtentFile::Named(path, stamp)
+                }
+                None => ExtentFile::Own(FileLink::to_temporary(&extent.file)),
+            };
+            Ok((file, extent.bytes.clone()))
+        };
         Ok(InputInfo {
-            bytes: self.memory_bytes() + self.mapped_bytes() as usize,
+            bytes: self.mapped().map_or(self.memory_bytes(), |file| file.stamp.bytes as usize),
+            extents: self.extents.iter().map(locate).collect::<Result<_, Error>>()?,
             is_mapped: self.bytes.is_none(),
             files: self.workers_files().map(describe).collect::<Result<_, Error>>()?,
         })

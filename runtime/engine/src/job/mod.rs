@@ -4,6 +4,7 @@ pub mod app;
 pub mod attempt;
 pub mod default_name;
 pub mod description;
+pub mod extents;
 pub mod input;
 pub mod offload_options;
 pub mod options;

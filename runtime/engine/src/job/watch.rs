@@ -28,6 +28,8 @@ const SAMPLES: u64 = 64;
 const SAMPLE_BYTES: u64 = 4096;
 /// A checksum reads so many bytes at once.
 const PIECE_BYTES: usize = 4 << 20;
+/// A job of thousands of files must leave its app room to open one.
+const ARGUMENT_FILES_MAX: usize = 256;
 /// A rename moves the change time first, and the name at most this much later.
 const RENAME_TIME: Duration = Duration::from_millis(100);
 
@@ -172,6 +174,17 @@ impl WatchedFile {
     }
 }
 
+/// Splits `FILE:PART`, as in `run.h5:/points`, unless a file has all of that name.
+pub fn file_and_part(name: &Path) -> (&Path, Option<&OsStr>) {
+    let bytes = name.as_os_str().as_bytes();
+    let split = |at: usize| {
+        (Path::new(OsStr::from_bytes(&bytes[..at])), Some(OsStr::from_bytes(&bytes[at + 1..])))
+    };
+    let mut ways = (0..bytes.len()).rev().filter(|&at| bytes[at] == b':').map(split);
+    let found = ways.find(|(file, _)| file.exists() && !file.is_dir());
+    found.filter(|_| !name.exists()).unwrap_or((name, None))
+}
+
 pub(crate) fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::input(format!("cannot read {}: {cause}", path.display()))
 }
@@ -201,11 +214,11 @@ impl Watchlist {
                 [b'-', b'-', option @ ..] => option.splitn(2, |byte| *byte == b'=').nth(1)?,
                 word => word,
             };
+            let path = file_and_part(Path::new(OsStr::from_bytes(value))).0;
             // To open a pipe would wake its writer.
-            let path = Some(Path::new(OsStr::from_bytes(value))).filter(|path| path.is_file())?;
-            WatchedFile::open(path).ok()
+            WatchedFile::open(Some(path).filter(|path| path.is_file())?).ok()
         };
-        Self::new(std::env::args_os().skip(1).filter_map(open).collect())
+        Self::new(std::env::args_os().skip(1).filter_map(open).take(ARGUMENT_FILES_MAX).collect())
     }
 
     /// Checks only those files whose paths now lead to one of `others`.

@@ -13,6 +13,8 @@ pub mod random;
 pub mod shared_buffer;
 pub mod shared_memory;
 pub mod signals;
+pub mod spool;
 pub mod stdio;
 pub mod stream;
+pub mod trim;
 pub mod unfinished;

@@ -55,6 +55,13 @@ impl FileLink {
         }
     }
 
+    /// For a file that was made with a random name.
+    pub(crate) fn to_temporary(file: &File) -> Self {
+        let link = Self::to(file, "");
+        let target = std::fs::read_link(&link.path).unwrap_or_else(|_| link.path.clone().into());
+        Self { name: target.to_string_lossy().into(), ..link }
+    }
+
     /// Fails on another node, or in another container, where the path leads elsewhere.
     pub(crate) fn open(&self) -> Option<File> {
         let target = std::fs::read_link(&self.path).ok()?;

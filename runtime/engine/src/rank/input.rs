@@ -2,20 +2,31 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use hetrun_core::{Error, cannot, cut};
 
-use crate::job::input::{InputInfo, JobInput};
+use crate::job::extents::Extent;
+use crate::job::input::{ExtentFile, InputInfo, JobInput};
 use crate::job::watch::{WatchedFile, Watchlist};
 use crate::os::halt::Halt;
 use crate::os::shared_memory::memory_file;
+use crate::os::spool::{cannot_spool, spool_file};
 use crate::os::{format, proc};
 use crate::protocol::{Comm, Down, Up};
 
 /// The bytes in one MPI call.
 const SEGMENT_BYTES: usize = 4 << 20;
+const COPY: &str = "copy the input into memory";
+
+/// The job's input, as a rank gives it to its workers.
+pub struct LocalInput {
+    pub(crate) extents: Vec<Extent>,
+    pub(crate) rest: File,
+}
 
 /// Tells all ranks whether any of them `is_lacking` a file that the master has.
 pub(crate) fn agree_on_sending(comm: &mut Comm, is_lacking: bool) -> Result<bool, Halt> {
@@ -42,7 +53,11 @@ pub(crate) fn share_bytes(
         bytes.inspect(|bytes| segment.copy_from_slice(&bytes[at..][..segment.len()]));
         Ok(())
     };
-    share(comm, read, length, is_kept)
+    Ok(share(comm, read, length, is_kept, in_memory())?.map_err(cannot(COPY))?)
+}
+
+fn in_memory() -> io::Result<File> {
+    memory_file("hetrun-input", 0)
 }
 
 fn share(
@@ -50,9 +65,10 @@ fn share(
     read: impl Fn(usize, &mut [u8]) -> io::Result<()>,
     length: usize,
     is_kept: bool,
-) -> Result<File, Halt> {
+    mut file: io::Result<File>,
+) -> Result<io::Result<File>, Halt> {
     // A rank that fails still takes part in every broadcast, or the others would wait for it.
-    let (mut file, mut segment) = (memory_file("hetrun-input", 0), Vec::new());
+    let mut segment = Vec::new();
     for part in cut(0..length, SEGMENT_BYTES) {
         segment.resize(part.len(), 0);
         file = file.and_then(|file| read(part.start, &mut segment).map(|()| file));
@@ -61,7 +77,39 @@ fn share(
             file = file.and_then(|mut file| file.write_all(&segment).map(|()| file));
         }
     }
-    Ok(file.map_err(cannot("copy the input into memory"))?)
+    Ok(file)
+}
+
+/// Gives this rank an extent if it `is_needed` here: the master's `own`, the same file, or a copy on
+/// the disk. A failure of the copy is the inner one, since the rank must take part in what follows.
+fn take_extent(
+    comm: &mut Comm,
+    (place, bytes): &(ExtentFile, Range<usize>),
+    own: Option<Extent>,
+    is_needed: bool,
+    watched: &mut Watchlist,
+) -> Result<Result<Extent, Error>, Halt> {
+    let found = own.map(|own| own.file).or_else(|| match place {
+        _ if !is_needed => None,
+        ExtentFile::Own(link) => link.open().map(Arc::new),
+        ExtentFile::Named(path, stamp) => {
+            let found = WatchedFile::open(Path::new(path)).ok().filter(|it| it.stamp == *stamp)?;
+            let file = found.file.try_clone().ok().map(Arc::new);
+            watched.files.push(found);
+            file
+        }
+    });
+    let is_lacking = is_needed && found.is_none();
+    let length = if agree_on_sending(comm, is_lacking)? { bytes.len() } else { 0 };
+    let source = found.as_ref().filter(|_| comm.is_master());
+    let read = |at: usize, segment: &mut [u8]| {
+        source.map_or(Ok(()), |file| file.read_exact_at(segment, (bytes.start + at) as u64))
+    };
+    let file = if is_lacking { spool_file() } else { in_memory() };
+    Ok(share(comm, read, length, is_lacking, file)?.map_err(cannot_spool).map(|copy| match found {
+        Some(file) => Extent { file, path: None, bytes: bytes.clone() },
+        None => Extent { file: copy.into(), path: None, bytes: 0..length },
+    }))
 }
 
 impl InputInfo {
@@ -72,15 +120,19 @@ impl InputInfo {
         comm: &mut Comm,
         own: Option<JobInput>,
         is_needed: bool,
-    ) -> Result<(File, Watchlist), Halt> {
-        let (bytes, mut watched, has_mapped) = match own {
-            Some(own) => (own.bytes, own.watched, self.is_mapped),
+    ) -> Result<(LocalInput, Watchlist), Halt> {
+        let (bytes, own_extents, mut watched, has_mapped) = match own {
+            Some(own) => (own.bytes, own.extents, own.watched, self.is_mapped),
             None if is_needed => {
                 let (watched, has_mapped) = self.open_files()?;
-                (None, watched, has_mapped)
+                (None, Vec::new(), watched, has_mapped)
             }
             None => Default::default(),
         };
+        let (mut own_extents, mut extents) = (own_extents.into_iter(), Vec::new());
+        for extent in &self.extents {
+            extents.push(take_extent(comm, extent, own_extents.next(), is_needed, &mut watched)?);
+        }
         let is_lacking = is_needed && !has_mapped;
         let is_sent = self.files.is_empty() || agree_on_sending(comm, is_lacking)?;
         let mapped = watched.files.first().filter(|_| has_mapped).map(|it| it.file.try_clone());
@@ -90,10 +142,11 @@ impl InputInfo {
             bytes.iter().for_each(|bytes| segment.copy_from_slice(&bytes[at..][..segment.len()]));
             source.map_or(Ok(()), |file| file.read_exact_at(segment, at as u64))
         };
-        let copy = share(comm, read, if is_sent { self.bytes } else { 0 }, is_lacking);
+        let copy = share(comm, read, if is_sent { self.bytes } else { 0 }, is_lacking, in_memory());
         // Every rank has opened its files or has its copy by now, so the master's check vouches for all.
         watched.check()?;
-        Ok((mapped.unwrap_or(copy?), watched))
+        let extents = extents.into_iter().collect::<Result<_, Error>>()?;
+        Ok((LocalInput { extents, rest: mapped.unwrap_or(copy?.map_err(cannot(COPY))?) }, watched))
     }
 
     /// The master's files that this rank sees too, and whether the mapped one is among them.

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use hetrun_core::DeviceId;
 use hetrun_device::DeviceSpec;
 
+use super::input::LocalInput;
 use super::mirror::Mirror;
 use super::pool::{DevicePool, PooledDevice};
 use crate::cluster::placement::Cluster;
@@ -27,7 +28,7 @@ pub type StartThread<'a> = dyn Fn(DeviceId, SharedStatus) -> io::Result<Box<dyn 
 /// The kind of workers that a rank's devices have.
 pub enum Workers<'a> {
     /// For an app: this program, started again.
-    Processes { input: File, store: Option<Mirror>, neighbours: Neighbours },
+    Processes { input: LocalInput, store: Option<Mirror>, neighbours: Neighbours },
     /// For a source in a library call: the processes that last in the pool.
     Lasting {
         pool: &'a DevicePool,
@@ -84,9 +85,12 @@ impl Workers<'_> {
                         .and_then(|gpu| gpu.visible_devices.as_deref()),
                     logs: Logs::new(options, incarnation, id, &format!("device{id}")),
                 })?;
-                let files = [input, status].into_iter().chain(store.iter().map(|it| &it.file));
+                let extents = input.extents.iter().map(|extent| extent.bytes.clone()).collect();
+                let files = input.extents.iter().map(|extent| &*extent.file);
+                let files =
+                    files.chain([&input.rest, status]).chain(store.iter().map(|it| &it.file));
                 let files: Vec<_> = files.map(File::as_fd).collect();
-                worker.order(&Order::Start(Box::new(spec.clone())), &files);
+                worker.order(&Order::Start(Box::new(spec.clone()), extents), &files);
                 Ok(Box::new(worker))
             }
         }

@@ -17,7 +17,7 @@ use crate::os::codec::{decode, encode};
 use crate::os::files::off_stdio;
 
 /// The most files that go with one message.
-const FILES_MAX: usize = 4;
+const FILES_MAX: usize = 8;
 
 /// One end of a socket that carries whole messages, and files with them.
 pub struct Channel(OwnedFd);

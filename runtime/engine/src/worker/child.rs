@@ -87,15 +87,16 @@ impl Worker {
         app: &impl App,
         options: &RunOptions,
     ) -> Result<std::convert::Infallible, Error> {
-        let (Order::Start(spec), [input_file, status, store @ ..]) =
-            (&self.first_order, &self.files[..])
-        else {
+        let Order::Start(spec, extents) = &self.first_order else {
             return Err(failed("its first order was not a start"));
         };
-        // SAFETY: the rank wrote the input before it started this process, and never again. If a
-        // user's file changes, the rank ends this process and uses nothing more that came from it.
-        let input = unsafe { memmap2::Mmap::map(input_file) }.map_err(failed)?;
+        let Some([input_file, status, store @ ..]) = self.files.get(extents.len()..) else {
+            return Err(failed("its first order came without its files"));
+        };
         let status = settle(spec, status)?;
+        let limit_bytes = options.memory_limit.stated_bytes();
+        let input =
+            super::input::map(&self.files, extents, input_file, limit_bytes).map_err(failed)?;
         serve::open_journal(options);
         let refuse = |error: Error| match error.is_input() {
             true => Error::unsupported(error.to_string()),
@@ -103,7 +104,7 @@ impl Worker {
         };
         // Neither kernel nor device is dropped: a GPU driver could hang, and the rank must hear the
         // cause first.
-        let mut kernel = std::mem::ManuallyDrop::new(app.kernel(&input).map_err(refuse)?);
+        let mut kernel = std::mem::ManuallyDrop::new(app.kernel(input).map_err(refuse)?);
         let workload = match kernel.as_model() {
             Some(model) => {
                 status.has_layers.store(true, Relaxed);

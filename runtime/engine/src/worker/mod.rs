@@ -5,6 +5,7 @@ pub mod child;
 pub mod death;
 pub mod footprint;
 pub mod handle;
+pub mod input;
 pub mod lasting;
 pub mod local_output;
 pub mod logs;

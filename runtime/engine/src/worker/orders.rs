@@ -21,9 +21,10 @@ pub(crate) const PARENT_VARIABLE: &str = "HETRUN_WORKER_OF";
 pub enum Order {
     /// List the GPUs, and exit.
     Probe { scope: DriverScope, needs_compiler: bool },
-    /// Open the device for an app's kernel. The input, the worker's status and any store come with
-    /// this. The first round follows, and one answer serves for both.
-    Start(Box<DeviceSpec>),
+    /// Open the device for an app's kernel. A file for each of these extents, the rest of the input,
+    /// the worker's status and any store come with this. The first round follows, and one answer
+    /// serves for both.
+    Start(Box<DeviceSpec>, Vec<std::ops::Range<usize>>),
     /// Open the device for one kernel after another. The worker's status comes with this. Not answered.
     StartLasting(Box<DeviceSpec>, CpuSchedule),
     /// From now on, compute with this kernel, whose files come with it. Not answered.
