@@ -1,11 +1,12 @@
 //! The job's input: read on the master, and unpacked in each worker.
 //!
 //! It holds the targets, the items and the constants, each aligned, then an [`Index`] and its length.
+//! A large table stays on the disk, as an extent at the start.
 
 use std::ops::Range;
 
 use bincode::config::standard;
-use hetrun::{Error, Job};
+use hetrun::{Error, Extents, Job};
 use hetrun_compiler::Program;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
@@ -17,7 +18,7 @@ use crate::formats::table::count;
 pub struct Input {
     pub items: Reals,
     pub targets: Option<Reals>,
-    /// Whatever else the workers need. It is part of the fingerprint.
+    /// Whatever else the workers need. It is no part of the fingerprint.
     pub constants: Vec<u8>,
     /// Has taken in the targets and then the items, as their files hold them.
     pub(super) hash: Xxh3,
@@ -46,21 +47,32 @@ impl Input {
     }
 
     /// A job with this input, its fingerprint, and the notes and warnings about its tables.
-    pub fn into_job(mut self, items: usize, outputs: usize, program: &Program) -> Job {
-        self.hash.update(&self.constants);
+    pub fn into_job(self, items: usize, outputs: usize, program: &Program) -> Job {
+        let (mut extents, tables) =
+            (Extents::default(), [self.targets.as_ref(), Some(&self.items)]);
+        let mapped = tables.map(|table| Some(extents.push(table?.extent()?)));
         let mut bytes = Vec::new();
-        let places = [self.target_bytes(), self.items.bytes(), &self.constants].map(|part| {
-            let start = bytes.len().next_multiple_of(size_of::<f64>());
-            bytes.resize(start, 0);
-            bytes.extend(part);
-            start..bytes.len()
-        });
+        let mut place = |mapped: Option<Range<usize>>, part: &[u8]| {
+            mapped.unwrap_or_else(|| {
+                let start = bytes.len().next_multiple_of(size_of::<f64>());
+                bytes.resize(start, 0);
+                bytes.extend(part);
+                extents.bytes() + start..extents.bytes() + bytes.len()
+            })
+        };
+        let [mapped_targets, mapped_items] = mapped;
+        let places = [
+            place(mapped_targets, self.target_bytes()),
+            place(mapped_items, self.items.bytes()),
+            place(None, &self.constants),
+        ];
         let index = bincode::serde::encode_to_vec(Index { program, places }, standard());
         let index = index.expect("it is plain data");
         bytes.extend(index.iter().chain(&index.len().to_ne_bytes()));
 
         let (rows, columns) = (count(self.items.rows, "item"), count(self.items.columns, "column"));
         let job = Job::new(items, outputs, bytes)
+            .after(extents)
             .fingerprint(&self.hash.digest128().to_le_bytes())
             .note(format!("{}: {rows} of {columns}", self.items.name));
         [&self.items].into_iter().chain(&self.targets).fold(job, |job, table| table.remark(job))

@@ -1,5 +1,6 @@
 //! `hetrun kernel`: a user's own sum, from one C file, on every device.
 
+mod gather;
 mod input;
 mod precision;
 mod reals;
@@ -129,6 +130,7 @@ impl App for UserKernel {
         let input = self.tables.read(self.precision, self.outputs.is_none())?;
         request.items = input.items.shape();
         request.targets = input.targets.as_ref().map(Reals::shape);
+        let _limited = input.items.within_limit(options);
         let Checked { program, warnings } =
             hetrun_compiler::check(&request, input.items.bytes(), input.target_bytes())?;
         let program = resume::fit_to_checkpoint(program, &request, options)?;

@@ -1,13 +1,19 @@
 //! A table as a kernel reads it: native `real`s, row after row.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use hetrun::{Error, Job};
+use hetrun::{Error, Extent, Job, RunOptions};
 use hetrun_compiler::{Precision, Rows};
+use memmap2::{Mmap, MmapOptions};
+use xxhash_rust::xxh3::Xxh3;
 
-use super::precision;
-use crate::formats::read_table;
-use crate::formats::table::{Access, Selection};
+use super::gather::{Gather, Rules};
+use crate::formats::stored::Stored;
+use crate::formats::stream_table;
+use crate::formats::table::{Access, COLUMNS_MAX, Selection, count};
 
 pub struct Reals {
     /// The file or the files, for messages.
@@ -15,42 +21,88 @@ pub struct Reals {
     pub rows: usize,
     pub columns: usize,
     precision: Precision,
-    words: Vec<u64>,
+    values: Values,
+    /// The user's file, if the rows have been mapped from it.
+    source: Option<PathBuf>,
     notes: Vec<String>,
     warning: Option<String>,
+}
+
+enum Values {
+    Memory(Vec<u64>),
+    /// In the user's file or in a temporary one, which the workers map too.
+    Mapped(Extent, Arc<Mmap>),
+}
+
+impl Values {
+    fn of(stored: &Stored) -> io::Result<Self> {
+        let Some(extent) = stored.extent() else {
+            let mut words = vec![0; stored.len().div_ceil(size_of::<u64>())];
+            stored.read_at(0, &mut bytemuck::cast_slice_mut(&mut words)[..stored.len()])?;
+            return Ok(Self::Memory(words));
+        };
+        let mut options = MmapOptions::new();
+        options.offset(extent.bytes.start as u64).len(extent.bytes.len());
+        // SAFETY: the map is only read, as numbers that may have any bits. A temporary file is no
+        // longer written. The runtime watches a user's file, and fails the job if it changes.
+        let map = unsafe { options.map(&*extent.file) }?;
+        Ok(Self::Mapped(extent, Arc::new(map)))
+    }
 }
 
 impl Reals {
     /// Every column of numbers in `FILE`, `FILE.npz:NAME` or `FILE.h5:/PATH`.
     #[allow(dead_code)]
     pub fn read(path: &Path, precision: Precision) -> Result<Self, Error> {
-        Self::select(path, Selection::default(), precision)
+        Self::select(&[path.into()], Selection::default(), precision, COLUMNS_MAX, &mut Xxh3::new())
     }
 
+    /// Reads one or more tables as one, and gives its bytes to `hash`.
     pub(super) fn select(
-        path: &Path,
+        paths: &[PathBuf],
         selection: Selection<'_>,
         precision: Precision,
+        columns_max: usize,
+        hash: &mut Xxh3,
     ) -> Result<Self, Error> {
         let is_f32 = precision == Precision::F32;
-        let table = read_table(path, &Selection { access: Access::ByPlace, is_f32, ..selection })?;
-        let (bytes, warning) = if is_f32 {
-            precision::check_range(&table, path)?;
-            let bytes = table.values.iter().flat_map(|value| (*value as f32).to_ne_bytes());
-            (bytes.collect(), precision::rounding_warning(&table, path))
-        } else {
-            (bytemuck::cast_slice(&table.values).to_vec(), None)
+        let selection =
+            &Selection { access: Access::ByPlace, is_f32, splits_complex: true, ..selection };
+        let mut gather = Gather::new(paths, Rules { precision, selection, columns_max }, hash);
+        let (mut rows, mut notes, mut said) = (0, Vec::new(), HashSet::new());
+        for path in paths {
+            let table = stream_table(path, selection, &mut gather)?;
+            let new = table.notes.into_iter().filter(|note| said.insert(note.clone()));
+            notes.extend(new.map(|note| format!("{}: {note}", path.display())));
+            rows += table.rows;
+        }
+        let name = match paths.len() - 1 {
+            0 => paths[0].display().to_string(),
+            more => format!("{} with {}", paths[0].display(), count(more, "more file")),
         };
-        let (name, columns, notes) = (path.display().to_string(), table.columns, table.notes);
-        let mut reals =
-            Self { name, rows: 0, columns, precision, words: Vec::new(), notes, warning };
-        reals.replace(bytes, columns);
-        Ok(reals)
+        let columns = gather.columns().len();
+        let warning = gather.warning().map(|warning| format!("{name}: {warning}"));
+        let stored = gather.finish();
+        let source = stored.extent().and_then(|extent| extent.path);
+        let values = Values::of(&stored)
+            .map_err(|cause| Error::failure(format!("cannot map {name}: {cause}")))?;
+        Ok(Self { name, rows, columns, precision, values, source, notes, warning })
     }
 
-    /// They are aligned for `f64`.
+    /// They are aligned for `f64`. A large table is read from the disk as they are touched.
     pub fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.rows * self.columns * self.precision.bytes()]
+        match &self.values {
+            Values::Memory(words) => {
+                &bytemuck::cast_slice(words)[..self.rows * self.columns * self.precision.bytes()]
+            }
+            Values::Mapped(_, map) => map,
+        }
+    }
+
+    /// Until this is dropped, a pass over [`Self::bytes`] keeps to the job's memory limit.
+    pub fn within_limit(&self, options: &RunOptions) -> Option<impl Sized + use<>> {
+        let Values::Mapped(_, map) = &self.values else { return None };
+        hetrun::within_limit(map, options)
     }
 
     pub fn shape(&self) -> Rows {
@@ -59,13 +111,21 @@ impl Reals {
 
     /// Gives the workers these rows, of so many `columns`, in place of the file's. The job's
     /// fingerprint stays that of the file's rows.
+    #[allow(dead_code)]
     pub fn replace(&mut self, bytes: Vec<u8>, columns: usize) {
         (self.rows, self.columns) = (bytes.len() / (columns * self.precision.bytes()), columns);
-        self.words = bytemuck::pod_collect_to_vec(&bytes);
+        self.values = Values::Memory(bytemuck::pod_collect_to_vec(&bytes));
     }
 
-    /// Adds what the user should know about the table to `job`.
+    /// Adds what the user should know about the table to `job`, and has it watch a mapped file.
     pub fn remark(&self, job: Job) -> Job {
+        let job = self.source.iter().fold(job, |job, path| job.watch_on_master(path));
         self.warning.iter().fold(self.notes.iter().fold(job, Job::note), Job::warning)
+    }
+
+    /// Where the rows are, if they are on the disk.
+    pub(super) fn extent(&self) -> Option<Extent> {
+        let Values::Mapped(extent, _) = &self.values else { return None };
+        Some(extent.clone())
     }
 }

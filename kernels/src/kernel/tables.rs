@@ -8,14 +8,18 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::input::Input;
 use super::reals::Reals;
+pub use crate::formats::file_of;
 use crate::formats::table::{Dialect, Selection, TargetDialect};
+
+/// In an item or a target. A wider table is refused before its rows are read.
+const COLUMNS_MAX: usize = 16_384;
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Tables {
-    /// The items, one a row
-    #[arg(long, value_name = "IN.npy|IN.csv")]
-    input: PathBuf,
+    /// The items, one a row: CSV, .npy, FILE.npz:NAME or FILE.h5:/PATH; several are read as one
+    #[arg(long, value_name = "FILE", required = true)]
+    input: Vec<PathBuf>,
 
     /// A row for each output; or, with --outputs, a second set of rows to pair the items with
     #[arg(long, value_name = "FILE")]
@@ -36,11 +40,6 @@ pub struct Tables {
     target_dialect: TargetDialect,
 }
 
-/// The file of `FILE`, `FILE.npz:NAME` or `FILE.h5:/PATH`.
-pub fn file_of(table: &Path) -> &Path {
-    table
-}
-
 impl Tables {
     pub fn has_targets(&self) -> bool {
         self.targets.is_some()
@@ -48,26 +47,24 @@ impl Tables {
 
     /// The files that are read, which no output may replace.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        [&self.input].into_iter().chain(&self.targets).map(|table| file_of(table))
+        self.input.iter().chain(&self.targets).map(|table| file_of(table))
     }
 
     /// If the job `has_result_per_target`, no empty row among the targets is passed over.
     pub fn read(&self, precision: Precision, has_result_per_target: bool) -> Result<Input, Error> {
-        let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
-        let selection = Selection { columns, dialect, ..Selection::default() };
-        let items = Reals::select(&self.input, selection, precision)?;
-        let read_targets = |path| {
-            let selection = Selection {
-                columns: self.target_columns.as_deref(),
-                dialect: self.target_dialect.dialect(),
-                has_result_per_row: has_result_per_target,
-                ..Selection::default()
-            };
-            Reals::select(path, selection, precision)
-        };
-        let targets = self.targets.as_deref().map(read_targets).transpose()?;
         let mut hash = Xxh3::new();
-        targets.iter().chain([&items]).for_each(|table| hash.update(table.bytes()));
+        let mut read =
+            |paths, selection| Reals::select(paths, selection, precision, COLUMNS_MAX, &mut hash);
+        let selection = Selection {
+            columns: self.target_columns.as_deref(),
+            dialect: self.target_dialect.dialect(),
+            has_result_per_row: has_result_per_target,
+            ..Selection::default()
+        };
+        let targets =
+            self.has_targets().then(|| read(self.targets.as_slice(), selection)).transpose()?;
+        let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
+        let items = read(&self.input, Selection { columns, dialect, ..Selection::default() })?;
         Ok(Input { items, targets, constants: Vec::new(), hash })
     }
 }

@@ -40,6 +40,7 @@ use self::traces::{Reader, check_samples};
 use self::velocity::VelocityOptions;
 use self::worker::{Plan, Worker};
 use crate::arguments::{cannot_read, in_file, number_in};
+use crate::formats::file_of;
 use crate::simd::Isa;
 
 /// A tile has a multiple of this many columns, among which the work of making a bank is shared.
@@ -152,7 +153,7 @@ impl App for Kirchhoff {
             true => OutputFile::new(&path)?,
             false => OutputFile::with_default_name(&path, options)?,
         };
-        let mut output = Output::new(file, [&self.input, &self.velocity.velocity])?;
+        let mut output = Output::new(file, [&self.input, file_of(&self.velocity.velocity)])?;
         let input = self.open_input()?;
         let refuse = in_file(&self.input);
 
@@ -196,7 +197,7 @@ impl App for Kirchhoff {
             .granule(GRANULE_COLUMNS * nt)
             .describe_output(format!("an image of {nx} x {ny} x {nt} points (see --spacing)"))
             .file(&self.input)
-            .file(&self.velocity.velocity)
+            .file(file_of(&self.velocity.velocity))
             .output(&output.file)
             .variant(format!("--aperture {} --antialias {}", stated(self.aperture), self.antialias))
             .parameter("the image", summary.image())

@@ -58,7 +58,7 @@ impl GpuKernel for Assignment<'_> {
         let constants = constants.map(|(name, value)| format!("#define {name} {value}\n")).concat();
         let value = match &self.rows.values {
             Values::F32(_) => "float",
-            Values::Foreign(array) if array.fits_f32() => "float",
+            Values::Foreign(array) if array.fields.fits_f32() => "float",
             _ => "double",
         };
         format!("{constants}#define VALUE {value}\n#line 1\n{}", include_str!("kernel.c"))
@@ -76,7 +76,7 @@ impl GpuKernel for Assignment<'_> {
             Values::F64(values) => return cast_slice(&values[places]).into(),
             Values::Foreign(array) => array,
         };
-        let (is_narrow, step) = (array.fits_f32(), PIECE_VALUES.div_ceil(width).max(16));
+        let (is_narrow, step) = (array.fields.fits_f32(), PIECE_VALUES.div_ceil(width).max(16));
         let mut bytes = Vec::with_capacity(places.len() * if is_narrow { 4 } else { 8 });
         let mut values = Vec::new();
         for start in items.clone().step_by(step) {

@@ -41,10 +41,11 @@ impl Input {
                 warnings: Vec::new(),
             });
         };
-        let Array { columns, notes, .. } = Array::parse(&map, selection)
-            .and_then(|array| array.check_integers(false).map(|()| array))
+        let Array { fields, .. } = Array::parse(&map, selection)
+            .and_then(|array| array.check_integers().map(|()| array))
             .map_err(|error| error.at(&name))?;
-        let notes = notes.iter().map(|note| format!("{name}: {note}")).collect();
+        let columns = fields.columns;
+        let notes = fields.notes.iter().map(|note| format!("{name}: {note}")).collect();
         Ok(Self { store: Store::Mapped(map), columns, notes, warnings: Vec::new() })
     }
 
@@ -56,7 +57,7 @@ impl Input {
     pub fn implies_columns(&self) -> bool {
         let Store::Mapped(map) = &self.store else { return true };
         Array::parse(map, &Selection::default()).is_ok_and(|all| {
-            all.columns.iter().map(|c| c.index).eq(self.columns.iter().map(|c| c.index))
+            all.fields.columns.iter().map(|c| c.index).eq(self.columns.iter().map(|c| c.index))
         })
     }
 

@@ -31,7 +31,7 @@ use self::state::{State, Step};
 use self::statistics::{MAGNITUDE_MAX, Statistics};
 use self::sums::{LABEL_BITS, SUM_BITS, Sums};
 use crate::formats::table::{Dialect, InitDialect, Selection, count};
-use crate::formats::{Number, Output};
+use crate::formats::{Number, Output, file_of};
 use crate::simd::Isa;
 
 /// The most values in all centres, which every device gets anew in each round.
@@ -141,7 +141,7 @@ impl Kmeans {
     }
 
     fn inputs(&self) -> Vec<&Path> {
-        [&self.input].into_iter().chain(&self.init).map(PathBuf::as_path).collect()
+        [&self.input].into_iter().chain(&self.init).map(|table| file_of(table)).collect()
     }
 
     fn open_outputs(&self) -> Result<(Output, Option<Output>), Error> {
@@ -163,8 +163,8 @@ impl Kmeans {
         };
         let centres = input.read_centres(path, &selection)?;
         let name = path.display();
-        if let Some(clusters) = self.clusters.filter(|&k| k as usize != centres.rows()) {
-            let rows = count(centres.rows(), "row");
+        if let Some(clusters) = self.clusters.filter(|&k| k as usize != centres.rows) {
+            let rows = count(centres.rows, "row");
             return Err(Error::input(format!("{name} has {rows}, but -k is {clusters}")));
         }
         if let Some(place) = centres.values.iter().position(|value| value.abs() > MAGNITUDE_MAX) {

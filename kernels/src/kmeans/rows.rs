@@ -32,7 +32,7 @@ impl<'a> Rows<'a> {
             return Ok(Self { count, width, values: Values::F64(values) });
         }
         let array = Array::parse(input, selection)?;
-        let (count, width) = (array.rows, array.columns.len());
+        let (count, width) = (array.rows, array.fields.columns.len());
         let values = array.as_floats().map(Values::F32).or(array.as_floats().map(Values::F64));
         Ok(Self { count, width, values: values.unwrap_or(Values::Foreign(array)) })
     }

@@ -28,6 +28,21 @@ impl Dtype {
         })
     }
 
+    /// Numbers have 1, 2, 4 or 8 `bytes`, or twice a float's if they are complex.
+    pub fn of(kind: TypeChar, bytes: usize, is_big_endian: bool) -> Self {
+        Self { kind, bytes, is_big_endian }
+    }
+
+    /// The type of both parts, if these are complex numbers.
+    pub fn complex_part(self) -> Option<Self> {
+        (self.kind == Complex).then_some(Self { kind: Float, bytes: self.bytes / 2, ..self })
+    }
+
+    /// Complex numbers whose parts have this type, if it is one of floats.
+    pub fn to_complex(self) -> Option<Self> {
+        (self.kind == Float).then_some(Self { kind: Complex, bytes: self.bytes * 2, ..self })
+    }
+
     /// What the values are, if they cannot be read as real numbers.
     pub fn obstacle(self) -> Option<Obstacle> {
         Some(match (self.kind, self.bytes) {
@@ -77,24 +92,23 @@ impl Dtype {
         bytes
     }
 
-    /// Fills `values` from `data`, which has one value every `stride` bytes.
-    pub fn convert<'a>(
-        self,
-        data: &[u8],
-        stride: usize,
-        values: impl Iterator<Item = &'a mut f64>,
-    ) {
+    /// Fills every `step`th of `values` from `data`, which has one value every `stride` bytes.
+    pub fn convert(self, data: &[u8], stride: usize, values: &mut [f64], step: usize) {
         macro_rules! convert {
-            ($type:ty, $widen:expr) => {
-                for (index, value) in values.enumerate() {
-                    let mut bytes = [0; size_of::<$type>()];
-                    bytes.copy_from_slice(&data[index * stride..][..size_of::<$type>()]);
-                    *value = $widen(match self.is_big_endian {
-                        true => <$type>::from_be_bytes(bytes),
-                        false => <$type>::from_le_bytes(bytes),
-                    });
+            ($type:ty, $widen:expr) => {{
+                const BYTES: usize = size_of::<$type>();
+                if (stride, step, self.is_big_endian) == (BYTES, 1, false) {
+                    // This loop becomes one of vectors.
+                    for (value, bytes) in values.iter_mut().zip(data.as_chunks::<BYTES>().0) {
+                        *value = $widen(<$type>::from_le_bytes(*bytes));
+                    }
+                } else {
+                    for (index, value) in values.iter_mut().step_by(step).enumerate() {
+                        let bytes = self.little_endian::<BYTES>(&data[index * stride..]);
+                        *value = $widen(<$type>::from_le_bytes(bytes));
+                    }
                 }
-            };
+            }};
         }
         match (self.kind, self.bytes) {
             (Float, 2) => convert!(f16, f64::from),

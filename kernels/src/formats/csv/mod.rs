@@ -7,6 +7,7 @@
 mod cell;
 mod contents;
 mod head;
+mod kept;
 mod layout;
 mod mark;
 mod numeric_names;
@@ -24,9 +25,9 @@ use self::layout::Layout;
 use self::reader::Reader;
 use self::records::{Record, Source};
 use self::separator::Sample;
-use super::table::{Selection, Table, select};
+use super::table::{Selection, Sink, Table, select};
 
-pub fn read(source: impl Read, selection: &Selection) -> Result<Table, Error> {
+pub fn read(source: impl Read, selection: &Selection, sink: &mut dyn Sink) -> Result<Table, Error> {
     let dialect = &selection.dialect;
     let mut source = Source::new(source, dialect)?;
     let sample = Sample::best(&mut source, dialect)?;
@@ -49,7 +50,8 @@ pub fn read(source: impl Read, selection: &Selection) -> Result<Table, Error> {
     table.comments.extend(words.map(String::from));
     let mark = dialect.decimal.or_else(|| mark::find(&rows, &table.sources, sample.separator));
 
-    let mut reader = Reader::new(table, &layout, selection, mark);
+    sink.start(&table.sources)?;
+    let mut reader = Reader::new(table, &layout, selection, mark, sink);
     let mut record = Record::default();
     // Lines of separators are rows with every value missing only if another row follows them.
     let mut empty_lines = Vec::new();

@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 use hetrun::Error;
 
 use super::cell::{self, Cell, Mark};
+use super::kept::{FOOT_ROWS, Kept};
 use super::layout::Layout;
 use super::mark::{self, Evidence};
 use super::records::Record;
 use super::separator::has_number;
-use super::totals::{End, FOOT_ROWS};
+use super::totals::End;
 use crate::formats::table::{
-    Column, Dialect, Obstacle, Selection, Table, count, excerpt, integers, reserve,
+    Column, Dialect, Obstacle, Selection, Sink, Table, count, excerpt, integers,
 };
 
 /// A column that was passed over for what its first rows hold, which the rest must bear out.
@@ -22,7 +23,7 @@ struct Watched<'a> {
     first_other_line: Option<usize>,
 }
 
-/// Gathers the rows that it is given.
+/// Passes on the rows that it is given.
 pub struct Reader<'a> {
     table: Table,
     layout: &'a Layout<'a>,
@@ -34,8 +35,9 @@ pub struct Reader<'a> {
     /// The first and the last few rows that were kept.
     first: Option<Record>,
     last: VecDeque<Record>,
-    /// Each column's sum over the rows that were dropped, which a total includes.
-    dropped_sums: Vec<f64>,
+    kept: Kept<'a>,
+    /// The values of the row that is being read.
+    row: Vec<f64>,
 }
 
 impl<'a> Reader<'a> {
@@ -45,6 +47,7 @@ impl<'a> Reader<'a> {
         layout: &'a Layout,
         selection: &'a Selection,
         mark: Option<Mark>,
+        sink: &'a mut dyn Sink,
     ) -> Self {
         let is_watched = |column: &&Column| {
             selection.columns.is_none() && !matches!(column.obstacle, None | Some(Obstacle::Index))
@@ -52,7 +55,8 @@ impl<'a> Reader<'a> {
         let watch = |column| Watched { column, numbers: 0, words: 0, first_other_line: None };
         Self {
             mark,
-            dropped_sums: vec![0.0; table.columns],
+            kept: Kept::new(table.columns, sink),
+            row: vec![0.0; table.columns],
             watched: layout.columns.iter().filter(is_watched).map(watch).collect(),
             first: None,
             last: VecDeque::new(),
@@ -91,7 +95,7 @@ impl<'a> Reader<'a> {
     }
 
     fn drop_row(&mut self) {
-        self.table.dropped.push(self.table.rows() + self.table.dropped.len());
+        self.table.dropped.push(self.table.rows + self.table.dropped.len());
     }
 
     /// Lines of nothing but separators add nothing to a sum, but may hold a place in a result.
@@ -120,15 +124,14 @@ impl<'a> Reader<'a> {
                 "line {line} has {fields}, but the table has {width}{remedy}"
             )));
         }
-        reserve(&mut self.table.values, self.table.columns)?;
-        let (start, mut is_whole) = (self.table.values.len(), true);
+        let mut is_whole = true;
         for index in 0..self.table.columns {
             let value =
                 self.value(record.get(self.table.sources[index].index), line).map_err(|error| {
                     error.at(format_args!("line {line}, column {}", self.table.sources[index]))
                 })?;
             is_whole &= value.is_some();
-            self.table.values.push(value.unwrap_or(0.0));
+            self.row[index] = value.unwrap_or(0.0);
         }
         for watched in &mut self.watched {
             let cell = match watched.column.index {
@@ -143,12 +146,13 @@ impl<'a> Reader<'a> {
             }
         }
         if is_whole {
+            self.kept.push(&self.row)?;
+            self.table.rows += 1;
             self.first.get_or_insert_with(|| record.clone());
             let spare = (self.last.len() > FOOT_ROWS).then(|| self.last.pop_front()).flatten();
             self.last.push_back(std::mem::replace(record, spare.unwrap_or_default()));
         } else {
-            let values = self.table.values.drain(start..);
-            self.dropped_sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
+            self.kept.count_in_sums(&self.row);
             self.drop_row();
         }
         Ok(())
@@ -214,7 +218,7 @@ impl<'a> Reader<'a> {
     /// Refuses a total at the top, or at the foot with any rows below it.
     fn check_ends(&self) -> Result<(), Error> {
         let Some((first, last)) = self.first.as_ref().zip(self.last.back()) else { return Ok(()) };
-        let (dialect, rows) = (self.dialect(), self.table.rows());
+        let (dialect, rows) = (self.dialect(), self.table.rows);
         let is_trimmed = !dialect.skipped().is_empty();
         let foot = self.last.iter().zip(rows - self.last.len()..).filter(|(_, row)| *row > 0);
         let foot = foot.map(|(record, row)| End {
@@ -231,7 +235,7 @@ impl<'a> Reader<'a> {
         for end in foot.iter().chain([&top]) {
             let (line, is_inner) = (end.record.line, end.row > 0 && end.row + 1 < rows);
             let is_among_statistics = line >= statistics;
-            let cause = match end.is_total(&self.table, columns, &self.dropped_sums) {
+            let cause = match end.is_total(&self.table, columns, &self.kept) {
                 true if is_inner && !is_among_statistics => {
                     "equals the sums of the rows above it, and the lines below may be no rows either"
                 }
@@ -280,6 +284,7 @@ impl<'a> Reader<'a> {
         if self.mark == Some(Mark::Comma) {
             self.table.notes.push("numbers have decimal commas".into());
         }
+        self.kept.finish()?;
         Ok(self.table)
     }
 }

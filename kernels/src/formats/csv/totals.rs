@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::cell::Cell;
+use super::kept::Kept;
 use super::records::Record;
 use crate::formats::table::{Column, Obstacle, Table, excerpt};
 
@@ -10,8 +11,6 @@ use crate::formats::table::{Column, Obstacle, Table, excerpt};
 const NAMES: &str = "total totals subtotal sum summe mean average avg median stdev std";
 /// The rows that go with those. Alone, these names may as well be labels.
 const COMPANIONS: &str = "min max minimum maximum count n sd se sem var variance range";
-/// A total may have so many rows of other statistics below it.
-pub const FOOT_ROWS: usize = 6;
 /// A value is the sum of so many others, all of its sign, by design and not by chance.
 const TELLING_TERMS: usize = 5;
 /// The most, as a share of a total, that is put down to the rounding of the values shown.
@@ -45,12 +44,11 @@ impl End<'_> {
         self.is_named_as_summary(columns) || self.is_among(COMPANIONS, columns)
     }
 
-    /// Whether the row equals the sums of the others. `columns` are all of the file's, and `dropped`
-    /// has the sums of the rows that were dropped for missing values.
-    pub fn is_total(&self, table: &Table, columns: &[Column], dropped: &[f64]) -> bool {
+    /// Whether the row equals the sums of the others. `columns` are all of the file's.
+    pub fn is_total(&self, table: &Table, columns: &[Column], kept: &Kept) -> bool {
         let is_labelled = self.label(columns).is_some();
-        (is_labelled || self.others.len() + 1 == table.rows())
-            && self.holds_sums(table, dropped, is_labelled)
+        (is_labelled || self.others.len() + 1 == table.rows)
+            && self.holds_sums(table, kept, is_labelled)
     }
 
     /// As in `line 5 ("Total")`.
@@ -74,18 +72,12 @@ impl End<'_> {
 
     /// A total may have other things beside its sums, such as a mean price. Without a label, only
     /// sums in every column, beyond chance, make a row suspect.
-    fn holds_sums(&self, table: &Table, dropped: &[f64], is_labelled: bool) -> bool {
+    fn holds_sums(&self, table: &Table, kept: &Kept, is_labelled: bool) -> bool {
         let others = self.others.len() + table.dropped.len();
         if others < 2 {
             return false;
         }
-        let own = &table.values[self.row * table.columns..][..table.columns];
-        let mut sums: Vec<_> =
-            dropped.iter().map(|&sum| Sum { sum, size: 0.0, terms: 0 }).collect();
-        for row in table.values.chunks(table.columns).take(self.others.end).skip(self.others.start)
-        {
-            sums.iter_mut().zip(row).for_each(|(sum, &value)| sum.add(value));
-        }
+        let (own, sums) = (kept.row(self.row), kept.sums(&self.others));
         let (mut filled, mut equal, mut is_beyond_chance) = (0, 0, false);
         for ((sum, &total), column) in sums.iter().zip(own).zip(&table.sources) {
             let rounding =
@@ -104,22 +96,6 @@ impl End<'_> {
             1 => filled == 1 && !self.is_trimmed,
             _ => 2 * equal >= filled,
         }
-    }
-}
-
-struct Sum {
-    sum: f64,
-    /// The sum of the terms' magnitudes.
-    size: f64,
-    /// Those that are not zero.
-    terms: usize,
-}
-
-impl Sum {
-    fn add(&mut self, value: f64) {
-        self.sum += value;
-        self.size += value.abs();
-        self.terms += usize::from(value != 0.0);
     }
 }
 

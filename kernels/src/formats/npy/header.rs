@@ -1,9 +1,12 @@
 //! An array's header, parsed by `npyz` and seen as the layout of a table.
 
+use std::io::Read;
+
 use hetrun::Error;
 use npyz::{DType, NpyHeader, Order};
 
-use super::dtype::Dtype;
+use crate::formats::array::{Dtype, Member, Shape};
+use crate::formats::text::describe;
 
 /// What every such file starts with.
 pub const MAGIC: &[u8] = b"\x93NUMPY";
@@ -14,77 +17,71 @@ const HEADER_BYTES_MAX: usize = 1 << 24;
 const DAMAGED: &str = "its header is damaged";
 
 pub struct Header {
-    pub rows: usize,
-    /// What makes up a row, from left to right.
-    pub members: Vec<Member>,
+    pub shape: Shape,
     /// The file holds one column after the other.
     pub is_by_column: bool,
-}
-
-/// `count` columns of one type.
-pub struct Member {
-    /// Only the fields of a structured array have one.
-    pub name: Option<String>,
-    pub dtype: Dtype,
-    pub count: usize,
+    /// Where the data start.
+    pub bytes: usize,
 }
 
 impl Header {
-    /// The header, and the data that follow it.
-    pub fn parse(file: &[u8]) -> Result<(Self, &[u8]), Error> {
-        let (header, data) = split(file)?;
-        let shape: Vec<_> = header.shape().iter().map(|&length| length as usize).collect();
-        let members = match (header.dtype(), &shape[..]) {
-            (DType::Plain(descr), [_] | [_, _]) => {
-                let dtype = Dtype::new(&descr)?;
-                if let Some(what) = dtype.obstacle() {
-                    return Err(Error::input(format!(
-                        "it holds {what}; save it as real numbers, such as float64"
-                    )));
+    /// Leaves `file` at the start of its data.
+    pub fn read(file: &mut impl Read) -> Result<Self, Error> {
+        let (header, bytes) = parse(file)?;
+        let lengths = header.shape();
+        let shape = match header.dtype() {
+            DType::Record(fields) => {
+                let (mut members, mut row_bytes) = (Vec::new(), 0);
+                for field in fields {
+                    let (dtype, count) = columns(&field.dtype)?;
+                    let member = Member { name: Some(field.name), dtype, count, offset: row_bytes };
+                    row_bytes = member.end();
+                    // A field without a name is padding.
+                    members.extend(Some(member).filter(|it| it.name.as_deref() != Some("")));
                 }
-                vec![Member { name: None, dtype, count: shape.get(1).copied().unwrap_or(1) }]
+                Shape::records(lengths, members, row_bytes)?
             }
-            (DType::Record(fields), [_]) => fields
-                .into_iter()
-                .map(|field| member(field.name, &field.dtype, 1))
-                .collect::<Result<_, _>>()?,
-            _ => {
-                return Err(Error::input(format!(
-                    "its array has {} dimensions, {shape:?}; reshape it to rows and columns",
-                    shape.len()
-                )));
-            }
+            DType::Plain(descr) => Shape::plain(lengths, Dtype::new(&descr)?)?,
+            DType::Array(..) => return Err(Error::input(DAMAGED)),
         };
-        let is_by_column = header.order() == Order::Fortran && shape.len() == 2;
-        Ok((Self { rows: shape[0], members, is_by_column }, data))
+        let is_by_column = header.order() == Order::Fortran && lengths.len() == 2;
+        Ok(Self { shape, is_by_column, bytes })
     }
 }
 
-fn member(name: String, dtype: &DType, count: usize) -> Result<Member, Error> {
+/// The type and the number of the columns in a structure's field.
+fn columns(dtype: &DType) -> Result<(Dtype, usize), Error> {
     match dtype {
-        DType::Plain(descr) => Ok(Member { name: Some(name), dtype: Dtype::new(descr)?, count }),
-        DType::Array(length, inner) => member(name, inner, count.saturating_mul(*length as usize)),
+        DType::Plain(descr) => Ok((Dtype::new(descr)?, 1)),
+        DType::Array(length, inner) => {
+            columns(inner).map(|(dtype, count)| (dtype, count.saturating_mul(*length as usize)))
+        }
         DType::Record(_) => Err(Error::input("its fields are nested; save a plain array")),
     }
 }
 
 /// `npyz` reads every header as UTF-8, where NumPy writes a field's name such as `Größe` in
 /// Latin-1 before version 3. So the header is handed over as one of version 3.
-fn split(file: &[u8]) -> Result<(NpyHeader, &[u8]), Error> {
-    const CUT: &str = "it is cut off in its header";
-    let (version, length, rest) = match file
-        .strip_prefix(MAGIC)
-        .ok_or_else(|| Error::input("it is not a .npy file"))?
-    {
-        [1, _, a, b, rest @ ..] => (1, u32::from_le_bytes([*a, *b, 0, 0]), rest),
-        [v @ (2 | 3), _, a, b, c, d, rest @ ..] => (*v, u32::from_le_bytes([*a, *b, *c, *d]), rest),
-        [version @ (0 | 4..), ..] => {
+fn parse(file: &mut impl Read) -> Result<(NpyHeader, usize), Error> {
+    let mut bytes = 0;
+    let mut next = |length: usize| {
+        let mut piece = Vec::new();
+        bytes += file.by_ref().take(length as u64).read_to_end(&mut piece).map_err(describe)?;
+        Some(piece)
+            .filter(|piece| piece.len() == length)
+            .ok_or_else(|| Error::input("it is cut off in its header"))
+    };
+    let version = match next(MAGIC.len() + 2)?.strip_prefix(MAGIC) {
+        Some(&[version @ 1..=3, _]) => version,
+        Some(&[version, _]) => {
             return Err(Error::input(format!(".npy version {version} is not known")));
         }
-        _ => return Err(Error::input(CUT)),
+        _ => return Err(Error::input("it is not a .npy file")),
     };
-    let (text, data) = rest.split_at_checked(length as usize).ok_or_else(|| Error::input(CUT))?;
-    if text.len() > HEADER_BYTES_MAX || depth(text) > DEPTH_MAX {
+    let length = next(if version == 1 { 2 } else { 4 })?;
+    let length = length.iter().rfold(0, |length, byte| length << 8 | usize::from(*byte));
+    let text = &next(length.min(HEADER_BYTES_MAX))?;
+    if length > HEADER_BYTES_MAX || depth(text) > DEPTH_MAX {
         return Err(Error::input(DAMAGED));
     }
     let text = if version == 3 {
@@ -96,7 +93,7 @@ fn split(file: &[u8]) -> Result<(NpyHeader, &[u8]), Error> {
     let header = NpyHeader::from_reader(&recoded[..]).map_err(|_| {
         Error::input(format!("{DAMAGED}, or has a type that is not known; save only its columns of numbers with NumPy"))
     })?;
-    Ok((header, data))
+    Ok((header, bytes))
 }
 
 /// How deep the brackets in `text` nest.

@@ -1,13 +1,14 @@
 //! NumPy's `.npy` format: versions 1 to 3 are read, and 1.0 is written.
 
 mod array;
-mod dtype;
 mod header;
+mod stream;
 
 use std::io::{self, Write};
 
 pub use self::array::Array;
 pub use self::header::MAGIC;
+pub use self::stream::read;
 use crate::formats::encode::write_encoded;
 
 /// Writes what comes before the values of an array of `shape`, in C order.

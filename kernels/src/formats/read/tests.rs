@@ -9,9 +9,15 @@ use crate::formats::{Number, Output};
 
 const CLEAN: [f64; 6] = [1.5, -2.0, 30.25, 4.0, 1234.5, 6.0];
 
+/// Reads the array of that `name` in `file`, which comes through a pipe.
+pub fn parse_bytes(file: &[u8], name: Option<&str>, selection: &Selection) -> Result<Table, Error> {
+    let mut values = Vec::new();
+    super::parse(file, None, name, selection, &mut values).map(|table| Table { values, ..table })
+}
+
 /// Parses as the apps do, and gives a refusal as its message.
 fn parse(source: &[u8], selection: &Selection) -> Result<Table, String> {
-    super::parse(source, selection).map_err(|error| {
+    parse_bytes(source, None, selection).map_err(|error| {
         assert!(error.is_input(), "{error}");
         error.to_string()
     })
@@ -346,7 +352,7 @@ fn rows_keep_their_places() {
     check(text, 2, &[1.0, 2.0, 3.0, 4.0]);
     let per_row = || Selection { has_result_per_row: true, ..Selection::default() };
     assert!(with(text, "", per_row()).unwrap_err().contains("line 2 has nothing but separators"));
-    assert_eq!(with(text, "--skip-rows none", per_row()).unwrap().rows(), 2);
+    assert_eq!(with(text, "--skip-rows none", per_row()).unwrap().rows, 2);
     let dropping = Selection { drop_missing: true, ..per_row() };
     assert_eq!(parse(text.as_bytes(), &dropping).unwrap().dropped, [0, 2, 3]);
     assert_eq!(parse(&b"n,a\nx,1\n#7,NA\nz,2\n"[..], &dropping).unwrap().dropped, [1]);
@@ -474,6 +480,19 @@ fn arrays_of_any_type_and_order_are_read() {
 }
 
 #[test]
+fn a_long_file_keeps_its_rows_and_its_total_is_found() {
+    let numbers = || (1..=40_000_u32).flat_map(|row| [row % 977, row % 13 + 1]).map(f64::from);
+    let values: Vec<_> = numbers().collect();
+    let rows: String = values.chunks(2).map(|row| format!("a,{},{}\n", row[0], row[1])).collect();
+    assert_eq!(table(format!("name,x,y\n{rows}")).unwrap().values, values);
+    let [x, y] = [0, 1].map(|column| numbers().skip(column).step_by(2).sum::<f64>());
+    for text in [format!("name,x,y\n{rows}all,{x},{y}\n"), format!("name,x,y\nall,{x},{y}\n{rows}")]
+    {
+        assert!(table(text).unwrap_err().contains("equals the sums of the other rows"));
+    }
+}
+
+#[test]
 fn arrays_that_are_no_tables_are_refused() {
     let nan = [1.0, f32::NAN].map(f32::to_le_bytes).concat();
     for (descr, shape, data, message) in [
@@ -540,7 +559,7 @@ proptest! {
     #[test]
     fn no_text_causes_a_panic(text in "([0-2]{1,4}|[,;\t \"#.x−é-]|\n|\n|NA){0,40}") {
         if let Ok(found) = table(text) {
-            prop_assert!(found.rows() > 0 && found.values.iter().all(|value| value.is_finite()));
+            prop_assert!(found.rows > 0 && found.values.iter().all(|value| value.is_finite()));
         }
     }
 
@@ -549,6 +568,6 @@ proptest! {
         let mut file = npy("[('a', '<f4'), ('b', '>i2', (2,))]", false, "(2,)", &[0; 16]);
         let at = at % file.len();
         file[at] = byte;
-        prop_assert!(table(file).map_or(true, |found| found.rows() == 2));
+        prop_assert!(table(file).map_or(true, |found| found.rows == 2));
     }
 }

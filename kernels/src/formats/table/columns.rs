@@ -6,10 +6,7 @@ use hetrun::Error;
 
 use super::dialect::number_range;
 use super::selection::{Access, Selection};
-use super::wording::excerpt;
-
-/// Longer lists are cut short in messages.
-const LISTED_MAX: usize = 24;
+use super::wording::{LISTED_MAX, excerpt, list};
 
 /// A column of a file.
 #[derive(Clone, Debug, PartialEq)]
@@ -157,12 +154,4 @@ fn find<'a>(columns: &'a [Column], name: &str) -> Result<&'a [Column], Error> {
     numbered.ok_or_else(|| {
         Error::input(format!("it has no column \"{name}\", only {}", list(columns.iter())))
     })
-}
-
-fn list(mut items: impl Iterator<Item = impl ToString>) -> String {
-    let first: Vec<_> = items.by_ref().take(LISTED_MAX).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => first.join(", "),
-        more => format!("{} and {more} more", first.join(", ")),
-    }
 }

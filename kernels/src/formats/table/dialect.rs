@@ -80,7 +80,7 @@ impl Dialect {
         )))
     }
 
-    /// Refuses the options that a `.npy` file would ignore.
+    /// Refuses the options that an array would ignore.
     pub fn check_for_array(&self) -> Result<(), Error> {
         let given = [
             ("header", self.header),
@@ -90,7 +90,7 @@ impl Dialect {
         ];
         match given.into_iter().find(|(_, is_given)| *is_given) {
             Some((name, _)) => {
-                Err(Error::input(format!("{} is for CSV, not for .npy", self.option(name))))
+                Err(Error::input(format!("{} is for CSV, not for an array", self.option(name))))
             }
             None => Ok(()),
         }

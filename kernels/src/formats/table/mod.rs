@@ -5,11 +5,13 @@ mod dialect;
 pub mod integers;
 pub mod names;
 mod selection;
+mod sink;
 mod values;
 mod wording;
 
 pub use self::columns::{Column, Obstacle, select, spell};
 pub use self::dialect::{Dialect, InitDialect, Mark, TargetDialect};
 pub use self::selection::{Access, COLUMNS_MAX, Selection};
-pub use self::values::{Table, reserve};
-pub use self::wording::{count, excerpt};
+pub use self::sink::Sink;
+pub use self::values::Table;
+pub use self::wording::{count, excerpt, list};

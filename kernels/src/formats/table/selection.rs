@@ -6,7 +6,7 @@ use super::dialect::Dialect;
 pub const COLUMNS_MAX: usize = 1 << 20;
 
 /// The part of a file to read.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Selection<'a> {
     /// Names, or numbers from 1. The default is every column of numbers.
     pub columns: Option<&'a [String]>,
@@ -19,6 +19,8 @@ pub struct Selection<'a> {
     /// The app computes in f32, so an integer that f32 would round is refused. One that f64 would
     /// round always is.
     pub is_f32: bool,
+    /// A complex column, which is otherwise refused, gives its real and its imaginary part.
+    pub splits_complex: bool,
     /// The app writes a result for each row, so a row without any value is not passed over.
     pub has_result_per_row: bool,
 }

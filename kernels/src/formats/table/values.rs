@@ -1,7 +1,5 @@
 //! The numbers that a file held, and what it said about them.
 
-use hetrun::Error;
-
 use super::columns::Column;
 
 /// What was read.
@@ -9,7 +7,9 @@ use super::columns::Column;
 pub struct Table {
     /// Values in a row.
     pub columns: usize,
-    /// One row after the other. There is at least one, and all values are finite.
+    /// Those that were kept. There is at least one.
+    pub rows: usize,
+    /// One row after the other, unless they went to another sink. All are finite.
     pub values: Vec<f64>,
     /// What was taken or passed over, for the user. Each note names the file.
     pub notes: Vec<String>,
@@ -21,16 +21,4 @@ pub struct Table {
     pub comments: Vec<String>,
     /// The rows that were left out for missing values, as ascending indices among all rows.
     pub dropped: Vec<usize>,
-}
-
-impl Table {
-    /// Rows in `values`.
-    pub fn rows(&self) -> usize {
-        self.values.len() / self.columns
-    }
-}
-
-/// Makes room for `more` values, or refuses the table.
-pub fn reserve(values: &mut Vec<f64>, more: usize) -> Result<(), Error> {
-    values.try_reserve(more).map_err(|_| Error::input("the table does not fit in memory"))
 }

@@ -13,8 +13,8 @@ use self::columns::Picks;
 use self::units::{FOOT_M, SpeedUnit, per_second};
 use super::image::tidy;
 use super::segy::{Scan, Unit};
-use crate::formats::read_table;
 use crate::formats::table::{Dialect, Selection};
+use crate::formats::{file_of, read_table};
 
 /// No table in seconds goes on for longer than this.
 const SECONDS_MAX: f64 = 30.0;
@@ -83,7 +83,7 @@ impl VelocityOptions {
             Some(_) => Err(Error::input(format!(
                 "--velocity must be above 0 and at most {VELOCITY_MAX:e}"
             ))),
-            None if !self.velocity.exists() => {
+            None if !file_of(&self.velocity).exists() => {
                 Err(Error::input(format!("--velocity {name} is neither a number nor a file")))
             }
             None => {
