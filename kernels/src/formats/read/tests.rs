@@ -420,7 +420,7 @@ fn faults_are_named_with_their_line() {
         ("1,a\n2,\"b\n3,c\n", "line 2: a quote is not closed"),
         ("1,a\n2,\"b\n3,\"c\"\n", "line 2: a quote is not closed"),
         ("1,2\n\0\0", "line 2: it holds NUL"),
-        ("PK\x03\x04....", ".npz"),
+        ("PK\x03\x04....", "zip archive is damaged"),
         (&late_numbers, "line 2, column \"y\": there is no number here"),
         (&late_word, "line 2001, column 2"),
     ] {
