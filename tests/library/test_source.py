@@ -36,6 +36,13 @@ def test_registered_arrays_and_bad_input(run, name, ranks):
     scenario(run, name, "devices=cpu", ranks=ranks)
 
 
+@pytest.mark.parametrize(
+    "ranks,options", [(3, ["devices=cpu"]), (None, ["devices=cpu:1,cpu:1", "reproducible=true"])]
+)
+def test_values_reductions_and_cutoffs(run, ranks, options):
+    assert run(*options, program="hetrun-test-reductions", ranks=ranks).stderr == ""
+
+
 def test_an_item_that_crashes_or_hangs_fails_one_call_and_not_the_program(run_once):
     scenario(run_once, "bad-items", "devices=cpu", "stall-timeout=0.5", ranks=2)
 

@@ -19,6 +19,18 @@ pub enum Number {
     F64,
     /// int32.
     I32,
+    /// int64.
+    I64,
+    /// complex64, from each two values.
+    C64,
+    /// complex128, from each two values.
+    C128,
+}
+
+impl Number {
+    fn values(self) -> usize {
+        if matches!(self, Self::C64 | Self::C128) { 2 } else { 1 }
+    }
 }
 
 /// A file that was found writable before the work began.
@@ -64,10 +76,11 @@ impl Output {
         values: &[f64],
         number: Number,
     ) -> Result<(), Error> {
-        assert!(matches!(shape.len(), 1 | 2) && shape.iter().product::<usize>() == values.len());
+        let count = shape.iter().product::<usize>() * number.values();
+        assert!(matches!(shape.len(), 1 | 2) && count == values.len());
         self.file.write(|file| {
             if !self.is_npy {
-                let columns = shape.get(1).map_or(1, |&columns| columns.max(1));
+                let columns = shape.get(1).map_or(1, |&columns| columns.max(1)) * number.values();
                 if names.iter().any(|name| !name.is_empty()) {
                     writeln!(file, "{}", names::comment_line(names))?;
                 }
@@ -77,14 +90,22 @@ impl Output {
                 Number::F32 => "<f4",
                 Number::F64 => "<f8",
                 Number::I32 => "<i4",
+                Number::I64 => "<i8",
+                Number::C64 => "<c8",
+                Number::C128 => "<c16",
             };
             npy::write_header(file, descr, shape)?;
             write_encoded(file, values, |piece, bytes| {
                 let piece = piece.iter();
                 match number {
-                    Number::F32 => bytes.extend(piece.flat_map(|&v| (v as f32).to_le_bytes())),
-                    Number::F64 => bytes.extend(piece.flat_map(|&v| v.to_le_bytes())),
+                    Number::F32 | Number::C64 => {
+                        bytes.extend(piece.flat_map(|&v| (v as f32).to_le_bytes()))
+                    }
+                    Number::F64 | Number::C128 => {
+                        bytes.extend(piece.flat_map(|&v| v.to_le_bytes()))
+                    }
                     Number::I32 => bytes.extend(piece.flat_map(|&v| (v as i32).to_le_bytes())),
+                    Number::I64 => bytes.extend(piece.flat_map(|&v| (v as i64).to_le_bytes())),
                 }
             })
         })
@@ -93,14 +114,23 @@ impl Output {
 
 /// A whole float keeps its `.0`, so that no reader takes a first row for the names `0,1,2`.
 fn print(row: &[f64], number: Number, text: &mut Vec<u8>) {
-    for &value in row {
+    for parts in row.chunks(number.values()) {
+        let value = parts[0];
         // Writing to a vector cannot fail.
         let _ = match number {
             Number::F32 => write!(text, "{:?},", value as f32),
             Number::F64 => write!(text, "{value:?},"),
-            Number::I32 => write!(text, "{},", value as i32),
+            Number::I32 | Number::I64 => write!(text, "{},", value as i64),
+            Number::C64 => write!(text, "{:?}{}j,", value as f32, signed(parts[1] as f32)),
+            Number::C128 => write!(text, "{value:?}{}j,", signed(parts[1])),
         };
     }
     text.pop();
     text.push(b'\n');
+}
+
+/// Rust's `{:+?}` gives NaN no sign.
+fn signed(value: impl std::fmt::Debug) -> String {
+    let text = format!("{value:?}");
+    if text.starts_with('-') { text } else { format!("+{text}") }
 }

@@ -20,6 +20,8 @@ pub struct Input {
     pub targets: Option<Reals>,
     /// Whatever else the workers need. It is no part of the fingerprint.
     pub constants: Vec<u8>,
+    /// What the workers get in place of the items and the targets, if a cut-off has sorted those.
+    pub sorted: Option<[Vec<u8>; 2]>,
     /// Has taken in the targets and then the items, as their files hold them.
     pub(super) hash: Xxh3,
 }
@@ -29,7 +31,6 @@ pub struct Unpacked<'a> {
     pub program: Program,
     pub items: &'a [u8],
     pub targets: &'a [u8],
-    #[allow(dead_code)]
     pub constants: &'a [u8],
 }
 
@@ -50,7 +51,12 @@ impl Input {
     pub fn into_job(self, items: usize, outputs: usize, program: &Program) -> Job {
         let (mut extents, tables) =
             (Extents::default(), [self.targets.as_ref(), Some(&self.items)]);
+        let tables = tables.map(|table| table.filter(|_| self.sorted.is_none()));
         let mapped = tables.map(|table| Some(extents.push(table?.extent()?)));
+        let [item_bytes, target_bytes] = match &self.sorted {
+            Some([items, targets]) => [&items[..], targets],
+            None => [self.items.bytes(), self.target_bytes()],
+        };
         let mut bytes = Vec::new();
         let mut place = |mapped: Option<Range<usize>>, part: &[u8]| {
             mapped.unwrap_or_else(|| {
@@ -62,8 +68,8 @@ impl Input {
         };
         let [mapped_targets, mapped_items] = mapped;
         let places = [
-            place(mapped_targets, self.target_bytes()),
-            place(mapped_items, self.items.bytes()),
+            place(mapped_targets, target_bytes),
+            place(mapped_items, item_bytes),
             place(None, &self.constants),
         ];
         let index = bincode::serde::encode_to_vec(Index { program, places }, standard());

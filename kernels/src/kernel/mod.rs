@@ -4,27 +4,50 @@ mod gather;
 mod input;
 mod precision;
 mod reals;
+mod results;
 mod resume;
+mod run_time;
 mod tables;
 
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use hetrun::{App, Error, ItemCosts, Job, Kernel, RunOptions};
+use hetrun::{App, Error, Job, Kernel, Round, RoundResult, RunOptions};
 use hetrun_compiler::{
-    Caller, Checked, Outcome, Parameter, Precision, Program, Request, Rows, SOURCE_BYTES_MAX,
+    Bound, Caller, Checked, Outcome, Parameter, Precision, Program, Request, Rows, SOURCE_BYTES_MAX,
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use self::input::Unpacked;
 use self::reals::Reals;
+use self::results::{Files, Results};
+use self::run_time::RunTimeOptions;
 use self::tables::Tables;
 use crate::arguments::cannot_read;
 use crate::formats::text::Lines;
-use crate::formats::{Number, Output};
+
+const FORMS: &str = "\
+The file defines one of these, and output j reduces the terms of all items:
+  real term(const real *item, long j)                      with --outputs
+  real term(const real *item, const real *target)          with --targets, whose row j it gets
+  real term(const real *item, const real *target, long j)  with both, for every pair
+  void term(..., real *out)                                any of those, with --values
+  void scatter(const real *item, Sums sums)                with --outputs; calls add(sums, j, value)
+  void scatter(const real *item, const real *target, Sums sums)   with both, for every pair
+
+The distances from each point to its 10 nearest others:
+  cat > distance.c <<'END'
+  real term(const real *item, const real *target) {
+      if (ITEM_INDEX == TARGET_INDEX) return INFINITY;
+      return hypot(item[0] - target[0], item[1] - target[1]);
+  }
+END
+  hetrun kernel distance.c --input points.npy --targets points.npy \\
+      --reduce smallest:10 --indices rows.npy -o distances.npy";
 
 /// Runs your own sum, written in C, on every device
 #[derive(Debug, clap::Args)]
+#[command(after_help = FORMS)]
 pub struct UserKernel {
     /// C source that defines term() or scatter()
     #[arg(value_name = "FILE")]
@@ -38,13 +61,15 @@ pub struct UserKernel {
     #[arg(value_parser = clap::value_parser!(u64).range(1..=1 << 48))]
     outputs: Option<u64>,
 
-    /// The result
-    #[arg(short, long, value_name = "OUT.npy|OUT.csv")]
-    output: PathBuf,
+    #[command(flatten)]
+    results: Results,
 
     /// A constant for the source: 2.0 is a real, 2L an integer, and 2 either; may be repeated
     #[arg(long = "param", value_name = "NAME=VALUE")]
     parameters: Vec<Parameter>,
+
+    #[command(flatten)]
+    run_time: RunTimeOptions,
 
     /// The type of `real`, and of the output
     #[arg(long, default_value = "f64", value_parser = precision())]
@@ -77,9 +102,13 @@ fn precision() -> impl TypedValueParser<Value = Precision> {
 
 /// What the master needs to write the result.
 pub struct KernelContext {
-    output: Output,
+    files: Files,
     program: Program,
     items: usize,
+    /// Those of the latest round.
+    constants: Vec<u8>,
+    /// The result, if it is made of item outputs, which only the round's result has.
+    outcome: Option<Outcome<'static>>,
 }
 
 /// The file's text, or enough of a longer file for the compiler to refuse it.
@@ -100,7 +129,7 @@ fn read_source(path: &Path) -> Result<String, Error> {
 impl UserKernel {
     /// The request, but for the shapes of its rows.
     fn request(&self, options: &RunOptions) -> Result<Request, Error> {
-        Ok(Request {
+        self.results.add_to(self.run_time.add_to(Request {
             name: self.file.display().to_string(),
             text: read_source(&self.file)?,
             parameters: self.parameters.clone(),
@@ -113,7 +142,8 @@ impl UserKernel {
             items: Rows::default(),
             targets: self.tables.has_targets().then(Rows::default),
             caller: Caller::Command,
-        })
+            ..Request::default()
+        }))
     }
 }
 
@@ -123,65 +153,61 @@ impl App for UserKernel {
     type Context = KernelContext;
 
     fn prepare(&self, options: &RunOptions) -> Result<(Job, KernelContext), Error> {
-        let files: Vec<&Path> = [&*self.file].into_iter().chain(self.tables.files()).collect();
-        let output = Output::new(&self.output, &files)?;
+        let tables = self.tables.files().chain(self.run_time.files());
+        let inputs: Vec<&Path> = [&*self.file].into_iter().chain(tables).collect();
+        let files = self.results.open(&inputs)?;
         let mut request = self.request(options)?;
         hetrun_compiler::check_source(&request)?;
-        let input = self.tables.read(self.precision, self.outputs.is_none())?;
+        let arrays = self.run_time.read(&mut request.run_time.arrays, self.precision)?;
+        let mut input = self.tables.read(self.precision, self.outputs.is_none())?;
         request.items = input.items.shape();
         request.targets = input.targets.as_ref().map(Reals::shape);
         let _limited = input.items.within_limit(options);
         let Checked { program, warnings } =
             hetrun_compiler::check(&request, input.items.bytes(), input.target_bytes())?;
         let program = resume::fit_to_checkpoint(program, &request, options)?;
+        let targets = request.targets.as_ref().map_or("", |rows| &rows.name);
+        let rows = [(&*request.items.name, input.items.bytes()), (targets, input.target_bytes())];
+        let Bound { constants, sorted, identity } = program.bind(&request.run_time, rows)?;
+        (input.constants, input.sorted) = (constants.clone(), sorted);
 
         let items = input.items.rows;
         let mut job = input
             .into_job(items, program.sums(), &program)
-            .block(program.block_items())
-            .costs(ItemCosts::UnevenItems)
-            .one_kind_of_device()
-            .file(&self.output);
-        job = files.iter().fold(job, |job, file| job.file(file));
-        job = program.identity().iter().fold(job, |job, (name, value)| job.parameter(name, value));
-        job = program.variants().iter().fold(job, Job::variant);
-        job = program.bound().into_iter().fold(job, Job::bound);
+            .for_program(&program)
+            .one_kind_of_device();
+        job = inputs.into_iter().chain(self.results.paths()).fold(job, Job::file);
+        let identity = program.identity().into_iter().chain(identity);
+        job = identity.fold(job, |job, (name, value)| job.parameter(&name, value));
+        job = request.run_time.cutoff.into_iter().fold(job, Job::variant);
+        job = arrays.iter().fold(job, |job, table| table.remark(job));
         job = warnings.into_iter().fold(job, Job::warning);
-        if program.is_scatter() {
-            job = job.whole_output();
-        }
-        Ok((job, KernelContext { output, program, items }))
+        Ok((job, KernelContext { files, program, items, constants, outcome: None }))
     }
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        let Unpacked { program, items, targets, .. } = Unpacked::new(input)?;
-        program.load()?.into_kernel(items, targets)
+        let Unpacked { program, items, targets, constants } = Unpacked::new(input)?;
+        program.load()?.into_kernel([items, targets, constants])
+    }
+
+    fn next_round(
+        &self,
+        KernelContext { program, constants, outcome, .. }: &mut KernelContext,
+        result: RoundResult<'_>,
+    ) -> Result<Option<Round>, Error> {
+        if program.has_item_outputs() {
+            *outcome = Some(program.outcome(constants, &[], result.item_outputs));
+        } else if program.has_two_rounds() && result.number == 1 {
+            return Ok(Some(Round::new(program.peaks(result.sum)).last()));
+        } else if program.has_two_rounds() {
+            *constants = program.with_peaks(constants, result.state);
+        }
+        Ok(None)
     }
 
     fn finish(&self, context: KernelContext, sum: &[f64]) -> Result<Value, Error> {
-        let KernelContext { output, program, items } = context;
-        let Outcome { outputs: sum, outside } = program.outcome(sum);
-        let (number, is_finite): (_, fn(f64) -> bool) = match self.precision {
-            Precision::F32 => (Number::F32, |value| (value as f32).is_finite()),
-            Precision::F64 => (Number::F64, f64::is_finite),
-        };
-        output.write(&[sum.len()], sum, number)?;
-        let not_finite = sum.iter().filter(|value| !is_finite(**value)).count();
-        let largest = sum.iter().fold(0.0, |most, value| value.abs().max(most));
-        if not_finite > 0 {
-            let hint =
-                if self.fast_math { "; if they should be, leave out --fast-math" } else { "" };
-            eprintln!("hetrun: warning: {not_finite} of the outputs are not finite{hint}");
-        } else if let Some(bound) = program.bound().filter(|bound| largest < bound * 1e-9) {
-            eprintln!(
-                "hetrun: warning: sums are rounded to about {:.0e}, and the largest is {largest:.1e}; lower --bound",
-                bound * 1e-15
-            );
-        }
-        let mut result = json!({"items": items, "outputs": sum.len(), "not_finite": not_finite});
-        if program.is_scatter() {
-            result["outside"] = json!(outside);
-        }
-        Ok(result)
+        let KernelContext { files, program, items, constants, outcome } = context;
+        let outcome = outcome.unwrap_or_else(|| program.outcome(&constants, sum, &[]));
+        self.results.write(&files, &program, items, outcome, self.fast_math)
     }
 }

@@ -52,7 +52,6 @@ impl Values {
 
 impl Reals {
     /// Every column of numbers in `FILE`, `FILE.npz:NAME` or `FILE.h5:/PATH`.
-    #[allow(dead_code)]
     pub fn read(path: &Path, precision: Precision) -> Result<Self, Error> {
         Self::select(&[path.into()], Selection::default(), precision, COLUMNS_MAX, &mut Xxh3::new())
     }
@@ -107,14 +106,6 @@ impl Reals {
 
     pub fn shape(&self) -> Rows {
         Rows { name: self.name.clone(), count: self.rows, columns: self.columns }
-    }
-
-    /// Gives the workers these rows, of so many `columns`, in place of the file's. The job's
-    /// fingerprint stays that of the file's rows.
-    #[allow(dead_code)]
-    pub fn replace(&mut self, bytes: Vec<u8>, columns: usize) {
-        (self.rows, self.columns) = (bytes.len() / (columns * self.precision.bytes()), columns);
-        self.values = Values::Memory(bytemuck::pod_collect_to_vec(&bytes));
     }
 
     /// Adds what the user should know about the table to `job`, and has it watch a mapped file.

@@ -65,6 +65,6 @@ impl Tables {
             self.has_targets().then(|| read(self.targets.as_slice(), selection)).transpose()?;
         let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
         let items = read(&self.input, Selection { columns, dialect, ..Selection::default() })?;
-        Ok(Input { items, targets, constants: Vec::new(), hash })
+        Ok(Input { items, targets, constants: Vec::new(), sorted: None, hash })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use hetrun_core::Reduction;
 use serde::{Deserialize, Serialize};
 
 /// Who states the sum. This decides nothing but the spelling of its options.
@@ -31,19 +32,35 @@ impl Caller {
         }
     }
 
-    /// A parameter of the source, given as `NAME` or as `NAME=VALUE`.
+    /// What the command's `option` gives the source, as `NAME` or as `NAME=VALUE`.
+    pub(crate) fn named(self, option: &str, name: impl Display) -> String {
+        match (self, option) {
+            (Self::Command, _) => format!("--{option} {name}"),
+            (Self::Library, "param") => format!("parameter {name}"),
+            (Self::Library, "set") => format!("setting {name}"),
+            (Self::Library, _) => format!("{option} {name}"),
+        }
+    }
+
     pub(crate) fn parameter(self, parameter: impl Display) -> String {
+        self.named("param", parameter)
+    }
+
+    pub(crate) fn reduction(self, reduction: Reduction) -> String {
+        let name = format!("{reduction:?}");
         match self {
-            Self::Command => format!("--param {parameter}"),
-            Self::Library => format!("parameter {parameter}"),
+            Self::Command => {
+                format!("--reduce {}", name.to_lowercase().replace('(', ":").replace(')', ""))
+            }
+            Self::Library => format!("the reduction {name}"),
         }
     }
 
     /// What to do about a name that the source does not declare.
     pub(crate) fn undeclared_hint(self) -> &'static str {
         match self {
-            Self::Command => "; if it is a constant, give it with --param",
-            Self::Library => "; if it is a constant, give it as a parameter",
+            Self::Command => "; if it is a constant, give it with --param or --set",
+            Self::Library => "; if it is a constant, give it as a parameter or a setting",
         }
     }
 }

@@ -2,12 +2,15 @@
 
 use hetrun_core::Error;
 
+use crate::cpu::{lanes, native};
 use crate::form::Form;
 use crate::program::Program;
+use crate::reducer::Reducer;
 use crate::request::Request;
+use crate::run_time::Names;
 use crate::source::{self, Source};
 use crate::table::Table;
-use crate::{integers, lanes, native, parameter, trial};
+use crate::{integers, parameter, trial};
 
 /// A request that has passed.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +27,10 @@ pub fn check_source(request: &Request) -> Result<(), Error> {
     request.check_options()?;
     let text = source::normalise(&request.text, &request.name)?;
     let source = Source::parse(&text, &request.name)?;
-    parameter::check(&request.parameters, &source, request.caller).map(drop)
+    parameter::check(request, &source)?;
+    Reducer::of(request)?;
+    Names::of(request, &source)?;
+    Form::of(&source, request).map(drop)
 }
 
 /// Checks the options, the source and its parameters, compiles it, and tries its indices on some of
@@ -34,35 +40,34 @@ pub fn check_source(request: &Request) -> Result<(), Error> {
 /// and changes neither signal handlers nor the environment. It works where `SIGCHLD` is ignored.
 ///
 /// What the C compiler makes is cached. Another number of rows needs new code only if the source
-/// names `OUTPUTS` and the targets decide that, if the targets of a sum over pairs change in number,
-/// or once when the rows become enough to fill a vector.
+/// names `OUTPUTS` and the targets decide that.
 pub fn check(request: &Request, items: &[u8], targets: &[u8]) -> Result<Checked, Error> {
     request.check_options()?;
-    let (caller, text) = (request.caller, source::normalise(&request.text, &request.name)?);
+    let text = source::normalise(&request.text, &request.name)?;
     let source = Source::parse(&text, &request.name)?;
-    let unused = parameter::check(&request.parameters, &source, caller)?;
+    let unused = parameter::check(request, &source)?;
     let mut tables = vec![Table::new(&request.items, request.precision, items)?];
     if let Some(shape) = &request.targets {
         tables.push(Table::new(shape, request.precision, targets)?);
     }
-    let form = Form::of(&source, request)?;
-    form.check_columns(&source, &tables)?;
+    let mut program = Program::new(request, &source)?;
+    let pointers = program.form.pointers(&tables, request);
+    program.form.check_columns(&source, &pointers)?;
+    program.names.check_positions(&tables, request.caller)?;
+    program.check_kept(request.items.count)?;
+    let constants = program.plain_constants(&request.run_time)?;
 
-    let mut program = Program::new(request, &source, form);
     lanes::tune(&mut program, &tables);
     let settled = integers::settle(&program, &source)?;
     (program.parameters, program.exceeds_int) = (settled.parameters, settled.exceeds_int);
     // An error shows here once, and not once for each worker. They find the code in the cache.
     // A node without a compiler is no error, since other nodes and its own GPUs need none.
-    if let Some(error) = native::compile(&program, &source).err().filter(Error::is_input) {
-        return Err(error);
+    for round in program.rounds() {
+        native::compile(&round, &source).err().filter(Error::is_input).map_or(Ok(()), Err)?;
     }
     settled.unread.map_or(Ok(()), Err)?;
 
-    let untried = trial::check_indices(&program, &source, &tables)?;
-    let unused = unused
-        .iter()
-        .map(|name| format!("{} does not use {}", request.name, caller.parameter(name)));
+    let untried = trial::check_indices(&program, &source, &pointers, &tables, &constants)?;
     Ok(Checked { program, warnings: untried.into_iter().chain(unused).collect() })
 }
 
@@ -71,5 +76,7 @@ pub fn check(request: &Request, items: &[u8], targets: &[u8]) -> Result<Checked,
 pub fn has_output_for_each_target(text: &str) -> bool {
     let Ok(text) = source::normalise(text, "") else { return false };
     let Ok(source) = Source::parse(&text, "") else { return false };
-    source.function("term").is_some_and(|term| term.parameters.len() == 2)
+    source
+        .function("term")
+        .is_some_and(|term| term.parameters.len() == 2 + usize::from(term.is_void))
 }

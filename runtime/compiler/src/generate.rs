@@ -6,10 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
+use crate::cpu::LOOPS;
+use crate::cpu::lanes::Lanes;
 use crate::gpu::ROW_LOOPS;
-use crate::lanes::Lanes;
 use crate::math::{Function, Math};
 use crate::parameter::{Constant, Parameter};
+use crate::passing::ContextPassing;
 use crate::program::Program;
 use crate::request::Precision;
 use crate::source::{Kind, Source};
@@ -21,17 +23,24 @@ const TAKEN_ON_GPUS: &str = "class new delete this template operator private pub
     namespace using try catch throw and or not xor kernel global local constant generic half uniform pipe \
     complex quad read_only write_only read_write KERNEL FUNCTION GLOBAL SHARED sum_t term_t i64 u64";
 const BEFORE_CONDITIONS: [&str; 3] = ["if", "while", "switch"];
-/// Below so many outputs, an `int` holds their indices, with room for a loop to step past the last.
-const INT_OUTPUTS_MAX: usize = 0x7fff_0000;
 /// What `trial.c` calls. The sums of a scatter are dropped.
-const TRIAL_ENTRY: &str = "void hetrun_try(const void *h_item, const void *h_target, long h_j) {
+const TRIAL_ENTRY: &str = "void hetrun_try(const void *h_constants, real *h_item, const real *h_target, real *h_out,
+                long h_item_row, long h_target_row, long h_j) {
+    int h_failures = 0;
+    hetrun_Context h_context = h_open(h_constants, &h_failures);
+    h_context.h_item_row = h_item_row, h_context.h_target_row = h_target_row;
+    for (int h_d = 0; h_d < HETRUN_PERIODS; h_d++) h_item[h_d] = h_image(h_context, h_d, h_item[h_d], h_target[h_d]);
+    if (HETRUN_CUTOFF && !h_is_near(h_context, h_item, h_target)) return;
 #if HETRUN_SCATTER
-    scatter(HETRUN_ARGUMENTS(h_item, h_target, (Sums){0}));
+    h_scatter(h_context, h_item, h_target, (Sums){0});
 #else
-    term(HETRUN_ARGUMENTS(h_item, h_target, h_j));
+    h_call(h_context, h_item, h_target, h_j, h_out);
 #endif
 }
 ";
+/// What precedes the user's source.
+const PRELUDE: &str =
+    concat!(include_str!("prelude.h"), include_str!("context.h"), include_str!("terms.h"));
 
 /// What the code runs on.
 #[derive(Clone, Copy)]
@@ -42,7 +51,7 @@ enum Platform<'a> {
 }
 
 pub fn for_cpu(program: &Program, source: &Source<'_>, lanes: &Lanes) -> String {
-    assemble(program, source, Platform::Cpu(lanes), include_str!("cpu.c"))
+    assemble(program, source, Platform::Cpu(lanes), LOOPS)
 }
 
 pub fn for_gpu(program: &Program, source: &Source<'_>) -> String {
@@ -61,8 +70,10 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
     let strided_brackets: BTreeSet<usize> =
         strided.into_iter().flatten().flat_map(|index| [index.start - 1, index.end]).collect();
     // In the trial, each bracket around an index into a row, with that row's name in the prelude.
-    let rows =
-        [(0, "item"), (1, "target")].into_iter().filter(|_| matches!(platform, Platform::Trial));
+    let rows = [(0, "item"), (1, "target")].into_iter();
+    let rows = rows.take(1 + usize::from(program.target_columns > 0));
+    let rows = rows.chain(form.out_parameter().map(|parameter| (parameter, "out")));
+    let rows = rows.filter(|_| matches!(platform, Platform::Trial));
     let checked_brackets: BTreeMap<usize, &str> = rows
         .flat_map(|(parameter, row)| {
             let indices = source.indices(form.function(), parameter).into_iter().flatten();
@@ -96,6 +107,7 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         .filter(|pair| pair[0].text == "define")
         .map(|pair| pair[1].text)
         .collect();
+    let context = ContextPassing::of(program, source);
     let mut called = BTreeSet::new();
     let text = source.rewrite(|index| {
         let near = |offset| {
@@ -104,6 +116,9 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         let token = &source.tokens[index];
         let is_called =
             near(1) == "(" && !macros.contains(token.text) && !source.declares(token.text);
+        if let Some(new) = context.rewrite(index, own_name) {
+            return Some(new);
+        }
         let new = match token.text {
             literal if token.is_real_literal() => {
                 format!("{literal}{suffix}")
@@ -157,30 +172,36 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         ("HETRUN_COUNTS_MISSES", program.counts_misses.into()),
         ("HETRUN_ITEM_COLUMNS", program.item_columns),
         ("HETRUN_TARGET_COLUMNS", program.target_columns),
-        ("HETRUN_INT_INDEX", (program.outputs() < INT_OUTPUTS_MAX).into()),
-        // The code is cached by its text, so what depends on the number of rows is zero unless it is used.
-        ("HETRUN_BLOCK", if is_gpu && !form.is_scatter { program.block_items() } else { 0 }),
-        ("HETRUN_TARGET_ROWS", if form.has_pairs { program.targets() } else { 0 }),
+        ("HETRUN_INT_INDEX", program.has_int_index.into()),
+        ("HETRUN_HAS_OUT", form.has_out.into()),
     ];
+    // The code is cached by its text, so nothing else may depend on the number of rows.
     let outputs = program.compiled_outputs(source).map(|count| ("HETRUN_OUTPUTS", count));
-    let numbers =
-        numbers.into_iter().chain(outputs).chain(lanes.into_iter().flat_map(Lanes::macros));
+    let numbers = numbers.into_iter().chain(program.reducer.macros()).chain(program.names.macros());
+    let numbers = numbers.chain(outputs).chain(lanes.into_iter().flat_map(Lanes::macros));
     let mut code: String =
         numbers.map(|(name, value)| format!("#define {name} {value}\n")).collect();
     let _ = writeln!(code, "#define HETRUN_MISS_WEIGHT 0x1p{}f", program.miss_exponent());
-    code += include_str!("prelude.h");
+    code += PRELUDE;
+    if program.has_cutoff() {
+        code += include_str!("cells.h");
+    }
     code.extend(called.iter().map(|function| function.definition(is_narrow, cpu_math)));
+    let constants = parameters.iter().map(|Parameter { name, value }| {
+        let suffix = if let Constant::Real(_) = value { suffix } else { "" };
+        (own_name(name), format!(" ({value}{suffix})"))
+    });
     let mut undefinitions = String::new();
-    for Parameter { name, value } in parameters {
-        let (name, suffix) =
-            (own_name(name), if let Constant::Real(_) = value { suffix } else { "" });
-        let _ = writeln!(code, "#undef {name}\n#define {name} ({value}{suffix})");
+    for (name, definition) in constants.chain(context.macros(own_name)) {
+        let _ = writeln!(code, "#undef {name}\n#define {name}{definition}");
         let _ = writeln!(undefinitions, "#undef {name}");
     }
     let _ = write!(
         code,
-        "#line 1 \"{}\"\n{text}\n\n#line 1 \"hetrun's loops\"\n{undefinitions}{loops}",
-        source.name()
+        "#line 1 \"{}\"\n{text}\n\n#line 1 \"hetrun's loops\"\n{undefinitions}{}{}{loops}",
+        source.name(),
+        context.entry(&own_name(form.function())),
+        include_str!("pair.h")
     );
     code
 }

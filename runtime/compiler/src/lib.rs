@@ -1,12 +1,13 @@
 //! Turns a term's C source into loops for the CPU, CUDA and OpenCL. `docs/kernel.md` describes the
 //! language.
 //!
-//! A kernel takes three steps, which may be in three processes:
+//! A kernel takes four steps, which may be in several processes:
 //!
 //! 1. [`check`] judges a [`Request`] and its rows, once, and gives a [`Program`]. That is plain
 //!    data, which can be compared, and sent to other processes.
-//! 2. [`Program::load`] generates the code. A worker keeps the [`Loaded`] program between sums.
-//! 3. [`Loaded::kernel`] joins it to rows, at no cost, and gives what a device computes with.
+//! 2. [`Program::bind`] readies the values that may change from sum to sum, as plain data too.
+//! 3. [`Program::load`] generates the code. A worker keeps the [`Loaded`] program between sums.
+//! 4. [`Loaded::kernel`] joins it to rows and values, at no cost, and gives what a device computes with.
 //!
 //! Only the kernel of the last step runs the user's code in the calling process.
 //!
@@ -23,8 +24,10 @@
 //!     ..Request::default()
 //! };
 //! let items: &[u8] = bytemuck::cast_slice(&[2.0, 4.0_f64]);
-//! let loaded = check(&request, items, &[])?.program.load()?;
-//! let (kernel, mut sums) = (loaded.kernel(items, &[])?, [0.0; 3]);
+//! let program = check(&request, items, &[])?.program;
+//! let constants = program.bind(&request.run_time, [("the input", items), ("", &[])])?.constants;
+//! let loaded = program.load()?;
+//! let (kernel, mut sums) = (loaded.kernel([items, &[], &constants])?, [0.0; 3]);
 //! kernel.prepare_cpu()?;
 //! kernel.add(0..2, &mut Tile::new(0, &mut sums));
 //! assert_eq!(sums, [1.0, 3.0, 10.0]);
@@ -37,18 +40,24 @@
 
 mod caller;
 mod cc;
+mod cells;
 mod check;
+mod constants;
+mod cpu;
 mod form;
 mod generate;
 mod gpu;
 mod integers;
-mod lanes;
 mod loaded;
 mod math;
-mod native;
+mod operands;
+mod outcome;
 mod parameter;
+mod passing;
 mod program;
+mod reducer;
 mod request;
+mod run_time;
 mod scratch;
 mod source;
 mod table;
@@ -56,9 +65,12 @@ mod trial;
 
 pub use caller::Caller;
 pub use check::{Checked, check, check_source, has_output_for_each_target};
+pub use constants::Bound;
 pub use gpu::GpuFunction;
 pub use loaded::Loaded;
+pub use outcome::Outcome;
 pub use parameter::Parameter;
-pub use program::{Outcome, Program};
+pub use program::Program;
 pub use request::{Precision, Request, Rows};
+pub use run_time::{Array, RunTime, Setting};
 pub use source::SOURCE_BYTES_MAX;

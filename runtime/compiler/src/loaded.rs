@@ -7,13 +7,19 @@ use std::sync::OnceLock;
 use hetrun_core::Error;
 use hetrun_device::{Arithmetic, GpuKernel, Kernel, Launch, Tile};
 
-use crate::native::{Native, Operands, nan_index};
+use crate::cpu::native::Native;
+use crate::operands::Operands;
 use crate::program::Program;
 use crate::source::Source;
 use crate::{generate, gpu};
 
 /// A program with its code. A process may hold any number of them.
 pub struct Loaded {
+    rounds: Vec<Code>,
+}
+
+/// The code of one round.
+struct Code {
     program: Program,
     gpu_source: String,
     /// Only a CPU device asks for it, so that a GPU's node needs no C compiler.
@@ -23,34 +29,33 @@ pub struct Loaded {
 impl Program {
     /// Generates the GPU source. The CPU's code is compiled when a CPU device first prepares for it.
     pub fn load(self) -> Result<Loaded, Error> {
-        let gpu_source = generate::for_gpu(&self, &Source::parse(&self.text, &self.name)?);
-        Ok(Loaded { program: self, gpu_source, native: OnceLock::new() })
+        let source = Source::parse(&self.text, &self.name)?;
+        let code = |program: Self| {
+            let gpu_source = generate::for_gpu(&program, &source);
+            Code { program, gpu_source, native: OnceLock::new() }
+        };
+        Ok(Loaded { rounds: self.rounds().into_iter().map(code).collect() })
     }
 }
 
 impl Loaded {
     /// What was loaded.
     pub fn program(&self) -> &Program {
-        &self.program
+        &self.rounds[0].program
     }
 
-    /// The kernel for these rows, which costs a few comparisons. The rows must be aligned as `real`
-    /// is, and the targets must be as many as the program was checked with.
-    pub fn kernel<'a>(
-        &'a self,
-        items: &'a [u8],
-        targets: &'a [u8],
-    ) -> Result<impl Kernel + 'a, Error> {
-        Ok(WithRows { operands: Operands::new(&self.program, items, targets)?, loaded: self })
+    /// The kernel for the items, the targets and the constants, which costs a few comparisons.
+    ///
+    /// The constants must be those that this program has made, and with a cut-off so must the rows:
+    /// see [`Program::bind`]. The rows must be aligned as `real` is. A round's state, if there is
+    /// one, is [`Program::peaks`].
+    pub fn kernel<'a>(&'a self, operands: [&'a [u8]; 3]) -> Result<impl Kernel + 'a, Error> {
+        Ok(WithRows { operands: Operands::new(self.program(), operands)?, loaded: self })
     }
 
     /// As [`Self::kernel`], for a kernel that owns its code.
-    pub fn into_kernel<'a>(
-        self,
-        items: &'a [u8],
-        targets: &'a [u8],
-    ) -> Result<impl Kernel + 'a, Error> {
-        Ok(WithRows { operands: Operands::new(&self.program, items, targets)?, loaded: self })
+    pub fn into_kernel(self, operands: [&[u8]; 3]) -> Result<impl Kernel + '_, Error> {
+        Ok(WithRows { operands: Operands::new(self.program(), operands)?, loaded: self })
     }
 }
 
@@ -61,23 +66,38 @@ struct WithRows<'a, L> {
 }
 
 impl<L: Borrow<Loaded>> WithRows<'_, L> {
+    fn code(&self) -> &Code {
+        &self.loaded.borrow().rounds[self.operands.round()]
+    }
+
     fn program(&self) -> &Program {
-        &self.loaded.borrow().program
+        &self.code().program
     }
 }
 
 impl<L: Borrow<Loaded> + Sync> Kernel for WithRows<'_, L> {
     fn prepare_cpu(&self) -> Result<(), String> {
-        let Loaded { program, native, .. } = self.loaded.borrow();
+        let Code { program, native, .. } = self.code();
         if native.get().is_none() {
             let _ = native.set(Native::load(program).map_err(|error| error.to_string())?);
         }
         Ok(())
     }
 
+    fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
+        match state {
+            [] => Ok(()),
+            peaks => self.operands.set_peaks(self.loaded.borrow().program(), peaks),
+        }
+    }
+
     fn add(&self, items: Range<usize>, tile: &mut Tile<'_>) {
-        let Loaded { program, native, .. } = self.loaded.borrow();
-        let native = native.get().expect("the CPU device has prepared it");
+        // A short sum may skip `prepare_cpu` once the first round has run.
+        if let Err(cause) = self.prepare_cpu() {
+            return tile.fail(cause);
+        }
+        let Code { program, native, .. } = self.code();
+        let native = native.get().expect("it has just been prepared");
         // SAFETY: `prepare_cpu` loaded the code from this program, and the operands were made for it.
         unsafe { native.add(program, &self.operands, items, tile) }
     }
@@ -89,11 +109,11 @@ impl<L: Borrow<Loaded> + Sync> Kernel for WithRows<'_, L> {
 
 impl<L: Borrow<Loaded>> GpuKernel for WithRows<'_, L> {
     fn source(&self) -> String {
-        self.loaded.borrow().gpu_source.clone()
+        self.code().gpu_source.clone()
     }
 
     fn params(&self) -> &[u8] {
-        self.operands.targets()
+        self.operands.constants_and_resident()
     }
 
     fn items(&self, items: Range<usize>) -> &[u8] {
@@ -109,6 +129,8 @@ impl<L: Borrow<Loaded>> GpuKernel for WithRows<'_, L> {
     }
 
     fn failure(&self) -> Option<fn(usize) -> String> {
-        self.program().is_scatter().then_some(nan_index)
+        self.program().is_scatter().then_some(|item| {
+            format!("scatter passed NaN to add as an index, for item {item} (counted from 0)")
+        })
     }
 }

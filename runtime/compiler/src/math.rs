@@ -84,11 +84,11 @@ impl Math {
         }
     }
 
-    /// The C compiler's options. `add` must see a NaN, so a scatter keeps them at every level.
-    pub fn flags(self, source: &Source<'_>, is_scatter: bool) -> String {
+    /// The C compiler's options. Code that `needs_nan` keeps it, and infinity, at every level.
+    pub fn flags(self, source: &Source<'_>, needs_nan: bool) -> String {
         let fast = [
             ("-ffast-math", true),
-            ("-fno-finite-math-only", is_scatter || looks_for_nan(source)),
+            ("-fno-finite-math-only", needs_nan || looks_for_nan(source)),
             (sincos_flags(source), true),
             // An estimated reciprocal would turn `1 / exp(100)` into NaN.
             ("-mrecip=!vec-div", cfg!(target_arch = "x86_64")),

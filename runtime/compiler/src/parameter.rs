@@ -1,13 +1,13 @@
 //! The constants that a user gives a term by name.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 
-use crate::caller::Caller;
+use crate::request::Request;
 use crate::source::Source;
 
 const RESERVED: [&str; 7] = ["M", "real", "term", "scatter", "Sums", "OUTPUTS", "TARGET_COLUMNS"];
@@ -50,19 +50,7 @@ impl FromStr for Parameter {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let (name, value) =
-            text.split_once('=').ok_or_else(|| Error::input("expected NAME=VALUE"))?;
-        let (name, value) = (name.trim(), value.trim());
-        if !name.starts_with(|c: char| c.is_ascii_alphabetic())
-            || name.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_')
-        {
-            return Err(Error::input(
-                "the name must be letters, digits and underscores, a letter first",
-            ));
-        }
-        if RESERVED.contains(&name) || name.to_lowercase().starts_with("hetrun") {
-            return Err(Error::input(format!("{name} is a name of hetrun's")));
-        }
+        let (name, value) = split(text)?;
         let long = || value.strip_suffix(['L', 'l'])?.parse().ok().map(Constant::Long);
         let real = || value.parse().ok().filter(|real: &f64| real.is_finite()).map(Constant::Real);
         let value = (value.parse().ok().map(Constant::Whole))
@@ -73,32 +61,49 @@ impl FromStr for Parameter {
     }
 }
 
-/// Refuses parameters whose value would not be the one that counts, as after a mistyped name.
-/// Returns the unused ones that can do no such harm.
-pub fn check<'a>(
-    parameters: &'a [Parameter],
-    source: &Source<'_>,
-    caller: Caller,
-) -> Result<Vec<&'a str>, Error> {
-    let mut names = BTreeSet::new();
-    for Parameter { name, .. } in parameters {
-        if !names.insert(name.as_str()) {
-            return Err(Error::input(format!("{} is given twice", caller.parameter(name))));
-        }
-        if source.has_after(&["define"], name) && !source.has_after(&["ifndef"], name) {
-            return Err(Error::input(format!(
-                "{} defines {name} too; put its #define inside #ifndef {name}",
-                source.name()
-            )));
-        }
+/// The two parts of `NAME=VALUE`.
+pub fn split(text: &str) -> Result<(&str, &str), Error> {
+    let (name, value) = text.split_once('=').ok_or_else(|| Error::input("expected NAME=VALUE"))?;
+    check_name(name.trim()).map(|()| (name.trim(), value.trim()))
+}
+
+fn check_name(name: &str) -> Result<(), Error> {
+    if !name.starts_with(|c: char| c.is_ascii_alphabetic())
+        || name.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+    {
+        Err(Error::input("the name must be letters, digits and underscores, a letter first"))
+    } else if RESERVED.contains(&name) || name.to_lowercase().starts_with("hetrun") {
+        Err(Error::input(format!("{name} is a name of hetrun's")))
+    } else {
+        Ok(())
     }
-    let unused: Vec<_> = names.iter().copied().filter(|name| !source.has_word(name)).collect();
-    match (unused.first(), source.defaults().find(|name| !names.contains(name))) {
+}
+
+/// Refuses parameters, settings and arrays whose value would not be the one that counts, as after a
+/// mistyped name. Returns warnings of the unused ones that can do no such harm.
+pub fn check(request: &Request, source: &Source<'_>) -> Result<Vec<String>, Error> {
+    let (file, mut names) = (source.name(), BTreeMap::new());
+    for (option, name) in request.names() {
+        let given = request.caller.named(option, name);
+        check_name(name).map_err(|error| error.at(&given))?;
+        let cause = match names.insert(name, given.clone()) {
+            Some(earlier) if earlier == given => format!("{given} is given twice"),
+            Some(earlier) => format!("{earlier} and {given} have the same name"),
+            None if source.has_after(&["define"], name) && !source.has_after(&["ifndef"], name) => {
+                format!("{file} defines {name} too; put its #define inside #ifndef {name}")
+            }
+            None if option != "param" && source.declares(name) => {
+                format!("{file} declares {name} itself, so {given} needs another name")
+            }
+            None => continue,
+        };
+        return Err(Error::input(cause));
+    }
+    let unused = names.iter().filter(|(name, _)| !source.has_word(name));
+    let unused: Vec<_> = unused.map(|(_, given)| format!("{file} does not use {given}")).collect();
+    match (unused.first(), source.defaults().find(|name| !names.contains_key(name))) {
         (Some(unused), Some(default)) => Err(Error::input(format!(
-            "{} does not use {}, and would keep its default for {default}; correct \
-             the name, or leave it out",
-            source.name(),
-            caller.parameter(unused)
+            "{unused}, and would keep its default for {default}; correct the name, or leave it out"
         ))),
         _ => Ok(unused),
     }

@@ -127,21 +127,14 @@ HETRUN_INLINE void add(Sums sums, double index, real value) {
 
 #ifdef HETRUN_CHECKS_CONSTANTS
 // A constant index outside a row stops the compiler, even in a branch that no sample would take.
-__attribute__((error("outside"))) long hetrun_past_item(void), hetrun_past_target(void);
-enum { hetrun_item_columns = HETRUN_ITEM_COLUMNS, hetrun_target_columns = HETRUN_TARGET_COLUMNS };
+__attribute__((error("outside"))) long hetrun_past_item(void), hetrun_past_target(void), hetrun_past_out(void);
+enum {
+    hetrun_item_columns = HETRUN_ITEM_COLUMNS,
+    hetrun_target_columns = HETRUN_TARGET_COLUMNS,
+    hetrun_out_columns = HETRUN_TERM_VALUES
+};
 #define HETRUN_CHECKED(row, index) \
     (__builtin_constant_p(index) && (unsigned long)index >= hetrun_##row##_columns ? hetrun_past_##row() : index)
 #else
 #define HETRUN_CHECKED(row, index) index
 #endif
-
-// The arguments of the user's function. Each form has only some of them.
-#if HETRUN_PAIRS
-#define HETRUN_ARGUMENTS(item, target, last) item, target, last
-#elif HETRUN_TARGETS
-#define HETRUN_ARGUMENTS(item, target, last) item, target
-#else
-#define HETRUN_ARGUMENTS(item, target, last) item, last
-#endif
-// The targets that each item is paired with.
-#define HETRUN_PARTNERS (HETRUN_PAIRS ? HETRUN_TARGET_ROWS : 1)

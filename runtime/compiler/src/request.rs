@@ -1,12 +1,15 @@
 //! A sum as its user states it.
 
-use hetrun_core::{Error, FixedPoint};
+use std::fmt;
+
+use hetrun_core::{Error, FixedPoint, Reduction};
 use serde::{Deserialize, Serialize};
 
 use crate::caller::Caller;
 use crate::parameter::Parameter;
+use crate::run_time::RunTime;
 
-const OUTPUTS_MAX: usize = 1 << 48;
+pub const OUTPUTS_MAX: usize = 1 << 48;
 
 /// The type of `real`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +28,44 @@ impl Precision {
             Self::F32 => size_of::<f32>(),
             Self::F64 => size_of::<f64>(),
         }
+    }
+
+    /// The nearest `real`.
+    #[inline]
+    pub fn round(self, value: f64) -> f64 {
+        if self == Self::F32 { (value as f32).into() } else { value }
+    }
+
+    /// Whether a `real` holds `value` with all its digits. That is not so for zero.
+    pub(crate) fn holds(self, value: f64) -> bool {
+        if self == Self::F32 { (value as f32).is_normal() } else { value.is_normal() }
+    }
+
+    #[inline]
+    pub(crate) fn append(self, value: f64, bytes: &mut Vec<u8>) {
+        match self {
+            Self::F32 => bytes.extend((value as f32).to_ne_bytes()),
+            Self::F64 => bytes.extend(value.to_ne_bytes()),
+        }
+    }
+
+    /// The `real` that `bytes` begin with.
+    #[inline]
+    pub(crate) fn read(self, bytes: &[u8]) -> f64 {
+        match self {
+            Self::F32 => bytemuck::pod_read_unaligned::<f32>(&bytes[..4]).into(),
+            Self::F64 => bytemuck::pod_read_unaligned(&bytes[..8]),
+        }
+    }
+
+    pub(crate) fn values(self, bytes: &[u8]) -> impl Iterator<Item = f64> {
+        bytes.chunks_exact(self.bytes()).map(move |real| self.read(real))
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "f{}", 8 * self.bytes())
     }
 }
 
@@ -54,7 +95,8 @@ pub struct Request {
     pub strict_math: bool,
     /// Whether a term's operations may be reordered and approximated.
     pub fast_math: bool,
-    /// Whether the sum must have the same bits in every run. This needs a `bound`.
+    /// Whether the sum must have the same bits in every run. A plain sum needs a `bound` for that,
+    /// unless a cut-off gives each target to one device.
     pub is_reproducible: bool,
     /// The most that the sizes of one output's terms add up to.
     pub bound: Option<f64>,
@@ -64,15 +106,41 @@ pub struct Request {
     pub items: Rows,
     /// A row for each output; or, with `outputs`, the rows that each item is paired with.
     pub targets: Option<Rows>,
+    /// The values that `term` puts into `out`. Without this, `term` returns its one value.
+    pub values: Option<usize>,
+    /// What becomes of an output's terms.
+    pub reduction: Reduction,
+    /// Whether the result has the row of the item behind each term that is kept.
+    pub has_indices: bool,
+    /// The columns of a position, for a cut-off or a period.
+    pub dimensions: Option<usize>,
+    /// What may change without new code.
+    pub run_time: RunTime,
     /// Decides how messages spell these options.
     pub caller: Caller,
 }
 
 impl Request {
+    /// The names that the source is given, each after the command's option for it.
+    pub(crate) fn names(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let parameters = self.parameters.iter().map(|it| ("param", &*it.name));
+        let settings = self.run_time.settings.iter().map(|it| ("set", &*it.name));
+        parameters.chain(settings).chain(self.run_time.arrays.iter().map(|it| ("array", &*it.name)))
+    }
+
+    /// Whether a cut-off makes each target an item of the job, with its result as that item's outputs.
+    pub(crate) fn has_item_outputs(&self) -> bool {
+        self.run_time.cutoff.is_some() && self.outputs.is_none()
+    }
+
+    pub(crate) fn needs_bound(&self) -> bool {
+        self.is_reproducible && self.reduction == Reduction::Sum && !self.has_item_outputs()
+    }
+
     /// Refuses options that are out of range, or do not go together.
     pub(crate) fn check_options(&self) -> Result<(), Error> {
         let option = |name| self.caller.option(name);
-        let cause = if self.is_reproducible && self.bound.is_none() {
+        let cause = if self.needs_bound() && self.bound.is_none() {
             format!(
                 "{} needs {}, the most that the sizes of one output's terms add up to",
                 option("reproducible"),
@@ -92,7 +160,7 @@ impl Request {
         } else if self.outputs.is_none() && self.targets.is_none() {
             format!("{} needs {} or {}", self.name, option("outputs"), option("targets"))
         } else {
-            return Ok(());
+            return self.run_time.check_numbers(self.precision, self.caller);
         };
         Err(Error::input(cause))
     }

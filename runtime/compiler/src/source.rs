@@ -48,6 +48,7 @@ pub struct Function<'a> {
     pub name: &'a str,
     pub line: usize,
     pub parameters: Vec<Vec<&'a str>>,
+    pub is_void: bool,
     /// The token that opens its body.
     body: usize,
 }
@@ -56,7 +57,7 @@ pub struct Source<'a> {
     text: &'a str,
     name: String,
     pub tokens: Vec<Token<'a>>,
-    functions: Vec<Function<'a>>,
+    pub functions: Vec<Function<'a>>,
     /// The first token of each constant at file scope.
     pub constants: Vec<usize>,
     /// The names of the file's functions, constants and types.
@@ -193,6 +194,7 @@ impl<'a> Source<'a> {
                             name,
                             line,
                             parameters,
+                            is_void: before[..open].contains(&"void"),
                             body: declaration[words.len() - 1],
                         });
                         self.globals.insert(name);
@@ -207,6 +209,37 @@ impl<'a> Source<'a> {
 
     pub fn declares(&self, name: &str) -> bool {
         self.globals.contains(name)
+    }
+
+    /// Whether the file gives `name` a meaning of its own anywhere: as a macro, a constant of an
+    /// enumeration, a variable or a parameter.
+    pub fn defines(&self, name: &str) -> bool {
+        let text = |at: usize| self.tokens.get(at).map_or("", |token| token.text);
+        let is_defined = |at: usize| {
+            let earlier = self.tokens[..at].last().filter(|token| token.kind == Kind::Word);
+            let is_declared = self.tokens[at].directive.is_none()
+                && earlier.is_some_and(|token| !["return", "else", "case"].contains(&token.text));
+            let opening = (0..at).rfind(|at| ["{", "}", ";"].contains(&text(*at))).unwrap_or(0);
+            let is_listed = (1..=2).any(|back| text(opening.wrapping_sub(back)) == "enum");
+            is_declared || is_listed || (text(at + 1) == "=" && text(at + 2) != "=")
+        };
+        self.has_after(&["define"], name)
+            || (0..self.tokens.len()).any(|at| text(at) == name && is_defined(at))
+    }
+
+    /// Whether the file has `name(...)` with one argument, outside its macros.
+    pub fn has_call_of_one(&self, name: &str) -> bool {
+        let has_one = |rest: &[Token<'_>]| {
+            let mut open = 0;
+            let end = rest.iter().find(|token| {
+                open += i32::from(token.text == "(") - i32::from(token.text == ")");
+                open == 0 || (open == 1 && token.text == ",")
+            });
+            end.is_some_and(|token| token.text == ")")
+        };
+        let calls = self.tokens.iter().enumerate();
+        let mut calls = calls.filter(|(_, token)| token.text == name && token.directive.is_none());
+        calls.any(|(at, _)| has_one(&self.tokens[at + 1..]))
     }
 
     pub fn has_word(&self, word: &str) -> bool {

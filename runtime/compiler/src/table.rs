@@ -4,16 +4,16 @@ use hetrun_core::Error;
 
 use crate::request::{Precision, Rows};
 
-/// A GPU thread holds one item and one target in its private memory.
-const COLUMNS_MAX: usize = 1024;
+/// A thread may hold a copy of an item and of a target.
+const COLUMNS_MAX: usize = 16_384;
 
 pub struct Table<'a> {
-    name: &'a str,
+    pub name: &'a str,
     pub rows: usize,
     pub columns: usize,
-    precision: Precision,
+    pub precision: Precision,
     /// One row after the other, with any alignment.
-    bytes: &'a [u8],
+    pub bytes: &'a [u8],
 }
 
 impl<'a> Table<'a> {
@@ -38,11 +38,7 @@ impl<'a> Table<'a> {
 
     #[inline]
     pub fn value(&self, row: usize, column: usize) -> f64 {
-        let rest = &self.bytes[(row * self.columns + column) * self.precision.bytes()..];
-        match self.precision {
-            Precision::F32 => bytemuck::pod_read_unaligned::<f32>(&rest[..4]).into(),
-            Precision::F64 => bytemuck::pod_read_unaligned(&rest[..8]),
-        }
+        self.precision.read(&self.bytes[(row * self.columns + column) * self.precision.bytes()..])
     }
 
     /// Whether the first `rows` differ in their last column only, as a line of a grid does.

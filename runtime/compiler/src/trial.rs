@@ -9,6 +9,7 @@ use std::process::Command;
 
 use hetrun_core::{Error, cannot};
 
+use crate::form::Pointer;
 use crate::program::Program;
 use crate::source::Source;
 use crate::table::Table;
@@ -64,28 +65,30 @@ fn near_pair(items: &Table<'_>, targets: &Table<'_>) -> Option<[usize; 2]> {
     nearest
 }
 
-/// Refuses a function that reads outside a row of the `tables`, which are the items and any
+/// Refuses a function that goes outside one of its `pointers`. The `tables` are the items and any
 /// targets. Returns a warning if there could be no trial.
 pub fn check_indices(
     program: &Program,
     source: &Source<'_>,
+    pointers: &[Pointer],
     tables: &[Table<'_>],
+    constants: &[u8],
 ) -> Result<Option<String>, Error> {
     let function = program.form.function();
-    let is_plain = |(parameter, table): (usize, &Table<'_>)| {
-        source.indices(function, parameter).is_some_and(|indices| {
-            let is_inside = |index: usize| index < table.columns;
+    let is_plain = |pointer: &Pointer| {
+        source.indices(function, pointer.parameter).is_some_and(|indices| {
+            let is_inside = |index: usize| index < pointer.length;
             indices.into_iter().all(|tokens| source.literal(tokens).is_some_and(is_inside))
         })
     };
-    if tables.iter().enumerate().all(is_plain) {
+    if pointers.iter().all(is_plain) {
         return Ok(None);
     }
     // At -Og, constants reach the conditions that guard an index, and no loop is unrolled.
     let code = generate::for_trial(program, source);
     let checked = cc::run("-Og -S -DHETRUN_CHECKS_CONSTANTS", &[&code], source, program.caller);
     if let Some(error) = checked.err().filter(Error::is_input) {
-        constant_outside(&error.to_string(), source, tables).map_or(Ok(()), Err)?;
+        constant_outside(&error.to_string(), source, pointers).map_or(Ok(()), Err)?;
     }
     if tables.iter().any(|table| table.rows == 0) {
         return Ok(None);
@@ -98,7 +101,7 @@ pub fn check_indices(
     }
     let files = [&code, include_str!("trial.c")];
     let built = cc::run("-O0 -ffp-contract=off", &files, source, program.caller);
-    let found = match built.and_then(|built| run(&built, program, tables, &samples)) {
+    let found = match built.and_then(|built| run(&built, program, tables, &samples, constants)) {
         Ok(found) => found,
         Err(cause) => {
             return Ok(Some(format!("the indices in {} are not checked: {cause}", source.name())));
@@ -106,24 +109,26 @@ pub fn check_indices(
     };
     let numbers: Vec<i64> = found.split_whitespace().map_while(|word| word.parse().ok()).collect();
     let [table, index, item, target, ..] = numbers[..] else { return Ok(None) };
-    let (noun, sample) = if table == 0 { ("item", item) } else { ("target", target) };
-    let Some((table, rows)) = tables.iter().zip(&samples).nth(table as usize) else {
+    let noun = ["item", "target", "out"][table.clamp(0, 2) as usize];
+    let Some(pointer) = pointers.iter().find(|pointer| pointer.noun == noun) else {
         return Ok(None);
     };
-    Err(Error::input(format!(
-        "{}: {function} reads [{index}] of {noun} {} (counted from 0), but {}",
-        source.name(),
-        rows.get(sample as usize).unwrap_or(&0),
-        table.describe_width()
-    )))
+    let what = match noun {
+        "out" => format!("uses out[{index}]"),
+        _ => {
+            let row = if table == 0 { item } else { target };
+            format!("reads [{index}] of {noun} {row} (counted from 0)")
+        }
+    };
+    Err(Error::input(format!("{}: {function} {what}, but {}", source.name(), pointer.width)))
 }
 
 /// The refusal, if the compiler's `error` is that of `HETRUN_CHECKED` in the prelude.
-fn constant_outside(error: &str, source: &Source<'_>, tables: &[Table<'_>]) -> Option<Error> {
+fn constant_outside(error: &str, source: &Source<'_>, pointers: &[Pointer]) -> Option<Error> {
     let (line, message) = error.strip_prefix(source.name())?.strip_prefix(':')?.split_once(':')?;
-    let mut named = ["past_item", "past_target"].iter().zip(tables);
-    let (_, table) = named.find(|(name, _)| message.contains(*name))?;
-    let message = format!("this index lies outside a row: {}", table.describe_width());
+    let pointer = pointers.iter().find(|it| message.contains(&format!("past_{}", it.noun)))?;
+    let what = if pointer.noun == "out" { "out" } else { "a row" };
+    let message = format!("this index lies outside {what}: {}", pointer.width);
     Some(Error::input(source.at_line(line.parse().ok()?, &message)))
 }
 
@@ -133,20 +138,25 @@ fn run(
     program: &Program,
     tables: &[Table<'_>],
     samples: &[Vec<usize>],
+    constants: &[u8],
 ) -> Result<String, Error> {
     let sizes = [
         program.precision().bytes(),
         if program.form.has_targets { 1 } else { program.outputs() },
-        samples[0].len(),
-        // A function without targets is given one of no columns.
-        samples.get(1).map_or(1, Vec::len),
-        program.item_columns,
-        program.target_columns,
+        constants.len(),
     ];
-    let mut bytes = bytemuck::cast_slice(&sizes).to_vec();
+    let mut bytes = [bytemuck::cast_slice(&sizes), constants].concat();
+    let mut add = |columns: usize, rows: &[usize], values: Vec<u8>| {
+        bytes.extend(bytemuck::cast_slice(&[&[rows.len(), columns], rows].concat()));
+        bytes.extend(values);
+    };
     for (table, rows) in tables.iter().zip(samples) {
-        bytes.extend(rows.iter().flat_map(|row| table.row(*row)));
+        add(table.columns, rows, rows.iter().flat_map(|row| table.row(*row)).copied().collect());
     }
+    // A function without targets is given one of no columns.
+    (tables.len()..2).for_each(|_| add(0, &[0], Vec::new()));
+    let values = program.reducer.values;
+    add(values, &[0], vec![0; values * program.precision().bytes()]);
     let start = || -> io::Result<_> {
         let (_file, path) = cc::in_memory(executable)?;
         let (mut input, _) = cc::in_memory(&bytes)?;

@@ -39,7 +39,7 @@ fn code_is_compiled_once_for_any_number_of_rows_without_exit_statuses() {
     for text in [term, scatter] {
         assert_eq!(check_with(text, 100), Ok(Vec::new()));
         let before = entries();
-        for count in [101, 600_000] {
+        for count in [3, 101, 600_000] {
             assert_eq!(check_with(text, count), Ok(Vec::new()));
         }
         assert_eq!(entries(), before);

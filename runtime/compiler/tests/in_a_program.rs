@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use hetrun_compiler::{Caller, Loaded, Request, Rows, check};
+use hetrun_compiler::{Caller, Loaded, Request, Rows, RunTime, check};
 use hetrun_device::{Kernel, Tile};
 
 const ITEMS: [f64; 4] = [1.0, 2.0, 3.0, 4.0];
@@ -33,8 +33,13 @@ fn load(request: &Request) -> Loaded {
     check(request, bytes(&ITEMS), &[]).unwrap().program.load().unwrap()
 }
 
+fn constants(loaded: &Loaded) -> Vec<u8> {
+    loaded.program().bind(&RunTime::default(), [("", bytes(&ITEMS)), ("", &[])]).unwrap().constants
+}
+
 fn sum(loaded: &Loaded) -> f64 {
-    let (kernel, mut sums) = (loaded.kernel(bytes(&ITEMS), &[]).unwrap(), [0.0]);
+    let constants = constants(loaded);
+    let (kernel, mut sums) = (loaded.kernel([bytes(&ITEMS), &[], &constants]).unwrap(), [0.0]);
     kernel.prepare_cpu().unwrap();
     kernel.add(0..2, &mut Tile::new(0, &mut sums));
     sums[0]
@@ -90,7 +95,7 @@ fn rows_of_another_shape_are_refused() {
     assert_eq!(refusal(&shaped(3, 2)), "the input has 32 bytes, which are not 3 x 2 reals");
     let (loaded, all) = (load(&request(FIRST)), bytes(&ITEMS));
     for (items, targets) in [(&all[..24], &[][..]), (&all[4..20], &[]), (all, all)] {
-        assert!(loaded.kernel(items, targets).is_err());
+        assert!(loaded.kernel([items, targets, &constants(&loaded)]).is_err());
     }
 }
 

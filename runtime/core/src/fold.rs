@@ -1,10 +1,8 @@
-//! How two parts of a result are joined.
-//!
-//! Every output is stored in an `f64`. Unless the job is a sum of floating-point numbers, that
-//! `f64` only carries 64 bits, which are coded so that zero bits join with anything and change
-//! nothing. Fresh memory is then an empty result for every job, and three joins serve them all.
+//! What becomes of an output's terms, and how a term is coded for the [`Join`] that does it.
 
 use serde::{Deserialize, Serialize};
+
+use crate::Join;
 
 const SIGN: u64 = 1 << 63;
 
@@ -19,6 +17,22 @@ pub enum Reduction {
     Min,
     /// The greatest is kept, or NaN if one is NaN. With no term, the type's least value.
     Max,
+    /// So many of the least are kept, the least first. Only a sum from source has this and the following.
+    Smallest(usize),
+    /// So many of the greatest are kept, the greatest first.
+    Largest(usize),
+    /// The logarithm of the sum of their exponentials, which need not fit an `f64`.
+    LogSumExp,
+    /// The mean of `out[1..]`, weighted by `exp(out[0])`.
+    Softmax,
+}
+
+impl Reduction {
+    /// Whether a kernel's terms go straight into the result, one word for each output.
+    #[doc(hidden)]
+    pub fn is_plain(self) -> bool {
+        matches!(self, Self::Sum | Self::Min | Self::Max)
+    }
 }
 
 /// What a term's 64 bits mean.
@@ -31,34 +45,8 @@ pub enum Number {
     Signed,
     /// A `u64`.
     Unsigned,
-}
-
-/// An operation on stored values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Join {
-    /// Adds them as `f64`.
-    AddFloats,
-    /// Adds their bits as `u64`.
-    AddBits,
-    /// Keeps the greater, by their bits as `u64`.
-    MaxBits,
-}
-
-impl Join {
-    /// One stored value from two.
-    #[inline(always)]
-    pub fn of(self, a: f64, b: f64) -> f64 {
-        match self {
-            Self::AddFloats => a + b,
-            Self::AddBits => f64::from_bits(a.to_bits().wrapping_add(b.to_bits())),
-            Self::MaxBits => f64::from_bits(a.to_bits().max(b.to_bits())),
-        }
-    }
-
-    /// Joins each of `terms` to the value at its place in `sums`.
-    pub fn apply(self, sums: &mut [f64], terms: &[f64]) {
-        sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = self.of(*sum, *term));
-    }
+    /// A word that the kernel has coded for this join itself. The app gets the result in that code.
+    Stored(Join),
 }
 
 /// A reduction over one kind of number. The default is the sum of `f64`.
@@ -71,10 +59,16 @@ pub struct Fold {
 }
 
 impl Fold {
+    /// For a kernel that writes the words of this `join` itself.
+    pub fn stored(join: Join) -> Self {
+        Self { reduction: Reduction::Sum, number: Number::Stored(join) }
+    }
+
     /// The operation that joins its stored values.
     #[inline(always)]
     pub fn join(self) -> Join {
         match (self.reduction, self.number) {
+            (_, Number::Stored(join)) => join,
             (Reduction::Sum, Number::Float) => Join::AddFloats,
             (Reduction::Sum, _) => Join::AddBits,
             _ => Join::MaxBits,
@@ -83,7 +77,7 @@ impl Fold {
 
     /// Whether the order of the terms cannot change the result.
     pub fn is_exact(self) -> bool {
-        self.join() != Join::AddFloats
+        !matches!(self.join(), Join::AddFloats | Join::Shifted(_))
     }
 
     /// The stored value of a term with these bits. `prelude.h` does the same on a GPU.
@@ -94,7 +88,7 @@ impl Fold {
             Number::Float if f64::from_bits(bits).is_nan() => return f64::from_bits(u64::MAX),
             Number::Float if bits >= SIGN => !bits,
             Number::Float | Number::Signed => bits ^ SIGN,
-            Number::Unsigned => bits,
+            Number::Unsigned | Number::Stored(_) => bits,
         };
         f64::from_bits(if self.reduction == Reduction::Min { !rank } else { rank })
     }
@@ -102,15 +96,15 @@ impl Fold {
     /// The bits of the number that a stored value stands for.
     pub fn decode(self, stored: f64) -> u64 {
         let (rank, no_term) = match self.reduction {
-            Reduction::Sum => return stored.to_bits(),
             Reduction::Min => (!stored.to_bits(), f64::INFINITY),
             Reduction::Max => (stored.to_bits(), f64::NEG_INFINITY),
+            _ => return stored.to_bits(),
         };
         match self.number {
             Number::Float if stored.to_bits() == 0 => no_term.to_bits(),
             Number::Float if rank < SIGN => !rank,
             Number::Float | Number::Signed => rank ^ SIGN,
-            Number::Unsigned => rank,
+            Number::Unsigned | Number::Stored(_) => rank,
         }
     }
 }
@@ -123,7 +117,9 @@ mod tests {
 
     fn reduce(reduction: Reduction, number: Number, terms: impl Iterator<Item = u64>) -> u64 {
         let fold = Fold { reduction, number };
-        fold.decode(terms.fold(0.0, |sum, bits| fold.join().of(sum, fold.encode(bits))))
+        let mut sum = [0.0];
+        terms.for_each(|bits| fold.join().apply(&mut sum, &[fold.encode(bits)]));
+        fold.decode(sum[0])
     }
 
     proptest! {

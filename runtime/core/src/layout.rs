@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FixedPoint, Fold, cut};
+use crate::{FixedPoint, Fold, Join, cut};
 
 /// The most outputs in one thread's tile: 512 KiB of sums, the size of a modest L2 cache.
 const CACHE_TILE_OUTPUTS: usize = 64 * 1024;
@@ -41,6 +41,8 @@ pub struct Shape {
     pub bound: Option<f64>,
     /// How the terms are joined.
     pub fold: Fold,
+    /// Whether the first round keeps each output's greatest terms, and the second sums.
+    pub finds_peaks: bool,
     /// The values that each item yields besides its terms. Only the input partition has these.
     pub item_outputs: usize,
     /// Whether local outputs lie in files on disk. Only a job with a store has that.
@@ -61,6 +63,7 @@ impl Shape {
             granule_outputs: 1,
             bound: None,
             fold,
+            finds_peaks: false,
             item_outputs: 0,
             is_on_disk: false,
         }
@@ -72,6 +75,15 @@ impl Shape {
         self.costs != ItemCosts::Even
             && !self.has_static_threads
             && self.outputs <= CACHE_TILE_OUTPUTS
+    }
+
+    /// The fold of a round, counted from 1.
+    pub fn fold_in(&self, round: u32) -> Fold {
+        match (self.finds_peaks, round) {
+            (false, _) => self.fold,
+            (true, 1) => Fold::stored(Join::Best(1)),
+            (true, _) => Fold::default(),
+        }
     }
 
     /// The length of a result: the outputs, and after them those of each item.

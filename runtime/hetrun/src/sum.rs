@@ -4,6 +4,7 @@ use std::any::type_name;
 use std::fmt::Debug;
 
 use bytemuck::Pod;
+use hetrun_compiler::{Array, Rows, Setting};
 use hetrun_core::{Fold, Reduction};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -78,7 +79,8 @@ impl<'a, I: Pod + Sync, T: Value> Sum<'a, I, T> {
         Self::new(input, outputs, |chunk| terms.add(chunk))
     }
 
-    /// Keeps the least or the greatest of each output's terms, in place of their sum.
+    /// What becomes of each output's terms, in place of their sum. A callback can have the minimum or
+    /// the maximum, and a source any.
     pub fn reduction(mut self, reduction: Reduction) -> Self {
         self.settings.fold.reduction = reduction;
         self
@@ -207,6 +209,68 @@ impl<'a, T: Real> Sum<'a, T, T> {
     pub fn parameter(mut self, name: &str, value: impl Debug) -> Self {
         let setting = format!("{name}={}", format!("{value:?}").trim_matches('"'));
         self.settings.source_options.parameters.push(setting);
+        self
+    }
+
+    /// `term` is `void`, and puts so many values into its last parameter, `real *out`. Each output
+    /// then has that many values in a row.
+    pub fn values(mut self, count: usize) -> Self {
+        self.settings.source_options.values = Some(count);
+        self
+    }
+
+    /// With a reduction that keeps some terms, [`Totals::indices`](crate::Totals::indices) has the
+    /// number of the item behind each. A tie goes to the lower.
+    ///
+    /// ```
+    /// use hetrun::{Input, Reduction, Runtime, Sum};
+    ///
+    /// let source = "real term(const real *item, const real *target) { return fabs(item[0] - target[0]); }";
+    /// let nearest = Sum::from_source(Input::everywhere(&[0.0, 4.0, 5.0, 9.0]), 2, source)
+    ///     .targets(Input::everywhere(&[1.0, 8.0]))
+    ///     .reduction(Reduction::Smallest(2))
+    ///     .indices();
+    /// let result = Runtime::new(&[])?.run(&nearest)?;
+    /// assert_eq!((result.outputs, result.indices), (vec![1.0, 3.0, 1.0, 3.0], vec![0, 1, 3, 2]));
+    /// # Ok::<(), hetrun::Error>(())
+    /// ```
+    pub fn indices(mut self) -> Self {
+        self.settings.source_options.has_indices = true;
+        self
+    }
+
+    /// A `real` for the source, as `--set` gives it. A new value compiles nothing.
+    pub fn set(mut self, name: &str, value: f64) -> Self {
+        self.settings.source_options.run_time.settings.push(Setting { name: name.into(), value });
+        self
+    }
+
+    /// A table with rows of so many `columns`, which the source reads as `NAME(i)` or `NAME(i, j)`.
+    /// Every rank passes the same.
+    pub fn array(mut self, name: &str, values: &[T], columns: usize) -> Self {
+        let shape = Rows { name: name.into(), count: values.len() / columns.max(1), columns };
+        let array = Array { name: name.into(), shape, bytes: bytemuck::cast_slice(values).into() };
+        self.settings.source_options.run_time.arrays.push(array);
+        self
+    }
+
+    /// Only pairs of an item and a target that are nearer than `distance` count, and only those cost time.
+    pub fn cutoff(mut self, distance: f64) -> Self {
+        self.settings.source_options.run_time.cutoff = Some(distance);
+        self
+    }
+
+    /// The source gets each item's position as its image that is nearest to the target. Give one
+    /// period for all axes, or one for each; that of an open axis is infinity.
+    pub fn periodic(mut self, periods: &[f64]) -> Self {
+        self.settings.source_options.run_time.periods = periods.into();
+        self
+    }
+
+    /// A position is the first so many columns of a row. The default is the number of periods if
+    /// there are several, and otherwise 3.
+    pub fn dimensions(mut self, count: usize) -> Self {
+        self.settings.source_options.dimensions = Some(count);
         self
     }
 

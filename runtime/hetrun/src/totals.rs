@@ -13,8 +13,10 @@ use crate::chunk::Value;
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Totals<T> {
-    /// The outputs. After [`Sum::to_root`](crate::Sum::to_root), empty on all ranks but 0.
+    /// The outputs, each with all its values. After [`Sum::to_root`](crate::Sum::to_root), empty on all ranks but 0.
     pub outputs: Vec<T>,
+    /// After [`Sum::indices`](crate::Sum::indices), the item behind each of the outputs, or -1.
+    pub indices: Vec<i64>,
     /// The outputs of the items that this rank passed, in their order.
     pub item_outputs: Vec<T>,
     /// For a `scatter` from source, on the ranks that get the outputs: how many calls of `add` had an
@@ -47,6 +49,7 @@ impl<T: Value> Collector<T> {
         let totals = Totals {
             outputs: room::reserve("the outputs", outputs.len())?,
             item_outputs: room::reserve("the items' outputs", item_outputs.len())?,
+            indices: Vec::new(),
             outside: 0,
         };
         Ok(Self { totals, fold: settings.fold, outputs, item_outputs, misses: 0.0 })

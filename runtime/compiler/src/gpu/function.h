@@ -18,7 +18,7 @@ typedef term_t h_result_t;
 #define HETRUN_TARGET(name, t)
 
 // The terms may be integers, and the reduction a minimum, so no sum of a block can stand for them.
-#define HETRUN_BLOCK 0
+#define HETRUN_HAS_BLOCKS 0
 #define HETRUN_TERM(item, target, i, j) term(h_params, item, h_first_item + (i), j)
 
 #if HETRUN_SCATTER

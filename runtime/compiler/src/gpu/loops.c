@@ -38,7 +38,7 @@ KERNEL void add_items(GLOBAL sum_t *h_sums, GLOBAL const h_param_t *h_params, GL
     HETRUN_TARGET(h_target, h_j);
 #endif
     sum_t h_sum = h_sums[h_thread];
-#if HETRUN_BLOCK
+#if HETRUN_HAS_BLOCKS
     for (i64 h_start = h_thread / h_outputs * HETRUN_BLOCK; h_start < h_count; h_start += h_copies * HETRUN_BLOCK) {
         const int h_rows = h_count - h_start < HETRUN_BLOCK ? h_count - h_start : HETRUN_BLOCK;
         real h_part = 0;

@@ -97,6 +97,15 @@ fn examine(
         "{DECLARATIONS}#define M {item_columns}\n#define TARGET_COLUMNS {target_columns}\n\
          #define OUTPUTS ({MARK}OUTPUTS + {outputs}L)\n"
     );
+    for name in &program.names.settings {
+        let _ = writeln!(code, "#define {name} ((real)1)");
+    }
+    for name in &program.names.row_numbers {
+        let _ = writeln!(code, "long {name};");
+    }
+    for (name, _) in &program.names.arrays {
+        let _ = writeln!(code, "real {name}(long, long);");
+    }
     for Parameter { name, value } in parameters {
         // The mark shows where the parameter went. In an `#if`, it counts as zero.
         let mark =

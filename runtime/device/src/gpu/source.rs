@@ -18,7 +18,7 @@ pub(crate) fn full_source(source: &str, layout: &Layout, arithmetic: Arithmetic)
         ("HETRUN_SIGNED", (fold.number == Number::Signed).into()),
         ("HETRUN_UNSIGNED", (fold.number == Number::Unsigned).into()),
         ("HETRUN_RANKED", (fold.join() == Join::MaxBits).into()),
-        ("HETRUN_MIN", (fold.reduction == Reduction::Min).into()),
+        ("HETRUN_MIN", (fold.reduction != Reduction::Max).into()),
     ];
     let mut text: String =
         flags.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();

@@ -82,7 +82,8 @@ impl<'a> Tile<'a> {
             }
             None if self.fold.is_exact() => {
                 for (sum, term) in sums.iter_mut().zip(terms) {
-                    *sum = self.fold.join().of(*sum, self.fold.encode(bits(*term)));
+                    let stored = self.fold.encode(bits(*term));
+                    self.fold.join().apply(std::slice::from_mut(sum), &[stored]);
                 }
             }
             None => {
@@ -97,6 +98,13 @@ impl<'a> Tile<'a> {
     #[doc(hidden)]
     pub fn plain_sums(&mut self) -> Option<&mut [f64]> {
         (self.rounding.is_none() && !self.fold.is_exact()).then_some(self.sums)
+    }
+
+    /// The words of the outputs as they are stored, and those of the items from `item` on.
+    #[doc(hidden)]
+    pub fn stored(&mut self, item: usize) -> [&mut [f64]; 2] {
+        let first = item.saturating_sub(self.first_item) * self.outputs_per_item;
+        [self.sums, &mut self.item_outputs[first..]]
     }
 
     /// How many values each item yields in this round, besides its terms.

@@ -72,9 +72,10 @@ impl SumHeader {
 }
 
 fn segments(layout: &Layout, units: &UnitSet) -> impl Iterator<Item = Range<usize>> {
+    let most = layout.shape.fold.join().whole_records(SEGMENT_OUTPUTS);
     covered(layout, units, 0..layout.shape.values())
         .into_iter()
-        .flat_map(|outputs| cut(outputs, SEGMENT_OUTPUTS))
+        .flat_map(move |outputs| cut(outputs, most))
 }
 
 /// Writes the sums of `units`, which `read` gives from an output on. Returns the file's length

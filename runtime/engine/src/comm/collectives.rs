@@ -11,7 +11,8 @@ use super::frame::Packet;
 use super::heartbeat::Heartbeat;
 use super::launcher;
 use super::link::Link;
-use super::world::{World, toggle_order};
+use super::operation::toggle_order;
+use super::world::World;
 use crate::os::codec::{decode, encode};
 use crate::os::halt::into_error;
 
@@ -42,7 +43,9 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
             return Ok(values);
         };
         toggle_order(&mut values, join);
-        let [_, mut joined] = self.complete(world.all_reduce(values, join)).map_err(into_error)?;
+        let joined = vec![0.0; values.len()];
+        let pending = world.reduce([values, joined], join, true);
+        let [_, mut joined] = self.complete(pending).map_err(into_error)?;
         toggle_order(&mut joined, join);
         Ok(joined)
     }

@@ -12,8 +12,9 @@ use super::backoff::{Backoff, SLEEP_MAX, Yielder};
 use super::frame::{DownFrame, Packet, UpFrame};
 use super::heartbeat::Heartbeat;
 use super::launcher;
+use super::operation::toggle_order;
 use super::watchdog::Watchdog;
-use super::world::{Pending, World, toggle_order};
+use super::world::{Pending, World};
 use crate::job::attempt::status_after_loss;
 use crate::os::codec::{decode, encode};
 use crate::os::halt::{Halt, exit_now};
@@ -413,7 +414,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
         match &self.world {
             Some(world) => {
                 toggle_order(terms, join);
-                let pending = world.reduce(std::mem::take(terms), std::mem::take(sums), join);
+                let pending = world.reduce([&mut *terms, sums].map(std::mem::take), join, false);
                 [*terms, *sums] = self.complete(pending)?;
                 [terms, sums].into_iter().for_each(|values| toggle_order(values, join));
             }

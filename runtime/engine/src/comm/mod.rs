@@ -8,5 +8,6 @@ pub mod implementation;
 pub mod launcher;
 pub mod leave;
 pub mod link;
+mod operation;
 pub mod watchdog;
 pub mod world;

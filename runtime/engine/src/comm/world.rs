@@ -6,7 +6,6 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use hetrun_core::{Error, Join};
-use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{
@@ -14,6 +13,7 @@ use mpi::traits::{
 };
 use mpi::{Threading, ffi};
 
+use super::operation::Operation;
 use super::{implementation, launcher};
 use crate::os::halt::exit_now;
 
@@ -50,6 +50,8 @@ fn give_up_after(seconds: u32) {
 pub(crate) struct Pending<T> {
     request: ffi::MPI_Request,
     buffers: Option<[Vec<T>; 2]>,
+    /// That of a reduction.
+    operation: Option<Operation>,
 }
 
 impl<T> Pending<T> {
@@ -63,7 +65,7 @@ impl<T> Pending<T> {
         let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
         let [first, second] = &mut buffers;
         begin(first, second, &mut request);
-        Self { request, buffers: Some(buffers) }
+        Self { request, buffers: Some(buffers), operation: None }
     }
 
     /// Lets MPI work on the operation, and returns its buffers once it is complete.
@@ -77,28 +79,10 @@ impl<T> Pending<T> {
     }
 }
 
-/// Call this on stored values before MPI joins them, and again afterwards. Some MPIs compare
-/// unsigned numbers as if they were signed, so a maximum is taken of signed ones in the same order.
-pub(super) fn toggle_order(values: &mut [f64], join: Join) {
-    if join == Join::MaxBits {
-        values.iter_mut().for_each(|value| *value = f64::from_bits(value.to_bits() ^ 1 << 63));
-    }
-}
-
-/// MPI's type and operation for joining stored values, after [`toggle_order`].
-fn as_mpi(join: Join) -> (ffi::MPI_Datatype, ffi::MPI_Op) {
-    let (kind, operation) = match join {
-        Join::AddFloats => (f64::equivalent_datatype(), SystemOperation::sum()),
-        Join::AddBits => (u64::equivalent_datatype(), SystemOperation::sum()),
-        Join::MaxBits => (i64::equivalent_datatype(), SystemOperation::max()),
-    };
-    (kind.as_raw(), operation.as_raw())
-}
-
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
         // A collective cannot be cancelled, so the job is about to be aborted.
-        std::mem::forget(self.buffers.take());
+        std::mem::forget(self.buffers.take().map(|buffers| (buffers, self.operation.take())));
     }
 }
 
@@ -301,47 +285,30 @@ impl World {
         })
     }
 
-    /// Starts to join the `terms` of all ranks into the master's `sums`.
-    pub(super) fn reduce(&self, terms: Vec<f64>, sums: Vec<f64>, join: Join) -> Pending<f64> {
-        let (kind, operation) = as_mpi(join);
-        Pending::start([terms, sums], |terms, sums, request| {
-            let (from, to, count) =
-                (terms.as_ptr().cast(), sums.as_mut_ptr().cast(), terms.len() as i32);
-            // SAFETY: both buffers hold `count` values of 8 bytes.
+    /// Starts to join the `terms` of all ranks into `sums`: those of the master, or of all ranks.
+    pub(super) fn reduce(
+        &self,
+        [terms, sums]: [Vec<f64>; 2],
+        join: Join,
+        is_for_all: bool,
+    ) -> Pending<f64> {
+        assert!(terms.len() == sums.len() && terms.len().is_multiple_of(join.width()));
+        let (operation, communicator) = (Operation::of(join), self.communicator.as_raw());
+        let Operation { record, handle, .. } = operation;
+        let mut pending = Pending::start([terms, sums], |terms, sums, request| {
+            let count = (terms.len() / join.width()) as i32;
+            let (from, to) = (terms.as_ptr().cast(), sums.as_mut_ptr().cast());
+            // SAFETY: both buffers hold `count` records, and the operation is kept as they are.
             unsafe {
-                ffi::MPI_Ireduce(
-                    from,
-                    to,
-                    count,
-                    kind,
-                    operation,
-                    0,
-                    self.communicator.as_raw(),
-                    request,
-                )
+                if is_for_all {
+                    ffi::MPI_Iallreduce(from, to, count, record, handle, communicator, request)
+                } else {
+                    ffi::MPI_Ireduce(from, to, count, record, handle, 0, communicator, request)
+                }
             }
-        })
-    }
-
-    /// Starts to join the `terms` of all ranks, for all of them.
-    pub(super) fn all_reduce(&self, terms: Vec<f64>, join: Join) -> Pending<f64> {
-        let ((kind, operation), sums) = (as_mpi(join), vec![0.0; terms.len()]);
-        Pending::start([terms, sums], |terms, sums, request| {
-            let (from, to, count) =
-                (terms.as_ptr().cast(), sums.as_mut_ptr().cast(), terms.len() as i32);
-            // SAFETY: both buffers hold `count` values of 8 bytes.
-            unsafe {
-                ffi::MPI_Iallreduce(
-                    from,
-                    to,
-                    count,
-                    kind,
-                    operation,
-                    self.communicator.as_raw(),
-                    request,
-                )
-            }
-        })
+        });
+        pending.operation = Some(operation);
+        pending
     }
 
     /// Starts to give all ranks each one's bytes, of which there are `counts`. What it returns beside

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use hetrun_compiler::Program;
 use hetrun_core::{Error, FixedPoint, ItemCosts, Reduction, Shape};
 
 use super::extents::Extents;
@@ -104,6 +105,19 @@ impl Job {
     pub fn watch_on_master(mut self, path: &Path) -> Self {
         self.input.watch_on_master(path);
         self.file(path)
+    }
+
+    /// Gives the job the shape and the rounds of a user's `program` over its items.
+    #[doc(hidden)]
+    pub fn for_program(mut self, program: &Program) -> Self {
+        self.shape = program.shape(self.shape.items);
+        self.is_whole = program.needs_whole_output();
+        self.variant.extend(program.variants());
+        let round = Round::new(Vec::new()).item_outputs(self.shape.item_outputs);
+        match program.has_two_rounds() {
+            true => self.rounds(2).first_round(round),
+            false => self.first_round(round.last()),
+        }
     }
 
     /// The job begins with this round, and [`App::next_round`] gives each of the others. The
@@ -276,6 +290,11 @@ impl Job {
         let Shape { items, outputs, bound, .. } = self.shape;
         if items == 0 || outputs == 0 {
             return Err(Error::input(format!("the job has {items} items and {outputs} outputs")));
+        }
+        if !self.shape.fold.reduction.is_plain() {
+            return Err(Error::input(
+                "an app's reduction must be the sum, the minimum or the maximum",
+            ));
         }
         self.check_round(&self.first_round)?;
         match bound.filter(|bound| !FixedPoint::BOUNDS.contains(bound)) {

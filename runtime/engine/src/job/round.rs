@@ -70,7 +70,8 @@ impl Round {
 impl RoundHeader {
     /// The job's layout in this round.
     pub(crate) fn layout(&self, job: &Layout) -> Layout {
-        Layout { shape: Shape { item_outputs: self.item_outputs, ..job.shape }, ..*job }
+        let fold = job.shape.fold_in(self.number);
+        Layout { shape: Shape { item_outputs: self.item_outputs, fold, ..job.shape }, ..*job }
     }
 }
 

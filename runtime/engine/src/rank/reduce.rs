@@ -77,7 +77,8 @@ fn reduce(
 ) -> Result<(), Halt> {
     let shape = local.layout().shape;
     let (mut terms, mut scratch) = (Vec::new(), Vec::new());
-    for segment in hetrun_core::cut(0..shape.values(), SEGMENT_OUTPUTS) {
+    let segment_outputs = shape.fold.join().whole_records(SEGMENT_OUTPUTS);
+    for segment in hetrun_core::cut(0..shape.values(), segment_outputs) {
         let (first, count) = (segment.start, segment.len());
         terms.resize(count, 0.0);
         scratch.resize(count, 0.0);

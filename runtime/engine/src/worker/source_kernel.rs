@@ -11,6 +11,8 @@ use crate::os::shared_buffer::{BufferInfo, SharedBuffer};
 pub struct SourceKernel<'a> {
     /// An encoded `hetrun_compiler::Program`.
     pub program: &'a SharedBuffer,
+    /// What the program has bound.
+    pub constants: &'a SharedBuffer,
     pub items: &'a SharedBuffer,
     pub targets: Option<&'a SharedBuffer>,
 }
@@ -19,6 +21,7 @@ pub struct SourceKernel<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KernelInfo {
     pub(super) program: BufferInfo,
+    pub(super) constants: BufferInfo,
     pub(super) items: BufferInfo,
     pub(super) targets: Option<BufferInfo>,
 }
@@ -26,10 +29,19 @@ pub struct KernelInfo {
 impl<'a> SourceKernel<'a> {
     pub(super) fn info(self) -> KernelInfo {
         let targets = self.targets.map(SharedBuffer::info);
-        KernelInfo { program: self.program.info(), items: self.items.info(), targets }
+        KernelInfo {
+            program: self.program.info(),
+            constants: self.constants.info(),
+            items: self.items.info(),
+            targets,
+        }
     }
 
     pub(super) fn files(self) -> Vec<BorrowedFd<'a>> {
-        [self.program, self.items].into_iter().chain(self.targets).map(AsFd::as_fd).collect()
+        [self.program, self.constants, self.items]
+            .into_iter()
+            .chain(self.targets)
+            .map(AsFd::as_fd)
+            .collect()
     }
 }

@@ -21,7 +21,7 @@ pub(super) const PARENT_VARIABLE: &str = "HETRUN_LASTING_WORKER_OF";
 
 /// A worker keeps so many programs compiled, and so many buffers mapped.
 const PROGRAMS_MAX: usize = 32;
-const BUFFERS_MAX: usize = 8;
+const BUFFERS_MAX: usize = 10;
 
 /// Serves a rank and never returns, if a rank has started this process as a lasting worker.
 pub extern "C" fn serve_if_worker() {
@@ -104,7 +104,8 @@ impl Kernels {
             let program: Program = decode(&map(program)?[..info.program.bytes])?;
             Ok(Compiled { code: program.load()?, pair_s: None })
         })?;
-        for (buffer, file) in [info.items].into_iter().chain(info.targets).zip(rows) {
+        for (buffer, file) in [info.constants, info.items].into_iter().chain(info.targets).zip(rows)
+        {
             self.buffers.renew(buffer.id, || map(file))?;
         }
         self.current = Some(info);
@@ -119,10 +120,9 @@ impl Kernels {
         let (Some(info), Some((_, compiled))) = (self.current, self.programs.0.last_mut()) else {
             return Err(failed("it was told to compute without a kernel"));
         };
-        let [items, targets] = [Some(info.items), info.targets]
+        let operands = [Some(info.items), info.targets, Some(info.constants)]
             .map(|buffer| buffer.and_then(|it| self.buffers.get(it.id)?.get(..it.bytes)));
-        let kernel =
-            compiled.code.kernel(items.unwrap_or_default(), targets.unwrap_or_default())?;
+        let kernel = compiled.code.kernel(operands.map(Option::unwrap_or_default))?;
         let usage = Usage::default();
         let outcome =
             work(Timed { kernel: &kernel as &dyn Kernel, usage: &usage }, compiled.pair_s);

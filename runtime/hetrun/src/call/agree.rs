@@ -4,8 +4,10 @@ use std::fmt::Debug;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
+use hetrun_compiler::RunTime;
 use hetrun_core::{Error, ErrorKind, Join};
 use hetrun_engine::protocol::Comm;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::settings::{GpuSource, LocalRows, Place, Settings};
 
@@ -54,7 +56,7 @@ impl Facts for Vec<String> {
     }
 }
 
-/// All that the ranks must have in common, but for the numbers of rows.
+/// All that the ranks must have in common, and that their program depends on.
 fn list_common(sum: &Settings<'_>, facts: &mut impl Facts) {
     facts.add("outputs", sum.outputs);
     facts.add("type", sum.output_type);
@@ -72,18 +74,34 @@ fn list_common(sum: &Settings<'_>, facts: &mut impl Facts) {
     facts.add("parameters", &sum.source_options.parameters);
     facts.add("strict math", sum.source_options.strict_math);
     facts.add("fast math", sum.source_options.fast_math);
+    facts.add("values", sum.source_options.values);
+    facts.add("indices", sum.source_options.has_indices);
+    facts.add("dimensions", sum.source_options.dimensions);
+    let RunTime { settings, arrays, cutoff, periods } = &sum.source_options.run_time;
+    facts.add("settings", settings.iter().map(|it| &it.name).collect::<Vec<_>>());
+    facts.add("arrays", arrays.iter().map(|it| &it.name).collect::<Vec<_>>());
+    facts.add("a cut-off", cutoff.is_some());
+    facts.add("number of periods", periods.len());
     facts.add("targets", sum.targets.map(|rows| rows.place));
     facts.add("target bytes", sum.targets.map_or(0, |rows| rows.row_bytes()));
     facts.add("registered targets", sum.targets.is_some_and(|rows| rows.registration.is_some()));
     facts.add("one array for both", sum.has_one_array());
 }
 
-/// The numbers of rows that every rank passes in full.
-fn list_counts(sum: &Settings<'_>, facts: &mut impl Facts) {
+/// The rest: the numbers of rows that every rank passes in full, and the run-time values.
+fn list_values(sum: &Settings<'_>, facts: &mut impl Facts) {
     let count =
         |rows: LocalRows<'_>| if rows.place == Place::Everywhere { rows.count() } else { 0 };
     facts.add("items", count(sum.items));
     facts.add("number of targets", sum.targets.map_or(0, count));
+    let RunTime { settings, arrays, cutoff, periods } = &sum.source_options.run_time;
+    let show =
+        |values: &mut dyn Iterator<Item = &f64>| values.map(f64::to_string).collect::<Vec<_>>();
+    facts.add("values of the settings", show(&mut settings.iter().map(|it| &it.value)));
+    let hashes = arrays.iter().map(|it| (it.shape.columns, xxh3_64(&it.bytes)));
+    facts.add("columns and hashes of the arrays", hashes.collect::<Vec<_>>());
+    facts.add("cut-off", show(&mut cutoff.iter()));
+    facts.add("periods", show(&mut periods.iter()));
 }
 
 /// The error of a call that has saved its work.
@@ -106,7 +124,7 @@ pub(crate) fn on_sum(
         let mut common = DefaultHasher::new();
         list_common(sum, &mut common);
         let mut key = common.clone();
-        list_counts(sum, &mut common);
+        list_values(sum, &mut common);
         (sum.name, sum.kind).hash(&mut key);
         let of_root = |word: u64| if comm.is_master() { word } else { 0 };
         [words[0], words[1], words[3]] = [common.finish(), !common.finish(), of_root(key.finish())];
@@ -145,7 +163,7 @@ fn greatest(comm: &mut Comm, words: &[u64]) -> Result<Vec<u64>, Error> {
 fn explain_difference(comm: &mut Comm, sum: &Settings<'_>) -> Result<Error, Error> {
     let mut own = Vec::new();
     list_common(sum, &mut own);
-    list_counts(sum, &mut own);
+    list_values(sum, &mut own);
     let all = comm.exchange(&own)?;
     let rank = all.iter().position(|other| *other != all[0]).unwrap_or(0);
     let (first, other): (Vec<_>, Vec<_>) =

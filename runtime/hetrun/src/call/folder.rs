@@ -34,7 +34,7 @@ fn identify(call: &Call<'_>, options: &RunOptions) -> Result<Identity, Error> {
     let settings = call.settings;
     let mut identity = Identity::new(settings.name, call.job, options.is_reproducible(), true)?;
     identity.input_fingerprint = round::fingerprint(call.input);
-    let is_one_kind = call.layout.rounding().is_some();
+    let is_one_kind = options.is_reproducible() && settings.is_rounded();
     identity.parameters.extend([
         ("the state".into(), round::fingerprint(settings.state)),
         ("the step".into(), format!("{:?}, call {}", settings.step, call.number)),

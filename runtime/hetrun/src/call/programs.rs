@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use hetrun_compiler::{Caller, Precision, Program, Request, Rows};
-use hetrun_core::{Error, ItemCosts, cannot};
-use hetrun_engine::job::description::Job;
+use hetrun_core::{Error, cannot};
 use hetrun_engine::os::codec::encode;
 use hetrun_engine::os::shared_buffer::SharedBuffer;
 use hetrun_engine::worker::program::WorkerProgram;
@@ -16,6 +15,8 @@ use super::settings::Settings;
 
 /// Beyond so many programs, all are forgotten. Each holds a file open.
 const PROGRAMS_MAX: usize = 64;
+/// What messages call the items and the targets.
+pub(crate) const TABLE_NAMES: [&str; 2] = ["the input", "the array of targets"];
 
 /// A source that has passed its checks.
 pub(crate) struct Ready {
@@ -23,17 +24,6 @@ pub(crate) struct Ready {
     /// The same, as the workers read it.
     pub(crate) encoded: SharedBuffer,
     pub(crate) worker: Rc<WorkerProgram>,
-}
-
-impl Ready {
-    /// The sum over so many `items` as a job, without its input.
-    pub(crate) fn job(&self, items: usize) -> Job {
-        let mut job =
-            Job::new(items, self.program.sums(), Vec::new()).block(self.program.block_items());
-        job = self.program.variants().into_iter().fold(job, Job::variant);
-        (job.shape.bound, job.shape.costs) = (self.program.bound(), ItemCosts::UnevenItems);
-        if self.program.is_scatter() { job.whole_output() } else { job }
-    }
 }
 
 /// The same on all ranks, since each sees the same calls with the same outcomes.
@@ -102,7 +92,7 @@ fn request(
         count: table.count,
         columns: table.row_bytes / precision.bytes(),
     };
-    let targets = agreement.targets.as_ref().map(|table| shape("the array of targets", table));
+    let targets = agreement.targets.as_ref().map(|table| shape(TABLE_NAMES[1], table));
     // A caller always gives the length of its result, so only the source can tell which form it has.
     let outputs = match &targets {
         Some(rows) if hetrun_compiler::has_output_for_each_target(text) => {
@@ -129,8 +119,13 @@ fn request(
         is_reproducible,
         bound: sum.bound,
         outputs,
-        items: shape("the input", &agreement.items),
+        items: shape(TABLE_NAMES[0], &agreement.items),
         targets,
+        values: sum.source_options.values,
+        reduction: sum.fold.reduction,
+        has_indices: sum.source_options.has_indices,
+        dimensions: sum.source_options.dimensions,
+        run_time: sum.source_options.run_time.clone(),
         caller: Caller::Library,
     })
 }

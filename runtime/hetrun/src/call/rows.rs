@@ -16,7 +16,7 @@ use super::resident::ResidentRows;
 use super::settings::{LocalRows, Place};
 
 /// A buffer for rows that are not registered is kept for the next call, up to this size.
-const KEPT_BYTES_MAX: usize = 16 << 20;
+pub(crate) const KEPT_BYTES_MAX: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub(crate) enum TableRole {

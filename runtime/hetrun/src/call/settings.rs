@@ -1,7 +1,7 @@
 //! A sum as one rank describes it, without the types of its values.
 
-use hetrun_compiler::Precision;
-use hetrun_core::{Error, FixedPoint, Fold, Reduction};
+use hetrun_compiler::{Precision, RunTime};
+use hetrun_core::{Error, FixedPoint, Fold};
 use hetrun_engine::job::description::OUTPUTS_MAX;
 
 use super::resident::Registration;
@@ -59,13 +59,17 @@ pub(crate) enum GpuSource<'a> {
     Scatter(&'a str),
 }
 
-/// What the compiler may do to a source, besides its text.
-#[derive(Clone, Debug, Default, PartialEq, Hash)]
+/// What only a sum from source has, besides its text and its targets.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct SourceOptions {
     /// Each as `NAME=VALUE`.
     pub(crate) parameters: Vec<String>,
     pub(crate) strict_math: bool,
     pub(crate) fast_math: bool,
+    pub(crate) values: Option<usize>,
+    pub(crate) has_indices: bool,
+    pub(crate) dimensions: Option<usize>,
+    pub(crate) run_time: RunTime,
 }
 
 #[derive(Clone, Debug)]
@@ -107,7 +111,11 @@ impl Settings<'_> {
             "item outputs need GPU source that defines scatter, not term".into()
         } else if self.bound.is_some_and(|bound| !FixedPoint::BOUNDS.contains(&bound)) {
             "the bound must lie between 1e-20 and 1e30".into()
-        } else if is_reproducible && self.bound.is_none() && !self.fold.is_exact() {
+        } else if is_reproducible
+            && self.source.is_none()
+            && self.bound.is_none()
+            && !self.fold.is_exact()
+        {
             "the option reproducible needs the sum's bound".into()
         } else {
             return Ok(());
@@ -118,19 +126,34 @@ impl Settings<'_> {
     /// Says which setting is for a source though the sum has a callback, or the reverse.
     fn misfit(&self) -> Option<String> {
         if self.source.is_none() {
-            let has_any = self.targets.is_some() || self.source_options != SourceOptions::default();
-            return has_any.then(|| {
-                "targets, parameters, strict_math and fast_math need a sum from source".into()
-            });
+            let options = &self.source_options;
+            let for_sources = [
+                ("targets", self.targets.is_some()),
+                ("parameters", !options.parameters.is_empty()),
+                ("strict_math or fast_math", options.strict_math || options.fast_math),
+                ("values or indices", options.values.is_some() || options.has_indices),
+                ("settings, arrays, a cut-off or a period", *options != SourceOptions::default()),
+                (
+                    "a reduction other than the sum, minimum or maximum",
+                    !self.fold.reduction.is_plain(),
+                ),
+            ];
+            let (name, _) = for_sources.into_iter().find(|setting| setting.1)?;
+            return Some(format!("only a sum from source can have {name}"));
         }
         let for_callbacks = [
-            ("a minimum or maximum", self.fold.reduction != Reduction::Sum),
             ("item outputs", self.item_outputs > 0),
-            ("a state; give it targets or parameters", !self.state.is_empty()),
+            ("a state; give it targets, settings or arrays", !self.state.is_empty()),
             ("gpu_term or gpu_scatter, since the source runs on GPUs too", self.gpu.is_some()),
         ];
         let (name, _) = for_callbacks.into_iter().find(|setting| setting.1)?;
         Some(format!("a sum from source cannot have {name}"))
+    }
+
+    /// Whether each kind of device may round the result in its own way. Math functions do, and so
+    /// may a callback and its GPU source.
+    pub(crate) fn is_rounded(&self) -> bool {
+        self.source.is_some() || !self.fold.is_exact()
     }
 
     /// Whether the items and the targets are one registered array.

@@ -4,7 +4,7 @@ use std::io;
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use hetrun_core::{DeviceId, Error, Schedule, apportion, cannot};
+use hetrun_core::{DeviceId, Error, Join, Schedule, apportion, cannot};
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::isolation;
 use hetrun_engine::rank::pool::PooledDevice;
@@ -79,7 +79,12 @@ pub(crate) fn run(
         Computation::Source { kernel, .. } => in_workers(&shares, kernel, &mut take),
     }
     stored[values + rates.len()] = f64::from(missing > 0);
+    // They are no records, so a result that has those is reduced apart from them.
+    let behind = (join.width() > 1).then(|| stored.split_off(values));
     let mut stored = context.comm.all_reduce(stored, join)?;
+    if let Some(behind) = behind {
+        stored.extend(context.comm.all_reduce(behind, Join::AddFloats)?);
+    }
     if stored.pop().is_some_and(|flag| flag.to_bits() != 0) {
         // The rates may be what was wrong.
         rates.clear();

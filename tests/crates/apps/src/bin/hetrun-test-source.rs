@@ -6,7 +6,7 @@
 use std::fmt::Debug;
 use std::process::ExitCode;
 
-use hetrun::{Array, Chunk, Error, Input, Real, Reduction, Runtime, Sum};
+use hetrun::{Array, Chunk, Error, Input, Real, Runtime, Sum};
 
 const ITEMS: usize = 700;
 const TARGETS: usize = 9;
@@ -180,10 +180,9 @@ fn errors(runtime: &mut Runtime) {
         (sum(PRODUCT).targets(input.width(4)), "whole number of targets"),
         (sum(COLUMN_SUMS).parameter("K", f64::NAN), "parameter K=NaN"),
         (sum(COLUMN_SUMS).parameter("K", "1; }"), "parameter K=1; }"),
-        (sum(COLUMN_SUMS).reduction(Reduction::Min), "cannot have a minimum"),
         (sum(COLUMN_SUMS).state(&[1.0]), "cannot have a state"),
         (sum(COLUMN_SUMS).fast_math().strict_math(), "cannot go with fast_math"),
-        (Sum::new(input, 1, |_| {}).targets(input), "need a sum from source"),
+        (Sum::new(input, 1, |_| {}).targets(input), "only a sum from source can have targets"),
     ];
     if runtime.size() > 1 {
         let is_root = runtime.rank() == 0;

@@ -1,18 +1,22 @@
-//! Chooses what the lanes of the CPU's vectors hold. `cpu.c` has the loops.
+//! Chooses what the lanes of the CPU's vectors hold. The C files beside this have the loops.
 
 use std::ops::Range;
+
+use hetrun_core::Join;
 
 use crate::math::{Math, has_sine_and_cosine};
 use crate::program::Program;
 use crate::source::Source;
 use crate::table::Table;
 
-/// Fewer rows or outputs than these leave vectors part empty.
-const ROWS_MIN: usize = 32;
+/// A panel has whole groups of so many rows, and so many values at most, since it lies on the stack.
+const GROUP_ROWS: usize = 32;
+const PANEL_VALUES_MAX: usize = 1 << 17;
+/// Fewer outputs than these leave vectors part empty.
 const OUTPUTS_MIN: usize = 16;
 /// A row of up to so many columns fits a CPU's vector registers.
 const REGISTER_COLUMNS_MAX: usize = 16;
-/// Compiling takes long for a copied row of more columns. `cpu.c` unrolls its loops this far.
+/// Compiling takes long for a copied row of more columns. `HETRUN_UNROLL` goes this far.
 const COPIED_COLUMNS_MAX: usize = 64;
 
 pub struct Lanes {
@@ -37,32 +41,41 @@ pub struct Lanes {
 
 impl Lanes {
     pub fn of(program: &Program, source: &Source<'_>) -> Self {
-        let form = program.form;
-        let columns = if form.has_pairs { program.target_columns } else { program.item_columns };
+        let (form, has_cutoff) = (program.form, program.has_cutoff());
+        let has_target_lanes = form.has_pairs && !has_cutoff;
+        let columns = if has_target_lanes { program.target_columns } else { program.item_columns };
+        let values = program.reducer.loop_values();
         let is_fast = program.math() == Math::Fast;
-        // Fast math makes vectors of the user's own loop over so many columns.
-        let has_own_vectors = is_fast && columns > COPIED_COLUMNS_MAX;
-        let may_cross = !form.is_scatter
-            && !program.is_reproducible()
-            && program.has_many_rows
-            && !has_own_vectors;
+        // Only a sum over all pairs can go across outputs, and then it keeps the order of its terms.
+        let has_choice = program.reducer.join() == Join::AddFloats && !has_cutoff;
+        let keeps_order = has_choice && (form.is_scatter || program.is_reproducible());
+        // Vectors are made of the user's own loop over so many values, and by fast math over columns.
+        let has_own_vectors = (is_fast && columns > COPIED_COLUMNS_MAX)
+            || (has_choice && values > REGISTER_COLUMNS_MAX);
+        let may_cross =
+            !keeps_order && !has_own_vectors && columns * GROUP_ROWS <= PANEL_VALUES_MAX;
         let is_wide = columns > REGISTER_COLUMNS_MAX;
         // Wide rows are costly to copy, so they stay out of the lanes if the outputs can fill those.
-        let needs_rows = !is_wide || form.has_targets || program.outputs() < OUTPUTS_MIN;
-        let strided_indices = (may_cross && needs_rows && is_wide)
-            .then(|| source.indices(form.function(), form.has_pairs.into()))
+        let needs_rows =
+            !is_wide || !has_choice || form.has_targets || program.outputs() < OUTPUTS_MIN;
+        let has_positions = program.names.dimensions > 0;
+        let strided_indices = (may_cross && needs_rows && is_wide && !has_positions)
+            .then(|| source.indices(form.function(), has_target_lanes.into()))
             .flatten();
         let is_across_rows =
             may_cross && needs_rows && (columns <= COPIED_COLUMNS_MAX || strided_indices.is_some());
+        // A panel's terms lie on the stack too.
+        let most_rows = PANEL_VALUES_MAX / columns.max(8 * values).next_power_of_two();
+        let is_one_sum = has_choice && values == 1;
         let groups_calls = is_across_rows && !is_wide && has_sine_and_cosine(source);
         let has_wide_rows = program.item_columns.max(program.target_columns) > REGISTER_COLUMNS_MAX;
-        let is_plain = form.has_targets && !has_wide_rows && !groups_calls;
+        let is_plain = is_one_sum && form.has_targets && !has_wide_rows && !groups_calls;
         Self {
             is_across_rows,
             strided_indices,
-            panel_rows: if is_wide { 128 } else { 512 },
+            panel_rows: most_rows.clamp(GROUP_ROWS, if is_wide { 128 } else { 512 }),
             has_target_panel: form.has_targets && program.target_columns <= COPIED_COLUMNS_MAX,
-            shares_lines: is_across_rows && program.has_grid,
+            shares_lines: is_across_rows && is_one_sum && program.has_grid,
             sums_rows: is_across_rows && is_fast && is_plain,
             groups_calls,
             has_wide_rows,
@@ -82,7 +95,7 @@ impl Lanes {
         flags
     }
 
-    /// The macros that `cpu.c` reads.
+    /// The macros that the loops read.
     pub fn macros(&self) -> [(&'static str, usize); 8] {
         [
             ("HETRUN_GROUPS_CALLS", self.groups_calls.into()),
@@ -101,7 +114,6 @@ impl Lanes {
 pub fn tune(program: &mut Program, tables: &[Table<'_>]) {
     const LINE_ROWS_MIN: usize = 8;
     let form = program.form;
-    program.has_many_rows = tables[usize::from(form.has_pairs)].rows >= ROWS_MIN;
     program.has_grid = form.has_targets
         && program.math() == Math::Fast
         && (2..=REGISTER_COLUMNS_MAX).contains(&program.target_columns)

@@ -1,5 +1,7 @@
 //! hetrun inside someone else's MPI program.
 
+mod source;
+
 use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
@@ -21,10 +23,10 @@ use hetrun_engine::rank::pool::DevicePool;
 use hetrun_engine::rank::{library_options, room};
 use hetrun_engine::records::events::EventLog;
 use hetrun_engine::worker::part::{Timed, Usage};
-use hetrun_engine::worker::source_kernel::SourceKernel;
 use mpi::ffi::MPI_Comm;
 use mpi::traits::Communicator;
 
+use self::source::BoundBuffers;
 use crate::call::agree::{self, Agreement};
 use crate::call::context::{Call, CallContext, Computation, Deliver, Speed};
 use crate::call::programs::Programs;
@@ -66,6 +68,7 @@ pub struct Runtime {
     context: CallContext,
     transfers: Transfers,
     programs: Programs,
+    bound: BoundBuffers,
     speeds: HashMap<u64, Speed>,
     /// When no further sum should begin. Only the master has one, so that only it asks the batch system.
     deadline: Option<Deadline>,
@@ -118,6 +121,7 @@ impl Runtime {
             context: CallContext { comm, options, pool, log, opened, warnings },
             transfers: Transfers::new(),
             programs: Programs::default(),
+            bound: BoundBuffers::default(),
             speeds: HashMap::new(),
             defect: None,
             _stays_on_its_thread: PhantomData,
@@ -182,9 +186,8 @@ impl Runtime {
             let all = std::rc::Rc::clone(&pool.all);
             return self.make_room(settings, &agreement, &all, None).map(Collector::close);
         }
-        // Math functions round differently on each kind of device, and so may a callback and its GPU source.
         let has_gpu_code = settings.source.is_some() || settings.gpu.is_some();
-        let cluster = pool.for_sum(has_gpu_code, is_reproducible && !settings.fold.is_exact())?;
+        let cluster = pool.for_sum(has_gpu_code, is_reproducible && settings.is_rounded())?;
         let agreed = Agreed { number, settings, agreement: &agreement, cluster: &cluster };
         match &sum.add {
             Some(add) => self.run_callback(agreed, add),
@@ -227,33 +230,6 @@ impl Runtime {
         let kernel = Timed { kernel: &adapter, usage: &Usage::default() };
         let computation = Computation::Callback { kernel, probed: &adapter };
         self.collect(sum, &job, layout, input, computation).map(Collector::close)
-    }
-
-    fn run_source<T: Value>(&mut self, sum: Agreed<'_>) -> Result<Totals<T>, Error> {
-        let Agreed { settings, agreement, cluster, .. } = sum;
-        let mut fetch = |role, rows, table| {
-            self.transfers
-                .for_workers(&mut self.context.comm, &Transfer { role, rows, table, cluster })
-        };
-        let items = fetch(TableRole::Items, &settings.items, &agreement.items)?;
-        let targets = match settings.targets.as_ref().zip(agreement.targets.as_ref()) {
-            Some(_) if settings.has_one_array() => Some(items.clone()),
-            Some((rows, table)) => Some(fetch(TableRole::Targets, rows, table)?),
-            None => None,
-        };
-        let rows = [items.bytes(), targets.as_ref().map_or(&[], |buffer| buffer.bytes())];
-        let ready = self.programs.get(&mut self.context, settings, agreement, rows)?;
-        if agreement.is_empty() {
-            return self.make_room(settings, agreement, cluster, None).map(Collector::close);
-        }
-        let job = ready.job(agreement.items.count);
-        let layout = plan::layout(&job, &self.context.options, cluster, None)?;
-        let kernel =
-            SourceKernel { program: &ready.encoded, items: &items, targets: targets.as_deref() };
-        let computation =
-            Computation::Source { program: &ready.program, kernel, worker: &ready.worker };
-        let collector = self.collect(sum, &job, layout, items.bytes(), computation)?;
-        Ok(collector.close_for(&ready.program))
     }
 
     /// Computes the sum, and keeps this rank's part of its result.

@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
 
-use hetrun_core::{Error, cannot, cut};
+use hetrun_core::{Error, Join, cannot, cut};
 use hetrun_device::Tile;
 use libloading::Library;
 
-use crate::lanes::Lanes;
+use super::lanes::Lanes;
+use crate::operands::Operands;
 use crate::program::Program;
 use crate::source::Source;
 use crate::{cc, generate};
@@ -21,54 +22,31 @@ const NATIVE_FLAGS: &str = if cfg!(target_arch = "x86_64") {
 } else {
     "-mcpu=native"
 };
-/// The outputs in one call, so that their sums stay in the first cache.
+/// The outputs in one call, so that their sums stay in the cache. Fewer, if they have many words.
 const PIECE_OUTPUTS: usize = 2048;
+const PIECE_WORDS_MAX: usize = 1 << 16;
 
-/// `hetrun_add` in `cpu.c`.
-type Add = unsafe extern "C" fn(*const u8, i64, *const u8, i64, i64, *mut f64) -> i64;
-
-pub fn nan_index(item: usize) -> String {
-    format!("scatter passed NaN to add as an index, for item {item} (counted from 0)")
-}
+/// `hetrun_add` in `add.c`.
+type Add = unsafe extern "C" fn(
+    *const u8,
+    *const u8,
+    i64,
+    i64,
+    *const u8,
+    i64,
+    i64,
+    *mut f64,
+    *mut u32,
+) -> i64;
 
 /// The loops around the user's function, as a shared library.
 pub fn compile(program: &Program, source: &Source<'_>) -> Result<Vec<u8>, Error> {
-    let math = program.math().flags(source, program.is_scatter());
+    // `add` must see a NaN, and the other reductions begin at infinity.
+    let needs_nan = program.is_scatter() || program.reducer.join() != Join::AddFloats;
+    let math = program.math().flags(source, needs_nan);
     let lanes = Lanes::of(program, source);
     let flags = format!("{FLAGS} {NATIVE_FLAGS} {math} {}", lanes.flags());
     cc::run(&flags, &[&generate::for_cpu(program, source, &lanes)], source, program.caller)
-}
-
-/// Rows that have the alignment and the shape that a program's loops assume.
-pub struct Operands<'a> {
-    items: &'a [u8],
-    item_bytes: usize,
-    targets: &'a [u8],
-}
-
-impl<'a> Operands<'a> {
-    pub fn new(program: &Program, items: &'a [u8], targets: &'a [u8]) -> Result<Self, Error> {
-        let (real_bytes, item_bytes) = (program.precision().bytes(), program.item_bytes());
-        let is_aligned =
-            |rows: &[u8]| rows.is_empty() || rows.as_ptr().addr().is_multiple_of(real_bytes);
-        let fits = items.len().is_multiple_of(item_bytes)
-            && targets.len() == program.targets() * program.target_bytes();
-        match fits && is_aligned(items) && is_aligned(targets) {
-            true => Ok(Self { items, item_bytes, targets }),
-            false => Err(Error::input(format!(
-                "the rows of {} lack the size or the alignment that it was compiled for",
-                program.name
-            ))),
-        }
-    }
-
-    pub fn items(&self, items: Range<usize>) -> &'a [u8] {
-        &self.items[items.start * self.item_bytes..items.end * self.item_bytes]
-    }
-
-    pub fn targets(&self) -> &'a [u8] {
-        self.targets
-    }
 }
 
 pub struct Native {
@@ -88,7 +66,7 @@ impl Native {
         let code = compile(program, &Source::parse(&program.text, &program.name)?)?;
         let load = || -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
             let (file, path) = cc::in_memory(&code)?;
-            // SAFETY: the library is `cpu.c` around the user's own code, which they asked to have
+            // SAFETY: the library is hetrun's loops around the user's own code, which they asked to have
             // run, and it runs in a worker process. `Add` is the type of this function there.
             unsafe {
                 let library = Library::new(path)?;
@@ -115,41 +93,56 @@ impl Native {
         items: Range<usize>,
         tile: &mut Tile<'_>,
     ) {
-        let (outputs, is_scatter) = (tile.outputs(), program.is_scatter());
-        assert!(
-            outputs.end <= program.sums() && (!is_scatter || outputs.len() == program.sums()),
-            "the tile does not fit the program"
-        );
-        let call = |items: Range<usize>, first: usize, sums: &mut [f64]| {
-            let [count, first_output, output_count] =
-                [items.len(), first, sums.len()].map(|n| n as i64);
-            let (rows, targets) =
-                (operands.items(items.clone()).as_ptr(), operands.targets.as_ptr());
-            // SAFETY: the operands are aligned, and have the rows and columns that the loops were
-            // compiled for. `sums` has these outputs, which for a scatter are all, and its count
-            // of misses.
-            let bad_item = unsafe {
-                (self.add)(rows, count, targets, first_output, output_count, sums.as_mut_ptr())
-            };
-            usize::try_from(bad_item).map_or(Ok(()), |item| Err(nan_index(items.start + item)))
+        let (all, words) = (tile.outputs(), program.reducer.words());
+        let fits = match program.needs_whole_output() {
+            true => all == (0..program.sums()),
+            false => all.end <= program.sums() && all.start % words == 0 && all.end % words == 0,
         };
-        let piece_outputs = if is_scatter { outputs.len() } else { PIECE_OUTPUTS };
+        assert!(fits, "the tile does not fit the program");
+        let call = |items: Range<usize>, first_word: usize, stored: &mut [f64]| {
+            let [first_item, count, first, outputs] =
+                [items.start, items.len(), first_word / words, stored.len() / words]
+                    .map(|n| n as i64);
+            let [constants, rows, resident] =
+                [operands.constants(), operands.items(items), operands.resident()]
+                    .map(<[u8]>::as_ptr);
+            let (stored, mut failures) = (stored.as_mut_ptr(), 0);
+            // SAFETY: the operands are aligned, and have the rows and columns that the loops were
+            // compiled for. `stored` has the words of these outputs or items, and for a scatter
+            // those of all outputs and its count of misses.
+            let item = unsafe {
+                let failures = &raw mut failures;
+                (self.add)(
+                    constants, rows, first_item, count, resident, first, outputs, stored, failures,
+                )
+            };
+            if failures == 0 { Ok(()) } else { Err(program.failure(failures, item as usize)) }
+        };
+        let piece_words = match program.is_scatter() {
+            true => all.len(),
+            false => PIECE_OUTPUTS.min(PIECE_WORDS_MAX / words) * words,
+        };
         let step =
             if program.is_reproducible() { program.block_items() } else { items.len().max(1) };
-        let outcome = match tile.plain_sums().filter(|_| is_scatter) {
-            // Without a pass over the outputs, a call for one item is cheap.
-            Some(sums) => call(items, 0, sums),
-            None => SUMS.with_borrow_mut(|sums| {
-                for first in outputs.clone().step_by(piece_outputs) {
+        let is_rounded = program.reducer.join() == Join::AddFloats && tile.plain_sums().is_none();
+        let [stored, item_outputs] = tile.stored(items.start);
+        let outcome = if program.has_item_outputs() {
+            call(items.clone(), 0, &mut item_outputs[..items.len() * words])
+        } else if is_rounded {
+            SUMS.with_borrow_mut(|sums| {
+                for piece in cut(all, piece_words) {
                     for own in cut(items.clone(), step) {
                         sums.clear();
-                        sums.resize(piece_outputs.min(outputs.end - first), 0.0);
-                        call(own, first, sums)?;
-                        tile.add(first, sums);
+                        sums.resize(piece.len(), 0.0);
+                        call(own, piece.start, sums)?;
+                        tile.add(piece.start, sums);
                     }
                 }
                 Ok(())
-            }),
+            })
+        } else {
+            let mut pieces = all.step_by(piece_words).zip(stored.chunks_mut(piece_words));
+            pieces.try_for_each(|(first, stored)| call(items.clone(), first, stored))
         };
         outcome.unwrap_or_else(|cause| tile.fail(cause));
     }

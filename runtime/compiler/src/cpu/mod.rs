@@ -1,0 +1,13 @@
+//! The CPU's loops around a user's function, and the library that they are compiled to.
+
+pub mod lanes;
+pub mod native;
+
+/// Each part leaves itself out where the form does not need it.
+pub const LOOPS: &str = concat!(
+    include_str!("panel.c"),
+    include_str!("folds.c"),
+    include_str!("outputs.c"),
+    include_str!("near.c"),
+    include_str!("add.c"),
+);

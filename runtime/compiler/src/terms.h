@@ -1,0 +1,79 @@
+// Turns what the user's function gives into what the loops reduce. This precedes the user's source.
+//
+// The function gives HETRUN_TERM_VALUES values for a pair, and the loops get HETRUN_VALUES. They
+// keep HETRUN_WORDS words for each output, in one of three ways. The core's join.rs has the same.
+//
+//   HETRUN_SUM      The sum of each value.
+//   HETRUN_BEST     The HETRUN_KEPT least of each value. NaN is the least of all, and infinity is no
+//                   term. Each is the rank that fold.rs gives a double under a minimum, and then, if
+//                   HETRUN_INDEXED, the complement of the item's row number.
+//   HETRUN_SHIFTED  For each HETRUN_GROUP values: a shift, the sum of exp(first value - shift), and
+//                   the sums of the other values with those weights. Minus infinity is no term.
+
+// The value with which a pair is left out.
+HETRUN_INLINE real h_identity(int h_v) {
+    if (HETRUN_EXPONENTS) return HETRUN_SOFTMAX && h_v > 0 ? 0 : -INFINITY;
+    return HETRUN_SUM ? 0 : HETRUN_GREATEST_FIRST ? -INFINITY : INFINITY;
+}
+
+// A reproducible sum of exponentials takes two rounds. The first finds the peaks: the greatest
+// exponent, and the greatest size of each value that it weights. The second scales by those, so
+// that no term exceeds 1, and sums each term as two digits, since one would lose the small ones.
+HETRUN_INLINE void h_convert(hetrun_Context h_context, long h_j, const real *h_terms, real *h_out) {
+#if HETRUN_ROUND == 2
+    HETRUN_GLOBAL const real *h_peaks = h_context.h_peaks + h_j * HETRUN_TERM_VALUES;
+    real h_weight = 0;
+#endif
+    for (int h_v = 0; h_v < HETRUN_TERM_VALUES; h_v++) {
+        real h_term = h_terms[h_v];
+#if HETRUN_ROUND == 1
+        if (HETRUN_SOFTMAX && h_v > 0) h_term = h_terms[0] == -INFINITY ? -INFINITY : HETRUN_MATH(fabs)(h_term);
+        h_out[h_v] = -h_term;
+#elif HETRUN_ROUND == 2
+        // A peak that is not finite decides the result by itself.
+        if (HETRUN_SOFTMAX && h_v > 0)
+            h_term = h_weight > 0 && h_peaks[h_v] > 0 && h_peaks[h_v] < INFINITY ? h_weight * (h_term / h_peaks[h_v]) : 0;
+        else
+            h_term = h_weight = h_term - h_peaks[h_v] > -INFINITY ? HETRUN_MATH(exp)(h_term - h_peaks[h_v]) : 0;
+        const real h_digits = h_term / h_context.h_digit, h_whole = HETRUN_MATH(rint)(h_digits);
+        h_out[2 * h_v] = h_whole * h_context.h_digit;
+        h_out[2 * h_v + 1] = h_digits - h_whole;
+#else
+        h_out[h_v] = HETRUN_GREATEST_FIRST ? -h_term : h_term;
+#endif
+    }
+}
+
+#if HETRUN_BEST
+#define HETRUN_PLACE_WORDS (1 + HETRUN_INDEXED)
+#define HETRUN_LIST_WORDS (HETRUN_KEPT * HETRUN_PLACE_WORDS)
+#define HETRUN_SIGN ((uint64_t)1 << 63)
+typedef union { uint64_t h_bits; double h_value; } hetrun_Word;
+
+// The greatest term that may still enter a list. A NaN is never greater.
+HETRUN_INLINE real h_limit_of(HETRUN_GLOBAL const uint64_t *h_list) {
+    const uint64_t h_rank = h_list[HETRUN_LIST_WORDS - HETRUN_PLACE_WORDS];
+    hetrun_Word h_last;
+    h_last.h_bits = h_rank & HETRUN_SIGN ? h_rank : ~h_rank ^ HETRUN_SIGN;
+    return h_rank == 0 ? HETRUN_GREATEST : h_rank == UINT64_MAX ? -INFINITY : (real)h_last.h_value;
+}
+
+// Puts a term that is not above the limit in its place.
+HETRUN_INLINE void h_enter(HETRUN_GLOBAL uint64_t *h_list, real h_term, long h_row) {
+    hetrun_Word h_word;
+    h_word.h_value = h_term;
+    const uint64_t h_bits = h_word.h_bits == HETRUN_SIGN ? 0 : h_word.h_bits, h_order = ~(uint64_t)h_row;
+    const uint64_t h_rank = h_term != h_term ? UINT64_MAX : h_bits & HETRUN_SIGN ? h_bits : ~h_bits ^ HETRUN_SIGN;
+    int h_at = HETRUN_LIST_WORDS;
+    for (; h_at > 0; h_at -= HETRUN_PLACE_WORDS) {
+        const uint64_t h_other = h_list[h_at - HETRUN_PLACE_WORDS], h_other_order = h_list[h_at - 1];
+        if (h_other > h_rank || (h_other == h_rank && (!HETRUN_INDEXED || h_other_order > h_order))) break;
+        if (h_at == HETRUN_LIST_WORDS) continue;
+        h_list[h_at] = h_other;
+        if (HETRUN_INDEXED) h_list[h_at + 1] = h_other_order;
+    }
+    if (h_at == HETRUN_LIST_WORDS) return;
+    h_list[h_at] = h_rank;
+    if (HETRUN_INDEXED) h_list[h_at + 1] = h_order;
+}
+#endif
