@@ -174,7 +174,7 @@ impl App for UserKernel {
         let items = input.items.rows;
         let mut job = input
             .into_job(items, program.sums(), &program)
-            .for_program(&program)
+            .for_program(&program, &constants)
             .one_kind_of_device();
         job = inputs.into_iter().chain(self.results.paths()).fold(job, Job::file);
         let identity = program.identity().into_iter().chain(identity);

@@ -170,6 +170,7 @@ impl Program {
             block_items: self.block_items,
             costs: ItemCosts::UnevenItems,
             granule_outputs: if self.needs_whole_output() { self.sums() } else { words },
+            output_words: words,
             bound: self.bound,
             fold,
             finds_peaks: self.has_two_rounds(),

@@ -35,6 +35,8 @@ pub struct Shape {
     pub has_static_threads: bool,
     /// A model takes this many items through its layers for one copy of each.
     pub pass_items: usize,
+    /// So many of the `outputs` make one of the user's, for messages.
+    pub output_words: usize,
     /// Every tile starts at a multiple of this.
     pub granule_outputs: usize,
     /// For every output, the terms' magnitudes add up to this at most.
@@ -60,6 +62,7 @@ impl Shape {
             costs: ItemCosts::UnevenBlocks,
             has_static_threads: false,
             pass_items: 1,
+            output_words: 1,
             granule_outputs: 1,
             bound: None,
             fold,

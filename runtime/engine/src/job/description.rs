@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hetrun_compiler::Program;
 use hetrun_core::{Error, FixedPoint, ItemCosts, Reduction, Shape};
@@ -32,6 +33,8 @@ pub struct Job {
     pub needs_one_kind: bool,
     /// The outputs and the rounds that the job had before its [`Self::new_start`].
     pub(crate) earlier_size: Option<(usize, u32)>,
+    /// If the job's items are a user's targets in another order, the row of each.
+    pub(crate) target_rows: Arc<[u32]>,
     pub(crate) fingerprint: Option<u128>,
     pub(crate) parameters: BTreeMap<String, String>,
     pub(crate) variant: Vec<String>,
@@ -56,6 +59,7 @@ impl Job {
             is_whole: false,
             needs_one_kind: false,
             earlier_size: None,
+            target_rows: Arc::default(),
             fingerprint: None,
             parameters: BTreeMap::new(),
             variant: Vec::new(),
@@ -107,9 +111,10 @@ impl Job {
         self.file(path)
     }
 
-    /// Gives the job the shape and the rounds of a user's `program` over its items.
+    /// Gives the job the shape and the rounds of a user's `program`, with these `constants`.
     #[doc(hidden)]
-    pub fn for_program(mut self, program: &Program) -> Self {
+    pub fn for_program(mut self, program: &Program, constants: &[u8]) -> Self {
+        self.target_rows = program.target_rows(constants).into();
         self.shape = program.shape(self.shape.items);
         self.is_whole = program.needs_whole_output();
         self.variant.extend(program.variants());

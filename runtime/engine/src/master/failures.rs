@@ -1,6 +1,7 @@
 //! What the master tells the user about workers and saves that fail.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use hetrun_core::{DeviceId, Error, FatalFailure, Fault, Layout, Partition};
 
@@ -19,6 +20,8 @@ pub(crate) struct Failures<'a> {
     shown: Vec<String>,
     warnings: usize,
     has_shown_slow: bool,
+    /// As the job has them.
+    pub(super) target_rows: Arc<[u32]>,
 }
 
 /// Names a `range` of items or outputs, and gives the verb for their killing a worker.
@@ -29,9 +32,27 @@ fn show(noun: &str, range: Range<usize>) -> (String, &'static str) {
     }
 }
 
+/// As [`show`], for the outputs that some stored `words` belong to.
+fn show_outputs(layout: &Layout, words: Range<usize>) -> (String, &'static str) {
+    let width = layout.shape.output_words;
+    show("output", words.start / width..words.end.div_ceil(width))
+}
+
 impl<'a> Failures<'a> {
     pub(super) fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, all: Vec::new(), shown: Vec::new(), warnings: 0, has_shown_slow: false }
+        let (all, shown, target_rows) = Default::default();
+        Self { cluster, all, shown, warnings: 0, has_shown_slow: false, target_rows }
+    }
+
+    /// As [`show`], in the user's terms.
+    fn show_items(&self, items: Range<usize>) -> (String, &'static str) {
+        match self.target_rows.get(items.clone()) {
+            Some([row]) => (format!("target {row}"), "kills"),
+            Some([row, others @ ..]) => {
+                (format!("one of the {} targets around target {row}", others.len() + 1), "kills")
+            }
+            _ => show("item", items),
+        }
     }
 
     pub(super) fn of(&self, device: DeviceId) -> Vec<Failure> {
@@ -98,8 +119,11 @@ impl<'a> Failures<'a> {
         if std::mem::replace(&mut self.has_shown_slow, true) {
             return;
         }
-        let noun = if layout.partition == Partition::Output { "output" } else { "item" };
-        let (device, (what, _)) = (self.name(device), show(noun, layout.range_of(units)));
+        let (what, _) = match layout.partition {
+            Partition::Output => show_outputs(layout, layout.range_of(units)),
+            _ => self.show_items(layout.range_of(units)),
+        };
+        let device = self.name(device);
         console.warn(&format!(
             "{device} has spent {time_s:.0} s on {what}, and goes on. To end a worker that hangs, \
              give --stall-timeout with the most seconds that an item may take"
@@ -134,13 +158,13 @@ impl<'a> Failures<'a> {
         let probed =
             self.all.iter().filter_map(|entry| entry.2.probed).find(|probed| probed.0 == unit);
         let (culprit, verb) = match (layout.partition, probed) {
-            (Partition::Output, None) => show("output", span.outputs),
+            (Partition::Output, None) => show_outputs(layout, span.outputs),
             (Partition::Output, Some((_, item))) => {
                 let (items, verb) =
-                    show("item", item..span.items.end.min(item + layout.item_alignment()));
-                (format!("at {}, {items}", show("output", span.outputs).0), verb)
+                    self.show_items(item..span.items.end.min(item + layout.item_alignment()));
+                (format!("at {}, {items}", show_outputs(layout, span.outputs).0), verb)
             }
-            _ => show("item", span.items),
+            _ => self.show_items(span.items),
         };
         let device = failed_on.last().copied().unwrap_or(0);
         let cause = self.of(device).pop().map_or("unknown".into(), |failure| failure.cause);

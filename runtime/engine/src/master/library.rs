@@ -47,6 +47,7 @@ pub fn run(setup: Setup<'_, '_>, sum: LibrarySum<'_>) -> Result<SumOutcome, Erro
         (History::open(folder, &subject), subject)
     });
     let mut coordinator = Coordinator::new(setup, sum.work);
+    coordinator.failures.target_rows = sum.job.target_rows.clone();
     let finished = compute(&mut coordinator, sum, history);
     (1..coordinator.comm.size()).for_each(|rank| coordinator.comm.send_down(rank, Down::Leave));
     finished

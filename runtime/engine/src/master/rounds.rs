@@ -146,10 +146,11 @@ fn decode<'a>(layout: &Layout, stored: &'a [f64]) -> Result<Cow<'a, [f64]>, Erro
     let invalid = layout
         .rounding()
         .and_then(|fixed| stored.par_iter().position_first(|value| !fixed.holds(*value)));
-    invalid.map_or(Ok(stored.into()), |output| Err(beyond_bound(output)))
+    invalid.map_or(Ok(stored.into()), |output| Err(beyond_bound(layout, output)))
 }
 
-pub fn beyond_bound(output: usize) -> Error {
+pub fn beyond_bound(layout: &Layout, word: usize) -> Error {
+    let output = word / layout.shape.output_words;
     Error::failure(format!("output {output} is NaN or beyond the bound that was declared"))
 }
 

@@ -108,6 +108,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     };
     let mut coordinator = Coordinator::new(setup, work);
     coordinator.footprints = footprints;
+    coordinator.failures.target_rows = Arc::clone(&job.target_rows);
     coordinator.timeline =
         Timeline::begin(coordinator.comm, options, cluster.devices.len(), *started)?;
     coordinator.announce_round()?;

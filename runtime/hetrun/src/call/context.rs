@@ -97,6 +97,6 @@ impl<'a> Call<'a> {
         let mut outputs = stored.iter().take(self.layout.shape.outputs);
         let invalid =
             self.layout.rounding().and_then(|fixed| outputs.position(|sum| !fixed.holds(*sum)));
-        invalid.map_or(Ok(()), |output| Err(beyond_bound(output)))
+        invalid.map_or(Ok(()), |output| Err(beyond_bound(&self.layout, output)))
     }
 }

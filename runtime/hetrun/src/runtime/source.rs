@@ -145,7 +145,7 @@ impl Runtime {
 
 /// Each round is a job of its own here.
 fn job(program: &Program, items: usize, bound: &Bound) -> Job {
-    let mut job = Job::new(items, 1, Vec::new()).for_program(program);
+    let mut job = Job::new(items, 1, Vec::new()).for_program(program, &bound.constants);
     job.first_round = job.first_round.last();
     bound.identity.iter().fold(job, |job, (name, value)| job.parameter(name, value))
 }
