@@ -97,6 +97,7 @@ def test_files_that_hold_no_whole_table_are_refused(run_once):
     with h5py.File(folder / "in.h5", "w") as file:
         file["cube"], file["words"] = np.ones((2, 2, 2)), ["a", "b"]
         file["group/gap"], file["group/circle"] = [1.0, np.nan], file["/"]
+        file["linked"] = h5py.ExternalLink("other.h5", "/x")
         file.create_dataset("begun", (100, 2), "f8", chunks=(10, 2))[:25] = 1
         file.create_dataset("elsewhere", data=ROWS, external=str(folder / "raw"))
     save(run_once, (folder / "in.h5").read_bytes()[:3000], "cut.h5")
@@ -114,6 +115,7 @@ def test_files_that_hold_no_whole_table_are_refused(run_once):
         "in.h5:/group/gap": "row 2, column 1: the value is missing",
         "in.h5:/begun": "only 3 of the dataset's 10 chunks",
         "in.h5:/elsewhere": "other files",
+        "in.h5:/linked": "a link to another file",
         "cut.h5:/cube": "cut off",
         "in.mat": "MATLAB",
         "in.npy:x": "leave out :x",

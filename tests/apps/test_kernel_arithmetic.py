@@ -216,6 +216,17 @@ def test_a_released_checkpoint_continues_under_fast_math(run_once):
     assert run_once.json("report.json")["resumed_share"] > 0
 
 
+def test_a_checkpoint_belongs_to_the_rows_and_not_to_their_files(run_once):
+    words = [*stored_job(run_once, "term", SLOW_TERM), "--fast-math", "--input", "rest.npz"]
+    np.save(run_once.folder / words[words.index("--input") + 1], np.arange(99))
+    np.savez(run_once.folder / "rest.npz", np.arange(99, 6000)[::-1])
+    assert "another job" in run_once(*words, code=2).error()
+    np.savez(run_once.folder / "rest.npz", np.arange(99, 6000))
+    run_once(*words)
+    assert np.load(run_once.folder / "out.npy").tolist() == [5999 * 750 * j for j in range(1, 5)]
+    assert run_once.json("report.json")["resumed_share"] > 0
+
+
 def test_a_released_scatter_continues_without_a_count_of_misses(run_once):
     words = stored_job(run_once, "scatter", SLOW_SCATTER)
     assert "leave out --fast-math" in run_once(*words, "--fast-math", code=2).error()

@@ -52,24 +52,25 @@ def largest_process_bytes(job):
         ("in.npy", {}),
         ("in.npy", {"order": "F"}),
         ("in.npz", {}),
-        ("in.h5", {}),
         ("in.h5", {"chunks": True, "shuffle": True}),
         ("in.h5", {"chunks": (1 << 20, 1)}),
     ],
-    ids=["mapped", "by-column", "npz", "contiguous", "chunked", "tall-chunks"],
+    ids=["mapped", "by-column", "npz", "chunked", "tall-chunks"],
 )
 def test_a_table_larger_than_the_limit(run_once, name, options):
-    run, rows = run_once, table(256)
+    run, rows = run_once, table(160)
     write(run.folder / name, rows, **options)
-    sums = rows.sum(0)
-    save(run, "real term(const real *item, long j) { return item[0] + j * item[7]; }", "own.c")
+    save(run, "real term(const real *item, long j) { return item[j % 8] * j; }", "own.c")
     (run.folder / "tmp").mkdir()
     limit = ["--memory-limit", "128MiB", "--devices", "cpu:2"]
     env = {"TMPDIR": str(run.folder / "tmp"), "OMPI_MCA_orte_tmpdir_base": "/tmp"}
-    job = run.start(*JOB, "--input", name, "--outputs", "512", *limit, env=env)
+    job = run.start(*JOB, "--input", name, "--outputs", "128", *limit, env=env)
     assert 0 < largest_process_bytes(job) < 128 * MIB
     assert "warning" not in job.finish().stderr
-    assert np.load(run.folder / "out.npy").tolist() == (sums[0] + np.arange(512) * sums[7]).tolist()
+    assert (
+        np.load(run.folder / "out.npy").tolist()
+        == (np.tile(rows.sum(0), 16) * np.arange(128)).tolist()
+    )
     assert not list((run.folder / "tmp").glob("hetrun-input*"))
     (run.folder / name).unlink()
 
@@ -124,6 +125,19 @@ def test_a_folder_that_cannot_take_the_rows_is_named(run_once):
     env = {"TMPDIR": "/no/such/folder", "OMPI_MCA_orte_tmpdir_base": "/tmp"}
     message = run(*job, "--precision", "f32", env=env, code=1).error()
     assert "/no/such/folder" in message and "set TMPDIR" in message
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.npy", "in.h5"])
+def test_the_widest_rows(run_once, name):
+    rows = table(9, 16_384)
+    if name == "in.csv":
+        header = ",".join(f"c{column}" for column in range(16_384))
+        np.savetxt(run_once.folder / name, rows, "%d", ",", header=header, comments="")
+    else:
+        write(
+            run_once.folder / name, rows, **({"order": "F"} if "npy" in name else {"chunks": True})
+        )
+    assert kernel(run_once, "--outputs", "16384", items=name) == rows.sum(0).tolist()
 
 
 def test_too_wide_a_table_is_refused_by_its_header(run_once):

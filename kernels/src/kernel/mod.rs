@@ -162,9 +162,13 @@ impl App for UserKernel {
         let mut input = self.tables.read(self.precision, self.outputs.is_none())?;
         request.items = input.items.shape();
         request.targets = input.targets.as_ref().map(Reals::shape);
-        let _limited = input.items.within_limit(options);
-        let Checked { program, warnings } =
-            hetrun_compiler::check(&request, input.items.bytes(), input.target_bytes())?;
+        let release = || [&input.items].into_iter().chain(&input.targets).for_each(Reals::release);
+        let Checked { program, warnings } = hetrun_compiler::check_mapped(
+            &request,
+            input.items.bytes(),
+            input.target_bytes(),
+            &release,
+        )?;
         let program = resume::fit_to_checkpoint(program, &request, options)?;
         let targets = request.targets.as_ref().map_or("", |rows| &rows.name);
         let rows = [(&*request.items.name, input.items.bytes()), (targets, input.target_bytes())];

@@ -3,11 +3,10 @@
 use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use hetrun::{Error, Extent, Job, RunOptions};
+use hetrun::{Error, Extent, Job};
 use hetrun_compiler::{Precision, Rows};
-use memmap2::{Mmap, MmapOptions};
+use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::gather::{Gather, Rules};
@@ -31,7 +30,7 @@ pub struct Reals {
 enum Values {
     Memory(Vec<u64>),
     /// In the user's file or in a temporary one, which the workers map too.
-    Mapped(Extent, Arc<Mmap>),
+    Mapped(Extent, Mmap),
 }
 
 impl Values {
@@ -46,7 +45,7 @@ impl Values {
         // SAFETY: the map is only read, as numbers that may have any bits. A temporary file is no
         // longer written. The runtime watches a user's file, and fails the job if it changes.
         let map = unsafe { options.map(&*extent.file) }?;
-        Ok(Self::Mapped(extent, Arc::new(map)))
+        Ok(Self::Mapped(extent, map))
     }
 }
 
@@ -98,10 +97,12 @@ impl Reals {
         }
     }
 
-    /// Until this is dropped, a pass over [`Self::bytes`] keeps to the job's memory limit.
-    pub fn within_limit(&self, options: &RunOptions) -> Option<impl Sized + use<>> {
-        let Values::Mapped(_, map) = &self.values else { return None };
-        hetrun::within_limit(map, options)
+    /// Takes the pages of a large table out of this process's memory, until they are read again.
+    pub fn release(&self) {
+        if let Values::Mapped(_, map) = &self.values {
+            // SAFETY: the map is never written, so the next read finds the same bytes.
+            let _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
+        }
     }
 
     pub fn shape(&self) -> Rows {

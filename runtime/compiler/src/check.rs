@@ -42,6 +42,17 @@ pub fn check_source(request: &Request) -> Result<(), Error> {
 /// What the C compiler makes is cached. Another number of rows needs new code only if the source
 /// names `OUTPUTS` and the targets decide that.
 pub fn check(request: &Request, items: &[u8], targets: &[u8]) -> Result<Checked, Error> {
+    check_mapped(request, items, targets, &|| {})
+}
+
+/// As [`check`], for rows that may map a file larger than the memory. After every few megabytes that
+/// it has read of them it calls `release`, which is to unmap their pages.
+pub fn check_mapped(
+    request: &Request,
+    items: &[u8],
+    targets: &[u8],
+    release: &dyn Fn(),
+) -> Result<Checked, Error> {
     request.check_options()?;
     let text = source::normalise(&request.text, &request.name)?;
     let source = Source::parse(&text, &request.name)?;
@@ -50,6 +61,7 @@ pub fn check(request: &Request, items: &[u8], targets: &[u8]) -> Result<Checked,
     if let Some(shape) = &request.targets {
         tables.push(Table::new(shape, request.precision, targets)?);
     }
+    tables.iter_mut().for_each(|table| table.release = release);
     let mut program = Program::new(request, &source)?;
     let pointers = program.form.pointers(&tables, request);
     program.form.check_columns(&source, &pointers)?;

@@ -64,7 +64,7 @@ mod table;
 mod trial;
 
 pub use caller::Caller;
-pub use check::{Checked, check, check_source, has_output_for_each_target};
+pub use check::{Checked, check, check_mapped, check_source, has_output_for_each_target};
 pub use constants::Bound;
 pub use gpu::GpuFunction;
 pub use loaded::Loaded;

@@ -1,11 +1,16 @@
 //! The items or the targets of a request, with their values.
 
+use std::cell::Cell;
+
 use hetrun_core::Error;
 
 use crate::request::{Precision, Rows};
 
 /// A thread may hold a copy of an item and of a target.
 const COLUMNS_MAX: usize = 16_384;
+/// One read may map so much of a file, and so many such reads lead to a release.
+const REGION_BYTES: usize = 2 << 20;
+const REGIONS_MAX: usize = 4;
 
 pub struct Table<'a> {
     pub name: &'a str,
@@ -14,6 +19,10 @@ pub struct Table<'a> {
     pub precision: Precision,
     /// One row after the other, with any alignment.
     pub bytes: &'a [u8],
+    /// Lets go of the pages that [`Self::row`] has touched, if `bytes` map a file.
+    pub release: &'a dyn Fn(),
+    /// The region that was read last, and how many have been.
+    regions: Cell<(usize, usize)>,
 }
 
 impl<'a> Table<'a> {
@@ -26,13 +35,28 @@ impl<'a> Table<'a> {
         } else if rows.checked_mul(columns * precision.bytes()) != Some(bytes.len()) {
             format!("{name} has {} bytes, which are not {rows} x {columns} reals", bytes.len())
         } else {
-            return Ok(Self { name, rows, columns, precision, bytes });
+            return Ok(Self {
+                name,
+                rows,
+                columns,
+                precision,
+                bytes,
+                release: &|| {},
+                regions: Cell::default(),
+            });
         };
         Err(Error::input(cause))
     }
 
     pub fn row(&self, row: usize) -> &'a [u8] {
         let row_bytes = self.columns * self.precision.bytes();
+        let (region, (last, count)) = (row * row_bytes / REGION_BYTES, self.regions.get());
+        if region != last {
+            self.regions.set((region, count + 1));
+            if count.is_multiple_of(REGIONS_MAX) {
+                (self.release)();
+            }
+        }
         &self.bytes[row * row_bytes..][..row_bytes]
     }
 

@@ -17,16 +17,23 @@ use crate::{cc, generate};
 
 /// Besides its extremes, each table gives about so many values.
 const SAMPLE_VALUES: usize = 1 << 14;
+/// The rows with extremes have so many values at most. So of a wide table, the middle columns give none.
+const EXTREME_VALUES: usize = 1 << 21;
 /// A near pair is looked for among so many pairs, of at most so many targets.
 const NEAR_PAIRS: usize = 1 << 22;
 const NEAR_TARGETS: usize = 1 << 12;
 
 /// The rows with each column's least and greatest value, then the last, then evenly spaced ones.
 fn sample(table: &Table<'_>) -> Vec<usize> {
-    let mut extremes: Vec<_> = (0..table.columns).map(|c| [(0, table.value(0, c)); 2]).collect();
+    let at_each_end = EXTREME_VALUES / 4 / table.columns;
+    let columns =
+        (0..table.columns).filter(|c| *c < at_each_end || table.columns - c <= at_each_end);
+    let columns: Vec<_> = columns.collect();
+    let mut extremes: Vec<_> = columns.iter().map(|c| [(0, table.value(0, *c)); 2]).collect();
     for row in 0..table.rows {
-        for (column, [least, greatest]) in extremes.iter_mut().enumerate() {
-            let value = table.value(row, column);
+        let bytes = table.row(row);
+        for (column, [least, greatest]) in columns.iter().zip(&mut extremes) {
+            let value = table.precision.read(&bytes[column * table.precision.bytes()..]);
             if value < least.1 {
                 *least = (row, value);
             } else if value > greatest.1 {
@@ -48,7 +55,8 @@ fn near_pair(items: &Table<'_>, targets: &Table<'_>) -> Option<[usize; 2]> {
         let rows = (0..table.rows).step_by(table.rows.div_ceil(most));
         let columns = items.columns.min(targets.columns).min(3);
         let place = |row: usize| -> [f64; 3] {
-            std::array::from_fn(|c| if c < columns { table.value(row, c) } else { 0.0 })
+            let mut values = table.row(row).chunks(table.precision.bytes()).take(columns);
+            [(); 3].map(|()| values.next().map_or(0.0, |value| table.precision.read(value)))
         };
         rows.map(|row| (row, place(row))).collect::<Vec<_>>()
     };

@@ -33,7 +33,7 @@ pub use hetrun_device::{
 pub use hetrun_engine::job::app::App;
 pub use hetrun_engine::job::description::Job;
 #[doc(hidden)]
-pub use hetrun_engine::job::extents::{Extent, Extents, within_limit};
+pub use hetrun_engine::job::extents::{Extent, Extents};
 pub use hetrun_engine::job::options::RunOptions;
 pub use hetrun_engine::job::output_file::OutputFile;
 pub use hetrun_engine::job::round::{Round, RoundResult, SavedRound};

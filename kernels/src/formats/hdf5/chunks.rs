@@ -4,7 +4,7 @@ use hdf5_pure::{Chunk, Dataset};
 use hetrun::Error;
 use rayon::prelude::*;
 
-use super::{filters, unreadable};
+use super::{explain, filters, unreadable};
 use crate::formats::array::{Feed, Shape};
 use crate::formats::stored::{Spool, Stored};
 
@@ -88,7 +88,7 @@ impl<'a> Chunked<'a> {
             }
             None => {
                 let count = &used.map(|length| length as u64)[..chunk.offset.len()];
-                self.dataset.read_raw_region(&chunk.offset, count).map_err(unreadable)?
+                self.dataset.read_raw_region(&chunk.offset, count).map_err(explain)?
             }
         };
         data.truncate(self.bytes(used));

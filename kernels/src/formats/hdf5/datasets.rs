@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use hdf5_pure::{ChunkCacheConfig, Dataset, DatasetAccessProperties, File};
+use hdf5_pure::{ChunkCacheConfig, Dataset, DatasetAccessProperties, File, FormatError};
 use hetrun::Error;
 
 use super::unreadable;
@@ -19,8 +19,12 @@ pub fn open(file: &File, path: Option<&str>) -> Result<Dataset, Error> {
         file.dataset_with_options(path, DatasetAccessProperties::new().with_chunk_cache(cache))
     };
     let wanted = path.map(|path| format!("/{}", path.trim_start_matches('/')));
-    if let Some(Ok(dataset)) = wanted.as_deref().map(open) {
-        return Ok(dataset);
+    match wanted.as_deref().map(open) {
+        Some(Ok(dataset)) => return Ok(dataset),
+        Some(Err(hdf5_pure::Error::Format(FormatError::ExternalLinkUnsupported { .. }))) => {
+            return Err(Error::input("this is a link to another file; name that file"));
+        }
+        _ => {}
     }
     let (paths, is_complete) = search(file)?;
     if !is_complete && paths.len() < 2 {

@@ -41,6 +41,9 @@ fn explain(cause: hdf5_pure::Error) -> Error {
             "the dataset is compressed in the layout that is new in HDF5 2.0, which hetrun does not \
              read; write it without libver=\"latest\", or with libver=(\"v114\", \"v114\")",
         ),
+        hdf5_pure::Error::Format(FormatError::UnsupportedFilter(number)) => Error::input(format!(
+            "the dataset is compressed with filter {number}, which hetrun does not know; write it with gzip"
+        )),
         cause => unreadable(cause),
     }
 }

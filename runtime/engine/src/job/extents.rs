@@ -5,11 +5,6 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use memmap2::Mmap;
-
-use super::options::RunOptions;
-use crate::os::trim::Trimmer;
-
 /// A mapping starts at a multiple of this, in the file and in the input. No page is larger.
 pub(crate) const PAGE_BYTES_MAX: usize = 1 << 16;
 
@@ -42,9 +37,4 @@ impl Extents {
     pub fn bytes(&self) -> usize {
         self.0.iter().map(|extent| extent.bytes.len().next_multiple_of(PAGE_BYTES_MAX)).sum()
     }
-}
-
-/// Holds the master to the job's memory limit while it reads through `map`, until this is dropped.
-pub fn within_limit(map: &Arc<Mmap>, options: &RunOptions) -> Option<Trimmer> {
-    Trimmer::start(map, map.len(), options.memory_limit.stated_bytes())
 }

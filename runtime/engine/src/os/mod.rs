@@ -16,5 +16,4 @@ pub mod signals;
 pub mod spool;
 pub mod stdio;
 pub mod stream;
-pub mod trim;
 pub mod unfinished;

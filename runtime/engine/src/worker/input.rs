@@ -3,13 +3,18 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::time::Duration;
 
-use memmap2::MmapOptions;
+use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::job::extents::PAGE_BYTES_MAX;
-use crate::os::trim::Trimmer;
+use crate::os::proc::ResidentBytes;
+
+/// The part of a stated limit that a worker may have resident of the extents.
+const RESIDENT_PART: u64 = 16;
+/// In this time a core reads about 10 MB.
+const LOOK_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Maps these ranges of files and then all of `last`, for the rest of the process's life.
 pub(crate) fn map(
@@ -37,7 +42,29 @@ pub(crate) fn map(
         }
         start = start.wrapping_add(padded(range));
     }
-    let map = &*Box::leak(Box::new(Arc::new(map)));
-    std::mem::forget(Trimmer::start(map, extent_bytes, limit_bytes));
+    let map = &*Box::leak(Box::new(map));
+    let allowed = limit_bytes.map(|limit| limit / RESIDENT_PART);
+    if let Some(allowed) = allowed.filter(|allowed| extent_bytes as u64 > *allowed) {
+        let thread = std::thread::Builder::new().name("hetrun-trim".into());
+        thread.spawn(move || trim(map, extent_bytes, allowed))?;
+    }
     Ok(map)
+}
+
+/// Unmaps the first `bytes` of `map` whenever more than `allowed` of them are resident.
+///
+/// The kernel would take such pages back when it needs them, and they stay in its cache. But a batch
+/// system without cgroups counts them against the job's limit.
+fn trim(map: &Mmap, bytes: usize, allowed: u64) {
+    let resident = || ResidentBytes::of(std::process::id()).files;
+    // The program and its libraries.
+    let mut others = resident();
+    loop {
+        std::thread::sleep(LOOK_INTERVAL);
+        if resident() > others + allowed {
+            // SAFETY: these pages are never written, so the next read finds the same bytes.
+            let _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, 0, bytes) };
+            others = resident().min(others + allowed);
+        }
+    }
 }
