@@ -7,7 +7,9 @@ from pathlib import Path
 
 import balance
 import campaign
+import cutoff
 import ep
+import forms
 import gpt2
 import kirchhoff
 import kmeans
@@ -32,6 +34,8 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "speed": speed.run,
     "kernel": user_kernel.run,
     "kernel-terms": terms.run,
+    "kernel-forms": forms.run,
+    "kernel-cutoff": cutoff.run,
     "library": library.run,
     "release": release.run,
     **race.PARTS,
@@ -74,7 +78,8 @@ def main() -> None:
         arguments.names = [*race.PARTS, *(name for name in arguments.names if name != "peers")]
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    needs_molecule = set(arguments.names or BENCHMARKS) - {*race.PARTS, "map", "map-million"}
+    self_contained = {*race.PARTS, "map", "map-million", "kernel-forms", "kernel-cutoff"}
+    needs_molecule = set(arguments.names or BENCHMARKS) - self_contained
     if needs_molecule and not arguments.molecule.exists():
         parser.error(f"{arguments.molecule} is absent; give APBS's achbp.pqr with --molecule")
     # No run starts warm from another, unless its benchmark names a history.

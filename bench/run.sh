@@ -12,6 +12,18 @@ if [[ $# = 0 || $* = *peers* ]]; then
     need_python_packages mpi4py distributed
     pkg-config --list-all 2>/dev/null | grep '^starpu-' >/dev/null || apt_install pkg-config libstarpu-dev || true
 fi
+if [[ $# = 0 || $* = *kernel-forms* ]]; then
+    # KeOps compiles each formula into a Python module.
+    want g++ g++ --version
+    need_python_packages pykeops numba
+    want python3-dev python -c 'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
+fi
+if [[ $# = 0 || $* = *kernel-cutoff* ]]; then
+    want make make --version
+    want libgsl-dev gsl-config --version
+    # Corrfunc builds itself for this CPU, so a wheel from another machine would not do.
+    need_python_packages --no-cache-dir --no-binary Corrfunc scipy Corrfunc
+fi
 if [[ $# = 0 || $* = *map* ]]; then want parallel parallel --version; fi
 build "$ROOT/target" "${MPICC:-mpicc}" --workspace
 # On one node, Open MPI would look for fabrics for 0.2 s at each start.
