@@ -31,6 +31,14 @@ typedef int hetrun_index;
 typedef long hetrun_index;
 #endif
 
+// A row as the user's function gets it. Under OpenCL a long one may stay in device memory.
+#if HETRUN_ROWS_STAY
+#define HETRUN_ROW_SPACE GLOBAL
+#else
+#define HETRUN_ROW_SPACE
+#endif
+typedef HETRUN_ROW_SPACE const real *hetrun_Row;
+
 // The start of what constants.rs writes. A place is a number of bytes from that start.
 typedef struct {
     // The size of it all. On a GPU the resident rows follow.

@@ -8,7 +8,7 @@ use std::fmt::Write;
 
 use crate::cpu::LOOPS;
 use crate::cpu::lanes::Lanes;
-use crate::gpu::ROW_LOOPS;
+use crate::gpu::rows::{self, RowLoops};
 use crate::math::{Function, Math};
 use crate::parameter::{Constant, Parameter};
 use crate::passing::ContextPassing;
@@ -46,7 +46,7 @@ const PRELUDE: &str =
 #[derive(Clone, Copy)]
 enum Platform<'a> {
     Cpu(&'a Lanes),
-    Gpu,
+    Gpu(&'a RowLoops),
     Trial,
 }
 
@@ -54,8 +54,8 @@ pub fn for_cpu(program: &Program, source: &Source<'_>, lanes: &Lanes) -> String 
     assemble(program, source, Platform::Cpu(lanes), LOOPS)
 }
 
-pub fn for_gpu(program: &Program, source: &Source<'_>) -> String {
-    assemble(program, source, Platform::Gpu, ROW_LOOPS)
+pub fn for_gpu(program: &Program, source: &Source<'_>, loops: &RowLoops) -> String {
+    assemble(program, source, Platform::Gpu(loops), &loops.entries(program))
 }
 
 pub fn for_trial(program: &Program, source: &Source<'_>) -> String {
@@ -64,7 +64,8 @@ pub fn for_trial(program: &Program, source: &Source<'_>) -> String {
 
 fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loops: &str) -> String {
     let (parameters, form) = (&program.parameters, program.form);
-    let is_gpu = matches!(platform, Platform::Gpu);
+    let gpu_loops = if let Platform::Gpu(loops) = platform { Some(loops) } else { None };
+    let is_gpu = gpu_loops.is_some();
     let lanes = if let Platform::Cpu(lanes) = platform { Some(lanes) } else { None };
     let strided = lanes.and_then(|lanes| lanes.strided_indices.as_ref());
     let strided_brackets: BTreeSet<usize> =
@@ -156,7 +157,13 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
             }
             word => own_name(word),
         };
-        Some(if source.constants.contains(&index) { format!("HETRUN_CONSTANT {new}") } else { new })
+        Some(if source.constants.contains(&index) {
+            format!("HETRUN_CONSTANT {new}")
+        } else if gpu_loops.is_some_and(|loops| loops.staying_rows.contains(&index)) {
+            format!("HETRUN_ROW_SPACE {new}")
+        } else {
+            new
+        })
     });
 
     let cpu_math = (!is_gpu).then(|| if lanes.is_some() { program.math() } else { Math::Strict });
@@ -179,6 +186,7 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
     let outputs = program.compiled_outputs(source).map(|count| ("HETRUN_OUTPUTS", count));
     let numbers = numbers.into_iter().chain(program.reducer.macros()).chain(program.names.macros());
     let numbers = numbers.chain(outputs).chain(lanes.into_iter().flat_map(Lanes::macros));
+    let numbers = numbers.chain(gpu_loops.into_iter().flat_map(|loops| loops.macros(program)));
     let mut code: String =
         numbers.map(|(name, value)| format!("#define {name} {value}\n")).collect();
     let _ = writeln!(code, "#define HETRUN_MISS_WEIGHT 0x1p{}f", program.miss_exponent());
@@ -186,6 +194,7 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
     if program.has_cutoff() {
         code += include_str!("cells.h");
     }
+    code.extend(is_gpu.then(|| rows::heading(program)));
     code.extend(called.iter().map(|function| function.definition(is_narrow, cpu_math)));
     let constants = parameters.iter().map(|Parameter { name, value }| {
         let suffix = if let Constant::Real(_) = value { suffix } else { "" };

@@ -8,10 +8,11 @@ use hetrun_core::Error;
 use hetrun_device::{Arithmetic, GpuKernel, Kernel, Launch, Tile};
 
 use crate::cpu::native::Native;
+use crate::generate;
+use crate::gpu::rows::{self, RowLoops};
 use crate::operands::Operands;
 use crate::program::Program;
 use crate::source::Source;
-use crate::{generate, gpu};
 
 /// A program with its code. A process may hold any number of them.
 pub struct Loaded {
@@ -21,6 +22,7 @@ pub struct Loaded {
 /// The code of one round.
 struct Code {
     program: Program,
+    gpu_loops: RowLoops,
     gpu_source: String,
     /// Only a CPU device asks for it, so that a GPU's node needs no C compiler.
     native: OnceLock<Native>,
@@ -31,8 +33,9 @@ impl Program {
     pub fn load(self) -> Result<Loaded, Error> {
         let source = Source::parse(&self.text, &self.name)?;
         let code = |program: Self| {
-            let gpu_source = generate::for_gpu(&program, &source);
-            Code { program, gpu_source, native: OnceLock::new() }
+            let gpu_loops = RowLoops::of(&program, &source);
+            let gpu_source = generate::for_gpu(&program, &source, &gpu_loops);
+            Code { program, gpu_loops, gpu_source, native: OnceLock::new() }
         };
         Ok(Loaded { rounds: self.rounds().into_iter().map(code).collect() })
     }
@@ -121,16 +124,26 @@ impl<L: Borrow<Loaded>> GpuKernel for WithRows<'_, L> {
     }
 
     fn launch(&self, outputs: usize) -> Launch {
-        gpu::launch(self.program().is_scatter(), outputs)
+        self.code().gpu_loops.launch(self.program(), outputs)
+    }
+
+    fn entry(&self, outputs: usize) -> &'static str {
+        self.code().gpu_loops.entry(self.program(), outputs)
+    }
+
+    fn copy_items(&self, outputs: usize) -> Option<f64> {
+        self.code().gpu_loops.copy_items(self.program(), outputs)
     }
 
     fn arithmetic(&self) -> Arithmetic {
         self.program().math().on_gpus()
     }
 
-    fn failure(&self) -> Option<fn(usize) -> String> {
-        self.program().is_scatter().then_some(|item| {
-            format!("scatter passed NaN to add as an index, for item {item} (counted from 0)")
-        })
+    fn may_fail(&self) -> bool {
+        rows::may_fail(self.program())
+    }
+
+    fn failure(&self, word: u64) -> String {
+        rows::failure(self.program(), word)
     }
 }

@@ -23,18 +23,17 @@
 
 #if HETRUN_SCATTER
 
-HETRUN_INLINE void h_scatter(hetrun_Context hetrun_context, const real *h_item, const real *h_target, Sums h_sums) {
+HETRUN_INLINE void h_scatter(hetrun_Context hetrun_context, hetrun_Row h_item, hetrun_Row h_target, Sums h_sums) {
     HETRUN_TAKE_IMAGE;
     HETRUN_FUNCTION(HETRUN_ARGUMENTS(h_sums));
 }
 
 #else
 
-HETRUN_INLINE void h_call(hetrun_Context hetrun_context, const real *h_item, const real *h_target, long h_j,
-                          real *h_terms) {
+HETRUN_INLINE void h_call(hetrun_Context hetrun_context, hetrun_Row h_item, hetrun_Row h_target, long h_j, real *h_terms) {
     HETRUN_TAKE_IMAGE;
 #if HETRUN_HAS_OUT
-    for (int h_v = 0; h_v < HETRUN_TERM_VALUES; h_v++) h_terms[h_v] = h_identity(h_v);
+    HETRUN_OVER_VALUES for (int h_v = 0; h_v < HETRUN_TERM_VALUES; h_v++) h_terms[h_v] = h_identity(h_v);
     HETRUN_FUNCTION(HETRUN_ARGUMENTS(h_j), h_terms);
 #else
     h_terms[0] = HETRUN_FUNCTION(HETRUN_ARGUMENTS(h_j));
@@ -42,7 +41,7 @@ HETRUN_INLINE void h_call(hetrun_Context hetrun_context, const real *h_item, con
 }
 
 // Gives the HETRUN_VALUES values of a pair for output h_j.
-HETRUN_INLINE void h_pair(hetrun_Context h_context, const real *h_item, const real *h_target, long h_j, real *h_out) {
+HETRUN_INLINE void h_pair(hetrun_Context h_context, hetrun_Row h_item, hetrun_Row h_target, long h_j, real *h_out) {
     real h_terms[HETRUN_TERM_VALUES];
     h_call(h_context, h_item, h_target, h_j, h_terms);
     h_convert(h_context, h_j, h_terms, h_out);

@@ -11,9 +11,6 @@ typedef float real;
 #define HETRUN_REAL(literal) literal
 #endif
 
-// What `add` has passed over: how many indices outside the output, and whether one was NaN.
-typedef struct { long hetrun_count; int hetrun_has_nan; } hetrun_Misses;
-
 #if !HETRUN_GPU
 #ifdef __clang__
 // As gcc's -Werror=overflow. gcc refuses this option's name.
@@ -37,10 +34,11 @@ __attribute__((const)) float cosf(float);
 #include <stdint.h>
 #define HETRUN_INLINE static inline
 #define HETRUN_CONSTANT
+// What `add` has passed over: how many indices outside the output, and whether one was NaN.
+typedef struct { long hetrun_count; int hetrun_has_nan; } hetrun_Misses;
 typedef struct { double *hetrun_at; hetrun_Misses *hetrun_misses; } Sums;
 #else
 #define HETRUN_INLINE FUNCTION
-typedef struct { GLOBAL sum_t *hetrun_at; hetrun_Misses *hetrun_misses; } Sums;
 typedef signed char int8_t;
 typedef unsigned char uint8_t;
 typedef short int16_t;
@@ -103,13 +101,9 @@ template <class A> A hetrun_abs(A a) { return a < 0 ? -a : a; }
 #define HETRUN_LONG(number) HETRUN_SUFFIXED(number)
 #define OUTPUTS HETRUN_LONG(HETRUN_OUTPUTS)
 
-#if HETRUN_SCATTER
-// The index is a real number, so that -0.5 misses the output, and NaN is seen.
-#if HETRUN_GPU
-HETRUN_INLINE void add(Sums sums, term_t index, real value) {
-#else
+#if HETRUN_SCATTER && !HETRUN_GPU
+// The index is a real number, so that -0.5 misses the output, and NaN is seen. A GPU's is in bins.h.
 HETRUN_INLINE void add(Sums sums, double index, real value) {
-#endif
     if (HETRUN_TRIAL) return;
     if (!(index >= 0 && index < HETRUN_OUTPUTS)) {
         sums.hetrun_misses->hetrun_count++;
@@ -117,11 +111,7 @@ HETRUN_INLINE void add(Sums sums, double index, real value) {
         return;
     }
     const long j = index;
-#if HETRUN_GPU
-    atomic_add_term(sums.hetrun_at + j, value);
-#else
     sums.hetrun_at[j] += value;
-#endif
 }
 #endif
 

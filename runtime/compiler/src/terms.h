@@ -10,6 +10,14 @@
 //   HETRUN_SHIFTED  For each HETRUN_GROUP values: a shift, the sum of exp(first value - shift), and
 //                   the sums of the other values with those weights. Minus infinity is no term.
 
+// Before a loop over the values. Many of them lie in a GPU's memory anyway, and unrolled they take
+// its compiler ten seconds.
+#if HETRUN_GPU && HETRUN_VALUES > 64
+#define HETRUN_OVER_VALUES _Pragma("unroll 1")
+#else
+#define HETRUN_OVER_VALUES
+#endif
+
 // The value with which a pair is left out.
 HETRUN_INLINE real h_identity(int h_v) {
     if (HETRUN_EXPONENTS) return HETRUN_SOFTMAX && h_v > 0 ? 0 : -INFINITY;
@@ -24,7 +32,7 @@ HETRUN_INLINE void h_convert(hetrun_Context h_context, long h_j, const real *h_t
     HETRUN_GLOBAL const real *h_peaks = h_context.h_peaks + h_j * HETRUN_TERM_VALUES;
     real h_weight = 0;
 #endif
-    for (int h_v = 0; h_v < HETRUN_TERM_VALUES; h_v++) {
+    HETRUN_OVER_VALUES for (int h_v = 0; h_v < HETRUN_TERM_VALUES; h_v++) {
         real h_term = h_terms[h_v];
 #if HETRUN_ROUND == 1
         if (HETRUN_SOFTMAX && h_v > 0) h_term = h_terms[0] == -INFINITY ? -INFINITY : HETRUN_MATH(fabs)(h_term);

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use hetrun_device::{GpuKernel, Launch};
 
-use super::loops::{LOOPS, launch};
+const LOOPS: &str = include_str!("function.c");
+/// The threads that share one copy of the output in a scatter.
+const SCATTER_THREADS: usize = 256;
 
 /// Source for GPUs alone, with its own types for an item and for the state, and the data for it.
 ///
@@ -51,6 +53,6 @@ impl GpuKernel for GpuFunction<'_> {
     }
 
     fn launch(&self, outputs: usize) -> Launch {
-        launch(self.is_scatter, outputs)
+        Launch::covering(if self.is_scatter { SCATTER_THREADS } else { outputs })
     }
 }

@@ -1,7 +1,6 @@
-//! The loops that every source runs in on a GPU, with an adapter for each of the two dialects.
+//! The loops that a source runs in on a GPU, for each of the two dialects.
 
 mod function;
-mod loops;
+pub mod rows;
 
 pub use self::function::GpuFunction;
-pub use self::loops::{ROW_LOOPS, launch};

@@ -16,7 +16,7 @@ pub struct Launch(Geometry);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Geometry {
     Groups { groups: usize, group_threads: usize, has_copies: bool },
-    Threads(usize),
+    Threads { threads: usize, array_bytes: usize },
 }
 
 /// What a device allows one compiled kernel.
@@ -24,6 +24,8 @@ enum Geometry {
 pub(crate) struct LaunchLimits {
     pub(crate) group_threads_max: usize,
     pub(crate) groups_max: usize,
+    /// The bytes that the private arrays of a whole group may have.
+    pub(crate) group_array_bytes_max: usize,
     /// The threads that keep the whole device busy.
     pub(crate) filling_threads: usize,
     /// The parameters that the kernel declares, where the driver refuses more.
@@ -54,7 +56,13 @@ impl Launch {
     /// `threads` for each copy, in groups of a size that suits the device. There may be more
     /// threads than that: always enough to fill the device.
     pub fn covering(threads: usize) -> Self {
-        Self(Geometry::Threads(threads))
+        Self::covering_with_arrays(threads, 0)
+    }
+
+    /// The same, where each thread has private arrays of so many bytes.
+    #[doc(hidden)]
+    pub fn covering_with_arrays(threads: usize, array_bytes: usize) -> Self {
+        Self(Geometry::Threads { threads, array_bytes })
     }
 
     /// The copies that would fill the device.
@@ -62,7 +70,7 @@ impl Launch {
         let threads = match self.0 {
             Geometry::Groups { has_copies: false, .. } => return 1,
             Geometry::Groups { groups, group_threads, .. } => groups.saturating_mul(group_threads),
-            Geometry::Threads(threads) => threads,
+            Geometry::Threads { threads, .. } => threads,
         };
         (limits.filling_threads / threads.max(1)).max(1)
     }
@@ -73,8 +81,9 @@ impl Launch {
             Geometry::Groups { groups, group_threads, .. } => {
                 (groups.saturating_mul(copies), group_threads)
             }
-            Geometry::Threads(threads) => {
-                let group_threads = GROUP_THREADS.min(group_threads_max).max(1);
+            Geometry::Threads { threads, array_bytes } => {
+                let fitting = limits.group_array_bytes_max / array_bytes.max(1);
+                let group_threads = GROUP_THREADS.min(group_threads_max).min(fitting).max(1);
                 let threads = threads.saturating_mul(copies).max(filling_threads);
                 (threads.div_ceil(group_threads), group_threads)
             }
@@ -97,6 +106,7 @@ mod tests {
     const LIMITS: LaunchLimits = LaunchLimits {
         group_threads_max: 64,
         groups_max: 1000,
+        group_array_bytes_max: 8000,
         filling_threads: 4096,
         parameters_max: 9,
     };
@@ -109,6 +119,7 @@ mod tests {
         };
         assert_eq!(fit(Launch::covering(100)), Ok((40, 64, 64)));
         assert_eq!(fit(Launch::covering(6401)), Ok((1, 101, 64)));
+        assert_eq!(fit(Launch::covering_with_arrays(100, 500)), Ok((40, 256, 16)));
         assert_eq!(fit(Launch::new(3, 32)), Ok((1, 3, 32)));
         assert_eq!(fit(Launch::new(3, 32).copied()), Ok((42, 126, 32)));
         assert!(fit(Launch::new(3, 128)).unwrap_err().to_string().contains("of 1 to 64"));

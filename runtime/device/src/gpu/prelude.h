@@ -34,6 +34,7 @@ typedef unsigned long u64;
 #define nearest_i64 convert_long_rte
 #define hetrun_nearest_wide convert_long_rte
 #define hetrun_double_bits as_ulong
+#define hetrun_bits_double as_double
 #ifdef cl_khr_int64_base_atomics
 #pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
 #define HETRUN_ATOMICS
@@ -59,6 +60,7 @@ typedef unsigned long long u64;
 #define nearest_i64 __float2ll_rn
 #define hetrun_nearest_wide __double2ll_rn
 #define hetrun_double_bits (u64) __double_as_longlong
+#define hetrun_bits_double __longlong_as_double
 #define HETRUN_ATOMICS
 #define hetrun_atomic_add(at, value) atomicAdd((u64 *)(at), value)
 #define hetrun_atomic_swap(at, old, value) atomicCAS((u64 *)(at), old, value)

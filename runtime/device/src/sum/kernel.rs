@@ -90,10 +90,15 @@ pub trait GpuKernel {
         Arithmetic::Strict
     }
 
-    /// The cause of a failure that the kernel reports, if it reports any. Such a kernel has no item
-    /// outputs. In their place it gets one `i64`, in which it stores 1 plus the number of a bad item.
+    /// Whether the kernel's item outputs follow a `u64` of zero, which it changes to fail the job.
     #[doc(hidden)]
-    fn failure(&self) -> Option<fn(usize) -> String> {
-        None
+    fn may_fail(&self) -> bool {
+        false
+    }
+
+    /// The cause that the kernel means by that `word`.
+    #[doc(hidden)]
+    fn failure(&self, word: u64) -> String {
+        format!("the GPU kernel has failed with the code {word}")
     }
 }

@@ -46,7 +46,7 @@ const COPIED_SUMS_MAX: usize = 1 << 24;
 /// There is room for so many sums from the start, so that small jobs share one allocation.
 const RESERVED_SUMS_MIN: usize = 1 << 21;
 const SUM_BYTES: usize = size_of::<f64>();
-/// The word in which a kernel reports a bad item; see [`GpuKernel::failure`].
+/// The word in which a kernel reports a bad item; see [`GpuKernel::may_fail`].
 const FAILURE_BYTES: usize = size_of::<u64>();
 
 /// Creates a context on `gpu`, for sums.
@@ -164,23 +164,16 @@ impl<D: Driver> Pipeline<D> {
         self.round.as_ref().expect("a round has begun")
     }
 
-    /// Uploads the parameters, and clears the words in which the kernel reports a bad item.
-    fn upload_settings(&mut self, kernel: &dyn GpuKernel) -> Result<(), Error> {
-        let Self { sets, params, stopwatch, driver, .. } = self;
-        let mut upload = |staging: &mut Staging<D>, from: &[u8], to: &mut GrowingBuffer<D>| {
-            let to = to.reserve(driver, from.len())?;
-            cut(0..from.len(), TRANSFER_BYTES).try_for_each(|part| {
-                staging.wait()?[..part.len()].copy_from_slice(&from[part.clone()]);
-                let lap = Lap::new(Activity::Upload, Stream::Copy, part.len());
-                stopwatch.time(driver, lap, || {
-                    staging.upload(driver, Stream::Copy, part.len(), to, part.start)
-                })?;
-                staging.wait().map(drop)
-            })
-        };
-        upload(&mut sets[0].staging, kernel.params(), params)?;
-        sets.iter_mut().filter(|_| kernel.failure().is_some()).try_for_each(|set| {
-            upload(&mut set.staging, &[0; FAILURE_BYTES], &mut set.item_outputs)
+    fn upload_params(&mut self, from: &[u8]) -> Result<(), Error> {
+        let Self { sets: [BufferSet { staging, .. }, _], params, stopwatch, driver, .. } = self;
+        let to = params.reserve(driver, from.len())?;
+        cut(0..from.len(), TRANSFER_BYTES).try_for_each(|part| {
+            staging.wait()?[..part.len()].copy_from_slice(&from[part.clone()]);
+            let lap = Lap::new(Activity::Upload, Stream::Copy, part.len());
+            stopwatch.time(driver, lap, || {
+                staging.upload(driver, Stream::Copy, part.len(), to, part.start)
+            })?;
+            staging.wait().map(drop)
         })
     }
 
@@ -264,11 +257,9 @@ impl<D: Driver> Pipeline<D> {
                 next_set = (next_set + 1) % SETS;
             } else if let Some((set, slice)) = queued.pop_front() {
                 let returned = self.sets[set].staging.wait()?;
-                if let Some(describe) = kernel.failure() {
-                    let word: u64 = bytemuck::pod_read_unaligned(&returned[..FAILURE_BYTES]);
-                    if let Some(item) = word.checked_sub(1) {
-                        return Err(Error::failure(describe(item as usize)));
-                    }
+                let (failure, returned) = returned.split_at(failure_bytes(kernel));
+                if let Ok(word @ 1..) = bytemuck::try_pod_read_unaligned(failure) {
+                    return Err(Error::failure(kernel.failure(word)));
                 }
                 let (Range { start, end }, per_item) = (&slice.items, layout.shape.item_outputs);
                 let values = &mut partial.item_outputs[start * per_item..end * per_item];
@@ -293,11 +284,13 @@ impl<D: Driver> Pipeline<D> {
             unreachable!("the sums have been cleared");
         };
         let (packed, shape) = (kernel.pack(items.clone()), round.layout.shape);
-        let returned_bytes = items.len() * shape.item_outputs * SUM_BYTES;
+        let (output_bytes, failure_bytes) =
+            (items.len() * shape.item_outputs * SUM_BYTES, failure_bytes(kernel));
+        let returned_bytes = failure_bytes + output_bytes;
         let moved_bytes = packed.len().max(returned_bytes);
-        round.items_max = match moved_bytes.div_ceil(items.len()) {
+        round.items_max = match packed.len().max(output_bytes).div_ceil(items.len()) {
             0 => LAUNCH_ITEMS_MAX,
-            item_bytes => TRANSFER_BYTES / item_bytes,
+            item_bytes => (TRANSFER_BYTES - failure_bytes) / item_bytes,
         };
         // To grow later would stall both streams, so a buffer takes all that it can come to need.
         let most = |bytes: usize| {
@@ -305,7 +298,10 @@ impl<D: Driver> Pipeline<D> {
         };
         let BufferSet { staging, items: inputs, item_outputs } = &mut self.sets[set];
         let inputs = inputs.reserve(driver, most(packed.len()))?;
-        let item_outputs = item_outputs.reserve(driver, most(returned_bytes))?;
+        let item_outputs = item_outputs.reserve(driver, failure_bytes + most(output_bytes))?;
+        if failure_bytes > 0 {
+            driver.zero(item_outputs, failure_bytes)?;
+        }
         if staging.bytes() < moved_bytes {
             *staging = Staging::new(driver, moved_bytes)?;
         }
@@ -336,7 +332,7 @@ impl<D: Driver> Pipeline<D> {
         ];
         // A kernel may leave out the last parameters.
         driver.launch(function, grid, &arguments[..arguments.len().min(limits.parameters_max)])?;
-        match kernel.failure().map_or(returned_bytes, |_| FAILURE_BYTES) {
+        match returned_bytes {
             0 => staging.fence(driver),
             bytes => {
                 let lap = Lap::new(Activity::Download, Stream::Compute, bytes);
@@ -352,7 +348,8 @@ impl<D: Driver> Pipeline<D> {
         };
         let copies = self.joiner.join(&self.driver, self.sums.get(), outputs.len(), copies_used)?;
         let (sums, layout) = (partial.section(outputs).open(), self.round().layout);
-        let pieces: Vec<_> = cut(0..copies * sums.len(), TRANSFER_BYTES / SUM_BYTES).collect();
+        let piece_sums = layout.shape.fold.join().whole_records(TRANSFER_BYTES / SUM_BYTES);
+        let pieces: Vec<_> = cut(0..copies * sums.len(), piece_sums).collect();
         for step in 0..=pieces.len() {
             if let Some(piece) = pieces.get(step) {
                 let (staging, bytes) =
@@ -374,6 +371,10 @@ impl<D: Driver> Pipeline<D> {
         }
         Ok(())
     }
+}
+
+fn failure_bytes(kernel: &dyn GpuKernel) -> usize {
+    if kernel.may_fail() { FAILURE_BYTES } else { 0 }
 }
 
 fn copy_items(kernel: &dyn GpuKernel, shape: &Shape, outputs: usize) -> f64 {
@@ -422,7 +423,7 @@ impl<D: Driver> Device for Pipeline<D> {
         let shape = layout.shape;
         let copies = self.count_copies(kernel, &shape, shape.outputs, COPIED_SUMS_MAX)?;
         self.joiner.begin(&self.driver, &layout, (copies - 1) * shape.outputs)?;
-        self.upload_settings(kernel)?;
+        self.upload_params(kernel.params())?;
         let window_outputs = self.reserve_sums(&layout, copies)?;
         let limits = self.modules.function(&self.driver, kernel.entry(window_outputs))?.1;
         kernel.launch(window_outputs).grid(1, &limits).map_err(as_unsupported)?;

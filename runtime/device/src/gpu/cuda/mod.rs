@@ -243,6 +243,7 @@ impl Driver for Cuda {
         let limits = LaunchLimits {
             group_threads_max: fetch("querying the kernel", 0, ask)? as usize,
             groups_max: count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
+            group_array_bytes_max: usize::MAX,
             filling_threads: FILLING_WAVES
                 * count(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
                 * count(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?,

@@ -28,6 +28,8 @@ use super::launch::{LaunchGrid, LaunchLimits};
 /// The threads that keep one compute unit busy, which OpenCL does not tell.
 const GPU_UNIT_THREADS: usize = 4096;
 const CPU_UNIT_THREADS: usize = 512;
+/// On a CPU a whole group lives on one thread's stack, which may have as little as 2 MiB.
+const CPU_GROUP_ARRAY_BYTES: usize = 1 << 20;
 /// Some drivers fail to fill 2 GiB at once.
 const FILL_BYTES_MAX: usize = 1 << 30;
 
@@ -224,6 +226,7 @@ impl Driver for OpenCl {
             Ok(LaunchLimits {
                 group_threads_max: kernel.get_work_group_size(self.device.id())?,
                 groups_max: i32::MAX as usize,
+                group_array_bytes_max: if is_cpu { CPU_GROUP_ARRAY_BYTES } else { usize::MAX },
                 filling_threads: self.device.max_compute_units()? as usize * unit_threads,
                 parameters_max: kernel.num_args()? as usize,
             })
