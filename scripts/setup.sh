@@ -190,6 +190,13 @@ need_nvrtc() {
     fi
 }
 
+# NVIDIA's disassembler, with which the tests count the instructions of a loop.
+need_nvdisasm() {
+    export HETRUN_TEST_NVDISASM=${HETRUN_TEST_NVDISASM:-$TOOLS/nvdisasm/nvidia/cu13/bin/nvdisasm}
+    succeeds "$HETRUN_TEST_NVDISASM" --version ||
+        need_python_packages --upgrade --target "$TOOLS/nvdisasm" nvidia-cuda-nvdisasm==13.5.76
+}
+
 # Open MPI 5, which runs programs that were built for version 4.
 need_open_mpi_5() {
     export HETRUN_TEST_OPENMPI_5=${HETRUN_TEST_OPENMPI_5:-$TOOLS/openmpi5/bin/mpirun}

@@ -54,6 +54,7 @@ want python3-torch /usr/bin/python3 -c 'import torch'
 need_python_packages -r tests/requirements.txt
 need_nvrtc
 need_old_nvrtc
+need_nvdisasm
 need_transformers
 need_open_mpi_5 || true
 
