@@ -42,4 +42,5 @@ def test_the_pack_runs_with_no_rust_no_mpi_and_no_network(run_once):
     assert text.endswith("all passed on the stand-in, which is not a GPU\n"), text
     for done in ["cuda:1", "kirchhoff", "kmeans", "one restart", "the plain CUDA kernel", "hidden"]:
         assert done in text
+    assert "periodic-pair-count" in text and "needs a python3 with pykeops" in text
     assert not list((root / "tmp").iterdir())

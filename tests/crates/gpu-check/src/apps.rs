@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::machine::Machine;
 use crate::outcome::{Outcome, difference};
-use crate::{inputs, offload};
+use crate::{forms, inputs, npy, offload};
 
 const DEBYE: &str =
     "kernel debye.c --input few.csv --targets few.csv --outputs 9 --param Q_STEP=0.01 -o out.csv";
@@ -27,12 +27,6 @@ fn exact_jobs(machine: &Machine) -> [String; 3] {
 fn bytes_on(machine: &Machine, job: &str, devices: &str) -> Outcome<Vec<u8>> {
     machine.job(&format!("hetrun {job} --devices {devices}"))?;
     Ok(fs::read(machine.path("out.npy"))?)
-}
-
-/// The values of a float32 `.npy` file as hetrun writes it.
-pub fn npy_values(bytes: &[u8]) -> Vec<f64> {
-    let start = 10 + usize::from(u16::from_le_bytes([bytes[8], bytes[9]]));
-    bytemuck::pod_collect_to_vec::<u8, f32>(&bytes[start..]).into_iter().map(f64::from).collect()
 }
 
 pub fn conformance(machine: &mut Machine) {
@@ -59,15 +53,10 @@ pub fn compare(machine: &mut Machine) {
                 let values =
                     |devices| bytes_on(machine, &job.replace("--reproducible", ""), devices);
                 let (found, expected) = (values(&gpu)?, values("cpu")?);
-                // Centres are float64, and a point that is as near to two may go to either.
-                if app == "kmeans" {
-                    let [found, expected] = [found, expected]
-                        .map(|b| bytemuck::pod_collect_to_vec::<u8, f64>(&b[128..]));
-                    return difference(&found, &expected, 1e-3);
-                }
+                // In kmeans, a point that is as near to two centres may go to either.
                 difference(
-                    &npy_values(&found),
-                    &npy_values(&expected),
+                    &npy::values(&found),
+                    &npy::values(&expected),
                     if app == "coulomb" { 1e-4 } else { 1e-3 },
                 )
             });
@@ -179,15 +168,22 @@ pub fn sanitize(machine: &mut Machine) {
     ];
     machine
         .check("a model for the sanitizer", |it| offload::write_model(it).map(|()| String::new()));
-    for (tool, job) in
-        ["memcheck", "racecheck"].into_iter().flat_map(|tool| jobs.map(|job| (tool, job)))
+    let forms = forms::all().map(|form| (form.job(), Some(form)));
+    let jobs: Vec<_> = jobs.into_iter().map(|job| (job.into(), None)).chain(forms).collect();
+    for (tool, (job, form)) in ["memcheck", "racecheck"]
+        .into_iter()
+        .flat_map(|tool| jobs.iter().map(move |job| (tool, job)))
     {
-        let name: Vec<&str> = job.split(' ').take_while(|word| !word.starts_with('-')).collect();
+        let name: Vec<&str> = match form {
+            Some(form) => vec!["kernel", form.name],
+            None => job.split(' ').take_while(|word| !word.starts_with('-')).collect(),
+        };
         let devices =
             if job.contains("--devices") { String::new() } else { format!("--devices {gpu}") };
         let sanitizer =
             format!("compute-sanitizer --tool {tool} --target-processes all --error-exitcode 9");
         machine.check(&format!("{tool}: {}", name.join(" ")), |machine| {
+            form.map(|form| form.write(machine, [300, 600])).transpose()?;
             let outcome = machine.job(&format!("{sanitizer} hetrun {job} {devices}"));
             match machine.log() {
                 log if log.contains("Device not supported") => {

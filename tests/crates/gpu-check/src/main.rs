@@ -1,14 +1,17 @@
 //! Proves and times hetrun on this machine's GPUs. `scripts/gpu-check.sh` packs it with all it needs.
 //!
 //! ```text
-//! hetrun-gpu-check [PART]...             conformance, apps, kill, speed, offload, sanitizer; or all
+//! hetrun-gpu-check [PART]...             those of `PARTS`, or else all
 //! hetrun-gpu-check conform DEVICE [CASE] the conformance suite on cpu, cuda:N or opencl:N
 //! ```
 
 mod apps;
 mod conformance;
+mod forms;
 mod inputs;
+mod keops;
 mod machine;
+mod npy;
 mod offload;
 mod outcome;
 mod peer;
@@ -21,11 +24,13 @@ use self::outcome::Outcome;
 
 type Part = fn(&mut Machine);
 
-const PARTS: [(&str, Part); 6] = [
+const PARTS: [(&str, Part); 8] = [
     ("conformance", apps::conformance),
     ("apps", apps::compare),
+    ("forms", forms::compare),
     ("kill", apps::kill_a_worker),
     ("speed", speed::run),
+    ("keops", keops::run),
     ("offload", offload::run),
     ("sanitizer", apps::sanitize),
 ];

@@ -1,4 +1,4 @@
-//! The result of a check, and the comparison that most checks end with.
+//! The result of a check, and the comparisons that most checks end with.
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -10,4 +10,9 @@ pub fn difference(found: &[f64], expected: &[f64], tolerance: f64) -> Outcome<St
         errors.max_by(f64::total_cmp).filter(|_| found.len() == expected.len()).unwrap_or(f64::NAN);
     let finding = format!("differs by {worst:.1e}");
     if worst <= tolerance { Ok(finding) } else { Err(finding.into()) }
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }

@@ -7,18 +7,13 @@ use hetrun_device::Api;
 use serde_json::Value;
 
 use crate::machine::Machine;
-use crate::outcome::Outcome;
-use crate::{apps, inputs, peer};
+use crate::outcome::{Outcome, median};
+use crate::{inputs, npy, peer};
 
 const KT_PER_E: f64 = 560.459_322;
 /// Off every atom's position, so that no distance is zero.
 const ORIGIN: f64 = -0.000_5;
 const RUNS: usize = 3;
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
 
 fn pairs(report: &Value) -> f64 {
     ["items", "outputs"].iter().filter_map(|name| report[name].as_f64()).product()
@@ -91,7 +86,7 @@ fn measure(machine: &Machine) -> Outcome<Rates> {
             rates.plain.push(pairs(&report) / timing.map_s);
             rates.limit.push(pairs(&report) / timing.limit_s);
             // hetrun caps the potential within 0.1 Å of an atom, so the two are compared by their typical point.
-            let own = apps::npy_values(&fs::read(machine.path("out.npy"))?);
+            let own = npy::values(&fs::read(machine.path("out.npy"))?);
             let errors = own
                 .iter()
                 .zip(&timing.map)
