@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import subprocess
 import time
 from pathlib import Path
 
@@ -107,12 +108,27 @@ def test_a_rank_that_cannot_see_the_rows_gets_a_copy(run, precision):
     assert [device["chunks"] > 0 for device in run.json("report.json")["devices"]] == [True] * 3
 
 
-def test_a_mapped_file_that_changes_fails_the_job(run_once):
-    run = run_once
+def start_long_job(run, *inputs, env=None):
     write(run.folder / "in.npy", table(9))
     save(run, "real term(const real *item, long j) { return cos(item[0] * j); }", "own.c")
-    job = run.start(*JOB, "--input", "in.npy", "--outputs", "9999999", "--events", "events.jsonl")
-    wait_for(lambda: run.events("progress"))
+    job = run.start(*JOB, *inputs, "--outputs", "9999999", "--events", "events.jsonl", env=env)
+    wait_for(lambda: any(event["done"] for event in run.events("progress")))
+    return job
+
+
+def test_the_copy_of_several_files_is_on_a_disk_and_has_no_name(run_once):
+    def is_in_memory(path):
+        return subprocess.check_output(["stat", "-f", "-c", "%T", path]).strip() == b"tmpfs"
+
+    require(is_in_memory("/dev/shm") and not is_in_memory("/var/tmp"), "a disk at /var/tmp")
+    job = start_long_job(run_once, *["--input=in.npy"] * 2, env={"TMPDIR": "/dev/shm"})
+    maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in job.pids())
+    assert re.search(r" /var/tmp/hetrun-input\w+ \(deleted\)", maps)
+
+
+def test_a_mapped_file_that_changes_fails_the_job(run_once):
+    run = run_once
+    job = start_long_job(run, "--input", "in.npy")
     os.truncate(run.folder / "in.npy", 1000)
     assert "in.npy changed" in job.finish(1).error() and not (run.folder / "out.npy").exists()
 
