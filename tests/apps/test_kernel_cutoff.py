@@ -1,9 +1,12 @@
 """A cut-off finds exactly the near pairs, wherever the points lie."""
 
+import platform
+
 import numpy as np
 import pytest
 
 from support.kernel_files import compute, refusal
+from support.kernel_forms import FORMS
 
 NEIGHBOURS = """void term(const real *item, const real *target, real *out) {
     out[0] = 1, out[1] = ITEM_INDEX, out[2] = item[M - 1];
@@ -63,6 +66,33 @@ def test_the_near_pairs_are_those_of_a_search_through_all(run_once, name, arithm
     ]
     np.testing.assert_allclose(found[:, 2], near @ items[:, -1], rtol=1e-5)
     np.testing.assert_allclose(found[:, 3], (near * gaps.sum(2)).sum(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["f32", "f64"])
+@pytest.mark.parametrize("vectors", ["-mno-avx512f", "-mno-avx"])
+def test_each_kind_of_vector_packs_the_near_items(run_once, vectors, precision):
+    compiler = {"CC": f"cc {vectors}" if platform.machine() == "x86_64" else "cc"}
+    run_once(*FORMS["near sum"].arguments(run_once, "--precision", precision), env=compiler)
+    FORMS["near sum"].check(run_once, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("options", [[], ["--cutoff=3"]])
+def test_a_scatter_may_add_twice_miss_and_fail(run_once, options):
+    source = """void scatter(const real *item, const real *target, Sums sums) {
+        if (fabs(item[0] - target[0]) >= 1) return;
+        add(sums, item[3], 1);
+        if (item[3] > 2) add(sums, item[3] == FATAL ? NAN : item[3] - 4, 0.5);
+    }"""
+    items, targets = cloud(1200, 4) * [1, 0, 0, 1], cloud(600, 3, seed=1) * [1, 0, 0]
+    items[1111, 3], tables = 9, {"rows": items, "targets": targets}
+    options = [*options, "--outputs=6"]
+    message = refusal(run_once, source, *options, "--set=FATAL=9", code=1, **tables)
+    assert "NaN to add as an index, for item 1111" in message
+    found = compute(run_once, source, *options, "--set=FATAL=-1", **tables)
+    pairs, place = (np.abs(items[:, :1] - targets[:, 0]) < 1).sum(1), np.floor(items[:, 3])
+    expected = [pairs @ ((place == j) + 0.5 * (place - 4 == j)) for j in range(6)]
+    misses = pairs @ ((place >= 6) | (items[:, 3] > 2) & (place < 4))
+    assert found.tolist() == expected and f"outside: {misses}" in run_once.jobs[-1].stdout
 
 
 @pytest.mark.parametrize(

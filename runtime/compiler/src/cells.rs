@@ -7,7 +7,7 @@ use crate::run_time::{COUNT_MAX, RunTime};
 use crate::table::Table;
 
 /// A cell is so many cut-offs wide. Narrower ones fit the sphere better, but a walk visits more.
-const CELL_WIDTH: f64 = 0.5;
+const CELL_WIDTH: f64 = 0.7;
 /// A vector may read so many values past the end of a column.
 const PADDING_ROWS: usize = 16;
 

@@ -191,6 +191,9 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         numbers.map(|(name, value)| format!("#define {name} {value}\n")).collect();
     let _ = writeln!(code, "#define HETRUN_MISS_WEIGHT 0x1p{}f", program.miss_exponent());
     code += PRELUDE;
+    if !is_gpu {
+        code += include_str!("cpu/sums.h");
+    }
     if program.has_cutoff() {
         code += include_str!("cells.h");
     }

@@ -34,9 +34,6 @@ __attribute__((const)) float cosf(float);
 #include <stdint.h>
 #define HETRUN_INLINE static inline
 #define HETRUN_CONSTANT
-// What `add` has passed over: how many indices outside the output, and whether one was NaN.
-typedef struct { long hetrun_count; int hetrun_has_nan; } hetrun_Misses;
-typedef struct { double *hetrun_at; hetrun_Misses *hetrun_misses; } Sums;
 #else
 #define HETRUN_INLINE FUNCTION
 typedef signed char int8_t;
@@ -100,20 +97,6 @@ template <class A> A hetrun_abs(A a) { return a < 0 ? -a : a; }
 #define HETRUN_SUFFIXED(number) number##L
 #define HETRUN_LONG(number) HETRUN_SUFFIXED(number)
 #define OUTPUTS HETRUN_LONG(HETRUN_OUTPUTS)
-
-#if HETRUN_SCATTER && !HETRUN_GPU
-// The index is a real number, so that -0.5 misses the output, and NaN is seen. A GPU's is in bins.h.
-HETRUN_INLINE void add(Sums sums, double index, real value) {
-    if (HETRUN_TRIAL) return;
-    if (!(index >= 0 && index < HETRUN_OUTPUTS)) {
-        sums.hetrun_misses->hetrun_count++;
-        sums.hetrun_misses->hetrun_has_nan |= index != index;
-        return;
-    }
-    const long j = index;
-    sums.hetrun_at[j] += value;
-}
-#endif
 
 #ifdef HETRUN_CHECKS_CONSTANTS
 // A constant index outside a row stops the compiler, even in a branch that no sample would take.

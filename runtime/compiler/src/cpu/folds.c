@@ -115,12 +115,13 @@ static void h_fold(hetrun_Context h_context, h_Panel h_panel, h_Terms *h_terms, 
 
 #endif
 
-// Joins the pairs of a panel and another row to output h_j.
-static void h_add_panel(hetrun_Context h_context, h_Panel h_panel, const real *h_other, hetrun_index h_j,
+// Joins the pairs of a panel and another row to output h_j. Only a scatter returns a row.
+static long h_add_panel(hetrun_Context h_context, h_Panel h_panel, const real *h_other, hetrun_index h_j,
                         double *restrict h_words) {
     h_Terms h_terms[HETRUN_VALUES] __attribute__((aligned(64)));
     h_compute(h_context, h_panel, h_other, h_j, h_terms);
     h_fold(h_context, h_panel, h_terms, h_words);
+    return -1;
 }
 
 #endif

@@ -28,6 +28,8 @@ pub struct Lanes {
     /// The rows that are transposed at a time.
     panel_rows: usize,
     has_target_panel: bool,
+    /// Whether a scatter first notes a panel's calls of `add`, and then makes them.
+    defers_adds: bool,
     /// Whether the targets form a grid, whose neighbours can share work under fast math.
     shares_lines: bool,
     /// Whether each target's terms are summed as they come. Only fast math makes vectors of that.
@@ -48,7 +50,9 @@ impl Lanes {
         let is_fast = program.math() == Math::Fast;
         // Only a sum over all pairs can go across outputs, and then it keeps the order of its terms.
         let has_choice = program.reducer.join() == Join::AddFloats && !has_cutoff;
-        let keeps_order = has_choice && (form.is_scatter || program.is_reproducible());
+        // An item that is scattered alone is not worth moving into a panel.
+        let keeps_order =
+            has_choice && (program.is_reproducible() || (form.is_scatter && !form.has_pairs));
         // Vectors are made of the user's own loop over so many values, and by fast math over columns.
         let has_own_vectors = (is_fast && columns > COPIED_COLUMNS_MAX)
             || (has_choice && values > REGISTER_COLUMNS_MAX);
@@ -56,8 +60,11 @@ impl Lanes {
             !keeps_order && !has_own_vectors && columns * GROUP_ROWS <= PANEL_VALUES_MAX;
         let is_wide = columns > REGISTER_COLUMNS_MAX;
         // Wide rows are costly to copy, so they stay out of the lanes if the outputs can fill those.
-        let needs_rows =
-            !is_wide || !has_choice || form.has_targets || program.outputs() < OUTPUTS_MIN;
+        let needs_rows = !is_wide
+            || !has_choice
+            || form.has_targets
+            || form.is_scatter
+            || program.outputs() < OUTPUTS_MIN;
         let has_positions = program.names.dimensions > 0;
         let strided_indices = (may_cross && needs_rows && is_wide && !has_positions)
             .then(|| source.indices(form.function(), has_target_lanes.into()))
@@ -66,6 +73,11 @@ impl Lanes {
             may_cross && needs_rows && (columns <= COPIED_COLUMNS_MAX || strided_indices.is_some());
         // A panel's terms lie on the stack too.
         let most_rows = PANEL_VALUES_MAX / columns.max(8 * values).next_power_of_two();
+        let panel_rows = match form.is_scatter && !is_across_rows && !has_cutoff {
+            // It is read where it lies, in the order of the rows.
+            true => 1 << 30,
+            false => most_rows.clamp(GROUP_ROWS, if is_wide { 128 } else { 512 }),
+        };
         let is_one_sum = has_choice && values == 1;
         let groups_calls = is_across_rows && !is_wide && has_sine_and_cosine(source);
         let has_wide_rows = program.item_columns.max(program.target_columns) > REGISTER_COLUMNS_MAX;
@@ -73,7 +85,8 @@ impl Lanes {
         Self {
             is_across_rows,
             strided_indices,
-            panel_rows: most_rows.clamp(GROUP_ROWS, if is_wide { 128 } else { 512 }),
+            panel_rows,
+            defers_adds: form.is_scatter && is_across_rows,
             has_target_panel: form.has_targets && program.target_columns <= COPIED_COLUMNS_MAX,
             shares_lines: is_across_rows && is_one_sum && program.has_grid,
             sums_rows: is_across_rows && is_fast && is_plain,
@@ -96,8 +109,9 @@ impl Lanes {
     }
 
     /// The macros that the loops read.
-    pub fn macros(&self) -> [(&'static str, usize); 8] {
+    pub fn macros(&self) -> [(&'static str, usize); 9] {
         [
+            ("HETRUN_DEFERS_ADDS", self.defers_adds.into()),
             ("HETRUN_GROUPS_CALLS", self.groups_calls.into()),
             ("HETRUN_WIDE_ROWS", self.has_wide_rows.into()),
             ("HETRUN_ACROSS_ROWS", self.is_across_rows.into()),

@@ -7,6 +7,7 @@ pub mod native;
 pub const LOOPS: &str = concat!(
     include_str!("panel.c"),
     include_str!("folds.c"),
+    include_str!("scatter.c"),
     include_str!("outputs.c"),
     include_str!("near.c"),
     include_str!("add.c"),

@@ -2,54 +2,129 @@
 
 #if HETRUN_CUTOFF
 
-// The rows whose distances are computed at once.
+// Each kind of CPU has its way to find the lanes below a limit, and to move those to the front.
+#if defined(__AVX512F__)
+#define HETRUN_STEP (64 / (int)sizeof(real))
+#elif defined(__AVX2__)
+#define HETRUN_STEP (32 / (int)sizeof(real))
+#else
 #define HETRUN_STEP 8
+#endif
+typedef real h_Vector __attribute__((vector_size(HETRUN_STEP * sizeof(real)), aligned(sizeof(real)), may_alias));
+typedef hetrun_RealBits h_Numbers __attribute__((vector_size(sizeof(h_Vector))));
+
+#if defined(__AVX512F__)
+enum { h_mask_bits = 1, h_less = 17, h_usual_rounding = 4 };
+#if HETRUN_WIDE
+#define h_below(values, limit) __builtin_ia32_cmppd512_mask(values, limit, h_less, -1, h_usual_rounding)
+#define h_pack(values, mask) __builtin_ia32_compressdf512_mask(values, values, mask)
+#else
+#define h_below(values, limit) __builtin_ia32_cmpps512_mask(values, limit, h_less, -1, h_usual_rounding)
+#define h_pack(values, mask) __builtin_ia32_compresssf512_mask(values, values, mask)
+#endif
+#elif defined(__AVX2__)
+enum { h_mask_bits = sizeof(real) / 4 };
+typedef int h_Ints __attribute__((vector_size(32)));
+typedef float h_Floats __attribute__((vector_size(32)));
+static h_Ints h_orders[256];
+__attribute__((constructor)) static void h_fill_orders(void) {
+    for (int h_mask = 0; h_mask < 256; h_mask++)
+        for (int h_k = 0, h_count = 0; h_k < 8; h_k++)
+            if (h_mask >> h_k & 1) h_orders[h_mask][h_count++] = h_k;
+}
+#define h_below(values, limit) __builtin_ia32_movmskps256((h_Floats)((values) < (limit)))
+#define h_pack(values, mask) (h_Vector) __builtin_ia32_permvarsi256((h_Ints)(values), h_orders[mask])
+#else
+enum { h_mask_bits = 1 };
+static unsigned h_below(h_Vector h_values, h_Vector h_limit) {
+    unsigned h_mask = 0;
+    for (int h_k = 0; h_k < HETRUN_STEP; h_k++) h_mask |= (h_values[h_k] < h_limit[h_k]) << h_k;
+    return h_mask;
+}
+static h_Vector h_pack(h_Vector h_values, unsigned h_mask) {
+    h_Vector h_packed = h_values;
+    for (int h_k = 0, h_count = 0; h_k < HETRUN_STEP; h_count += h_mask >> h_k++ & 1) h_packed[h_count] = h_values[h_k];
+    return h_packed;
+}
+#endif
+
+// Each run is a long chain of loads and roots. Those overlap if no other work comes between them.
+#define HETRUN_RUNS 64
 
 typedef struct {
     h_Walk h_walk;
-    int h_list[HETRUN_PANEL_ROWS + HETRUN_STEP];
-#if HETRUN_ACROSS_ROWS
-    real h_columns[HETRUN_COLUMNS * HETRUN_PANEL_ROWS] __attribute__((aligned(64)));
-#endif
+    // The runs that it has given, and the first of them that is not done.
+    struct { int h_from, h_to; } h_runs[HETRUN_RUNS];
+    int h_run_count, h_run;
+    hetrun_RealBits h_list[HETRUN_PANEL_ROWS] __attribute__((aligned(64)));
+    real h_columns[HETRUN_ACROSS_ROWS * HETRUN_COLUMNS * HETRUN_PANEL_ROWS] __attribute__((aligned(64)));
 } h_Search;
+
+static bool h_has_run(hetrun_Context h_context, h_Search *h_search) {
+    if (h_search->h_run < h_search->h_run_count) return true;
+    h_Walk h_walk = h_search->h_walk;
+    int h_count = 0;
+    for (; h_count < HETRUN_RUNS && h_next_run(h_context, &h_walk); h_count++)
+        h_search->h_runs[h_count].h_from = h_walk.h_from, h_search->h_runs[h_count].h_to = h_walk.h_to;
+    h_search->h_walk = h_walk, h_search->h_run_count = h_count, h_search->h_run = 0;
+    return h_count > 0;
+}
 
 // The next panel of near items, which is empty if there are no more.
 static h_Panel h_next_panel(hetrun_Context h_context, const real *restrict h_resident, const real *h_target,
                             h_Search *restrict h_search) {
+    enum { h_most = HETRUN_PANEL_ROWS - HETRUN_STEP };
     const long h_stride = h_context.h_constants->h_stride;
     HETRUN_COPY_ROW(h_at, h_target, 1, 0, HETRUN_DIMENSIONS);
-    h_Walk *h_walk = &h_search->h_walk;
-    int h_count = 0;
-    while (h_count <= HETRUN_PANEL_ROWS - HETRUN_STEP && (h_walk->h_from < h_walk->h_to || h_next_run(h_context, h_walk))) {
-        int h_from = h_walk->h_from;
-        for (const int h_to = h_walk->h_to; h_from < h_to && h_count <= HETRUN_PANEL_ROWS - HETRUN_STEP; h_from += HETRUN_STEP) {
-            // This reads past the end of a run, for which the columns are padded.
-            hetrun_RealBits h_near[HETRUN_STEP];
-            _Pragma("GCC unroll 1") for (int h_k = 0; h_k < HETRUN_STEP; h_k++) {
-                real h_item[HETRUN_DIMENSIONS];
-                HETRUN_UNROLL for (int h_d = 0; h_d < HETRUN_DIMENSIONS; h_d++)
-                    h_item[h_d] = h_image(h_context, h_d, (h_resident + h_d * h_stride + h_from)[h_k], h_at[h_d]);
-                h_near[h_k] = h_is_near(h_context, h_item, h_at) & (h_k < h_to - h_from);
+    h_Numbers h_lanes;
+    for (int h_k = 0; h_k < HETRUN_STEP; h_k++) h_lanes[h_k] = h_k;
+    long h_count = 0;
+    while (h_count <= h_most && h_has_run(h_context, h_search)) {
+        long h_from = h_search->h_runs[h_search->h_run].h_from;
+        const long h_to = h_search->h_runs[h_search->h_run].h_to;
+        // A step reads past the end of its run, for which the columns are padded.
+        for (; h_from < h_to && h_count <= h_most; h_from += HETRUN_STEP) {
+            h_Vector h_images[HETRUN_DIMENSIONS], h_squares = {0};
+            HETRUN_UNROLL for (int h_d = 0; h_d < HETRUN_DIMENSIONS; h_d++) {
+                const real *h_column = h_resident + h_d * h_stride + h_from;
+                real h_image_of[HETRUN_STEP];
+                _Pragma("GCC unroll 1") for (int h_k = 0; h_k < HETRUN_STEP; h_k++)
+                    h_image_of[h_k] = h_image(h_context, h_d, h_column[h_k], h_at[h_d]);
+                h_images[h_d] = *(const h_Vector *)(HETRUN_PERIODS ? h_image_of : h_column);
+                h_squares += (h_images[h_d] - h_at[h_d]) * (h_images[h_d] - h_at[h_d]);
             }
-            HETRUN_UNROLL for (int h_k = 0; h_k < HETRUN_STEP; h_k++) {
-                h_search->h_list[h_count] = h_from + h_k;
-                h_count += h_near[h_k];
+            const unsigned h_in_run = (1u << hetrun_min(h_to - h_from, HETRUN_STEP) * h_mask_bits) - 1;
+            const unsigned h_mask = h_below(h_squares, (h_Vector){0} + h_context.h_cutoff_square) & h_in_run;
+            *(h_Vector *)(h_search->h_list + h_count) = h_pack((h_Vector)(h_lanes + (hetrun_RealBits)h_from), h_mask);
+            HETRUN_UNROLL for (int h_c = 0; h_c < HETRUN_ACROSS_ROWS * HETRUN_COLUMNS; h_c++) {
+                const h_Vector h_values =
+                    h_c < HETRUN_DIMENSIONS ? h_images[h_c] : *(const h_Vector *)(h_resident + h_c * h_stride + h_from);
+                *(h_Vector *)(h_search->h_columns + h_c * HETRUN_PANEL_ROWS + h_count) = h_pack(h_values, h_mask);
             }
+            h_count += __builtin_popcount(h_mask) / h_mask_bits;
         }
-        h_walk->h_from = h_from;
+        h_search->h_runs[h_search->h_run].h_from = h_from;
+        h_search->h_run += h_from >= h_to;
     }
-#if HETRUN_ACROSS_ROWS
-    HETRUN_UNROLL for (int h_c = 0; h_c < HETRUN_COLUMNS; h_c++) {
-        real *h_column = h_search->h_columns + h_c * HETRUN_PANEL_ROWS;
-        for (int h_r = 0; h_r < h_count; h_r++) {
-            const real h_value = (h_resident + h_c * h_stride)[h_search->h_list[h_r]];
-            h_column[h_r] = h_c < HETRUN_PERIODS ? h_image(h_context, h_c, h_value, h_at[h_c]) : h_value;
-        }
+    return (h_Panel){HETRUN_ACROSS_ROWS ? h_search->h_columns : h_resident, h_count, 0, h_search->h_list};
+}
+
+static long h_add_pairs(hetrun_Context h_context, h_Job h_job) {
+    for (long h_i = 0; h_i < h_job.h_count; h_i++) {
+        const real *h_target = h_job.h_items + h_i * HETRUN_TARGET_COLUMNS;
+        h_context.h_target_row = HETRUN_TABLE(int, h_context.h_constants, h_target_rows)[h_job.h_first_item + h_i];
+        h_Search h_search;
+        h_search.h_walk = h_start_walk(h_context, h_target);
+        h_search.h_run = h_search.h_run_count = 0;
+        for (h_Panel h_panel; (h_panel = h_next_panel(h_context, h_job.h_resident, h_target, &h_search)).h_count > 0;)
+            for (hetrun_index h_k = 0; h_k < (HETRUN_TARGETS ? 1 : h_job.h_outputs); h_k++) {
+                const long h_failed =
+                    h_add_panel(h_context, h_panel, h_target, HETRUN_TARGETS ? h_context.h_target_row : h_job.h_first + h_k,
+                                h_job.h_words + (HETRUN_TARGETS ? h_i : h_k) * (long)HETRUN_WORDS);
+                if (h_failed >= 0) return h_failed;
+            }
     }
-    return (h_Panel){h_search->h_columns, h_count, 0, h_search->h_list};
-#else
-    return (h_Panel){h_resident, h_count, 0, h_search->h_list};
-#endif
+    return -1;
 }
 
 #endif

@@ -5,17 +5,18 @@
 typedef struct {
     const real *h_items, *h_resident;
     long h_first_item, h_count;
+    // A scatter takes all its outputs as one.
     hetrun_index h_first, h_outputs;
     double *h_words;
 } h_Job;
 
-#if !HETRUN_SCATTER && !HETRUN_CUTOFF
+#if !HETRUN_CUTOFF
 
 // Terms that are summed in `real` before their sum joins the double.
 #define HETRUN_RUN 512
 // The outputs that are summed side by side. With many values, those fill the vectors.
 #define HETRUN_WIDTH (HETRUN_VALUES > 16 ? 8 : 64)
-#define HETRUN_ACROSS_OUTPUTS (HETRUN_SUM && !HETRUN_STRIDED)
+#define HETRUN_ACROSS_OUTPUTS (HETRUN_SUM && !HETRUN_SCATTER && !HETRUN_STRIDED)
 
 #if HETRUN_ACROSS_OUTPUTS
 // clang makes no vectors of a loop that it is told to unroll.
@@ -125,7 +126,7 @@ static int h_add_together(hetrun_Context h_context, h_Panel h_panel, const real 
 #endif
 
 // For the call's outputs from h_from on.
-static void h_add_by_panels(hetrun_Context h_context, h_Job h_job, hetrun_index h_from) {
+static long h_add_by_panels(hetrun_Context h_context, h_Job h_job, hetrun_index h_from) {
     const long h_all = HETRUN_PAIRS ? HETRUN_PARTNERS : h_job.h_count;
     for (long h_start = 0; h_start < h_all; h_start += HETRUN_PANEL_ROWS) {
         h_Panel h_panel = {(HETRUN_PAIRS ? h_job.h_resident : h_job.h_items) + h_start * HETRUN_COLUMNS,
@@ -144,26 +145,28 @@ static void h_add_by_panels(hetrun_Context h_context, h_Job h_job, hetrun_index 
                 double *h_words = h_job.h_words + (long)h_k * HETRUN_WORDS;
                 h_context.h_item_row = h_job.h_first_item + h_i, h_context.h_target_row = h_j;
                 const int h_taken = h_add_together(h_context, h_panel, h_other, h_j, h_job.h_outputs - h_k, h_words);
-                if (!h_taken) h_add_panel(h_context, h_panel, h_other, h_j, h_words);
+                const long h_failed = h_taken ? -1 : h_add_panel(h_context, h_panel, h_other, h_j, h_words);
+                if (h_failed >= 0) return h_failed;
                 h_k += h_taken ? h_taken : 1;
             }
     }
+    return -1;
 }
 
-static void h_add_all_pairs(hetrun_Context h_context, h_Job h_job) {
+static long h_add_pairs(hetrun_Context h_context, h_Job h_job) {
     hetrun_index h_done = 0;
 #if HETRUN_ACROSS_OUTPUTS
     const bool h_fills_vectors = (HETRUN_PAIRS ? HETRUN_PARTNERS : h_job.h_count) >= HETRUN_LANE_GROUP;
     if (!HETRUN_ACROSS_ROWS || (HETRUN_PAIRS && !h_fills_vectors)) {
         for (; h_done < h_job.h_outputs; h_done += HETRUN_WIDTH)
             h_add_across_outputs(h_context, h_job, h_done, hetrun_min(h_job.h_outputs - h_done, HETRUN_WIDTH));
-        return;
+        return -1;
     }
     if (!(HETRUN_SHARES_LINES && h_fills_vectors) && !(HETRUN_SUMS_ROWS && h_job.h_count >= HETRUN_PANEL_ROWS))
         for (; h_done <= h_job.h_outputs - HETRUN_WIDTH; h_done += HETRUN_WIDTH)
             h_add_across_outputs(h_context, h_job, h_done, HETRUN_WIDTH);
 #endif
-    if (h_done < h_job.h_outputs) h_add_by_panels(h_context, h_job, h_done);
+    return h_done < h_job.h_outputs ? h_add_by_panels(h_context, h_job, h_done) : -1;
 }
 
 #endif

@@ -17,7 +17,7 @@ typedef struct {
     int h_count;
     hetrun_index h_first_row;
     // With a cut-off, the resident row of each.
-    const int *h_list;
+    const hetrun_RealBits *h_list;
 } h_Panel;
 
 static void h_transpose(real *restrict h_panel, int h_lanes, const real *h_rows, int h_count, int h_columns) {
@@ -43,7 +43,7 @@ static void h_transpose(real *restrict h_panel, int h_lanes, const real *h_rows,
         h_row[h_c] = h_panel.h_values[h_c * h_context.h_constants->h_stride + h_panel.h_list[h_r]];         \
     for (int h_c = 0; h_c < HETRUN_PERIODS; h_c++) h_row[h_c] = h_image(h_context, h_c, h_row[h_c], h_other[h_c])
 #else
-#define HETRUN_ROW const real *h_row = h_panel.h_values + h_r * HETRUN_COLUMNS
+#define HETRUN_ROW const real *h_row = h_panel.h_values + (long)h_r * HETRUN_COLUMNS
 #endif
 
 // The context, with the number of a panel's row. It has that of the other row already.

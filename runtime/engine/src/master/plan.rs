@@ -1,7 +1,7 @@
 //! Chooses how a job is divided, and checks that it fits before any memory is taken.
 
 use hetrun_core::offload::AUTOMATIC_PART;
-use hetrun_core::{Error, ItemCosts, Layout, Partition, Schedule, Shape};
+use hetrun_core::{Error, ItemCosts, Layout, Number, Partition, Schedule, Shape};
 use hetrun_device::CpuSchedule;
 
 use crate::checkpoint::identity::Axis;
@@ -14,6 +14,8 @@ use crate::os::format;
 const LARGE_OUTPUTS: usize = 1 << 22;
 /// With so many slices for each thread, dividing the items is as even as dividing the outputs.
 const QUEUED_SLICES: usize = 8;
+/// With so many granules for each thread, tiles keep the threads about as busy as a queue does.
+const TILED_GRANULES: usize = 64;
 
 pub fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
     let devices = cluster.devices.len();
@@ -125,7 +127,11 @@ fn best_partition(shape: &Shape, options: &RunOptions, cluster: &Cluster) -> Par
     let is_split = shape.costs == ItemCosts::UnevenItems && !options.is_reproducible();
     let slices = if is_split { shape.items } else { blocks };
     let all_threads: usize = specs().map(|spec| spec.threads).sum();
-    let fills_queue = shape.suits_queue() && slices >= granules.min(QUEUED_SLICES * all_threads);
+    // But each slice of a queue begins its records anew, and only a plain sum does that at no cost.
+    let is_plain = !matches!(shape.fold.number, Number::Stored(_));
+    let fills_queue = shape.suits_queue()
+        && (is_plain || granules < TILED_GRANULES * threads)
+        && slices >= granules.min(QUEUED_SLICES * all_threads);
     if overflows_a_gpu || (is_better && !fills_queue && options.chunk.0.is_none()) {
         Partition::Output
     } else if fills_queue || (threads > 1 && granules < 4 * threads && slices > granules) {
