@@ -48,6 +48,18 @@ def test_registered_arrays_in_fortran(run, build):
     assert launch(run, 2, "arrays") == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "compiler", "package"),
+    [("forms.c", "$MPICC -Wall -Werror", "hetrun"), ("forms.f90", "$MPIFORT", "hetrun-fortran")],
+    ids=["c", "fortran"],
+)
+def test_the_forms_of_a_source(run, build, name, compiler, package):
+    line = f"{compiler} {name} $(pkg-config --cflags --libs {package}) -lm -o forms"
+    needs = ["gfortran"] if name.endswith(".f90") else []
+    build(line, ROOT / "tests/support/programs" / name, needs=needs)
+    assert launch(run, 1, "forms") == 1 and launch(run, 3, "forms") == 3
+
+
 def test_a_program_with_the_header_of_the_first_release(run_once, installed):
     """Its `hetrun_sum` ends before the fields for sources."""
     line = """$MPICC "$PREFIX/share/doc/hetrun/examples/c/ring.c" -I"$HEADERS" -lm -o ring \\

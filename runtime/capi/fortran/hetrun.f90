@@ -11,12 +11,13 @@ module hetrun
     public :: hetrun_register, hetrun_mark_changed, hetrun_unregister
 
     integer, parameter, public :: HETRUN_OK = 0, HETRUN_FAILED = 1, HETRUN_BAD_INPUT = 2, HETRUN_STOPPED = 75
-    integer, parameter, public :: HETRUN_ADD = 0, HETRUN_MIN = 1, HETRUN_MAX = 2
+    integer, parameter, public :: HETRUN_ADD = 0, HETRUN_MIN = 1, HETRUN_MAX = 2, HETRUN_SMALLEST = 3, HETRUN_LARGEST = 4
+    integer, parameter, public :: HETRUN_LOGSUMEXP = 5, HETRUN_SOFTMAX = 6
     integer, parameter, public :: HETRUN_EVERYWHERE = 0, HETRUN_ON_ROOT = 1, HETRUN_SPREAD = 2
     integer, parameter :: HETRUN_F64 = 0, HETRUN_F32 = 1, HETRUN_I64 = 2, HETRUN_TO_ROOT = 1, HETRUN_TILED = 2
-    integer, parameter :: HETRUN_STRICT_MATH = 4, HETRUN_FAST_MATH = 8, INPUT_I32 = 9
+    integer, parameter :: HETRUN_STRICT_MATH = 4, HETRUN_FAST_MATH = 8, HETRUN_INDICES_FROM_1 = 16, INPUT_I32 = 9
 
-    ! These two are hetrun_chunk and hetrun_sum of hetrun.h.
+    ! These four are hetrun_chunk, hetrun_sum, hetrun_setting and hetrun_lookup of hetrun.h.
     type, bind(c) :: c_chunk
         type(c_ptr) :: input
         integer(c_int64_t) :: first_item, items
@@ -43,7 +44,21 @@ module hetrun
         type(c_ptr) :: source = c_null_ptr, parameters = c_null_ptr, input_array = c_null_ptr, targets = c_null_ptr
         integer(c_int64_t) :: target_count = 0, target_bytes = 0
         type(c_ptr) :: target_array = c_null_ptr, outside = c_null_ptr
-        integer(c_int64_t) :: target_place = 0
+        integer(c_int64_t) :: target_place = 0, values = 0, kept = 0
+        type(c_ptr) :: indices = c_null_ptr, settings = c_null_ptr, arrays = c_null_ptr
+        real(c_double) :: cutoff = 0
+        type(c_ptr) :: periods = c_null_ptr
+        integer(c_int64_t) :: period_count = 0, dimensions = 0
+    end type
+
+    type, bind(c) :: c_setting
+        type(c_ptr) :: name = c_null_ptr
+        real(c_double) :: value = 0
+    end type
+
+    type, bind(c) :: c_lookup
+        type(c_ptr) :: name = c_null_ptr, values = c_null_ptr
+        integer(c_int64_t) :: rows = 0, columns = 0
     end type
 
     ! The devices of a communicator's ranks.
@@ -68,11 +83,16 @@ module hetrun
         integer(c_int64_t), private :: generation = 0
     end type
 
-    type :: constant
-        character(:), allocatable :: name, value
+    ! What the source knows by a name: a parameter's text, a setting's value, or an array of this type.
+    type :: named
+        character(:), allocatable :: name, text
+        real(c_double) :: value = 0
+        type(c_lookup) :: array
+        integer :: type = -1
     end type
 
-    ! One reduction. The last dimension of the input, the targets and the item results counts the rows.
+    ! One reduction. The last dimension of the input, the targets, the item results and the source's
+    ! arrays counts the rows. The first of the result and the indices counts the numbers of one output.
     type, public :: hetrun_sum
         integer :: reduction = HETRUN_ADD, place = HETRUN_EVERYWHERE, target_place = HETRUN_EVERYWHERE
         logical :: to_root = .false., tiled = .false., strict_math = .false., fast_math = .false.
@@ -83,7 +103,15 @@ module hetrun
         character(:), allocatable :: gpu_term, gpu_scatter, name
         ! In place of a subroutine: the term as C source, in the language of `hetrun kernel`.
         character(:), allocatable :: source
-        type(constant), allocatable, private :: parameters(:)
+        ! The values that the term puts into `out`, and the terms that HETRUN_SMALLEST or HETRUN_LARGEST keeps.
+        integer :: values = 0, kept = 0
+        ! A position is the first `dimensions` values of a row. There is one period, or one for each axis.
+        real(c_double) :: cutoff = 0
+        real(c_double), allocatable :: periods(:)
+        integer :: dimensions = 0
+        type(named), allocatable, private :: parameters(:), settings(:), arrays(:)
+        integer(c_int64_t), allocatable, private :: result_extents(:), index_extents(:)
+        logical, private :: is_complex = .false.
         type(hetrun_array), allocatable, private :: input_array, target_array
         type(c_sum), private :: raw
         integer(c_int64_t), private :: items_with_input = 0, items_with_results = 0
@@ -95,10 +123,15 @@ module hetrun
         generic :: set_targets => set_targets_f64, set_targets_f32, set_targets_array
         procedure, private :: set_parameter_f64, set_parameter_f32, set_parameter_integer, set_parameter_text
         generic :: set_parameter => set_parameter_f64, set_parameter_f32, set_parameter_integer, set_parameter_text
+        procedure, private :: set_f64, set_f32, set_integer
+        generic :: set => set_f64, set_f32, set_integer
+        procedure, private :: set_array_f64, set_array_f32
+        generic :: set_array => set_array_f64, set_array_f32
+        procedure :: set_indices
         procedure, private :: set_state_f64, set_state_f32, set_state_i64, set_state_i32
         generic :: set_state => set_state_f64, set_state_f32, set_state_i64, set_state_i32
-        procedure, private :: set_result_f64, set_result_f32, set_result_i64
-        generic :: set_result => set_result_f64, set_result_f32, set_result_i64
+        procedure, private :: set_result_f64, set_result_f32, set_result_i64, set_result_c128, set_result_c64
+        generic :: set_result => set_result_f64, set_result_f32, set_result_i64, set_result_c128, set_result_c64
         procedure, private :: set_item_results_f64, set_item_results_f32, set_item_results_i64
         generic :: set_item_results => set_item_results_f64, set_item_results_f32, set_item_results_i64
     end type
@@ -168,6 +201,12 @@ module hetrun
             import
             type(c_ptr), value :: runtime
             character(kind=c_char), intent(in) :: cause(*)
+        end function
+
+        integer(c_int64_t) function c_columns(reduction, values, kept) bind(c, name='hetrun_columns')
+            import
+            integer(c_int32_t), value :: reduction
+            integer(c_int64_t), value :: values, kept
         end function
 
         integer(c_int) function c_register(values, rows, row_bytes, place, array) bind(c, name='hetrun_register')
@@ -278,6 +317,10 @@ contains
         type(hetrun_sum) :: own
         status = look_up_arrays(runtime, sum, own)
         if (status /= HETRUN_OK) return
+        if (own%is_complex) then
+            status = refuse(runtime, 'a complex result needs a sum from source')
+            return
+        end if
         context%add => add
         context%sum = own%raw
         context%input_type = own%input_type
@@ -294,22 +337,64 @@ contains
         integer(c_int64_t), intent(out), optional, target :: outside
         type(hetrun_sum) :: own
         type(c_sum) :: raw
+        character(:), allocatable :: misfit
         status = look_up_arrays(runtime, sum, own)
         if (status /= HETRUN_OK) return
+        if (own%is_complex .and. own%values == 0) own%values = 2
+        if (.not. allocated(own%arrays)) allocate(own%arrays(0))
         raw = own%raw
         raw%type = own%input_type
+        call count_outputs(own, raw%outputs, misfit)
         if (present(outside)) raw%outside = c_loc(outside)
         if (.not. allocated(own%source)) then
             status = refuse(runtime, 'the sum has no source, and hetrun_run was given no subroutine')
         else if (own%input_type < 0) then
             status = refuse(runtime, 'a sum from source needs set_input, on every rank')
         else if (any(raw%type == [HETRUN_I64, INPUT_I32]) .or. all(own%target_type /= [-1, raw%type]) &
-                 .or. (raw%outputs > 0 .and. own%raw%type /= raw%type)) then
-            status = refuse(runtime, 'the input, the targets and the result of a source must be reals of one kind')
+                 .or. (own%raw%outputs > 0 .and. own%raw%type /= raw%type) .or. any(own%arrays%type /= raw%type)) then
+            status = refuse(runtime, 'the input, targets, arrays and result of a source must be reals of one kind')
+        else if (misfit /= '') then
+            status = refuse(runtime, misfit)
         else
             status = run(runtime, own, raw)
         end if
     end subroutine
+
+    ! Gives the `outputs` that the result holds, or else says why it or the indices do not fit the sum.
+    subroutine count_outputs(sum, outputs, misfit)
+        type(hetrun_sum), intent(in) :: sum
+        integer(c_int64_t), intent(out) :: outputs
+        character(:), allocatable, intent(out) :: misfit
+        integer(c_int64_t) :: columns, parts
+        character(100) :: each
+        columns = c_columns(int(sum%reduction, c_int32_t), int(sum%values, c_int64_t), int(sum%kept, c_int64_t))
+        parts = merge(2, 1, sum%is_complex)
+        outputs = sum%raw%outputs / columns
+        write(each, '(a, i0, a)') 'each output has ', columns, ' reals, '
+        misfit = ''
+        if (.not. allocated(sum%result_extents)) return
+        if (mod(columns, parts) /= 0) then
+            misfit = trim(each) // ' so the result cannot be complex'
+        else if (.not. has_columns(sum%result_extents, columns / parts)) then
+            misfit = trim(each) // ' which the first dimension of the result must hold'
+        else if (allocated(sum%index_extents)) then
+            if (product(sum%index_extents) /= sum%raw%outputs .or. .not. has_columns(sum%index_extents, columns)) then
+                misfit = 'the indices must have the shape of the result'
+            else if (sum%raw%outputs > 0 .and. .not. c_associated(sum%raw%indices)) then
+                misfit = 'the indices must be contiguous'
+            end if
+        end if
+    end subroutine
+
+    ! Whether an array of these extents is flat with whole outputs, or its first dimensions make one.
+    logical function has_columns(extents, columns)
+        integer(c_int64_t), intent(in) :: extents(:), columns
+        integer :: i
+        has_columns = size(extents) == 1 .and. mod(product(extents), columns) == 0
+        do i = 0, size(extents)
+            if (product(extents(:i)) == columns) has_columns = .true.
+        end do
+    end function
 
     ! In place of a run, on a rank whose sum is wrong for this `cause`. All ranks get the error.
     integer function refuse(runtime, cause)
@@ -351,8 +436,11 @@ contains
         type(hetrun_runtime), intent(in) :: runtime
         type(hetrun_sum), intent(in) :: sum
         type(c_sum), intent(inout), target :: raw
-        character(:, c_char), allocatable, target :: term, scatter, name, source, texts
-        type(c_ptr), allocatable, target :: parameters(:)
+        character(:, c_char), allocatable, target :: term, scatter, name, source, texts, setting_names, array_names
+        type(c_ptr), allocatable, target :: parameters(:), names(:)
+        type(c_setting), allocatable, target :: settings(:)
+        type(c_lookup), allocatable, target :: arrays(:)
+        real(c_double), allocatable, target :: periods(:)
         integer :: i
         raw%size = c_sizeof(sum%raw)
         raw%items = sum%items
@@ -361,7 +449,11 @@ contains
         raw%reduction = sum%reduction
         raw%place = sum%place
         raw%target_place = sum%target_place
-        raw%flags = merge(HETRUN_TO_ROOT, 0, sum%to_root) + merge(HETRUN_TILED, 0, sum%tiled) &
+        raw%values = sum%values
+        raw%kept = sum%kept
+        raw%cutoff = sum%cutoff
+        raw%dimensions = sum%dimensions
+        raw%flags = HETRUN_INDICES_FROM_1 + merge(HETRUN_TO_ROOT, 0, sum%to_root) + merge(HETRUN_TILED, 0, sum%tiled) &
                     + merge(HETRUN_STRICT_MATH, 0, sum%strict_math) + merge(HETRUN_FAST_MATH, 0, sum%fast_math)
         call to_c(sum%gpu_term, term, raw%gpu_term)
         call to_c(sum%gpu_scatter, scatter, raw%gpu_scatter)
@@ -370,10 +462,26 @@ contains
         if (allocated(sum%parameters)) then
             texts = ''
             do i = 1, size(sum%parameters)
-                texts = texts // sum%parameters(i)%name // '=' // sum%parameters(i)%value // c_null_char
+                texts = texts // sum%parameters(i)%name // '=' // sum%parameters(i)%text // c_null_char
             end do
             call make_list(texts, parameters)
             raw%parameters = c_loc(parameters)
+        end if
+        if (allocated(sum%settings)) then
+            call list_names(sum%settings, setting_names, names)
+            settings = [(c_setting(names(i), sum%settings(i)%value), i = 1, size(sum%settings)), c_setting()]
+            raw%settings = c_loc(settings)
+        end if
+        if (allocated(sum%arrays)) then
+            call list_names(sum%arrays, array_names, names)
+            arrays = [(sum%arrays(i)%array, i = 1, size(sum%arrays)), c_lookup()]
+            arrays%name = names
+            raw%arrays = c_loc(arrays)
+        end if
+        if (allocated(sum%periods)) then
+            periods = sum%periods
+            raw%period_count = size(periods)
+            raw%periods = address_of(periods)
         end if
         ! An array without room for the items, or item results of another type than the result,
         ! are as good as none. The C side then tells all ranks.
@@ -382,6 +490,19 @@ contains
         if (sum%items_with_results < raw%items .or. sum%item_type /= raw%type) raw%item_results = c_null_ptr
         run = c_run(runtime%handle, raw)
     end function
+
+    ! Makes a `list` for C of the names of `entries`, whose letters it keeps in `texts`.
+    subroutine list_names(entries, texts, list)
+        type(named), intent(in) :: entries(:)
+        character(:, c_char), allocatable, target, intent(out) :: texts
+        type(c_ptr), allocatable, intent(out) :: list(:)
+        integer :: i
+        texts = ''
+        do i = 1, size(entries)
+            texts = texts // entries(i)%name // c_null_char
+        end do
+        call make_list(texts, list)
+    end subroutine
 
     ! Call this after a change to the array's values, on the ranks that changed them.
     subroutine hetrun_mark_changed(array)
@@ -594,23 +715,29 @@ contains
         sum%target_array = array
     end subroutine
 
+    ! Finds the entry `i` with this name, and adds it if there is none.
+    subroutine find_or_add(entries, name, i)
+        type(named), allocatable, intent(inout) :: entries(:)
+        character(*), intent(in) :: name
+        integer, intent(out) :: i
+        type(named), allocatable :: more(:)
+        if (.not. allocated(entries)) allocate(entries(0))
+        do i = 1, size(entries)
+            if (entries(i)%name == name) return
+        end do
+        allocate(more(i))
+        more(:i - 1) = entries
+        more(i)%name = trim(name)
+        call move_alloc(more, entries)
+    end subroutine
+
     ! Gives the source a constant, in place of any that has this name.
     subroutine set_parameter_text(sum, name, value)
         class(hetrun_sum), intent(inout) :: sum
         character(*), intent(in) :: name, value
-        type(constant), allocatable :: more(:)
         integer :: i
-        if (.not. allocated(sum%parameters)) allocate(sum%parameters(0))
-        do i = 1, size(sum%parameters)
-            if (sum%parameters(i)%name == name) exit
-        end do
-        if (i > size(sum%parameters)) then
-            allocate(more(i))
-            more(:i - 1) = sum%parameters
-            call move_alloc(more, sum%parameters)
-        end if
-        sum%parameters(i)%name = trim(name)
-        sum%parameters(i)%value = trim(adjustl(value))
+        call find_or_add(sum%parameters, name, i)
+        sum%parameters(i)%text = trim(adjustl(value))
     end subroutine
 
     subroutine set_parameter_f64(sum, name, value)
@@ -636,6 +763,93 @@ contains
         character(32) :: text
         write(text, '(i0)') value
         call set_parameter_text(sum, name, text)
+    end subroutine
+
+    ! Gives the source a real, in place of any that has this name. A new value compiles nothing.
+    subroutine set_f64(sum, name, value)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        real(c_double), intent(in) :: value
+        integer :: i
+        call find_or_add(sum%settings, name, i)
+        sum%settings(i)%value = value
+    end subroutine
+
+    subroutine set_f32(sum, name, value)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        real(c_float), intent(in) :: value
+        call set_f64(sum, name, real(value, c_double))
+    end subroutine
+
+    subroutine set_integer(sum, name, value)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        integer, intent(in) :: value
+        call set_f64(sum, name, real(value, c_double))
+    end subroutine
+
+    ! The source's NAME(i, j) is values(j + 1, i + 1), as its item[j] is input(j + 1, i + 1).
+    subroutine take_array(sum, name, address, extents, type)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        type(c_ptr), intent(in) :: address
+        integer(c_int64_t), intent(in) :: extents(:)
+        integer, intent(in) :: type
+        integer :: i
+        call find_or_add(sum%arrays, name, i)
+        sum%arrays(i)%array%values = address
+        sum%arrays(i)%array%rows = product(extents(max(size(extents), 1):))
+        sum%arrays(i)%array%columns = product(extents(:size(extents) - 1))
+        sum%arrays(i)%type = type
+    end subroutine
+
+    subroutine set_array_f64(sum, name, values)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        real(c_double), intent(in), target :: values(..)
+        call take_array(sum, name, address_of(values), shape(values, c_int64_t), HETRUN_F64)
+    end subroutine
+
+    subroutine set_array_f32(sum, name, values)
+        class(hetrun_sum), intent(inout) :: sum
+        character(*), intent(in) :: name
+        real(c_float), intent(in), target :: values(..)
+        call take_array(sum, name, address_of(values), shape(values, c_int64_t), HETRUN_F32)
+    end subroutine
+
+    ! Each element gets the number of the item behind that of the result: from 1, or 0 for none.
+    subroutine set_indices(sum, values)
+        class(hetrun_sum), intent(inout) :: sum
+        integer(c_int64_t), intent(inout), target :: values(..)
+        sum%raw%indices = address_of(values)
+        sum%index_extents = shape(values, c_int64_t)
+    end subroutine
+
+    ! `raw%outputs` counts reals, until a sum from source divides it by those of one output.
+    subroutine take_result(sum, address, extents, type, is_complex)
+        class(hetrun_sum), intent(inout) :: sum
+        type(c_ptr), intent(in) :: address
+        integer(c_int64_t), intent(in) :: extents(:)
+        integer, intent(in) :: type
+        logical, intent(in) :: is_complex
+        sum%raw%result = address
+        sum%raw%outputs = product(extents) * merge(2, 1, is_complex)
+        sum%raw%type = type
+        sum%result_extents = extents
+        sum%is_complex = is_complex
+    end subroutine
+
+    subroutine set_result_c128(sum, values)
+        class(hetrun_sum), intent(inout) :: sum
+        complex(c_double_complex), intent(inout), target :: values(..)
+        call take_result(sum, address_of(values), shape(values, c_int64_t), HETRUN_F64, .true.)
+    end subroutine
+
+    subroutine set_result_c64(sum, values)
+        class(hetrun_sum), intent(inout) :: sum
+        complex(c_float_complex), intent(inout), target :: values(..)
+        call take_result(sum, address_of(values), shape(values, c_int64_t), HETRUN_F32, .true.)
     end subroutine
 
     subroutine take_item_results(sum, address, extents, item_type)
@@ -736,9 +950,7 @@ contains
     subroutine set_result_f64(sum, values)
         class(hetrun_sum), intent(inout) :: sum
         real(c_double), intent(inout), target :: values(..)
-        sum%raw%result = address_of(values)
-        sum%raw%outputs = size(values, kind=c_int64_t)
-        sum%raw%type = HETRUN_F64
+        call take_result(sum, address_of(values), shape(values, c_int64_t), HETRUN_F64, .false.)
     end subroutine
 
     subroutine set_item_results_f64(sum, values)
@@ -765,9 +977,7 @@ contains
     subroutine set_result_f32(sum, values)
         class(hetrun_sum), intent(inout) :: sum
         real(c_float), intent(inout), target :: values(..)
-        sum%raw%result = address_of(values)
-        sum%raw%outputs = size(values, kind=c_int64_t)
-        sum%raw%type = HETRUN_F32
+        call take_result(sum, address_of(values), shape(values, c_int64_t), HETRUN_F32, .false.)
     end subroutine
 
     subroutine set_item_results_f32(sum, values)
@@ -794,9 +1004,7 @@ contains
     subroutine set_result_i64(sum, values)
         class(hetrun_sum), intent(inout) :: sum
         integer(c_int64_t), intent(inout), target :: values(..)
-        sum%raw%result = address_of(values)
-        sum%raw%outputs = size(values, kind=c_int64_t)
-        sum%raw%type = HETRUN_I64
+        call take_result(sum, address_of(values), shape(values, c_int64_t), HETRUN_I64, .false.)
     end subroutine
 
     subroutine set_item_results_i64(sum, values)

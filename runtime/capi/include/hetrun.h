@@ -17,6 +17,27 @@
 // A place: each rank passes its own. They are numbered in the order of the ranks.
 #define HETRUN_SPREAD 2
 
+// `hetrun_sum.reduction`: the terms are added.
+#define HETRUN_SUM 0
+
+// `hetrun_sum.reduction`: the least is kept.
+#define HETRUN_MIN 1
+
+// `hetrun_sum.reduction`: the greatest is kept.
+#define HETRUN_MAX 2
+
+// `hetrun_sum.reduction`: the `kept` least, the least first. This and the following need a `source`.
+#define HETRUN_SMALLEST 3
+
+// `hetrun_sum.reduction`: the `kept` greatest, the greatest first.
+#define HETRUN_LARGEST 4
+
+// `hetrun_sum.reduction`: the logarithm of the sum of the terms' exponentials.
+#define HETRUN_LOGSUMEXP 5
+
+// `hetrun_sum.reduction`: the mean of the values after `out[0]`, weighted by `exp(out[0])`.
+#define HETRUN_SOFTMAX 6
+
 // The call succeeded.
 #define HETRUN_OK 0
 
@@ -41,15 +62,6 @@
 // `hetrun_sum.type`: `uint64_t`.
 #define HETRUN_U64 3
 
-// `hetrun_sum.reduction`: the terms are added.
-#define HETRUN_SUM 0
-
-// `hetrun_sum.reduction`: the least is kept.
-#define HETRUN_MIN 1
-
-// `hetrun_sum.reduction`: the greatest is kept.
-#define HETRUN_MAX 2
-
 // `hetrun_sum.flags`: only rank 0 gets the result.
 #define HETRUN_TO_ROOT 1
 
@@ -61,6 +73,9 @@
 
 // `hetrun_sum.flags`: the source's operations may be reordered and approximated, as under `--fast-math`.
 #define HETRUN_FAST_MATH 8
+
+// `hetrun_sum.flags`: `indices` counts from 1, and has 0 for no item.
+#define HETRUN_INDICES_FROM_1 16
 
 // A registered array: the ranks keep their copies of it until some rank marks it as changed.
 typedef struct hetrun_array hetrun_array;
@@ -95,6 +110,27 @@ typedef struct hetrun_chunk {
 // than once. It must have no effect but on its chunk, and must not call MPI or throw.
 typedef int (*hetrun_add)(const struct hetrun_chunk *chunk, void *context);
 
+// A `real` that the source knows by name, as under `--set`. A new value compiles nothing.
+typedef struct hetrun_setting {
+  // Null ends a list.
+  const char *name;
+  // Any number but NaN.
+  double value;
+} hetrun_setting;
+
+// An array that the source reads as `NAME(i)`, or as `NAME(i, j)` for row `i` and column `j`.
+// Every rank passes the same.
+typedef struct hetrun_lookup {
+  // Null ends a list.
+  const char *name;
+  // Of the sum's type, row after row.
+  const void *values;
+  // How many rows there are.
+  int64_t rows;
+  // The values in each. 0 stands for 1.
+  int64_t columns;
+} hetrun_lookup;
+
 // One reduction. Zero is the default of every field, so clear it all and set `size`.
 // Later releases may add fields at the end.
 typedef struct hetrun_sum {
@@ -110,7 +146,7 @@ typedef struct hetrun_sum {
   int64_t items;
   // The size of each. With 0 they are just numbers, and `add` finds their data itself.
   int64_t item_bytes;
-  // Where the outputs go.
+  // Where the outputs go, one after another. Each has `hetrun_columns` numbers: by default, one.
   void *result;
   // How many they are.
   int64_t outputs;
@@ -158,6 +194,27 @@ typedef struct hetrun_sum {
   int64_t *outside;
   // Which ranks hold the targets.
   int64_t target_place;
+  // With 1 or more, the source's `term` is `void` and puts so many values into `out`.
+  int64_t values;
+  // How many terms `HETRUN_SMALLEST` or `HETRUN_LARGEST` keeps for each output.
+  int64_t kept;
+  // Null, or where the item behind each number of `result` goes: from 0, or -1 for none. With
+  // `HETRUN_TO_ROOT` the other ranks set it too, but nothing is written there.
+  int64_t *indices;
+  // Run-time values for the source: null, or a list such as `{{"SOFT", 0.01}, {0}}`.
+  const struct hetrun_setting *settings;
+  // Arrays for the source: null, or a list such as `{{"W", weights, rows, columns}, {0}}`.
+  const struct hetrun_lookup *arrays;
+  // Unless it is 0, only pairs of an item and a target that are nearer than this count.
+  double cutoff;
+  // The source gets each item's position as its image that is nearest to the target. This has one
+  // period for all axes, or one for each; that of an open axis is `INFINITY`.
+  const double *periods;
+  // How many they are.
+  int64_t period_count;
+  // A position is the first so many columns of a row. With 0: as many as there are periods if
+  // there are several, and otherwise 3.
+  int64_t dimensions;
 } hetrun_sum;
 
 #ifdef __cplusplus
@@ -245,6 +302,10 @@ void hetrun_mark_changed(struct hetrun_array *array);
 //
 // `array` is null, or registered.
 void hetrun_unregister(struct hetrun_array *array);
+
+// How many numbers each output has in the `result` of a sum with these fields: `values`, one fewer
+// under `HETRUN_SOFTMAX`, or `kept`. It is 1 at least, also for fields that `hetrun_run` refuses.
+int64_t hetrun_columns(int32_t reduction, int64_t values, int64_t kept);
 
 // The message of this thread's latest error, which is valid until its next one. Never null.
 const char *hetrun_error_message(void);

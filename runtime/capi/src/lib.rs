@@ -4,6 +4,8 @@
 
 mod array;
 mod pointers;
+mod reduction;
+mod run_time;
 mod status;
 mod sum;
 
@@ -16,6 +18,8 @@ use hetrun::{Error, Runtime};
 use self::pointers::{read_pairs, text};
 
 pub use self::array::*;
+pub use self::reduction::*;
+pub use self::run_time::*;
 pub use self::status::*;
 pub use self::sum::*;
 

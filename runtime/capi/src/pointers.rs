@@ -3,9 +3,10 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::slice;
 
+use bytemuck::Pod;
 use hetrun::Error;
 
-/// No caller has more options or parameters than this, so a longer list lacks its end.
+/// No caller has more options, parameters, settings or arrays than this, so a longer list lacks its end.
 const OPTIONS_MAX: usize = 256;
 
 /// # Safety
@@ -35,6 +36,34 @@ pub(crate) unsafe fn read_pairs<'a>(
     Ok(options)
 }
 
+/// Reads a list of structs, each with its name.
+///
+/// # Safety
+///
+/// `list` is null, or ends with an entry whose name is null. The other names are strings.
+pub(crate) unsafe fn read_named<'a, T: Copy>(
+    list: *const T,
+    name_of: fn(&T) -> *const c_char,
+) -> Result<Vec<(&'a str, T)>, Error> {
+    let mut entries = Vec::new();
+    while !list.is_null() && entries.len() < OPTIONS_MAX {
+        // SAFETY: the list has not ended before this entry.
+        let entry = unsafe { list.add(entries.len()).read_unaligned() };
+        // SAFETY: as the caller promises.
+        let Some(name) = unsafe { text(name_of(&entry)) }? else { break };
+        entries.push((name, entry));
+    }
+    Ok(entries)
+}
+
+/// A field of the sum that counts something, and is 0 if it is not given.
+pub(crate) fn count(field: &str, value: i64) -> Result<Option<usize>, Error> {
+    match usize::try_from(value) {
+        Ok(count) => Ok(Some(count).filter(|count| *count > 0)),
+        Err(_) => Err(Error::input(format!("the sum's {field} cannot be {value}"))),
+    }
+}
+
 /// The bytes in `count` things of `each`, at `pointer`, all checked.
 pub(crate) fn extent(
     name: &str,
@@ -56,4 +85,23 @@ pub(crate) fn extent(
 pub(crate) unsafe fn view<'a>(pointer: *const c_void, bytes: usize) -> &'a [u8] {
     // SAFETY: as the caller promises.
     if bytes == 0 { &[] } else { unsafe { slice::from_raw_parts(pointer.cast(), bytes) } }
+}
+
+/// The values in so many `rows` of `columns` each.
+///
+/// # Safety
+///
+/// `pointer` is null, or valid for those.
+pub(crate) unsafe fn values<'a, T: Pod>(
+    name: &str,
+    pointer: *const c_void,
+    rows: i64,
+    columns: i64,
+) -> Result<&'a [T], Error> {
+    match extent(name, pointer, rows, columns.saturating_mul(size_of::<T>() as i64))? {
+        0 => Ok(&[]),
+        // SAFETY: as the caller promises, and the size has been checked.
+        bytes => bytemuck::try_cast_slice(unsafe { view(pointer, bytes) })
+            .map_err(|_| Error::input(format!("{name} is not aligned for its type"))),
+    }
 }

@@ -4,10 +4,12 @@ use std::ffi::{c_char, c_int, c_void};
 use std::slice;
 
 use bytemuck::Pod;
-use hetrun::{Chunk, Error, Real, Reduction, Runtime, Sum, Value};
+use hetrun::{Chunk, Error, Real, Runtime, Sum, Value};
 
 use crate::array::{GivenRows, RawRows, hetrun_array};
-use crate::pointers::{extent, read_pairs, text, view};
+use crate::pointers::{count, extent, read_pairs, text, view};
+use crate::reduction::{self, hetrun_columns};
+use crate::run_time::{hetrun_lookup, hetrun_setting};
 
 /// `hetrun_sum.type`: `double`.
 pub const HETRUN_F64: i32 = 0;
@@ -18,13 +20,6 @@ pub const HETRUN_I64: i32 = 2;
 /// `hetrun_sum.type`: `uint64_t`.
 pub const HETRUN_U64: i32 = 3;
 
-/// `hetrun_sum.reduction`: the terms are added.
-pub const HETRUN_SUM: i32 = 0;
-/// `hetrun_sum.reduction`: the least is kept.
-pub const HETRUN_MIN: i32 = 1;
-/// `hetrun_sum.reduction`: the greatest is kept.
-pub const HETRUN_MAX: i32 = 2;
-
 /// `hetrun_sum.flags`: only rank 0 gets the result.
 pub const HETRUN_TO_ROOT: i32 = 1;
 /// `hetrun_sum.flags`: `add` can compute any range of the outputs, so threads may divide them.
@@ -33,6 +28,8 @@ pub const HETRUN_TILED: i32 = 2;
 pub const HETRUN_STRICT_MATH: i32 = 4;
 /// `hetrun_sum.flags`: the source's operations may be reordered and approximated, as under `--fast-math`.
 pub const HETRUN_FAST_MATH: i32 = 8;
+/// `hetrun_sum.flags`: `indices` counts from 1, and has 0 for no item.
+pub const HETRUN_INDICES_FROM_1: i32 = 16;
 
 const MATH_FLAGS: i32 = HETRUN_STRICT_MATH | HETRUN_FAST_MATH;
 
@@ -82,7 +79,7 @@ pub struct hetrun_sum {
     pub items: i64,
     /// The size of each. With 0 they are just numbers, and `add` finds their data itself.
     pub item_bytes: i64,
-    /// Where the outputs go.
+    /// Where the outputs go, one after another. Each has `hetrun_columns` numbers: by default, one.
     pub result: *mut c_void,
     /// How many they are.
     pub outputs: i64,
@@ -130,6 +127,27 @@ pub struct hetrun_sum {
     pub outside: *mut i64,
     /// Which ranks hold the targets.
     pub target_place: i64,
+    /// With 1 or more, the source's `term` is `void` and puts so many values into `out`.
+    pub values: i64,
+    /// How many terms `HETRUN_SMALLEST` or `HETRUN_LARGEST` keeps for each output.
+    pub kept: i64,
+    /// Null, or where the item behind each number of `result` goes: from 0, or -1 for none. With
+    /// `HETRUN_TO_ROOT` the other ranks set it too, but nothing is written there.
+    pub indices: *mut i64,
+    /// Run-time values for the source: null, or a list such as `{{"SOFT", 0.01}, {0}}`.
+    pub settings: *const hetrun_setting,
+    /// Arrays for the source: null, or a list such as `{{"W", weights, rows, columns}, {0}}`.
+    pub arrays: *const hetrun_lookup,
+    /// Unless it is 0, only pairs of an item and a target that are nearer than this count.
+    pub cutoff: f64,
+    /// The source gets each item's position as its image that is nearest to the target. This has one
+    /// period for all axes, or one for each; that of an open axis is `INFINITY`.
+    pub periods: *const f64,
+    /// How many they are.
+    pub period_count: i64,
+    /// A position is the first so many columns of a row. With 0: as many as there are periods if
+    /// there are several, and otherwise 3.
+    pub dimensions: i64,
 }
 
 // SAFETY: hetrun only reads it, and the caller promises that `add` may be called from any thread.
@@ -197,24 +215,24 @@ impl hetrun_sum {
         sum: Result<Sum<'_, I, T>, Error>,
     ) -> Result<(), Error> {
         let sum = sum.map_err(|error| runtime.refuse(error))?;
-        let totals = runtime.run(&sum)?;
+        let mut totals = runtime.run(&sum)?;
         // The result may lie where the input or the state does.
         drop(sum);
+        let first_index = i64::from(self.flags & HETRUN_INDICES_FROM_1 != 0);
+        totals.indices.iter_mut().for_each(|index| *index += first_index);
+        let room = self.outputs.saturating_mul(self.columns()) as usize;
+        assert!(totals.outputs.len() <= room && totals.indices.len() <= room);
         // SAFETY: as the caller of `run` promises.
         unsafe { self.outside.as_mut() }.into_iter().for_each(|to| *to = totals.outside as i64);
-        for (values, to) in
-            [(totals.outputs, self.result), (totals.item_outputs, self.item_results)]
-        {
-            if !values.is_empty() {
-                // SAFETY: `items` has checked that this rank has room for what it gets.
-                unsafe {
-                    std::ptr::copy_nonoverlapping(
-                        values.as_ptr().cast::<u8>(),
-                        to.cast(),
-                        size_of_val(&values[..]),
-                    )
-                };
-            }
+        let parts: [(&[u8], *mut c_void); 3] = [
+            (bytemuck::cast_slice(&totals.outputs), self.result),
+            (bytemuck::cast_slice(&totals.item_outputs), self.item_results),
+            (bytemuck::cast_slice(&totals.indices), self.indices.cast()),
+        ];
+        for (bytes, to) in parts.into_iter().filter(|(bytes, _)| !bytes.is_empty()) {
+            // SAFETY: `items` has checked that this rank has room for what it gets, and there are
+            // indices only if they have a place.
+            unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), to.cast(), bytes.len()) };
         }
         Ok(())
     }
@@ -240,11 +258,15 @@ impl hetrun_sum {
             "the sum's result",
             self.result,
             self.outputs,
-            if has_result { value_bytes } else { 0 },
+            if has_result { self.columns().saturating_mul(value_bytes) } else { 0 },
         )?;
         let item_result_bytes = self.item_outputs.saturating_mul(value_bytes);
         extent("the sum's item_results", self.item_results, items.count(), item_result_bytes)?;
         Ok(items)
+    }
+
+    fn columns(&self) -> i64 {
+        hetrun_columns(self.reduction, self.values, self.kept)
     }
 
     fn has_targets(&self) -> bool {
@@ -281,6 +303,9 @@ impl hetrun_sum {
             for (name, value) in read_pairs(self.parameters)? {
                 sum = sum.parameter(name, value);
             }
+            sum = count("values", self.values)?.into_iter().fold(sum, Sum::values);
+            sum = if self.indices.is_null() { sum } else { sum.indices() };
+            sum = self.with_run_time_values(sum)?;
             sum = if self.flags & HETRUN_STRICT_MATH != 0 { sum.strict_math() } else { sum };
             self.with_settings(if self.flags & HETRUN_FAST_MATH != 0 {
                 sum.fast_math()
@@ -297,6 +322,11 @@ impl hetrun_sum {
         if self.has_targets() || !self.parameters.is_null() || self.flags & MATH_FLAGS != 0 {
             return Err(Error::input(
                 "targets, parameters and the flags for math need a sum from source",
+            ));
+        }
+        if self.values != 0 || !self.indices.is_null() || self.has_run_time_values() {
+            return Err(Error::input(
+                "values, indices, settings, arrays, a cut-off and periods need a sum from source",
             ));
         }
         let call = move |chunk: &mut Chunk<'_, u8, T>| {
@@ -337,13 +367,10 @@ impl hetrun_sum {
                 [text(self.gpu_term)?, text(self.gpu_scatter)?, text(self.name)?],
             )
         };
-        let reduction = match self.reduction {
-            HETRUN_SUM => Reduction::Sum,
-            HETRUN_MIN => Reduction::Min,
-            HETRUN_MAX => Reduction::Max,
-            other => return Err(Error::input(format!("there is no reduction {other}"))),
-        };
-        if self.flags & !(HETRUN_TO_ROOT | HETRUN_TILED | MATH_FLAGS) != 0 || self.step < 0 {
+        let reduction = reduction::read(self.reduction, self.kept)?;
+        if self.flags & !(HETRUN_TO_ROOT | HETRUN_TILED | MATH_FLAGS | HETRUN_INDICES_FROM_1) != 0
+            || self.step < 0
+        {
             return Err(Error::input(format!(
                 "the sum's flags are {} and its step is {}",
                 self.flags, self.step
