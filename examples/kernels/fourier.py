@@ -13,6 +13,6 @@ expected = np.exp(-1j * (waves @ samples[:, :3].T)) @ samples[:, 3]
 check("scattered samples", spectrum, expected, 1e-12)
 
 grid, field = np.indices([SIDE] * 3).reshape(3, -1).T, random.normal(size=[SIDE] * 3)
-samples, waves = np.column_stack([grid, field.ravel()]), 2 * np.pi / SIDE * grid
-spectrum = kernel("fourier.c", OPTIONS, samples=samples, waves=waves)["spectrum"]
+samples = np.column_stack([grid, field.ravel()])
+spectrum = kernel("fourier.c", OPTIONS, samples=samples, waves=2 * np.pi / SIDE * grid)["spectrum"]
 check("samples on a grid", spectrum, np.fft.fftn(field).ravel(), 1e-12)
