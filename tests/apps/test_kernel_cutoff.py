@@ -77,14 +77,14 @@ def test_each_kind_of_vector_packs_the_near_items(run_once, vectors, precision):
 
 
 @pytest.mark.parametrize("options", [[], ["--cutoff=3"]])
-def test_a_scatter_may_add_twice_miss_and_fail(run_once, options):
+def test_a_scatter_may_add_twice_miss_and_fail(run_once, device, options):
     source = """void scatter(const real *item, const real *target, Sums sums) {
         if (fabs(item[0] - target[0]) >= 1) return;
         add(sums, item[3], 1);
         if (item[3] > 2) add(sums, item[3] == FATAL ? NAN : item[3] - 4, 0.5);
     }"""
     items, targets = cloud(1200, 4) * [1, 0, 0, 1], cloud(600, 3, seed=1) * [1, 0, 0]
-    items[1111, 3], tables = 9, {"rows": items, "targets": targets}
+    items[1111, 3], tables = 9, {"rows": items, "targets": targets, **device}
     options = [*options, "--outputs=6"]
     message = refusal(run_once, source, *options, "--set=FATAL=9", code=1, **tables)
     assert "NaN to add as an index, for item 1111" in message

@@ -86,8 +86,6 @@ FUNCTION Sums h_open_bins(Sums h_all) {
 }
 
 FUNCTION void h_close_bins(Sums h_all) {
-    if (HETRUN_COUNTS_MISSES && *h_all.h_misses > 0)
-        atomic_add_term(h_all.h_copy + HETRUN_OUTPUTS, (term_t)*h_all.h_misses * HETRUN_MISS_WEIGHT);
 #if HETRUN_BINS
     BARRIER();
     for (int h_j = THREAD_INDEX; h_j < HETRUN_OUTPUTS; h_j += GROUP_THREADS) {
@@ -105,4 +103,6 @@ FUNCTION void h_close_bins(Sums h_all) {
 #endif
     }
 #endif
+    if (HETRUN_COUNTS_MISSES && *h_all.h_misses > 0)
+        atomic_add_term(h_all.h_copy + HETRUN_OUTPUTS, (term_t)*h_all.h_misses * HETRUN_MISS_WEIGHT);
 }

@@ -103,9 +103,10 @@ FUNCTION h_Segment h_segment_at(const h_Work *h_work, i64 h_index) {
     work.h_resident = HETRUN_ALIGNED_ROWS(HETRUN_TABLE(real, h_params, h_bytes));                               \
     work.h_resident_rows = h_params->h_rows;                                                                    \
     HETRUN_OPEN_LANES(work)
-#define HETRUN_CLOSE_WORK(work)                                                 \
-    if (h_failures) *h_results = h_failure_word(h_failures, work.h_failed_row); \
-    HETRUN_CLOSE_LANES
+// The failure comes last: before the barrier that closes the bins, PoCL 3.1 loses it.
+#define HETRUN_CLOSE_WORK(work) \
+    HETRUN_CLOSE_LANES;         \
+    if (h_failures) *h_results = h_failure_word(h_failures, work.h_failed_row)
 
 #if HETRUN_SCATTER
 // The groups are spread over the copies, so that few atomic additions meet.
