@@ -55,9 +55,8 @@ FUNCTION void h_take(h_Fold *h_fold, const real *h_out) {
 FUNCTION void h_end(const h_Fold *h_fold, GLOBAL double *h_record) {
     HETRUN_OVER_VALUES for (int h_r = 0; h_r < HETRUN_RECORDS; h_r++) {
         GLOBAL double *h_stored = h_record + h_r * (HETRUN_GROUP + 1);
-        const double h_shift = h_fold->h_shifts[h_r];
-        double h_scale = 1;
-        if (h_stored[1] != 0 && h_stored[0] != h_shift) h_scale = exp(h_stored[0] - h_shift);
+        const real h_earlier = h_stored[0], h_shift = h_fold->h_shifts[h_r];
+        const real h_scale = h_stored[1] != 0 && h_earlier != h_shift ? exp(h_earlier - h_shift) : 1;
         h_stored[0] = h_shift;
         HETRUN_OVER_VALUES for (int h_v = 0; h_v < HETRUN_GROUP; h_v++)
             h_stored[1 + h_v] = h_stored[1 + h_v] * h_scale + h_fold->h_parts[h_r * HETRUN_GROUP + h_v];
