@@ -86,11 +86,11 @@ def test_a_reproducible_sum_adds_each_block_in_its_order(run_once, gpu, outputs)
 def test_a_sum_over_pairs_with_more_targets_than_a_segment(run_once, gpu, outputs, items):
     given, squares = tables(items, 1100)
     source = """real term(const real *a, const real *t, long j) {
-        SQUARE return square * (ITEM_INDEX + 1) + j * TARGET_INDEX;
+        SQUARE return square * (ITEM_INDEX + 1) + (j + 1) * TARGET_INDEX;
     }"""
     found = compute(run_once, SQUARE + source, f"--outputs={outputs}", **given, **gpu)
     weighted = (squares * np.arange(1, items + 1)).sum()
-    assert found.tolist() == (weighted + np.arange(outputs) * items * 1099 * 550).tolist()
+    assert found.tolist() == (weighted + np.arange(1, outputs + 1) * items * 1099 * 550).tolist()
 
 
 # 32 bins for each sum in shared memory, one, and none.
