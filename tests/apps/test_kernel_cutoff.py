@@ -113,6 +113,12 @@ def test_bad_lengths_are_refused(run_once, options, words):
     assert words in refusal(run_once, COUNT, *options.split(), targets=cloud(9, 3))
 
 
+def test_tables_that_cannot_be_sorted_within_the_limit_are_refused(run_once):
+    points, options = cloud(600_000, 3), ["--cutoff=1", "--memory-limit=100MiB"]
+    message = refusal(run_once, COUNT, *options, rows=points, targets=points)
+    assert "sorting both tables for --cutoff needs 154 MB of memory" in message
+
+
 def test_a_position_that_is_no_number_is_refused(run_once):
     points = cloud(9, 3)
     points[7, 1] = np.inf

@@ -170,6 +170,8 @@ impl App for UserKernel {
             &release,
         )?;
         let program = resume::fit_to_checkpoint(program, &request, options)?;
+        let sorting_bytes = program.sorting_bytes(input.items.rows);
+        options.check_memory("sorting both tables for --cutoff", sorting_bytes)?;
         let targets = request.targets.as_ref().map_or("", |rows| &rows.name);
         let rows = [(&*request.items.name, input.items.bytes()), (targets, input.target_bytes())];
         let Bound { constants, sorted, identity } = program.bind(&request.run_time, rows)?;
@@ -180,6 +182,11 @@ impl App for UserKernel {
             .into_job(items, program.sums(), &program)
             .for_program(&program, &constants)
             .one_kind_of_device();
+        if program.has_cutoff() || program.sums() > program.outputs() + 1 {
+            let tables = if program.has_cutoff() { ", with both tables," } else { "" };
+            let (rows, columns) = (program.outputs(), program.columns());
+            job = job.describe_output(format!("a result of {rows} x {columns} values{tables}"));
+        }
         job = inputs.into_iter().chain(self.results.paths()).fold(job, Job::file);
         let identity = program.identity().into_iter().chain(identity);
         job = identity.fold(job, |job, (name, value)| job.parameter(&name, value));

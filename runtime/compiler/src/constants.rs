@@ -134,6 +134,15 @@ impl Program {
         Ok(Bound { constants: writer.finish(), sorted: Some(sorted), identity })
     }
 
+    /// The most memory that [`Self::bind`] and one more copy of its result take for a cut-off.
+    pub fn sorting_bytes(&self, items: usize) -> usize {
+        // A point while it is sorted, and three copies of a row's height, bucket and number.
+        const ROW_BYTES: usize = 32 + 3 * 16;
+        let tables = [(items, self.item_bytes()), (self.targets(), self.target_bytes())];
+        let bytes = tables.map(|(rows, row_bytes)| rows.saturating_mul(ROW_BYTES + 2 * row_bytes));
+        if self.has_cutoff() { bytes[0].saturating_add(bytes[1]) } else { 0 }
+    }
+
     /// The constants without any cells, which is all that the trial needs.
     pub(crate) fn plain_constants(&self, run_time: &RunTime) -> Result<Vec<u8>, Error> {
         self.begin(run_time).map(Writer::finish)

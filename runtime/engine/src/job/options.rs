@@ -5,11 +5,13 @@ use std::path::PathBuf;
 
 use clap::ValueEnum;
 use hetrun_core::{Error, Partition, Supervision};
+use hetrun_device::memory::available_memory_bytes;
 use hetrun_device::{CpuSchedule, DeviceRequest};
 
 use super::attempt::Attempt;
 use super::offload_options::OffloadOptions;
 use super::values::{seconds, size, walltime};
+use crate::os::format;
 
 /// The options that say how to run a job. Flatten them into a program's own `clap` parser.
 ///
@@ -184,6 +186,21 @@ impl RunOptions {
             stall_timeout_s: self.stall_timeout,
             partial_age_max_s: usual.partial_age_max_s.min(interval_s),
             ..usual
+        }
+    }
+
+    /// Refuses `what` if it needs more `bytes` than this node has free, or than the stated limit.
+    #[doc(hidden)]
+    pub fn check_memory(&self, what: &str, bytes: usize) -> Result<(), Error> {
+        // The job that this one replaces still holds memory, which it is about to free.
+        let free = available_memory_bytes().filter(|_| !self.takes_over());
+        match free.into_iter().chain(self.memory_limit.stated_bytes()).min() {
+            Some(free) if bytes as u64 > free => Err(Error::input(format!(
+                "{what} needs {} of memory, and the job has {}",
+                format::bytes(bytes as f64),
+                format::bytes(free as f64)
+            ))),
+            _ => Ok(()),
         }
     }
 

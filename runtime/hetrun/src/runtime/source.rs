@@ -58,6 +58,12 @@ impl Runtime {
         };
         let rows = [items.bytes(), targets.as_ref().map_or(&[], |buffer| buffer.bytes())];
         let ready = self.programs.get(&mut self.context, settings, agreement, rows)?;
+        if let bytes @ 1.. = ready.program.sorting_bytes(agreement.items.count) {
+            const WHAT: &str = "sorting the rows for the cut-off";
+            let on_node = |node: usize| bytes as f64 * cluster.hosts[node].ranks.len() as f64;
+            room::check_nodes(cluster, WHAT, on_node)?;
+            self.context.comm.agree(room::check_room(WHAT, bytes))?;
+        }
         let named = [0, 1].map(|table| (TABLE_NAMES[table], rows[table]));
         // All ranks have the same rows and values, and so the same outcome.
         let bound = ready.program.bind(&settings.source_options.run_time, named)?;
