@@ -19,7 +19,6 @@ use self::pointers::{read_pairs, text};
 
 pub use self::array::*;
 pub use self::reduction::*;
-pub use self::run_time::*;
 pub use self::status::*;
 pub use self::sum::*;
 

@@ -1,36 +1,9 @@
 //! What C gives a source at run time: settings, arrays to look up, a cut-off and periods.
 
-use std::ffi::{c_char, c_void};
-
 use hetrun::{Error, Real, Sum};
 
 use crate::pointers::{count, read_named, values};
 use crate::sum::hetrun_sum;
-
-/// A `real` that the source knows by name, as under `--set`. A new value compiles nothing.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct hetrun_setting {
-    /// Null ends a list.
-    pub name: *const c_char,
-    /// Any number but NaN.
-    pub value: f64,
-}
-
-/// An array that the source reads as `NAME(i)`, or as `NAME(i, j)` for row `i` and column `j`.
-/// Every rank passes the same.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct hetrun_lookup {
-    /// Null ends a list.
-    pub name: *const c_char,
-    /// Of the sum's type, row after row.
-    pub values: *const c_void,
-    /// How many rows there are.
-    pub rows: i64,
-    /// The values in each. 0 stands for 1.
-    pub columns: i64,
-}
 
 impl hetrun_sum {
     pub(crate) fn has_run_time_values(&self) -> bool {

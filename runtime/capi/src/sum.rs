@@ -9,7 +9,6 @@ use hetrun::{Chunk, Error, Real, Runtime, Sum, Value};
 use crate::array::{GivenRows, RawRows, hetrun_array};
 use crate::pointers::{count, extent, read_pairs, text, view};
 use crate::reduction::{self, hetrun_columns};
-use crate::run_time::{hetrun_lookup, hetrun_setting};
 
 /// `hetrun_sum.type`: `double`.
 pub const HETRUN_F64: i32 = 0;
@@ -61,6 +60,31 @@ pub struct hetrun_chunk {
 /// than once. It must have no effect but on its chunk, and must not call MPI or throw.
 pub type hetrun_add =
     Option<unsafe extern "C" fn(chunk: *const hetrun_chunk, context: *mut c_void) -> c_int>;
+
+/// A `real` that the source knows by name, as under `--set`. A new value compiles nothing.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct hetrun_setting {
+    /// Null ends a list.
+    pub name: *const c_char,
+    /// Any number but NaN.
+    pub value: f64,
+}
+
+/// An array that the source reads as `NAME(i)`, or as `NAME(i, j)` for row `i` and column `j`.
+/// Every rank passes the same.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct hetrun_lookup {
+    /// Null ends a list.
+    pub name: *const c_char,
+    /// Of the sum's type, row after row.
+    pub values: *const c_void,
+    /// How many rows there are.
+    pub rows: i64,
+    /// The values in each. 0 stands for 1.
+    pub columns: i64,
+}
 
 /// One reduction. Zero is the default of every field, so clear it all and set `size`.
 /// Later releases may add fields at the end.

@@ -2,7 +2,7 @@
 
 use hetrun_core::Error;
 
-use crate::request::Precision;
+use crate::precision::Precision;
 use crate::run_time::{COUNT_MAX, RunTime};
 use crate::table::Table;
 

@@ -2,15 +2,15 @@
 
 use hetrun_core::Error;
 
-use crate::cpu::{lanes, native};
+use crate::cpu::lanes;
 use crate::form::Form;
+use crate::names::Names;
 use crate::program::Program;
 use crate::reducer::Reducer;
 use crate::request::Request;
-use crate::run_time::Names;
 use crate::source::{self, Source};
 use crate::table::Table;
-use crate::{integers, parameter, trial};
+use crate::{integers, names, native, trial};
 
 /// A request that has passed.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub fn check_source(request: &Request) -> Result<(), Error> {
     request.check_options()?;
     let text = source::normalise(&request.text, &request.name)?;
     let source = Source::parse(&text, &request.name)?;
-    parameter::check(request, &source)?;
+    names::check(request, &source)?;
     Reducer::of(request)?;
     Names::of(request, &source)?;
     Form::of(&source, request).map(drop)
@@ -56,7 +56,7 @@ pub fn check_mapped(
     request.check_options()?;
     let text = source::normalise(&request.text, &request.name)?;
     let source = Source::parse(&text, &request.name)?;
-    let unused = parameter::check(request, &source)?;
+    let unused = names::check(request, &source)?;
     let mut tables = vec![Table::new(&request.items, request.precision, items)?];
     if let Some(shape) = &request.targets {
         tables.push(Table::new(shape, request.precision, targets)?);

@@ -5,10 +5,10 @@ use hetrun_core::{Error, FixedPoint};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cells::{Cell, Cells};
+use crate::precision::Precision;
 use crate::program::Program;
-use crate::request::{Precision, Rows};
 use crate::run_time::RunTime;
-use crate::table::Table;
+use crate::table::{Rows, Table};
 
 /// Every table starts at a multiple of this, and so do the rows behind the constants on a GPU.
 const ALIGNMENT: usize = 16;
@@ -151,7 +151,7 @@ impl Program {
     fn begin(&self, run_time: &RunTime) -> Result<Writer, Error> {
         let (precision, RunTime { settings, arrays, cutoff, .. }) = (self.precision(), run_time);
         run_time.check_numbers(precision, self.caller)?;
-        run_time.check_arrays(&self.names, precision, self.caller)?;
+        self.names.check_arrays(arrays, precision, self.caller)?;
         let header =
             Header { rows: self.targets(), block: self.block_items(), ..Header::default() };
         let shape_bytes = size_of::<[usize; 3]>();

@@ -12,8 +12,8 @@ use crate::gpu::rows::{self, RowLoops};
 use crate::math::{Function, Math};
 use crate::parameter::{Constant, Parameter};
 use crate::passing::ContextPassing;
+use crate::precision::Precision;
 use crate::program::Program;
-use crate::request::Precision;
 use crate::source::{Kind, Source};
 
 /// Functions for any type of number.

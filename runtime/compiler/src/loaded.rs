@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 use hetrun_core::Error;
 use hetrun_device::{Arithmetic, GpuKernel, Kernel, Launch, Tile};
 
-use crate::cpu::native::Native;
 use crate::generate;
 use crate::gpu::rows::{self, RowLoops};
+use crate::native::Native;
 use crate::operands::Operands;
 use crate::program::Program;
 use crate::source::Source;

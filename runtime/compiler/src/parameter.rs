@@ -1,14 +1,10 @@
 //! The constants that a user gives a term by name.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
-
-use crate::request::Request;
-use crate::source::Source;
 
 const RESERVED: [&str; 7] = ["M", "real", "term", "scatter", "Sums", "OUTPUTS", "TARGET_COLUMNS"];
 
@@ -67,7 +63,7 @@ pub fn split(text: &str) -> Result<(&str, &str), Error> {
     check_name(name.trim()).map(|()| (name.trim(), value.trim()))
 }
 
-fn check_name(name: &str) -> Result<(), Error> {
+pub fn check_name(name: &str) -> Result<(), Error> {
     if !name.starts_with(|c: char| c.is_ascii_alphabetic())
         || name.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_')
     {
@@ -76,35 +72,5 @@ fn check_name(name: &str) -> Result<(), Error> {
         Err(Error::input(format!("{name} is a name of hetrun's")))
     } else {
         Ok(())
-    }
-}
-
-/// Refuses parameters, settings and arrays whose value would not be the one that counts, as after a
-/// mistyped name. Returns warnings of the unused ones that can do no such harm.
-pub fn check(request: &Request, source: &Source<'_>) -> Result<Vec<String>, Error> {
-    let (file, mut names) = (source.name(), BTreeMap::new());
-    for (option, name) in request.names() {
-        let given = request.caller.named(option, name);
-        check_name(name).map_err(|error| error.at(&given))?;
-        let cause = match names.insert(name, given.clone()) {
-            Some(earlier) if earlier == given => format!("{given} is given twice"),
-            Some(earlier) => format!("{earlier} and {given} have the same name"),
-            None if source.has_after(&["define"], name) && !source.has_after(&["ifndef"], name) => {
-                format!("{file} defines {name} too; put its #define inside #ifndef {name}")
-            }
-            None if option != "param" && source.declares(name) => {
-                format!("{file} declares {name} itself, so {given} needs another name")
-            }
-            None => continue,
-        };
-        return Err(Error::input(cause));
-    }
-    let unused = names.iter().filter(|(name, _)| !source.has_word(name));
-    let unused: Vec<_> = unused.map(|(_, given)| format!("{file} does not use {given}")).collect();
-    match (unused.first(), source.defaults().find(|name| !names.contains_key(name))) {
-        (Some(unused), Some(default)) => Err(Error::input(format!(
-            "{unused}, and would keep its default for {default}; correct the name, or leave it out"
-        ))),
-        _ => Ok(unused),
     }
 }

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::names::Names;
 use crate::program::Program;
-use crate::run_time::Names;
 use crate::source::Source;
 
 pub struct ContextPassing<'a> {

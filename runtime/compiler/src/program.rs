@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 use crate::caller::Caller;
 use crate::form::Form;
 use crate::math::{self, Math};
+use crate::names::Names;
 use crate::parameter::Parameter;
+use crate::precision::Precision;
 use crate::reducer::{Pass, Reducer};
-use crate::request::{OUTPUTS_MAX, Precision, Request};
-use crate::run_time::Names;
+use crate::request::{OUTPUTS_MAX, Request};
 use crate::source::Source;
 
 /// Items that are summed in `real` before their sum joins the `f64` output.

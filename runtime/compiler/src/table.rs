@@ -4,13 +4,24 @@ use std::cell::Cell;
 
 use hetrun_core::Error;
 
-use crate::request::{Precision, Rows};
+use crate::precision::Precision;
 
 /// A thread may hold a copy of an item and of a target.
 const COLUMNS_MAX: usize = 16_384;
 /// One read may map so much of a file, and so many such reads lead to a release.
 const REGION_BYTES: usize = 2 << 20;
 const REGIONS_MAX: usize = 4;
+
+/// The shape of the items, or of the targets.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rows {
+    /// What messages call them, as in "in.csv has 3 columns".
+    pub name: String,
+    /// How many there are, which may be none.
+    pub count: usize,
+    /// The values in each.
+    pub columns: usize,
+}
 
 pub struct Table<'a> {
     pub name: &'a str,

@@ -4,7 +4,8 @@ use hdf5_pure::{Chunk, Dataset};
 use hetrun::Error;
 use rayon::prelude::*;
 
-use super::{explain, filters, unreadable};
+use super::errors::{explain, unreadable};
+use super::filters;
 use crate::formats::array::{Feed, Shape};
 use crate::formats::stored::{Spool, Stored};
 

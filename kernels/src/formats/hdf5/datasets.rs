@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hdf5_pure::{ChunkCacheConfig, Dataset, DatasetAccessProperties, File, FormatError};
 use hetrun::Error;
 
-use super::unreadable;
+use super::errors::unreadable;
 use crate::formats::array::choose;
 
 /// Links may lead in circles, so only so many groups are searched.

@@ -9,7 +9,7 @@ use flate2::bufread::ZlibDecoder;
 use hdf5_pure::{Chunk, FilterDisposition, FilterParameters};
 use hetrun::Error;
 
-use super::unreadable;
+use super::errors::unreadable;
 use crate::formats::stored::Stored;
 
 /// All the `bytes` of `chunk`, or `None` if it has another filter.

@@ -2,15 +2,15 @@
 
 mod chunks;
 mod datasets;
+mod errors;
 mod filters;
 mod types;
 
-use std::fmt::Display;
-
-use hdf5_pure::{File, FormatError, Layout, ReadSeekSource};
+use hdf5_pure::{File, Layout, ReadSeekSource};
 use hetrun::Error;
 
 use self::chunks::Chunked;
+use self::errors::{explain, unreadable};
 use super::array::Feed;
 use super::stored::Stored;
 use super::table::{Selection, Sink, Table};
@@ -25,27 +25,6 @@ pub fn follows_user_block(file: &Stored) -> bool {
     starts
         .map_while(|start| file.read_at(start, &mut found).ok().map(|()| found))
         .any(|it| it == *MAGIC)
-}
-
-fn unreadable(cause: impl Display) -> Error {
-    let cause = cause.to_string().replace("HDF5 format error: ", "");
-    Error::input(format!("this HDF5 file is damaged, cut off or of an unusual kind ({cause})"))
-}
-
-fn explain(cause: hdf5_pure::Error) -> Error {
-    match cause {
-        hdf5_pure::Error::FileMarkedInUse(_) => Error::input(
-            "a program is writing it, or has ended without closing it; once none is, run h5clear -s on it",
-        ),
-        hdf5_pure::Error::Format(FormatError::InvalidLayoutVersion(5)) => Error::input(
-            "the dataset is compressed in the layout that is new in HDF5 2.0, which hetrun does not \
-             read; write it without libver=\"latest\", or with libver=(\"v114\", \"v114\")",
-        ),
-        hdf5_pure::Error::Format(FormatError::UnsupportedFilter(number)) => Error::input(format!(
-            "the dataset is compressed with filter {number}, which hetrun does not know; write it with gzip"
-        )),
-        cause => unreadable(cause),
-    }
 }
 
 /// Reads the dataset at `path` in the file, or the only one.

@@ -1,7 +1,6 @@
-//! The CPU's loops around a user's function, and the library that they are compiled to.
+//! The CPU's loops around a user's function.
 
 pub mod lanes;
-pub mod native;
 
 /// Each part leaves itself out where the form does not need it.
 pub const LOOPS: &str = concat!(

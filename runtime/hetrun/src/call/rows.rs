@@ -18,6 +18,9 @@ use super::settings::{LocalRows, Place};
 /// A buffer for rows that are not registered is kept for the next call, up to this size.
 pub(crate) const KEPT_BYTES_MAX: usize = 16 << 20;
 
+/// For a source's constants, and for the two tables that a cut-off sorts. Small ones serve the next call too.
+pub(crate) type BoundBuffers = [Option<SharedBuffer>; 3];
+
 #[derive(Clone, Copy)]
 pub(crate) enum TableRole {
     Items,

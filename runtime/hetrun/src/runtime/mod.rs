@@ -26,11 +26,10 @@ use hetrun_engine::worker::part::{Timed, Usage};
 use mpi::ffi::MPI_Comm;
 use mpi::traits::Communicator;
 
-use self::source::BoundBuffers;
 use crate::call::agree::{self, Agreement};
 use crate::call::context::{Call, CallContext, Computation, Deliver, Speed};
 use crate::call::programs::Programs;
-use crate::call::rows::{TableRole, Transfer, Transfers};
+use crate::call::rows::{BoundBuffers, TableRole, Transfer, Transfers};
 use crate::call::settings::{GpuSource, Place, Settings};
 use crate::call::{scheduled, split};
 use crate::callback::Adapter;

@@ -12,16 +12,13 @@ use hetrun_engine::worker::source_kernel::SourceKernel;
 use super::{Agreed, Runtime};
 use crate::call::context::Computation;
 use crate::call::programs::{Ready, TABLE_NAMES};
-use crate::call::rows::{KEPT_BYTES_MAX, TableRole, Transfer};
+use crate::call::rows::{BoundBuffers, KEPT_BYTES_MAX, TableRole, Transfer};
 use crate::call::settings::Settings;
 use crate::chunk::Value;
 use crate::totals::Totals;
 
 /// Constants of up to this size fit the buffer that a runtime always has.
 const SMALL_BYTES: usize = 4096;
-
-/// For the constants, and for the two tables that a cut-off sorts. Small ones serve the next call too.
-pub(super) type BoundBuffers = [Option<SharedBuffer>; 3];
 
 /// Copies `bytes` to where a worker can map them.
 fn share(bytes: &[u8], place: &mut Option<SharedBuffer>) -> Result<(), Error> {
@@ -68,8 +65,15 @@ impl Runtime {
         // All ranks have the same rows and values, and so the same outcome.
         let bound = ready.program.bind(&settings.source_options.run_time, named)?;
         let is_wanted = self.rank() == 0 || !settings.is_for_root;
+        let values = ready.program.outputs() * ready.program.columns();
+        if !ready.program.is_plain_sum() && room::is_checked(values) {
+            // The stored words, twice over, and the values, their indices and their copy as `T`.
+            let words = 2 * ready.program.shape(agreement.items.count).values() + 3 * values;
+            let bytes = if is_wanted { words.saturating_mul(size_of::<f64>()) } else { 1 };
+            self.context.comm.agree(room::check_room("the result", bytes))?;
+        }
         if agreement.is_empty() {
-            let settings = &stored_as(settings, settings.outputs * ready.program.columns());
+            let settings = &stored_as(settings, values);
             self.make_room::<T>(settings, agreement, cluster, None)?;
             return Ok(if is_wanted {
                 totals(ready.program.empty_outcome())

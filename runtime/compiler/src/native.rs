@@ -8,7 +8,7 @@ use hetrun_core::{Error, Join, cannot, cut};
 use hetrun_device::Tile;
 use libloading::Library;
 
-use super::lanes::Lanes;
+use crate::cpu::lanes::Lanes;
 use crate::operands::Operands;
 use crate::program::Program;
 use crate::source::Source;
