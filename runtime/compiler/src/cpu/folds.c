@@ -25,31 +25,44 @@ static void h_fold(hetrun_Context h_context, h_Panel h_panel, h_Terms *h_terms, 
 
 #elif HETRUN_BEST
 
-// Whether any of the terms may enter a list with this limit.
-static bool h_may_enter(const real *h_terms, int h_count, real h_limit) {
-    hetrun_RealBits h_any = 0;
-    for (int h_r = 0; h_r < h_count; h_r++) h_any |= h_terms[h_r] > h_limit ? 0 : -1;
-    return h_any;
+// A bit for each term of a group that may enter a list with this limit.
+static uint32_t h_entering(const real *h_terms, real h_limit) {
+    uint32_t h_above = 0;
+    HETRUN_UNROLL for (int h_k = 0; h_k < HETRUN_LANE_GROUP; h_k += HETRUN_STEP)
+        h_above |= (uint32_t)h_below(h_limit - (h_Vector){0}, *(const h_Vector *)(h_terms + h_k)) << h_k;
+    return ~h_above;
 }
 
-// Of n terms in random order only some K ln(n / K) enter a list, so most panels need one pass.
+// A limit that leaves enough of the terms to fill a list, and few more: so many lanes have a term
+// that is not above it. Half of all entries would otherwise be those of a list's first panel.
+static real h_first_limit(const real *h_terms, int h_count) {
+    real h_least[HETRUN_LANE_GROUP], h_limit = HETRUN_GREATEST;
+    for (int h_k = 0; h_k < HETRUN_LANE_GROUP; h_k++) h_least[h_k] = INFINITY;
+    for (int h_r = 0; h_r < h_count; h_r += HETRUN_LANE_GROUP)
+        for (int h_k = 0; h_k < HETRUN_LANE_GROUP; h_k++)
+            h_least[h_k] = h_terms[h_r + h_k] < h_least[h_k] ? h_terms[h_r + h_k] : h_least[h_k];
+    for (int h_k = 0; h_k < HETRUN_LANE_GROUP; h_k++) {
+        const real h_own = __builtin_popcount(h_entering(h_least, h_least[h_k])) < HETRUN_KEPT ? h_limit : h_least[h_k];
+        h_limit = h_own < h_limit ? h_own : h_limit;
+    }
+    return h_limit;
+}
+
+// Of n terms in random order only some K ln(n / K) enter a list, so most groups need one comparison.
 static void h_fold(hetrun_Context h_context, h_Panel h_panel, h_Terms *h_terms, double *restrict h_words) {
     for (int h_v = 0; h_v < HETRUN_VALUES; h_v++) {
         uint64_t *h_list = (uint64_t *)h_words + h_v * HETRUN_LIST_WORDS;
         real h_limit = h_limit_of(h_list), *h_own = h_terms[h_v];
-        if (!h_may_enter(h_own, h_panel.h_count, h_limit)) continue;
         h_fill_group(h_own, h_panel.h_count, INFINITY);
-        for (int h_start = 0; h_start < h_panel.h_count; h_start += HETRUN_LANE_GROUP) {
-            uint32_t h_lanes = 0;
-            for (int h_k = 0; h_k < HETRUN_LANE_GROUP; h_k++)
-                h_lanes |= (uint32_t)!(h_own[h_start + h_k] > h_limit) << h_k;
-            for (; h_lanes; h_lanes &= h_lanes - 1) {
+        if (HETRUN_KEPT <= HETRUN_LANE_GROUP && h_limit == HETRUN_GREATEST && h_panel.h_count > 2 * HETRUN_LANE_GROUP)
+            h_limit = h_first_limit(h_own, h_panel.h_count);
+        for (int h_start = 0; h_start < h_panel.h_count; h_start += HETRUN_LANE_GROUP)
+            for (uint32_t h_lanes = h_entering(h_own + h_start, h_limit); __builtin_expect(h_lanes, 0); h_lanes &= h_lanes - 1) {
                 const int h_r = h_start + __builtin_ctz(h_lanes);
                 if (h_own[h_r] > h_limit) continue;
                 h_enter(h_list, h_own[h_r], h_at_row(h_context, h_panel, h_r).h_item_row);
-                h_limit = h_limit_of(h_list);
+                h_limit = hetrun_min(h_limit, h_limit_of(h_list));
             }
-        }
     }
 }
 

@@ -30,6 +30,9 @@ pub struct Lanes {
     has_target_panel: bool,
     /// Whether a scatter first notes a panel's calls of `add`, and then makes them.
     defers_adds: bool,
+    /// Whether the terms of several outputs are stored before they are added. Fast math would skip
+    /// the addition where a term returns 0, and gcc makes no vectors of that.
+    adds_later: bool,
     /// Whether the targets form a grid, whose neighbours can share work under fast math.
     shares_lines: bool,
     /// Whether each target's terms are summed as they come. Only fast math makes vectors of that.
@@ -86,6 +89,7 @@ impl Lanes {
             is_across_rows,
             strided_indices,
             panel_rows,
+            adds_later: is_fast && is_across_rows,
             defers_adds: form.is_scatter && is_across_rows,
             has_target_panel: form.has_targets && program.target_columns <= COPIED_COLUMNS_MAX,
             shares_lines: is_across_rows && is_one_sum && program.has_grid,
@@ -109,8 +113,9 @@ impl Lanes {
     }
 
     /// The macros that the loops read.
-    pub fn macros(&self) -> [(&'static str, usize); 9] {
+    pub fn macros(&self) -> [(&'static str, usize); 10] {
         [
+            ("HETRUN_ADDS_LATER", self.adds_later.into()),
             ("HETRUN_DEFERS_ADDS", self.defers_adds.into()),
             ("HETRUN_GROUPS_CALLS", self.groups_calls.into()),
             ("HETRUN_WIDE_ROWS", self.has_wide_rows.into()),

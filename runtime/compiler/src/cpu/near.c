@@ -2,52 +2,6 @@
 
 #if HETRUN_CUTOFF
 
-// Each kind of CPU has its way to find the lanes below a limit, and to move those to the front.
-#if defined(__AVX512F__)
-#define HETRUN_STEP (64 / (int)sizeof(real))
-#elif defined(__AVX2__)
-#define HETRUN_STEP (32 / (int)sizeof(real))
-#else
-#define HETRUN_STEP 8
-#endif
-typedef real h_Vector __attribute__((vector_size(HETRUN_STEP * sizeof(real)), aligned(sizeof(real)), may_alias));
-typedef hetrun_RealBits h_Numbers __attribute__((vector_size(sizeof(h_Vector))));
-
-#if defined(__AVX512F__)
-enum { h_mask_bits = 1, h_less = 17, h_usual_rounding = 4 };
-#if HETRUN_WIDE
-#define h_below(values, limit) __builtin_ia32_cmppd512_mask(values, limit, h_less, -1, h_usual_rounding)
-#define h_pack(values, mask) __builtin_ia32_compressdf512_mask(values, values, mask)
-#else
-#define h_below(values, limit) __builtin_ia32_cmpps512_mask(values, limit, h_less, -1, h_usual_rounding)
-#define h_pack(values, mask) __builtin_ia32_compresssf512_mask(values, values, mask)
-#endif
-#elif defined(__AVX2__)
-enum { h_mask_bits = sizeof(real) / 4 };
-typedef int h_Ints __attribute__((vector_size(32)));
-typedef float h_Floats __attribute__((vector_size(32)));
-static h_Ints h_orders[256];
-__attribute__((constructor)) static void h_fill_orders(void) {
-    for (int h_mask = 0; h_mask < 256; h_mask++)
-        for (int h_k = 0, h_count = 0; h_k < 8; h_k++)
-            if (h_mask >> h_k & 1) h_orders[h_mask][h_count++] = h_k;
-}
-#define h_below(values, limit) __builtin_ia32_movmskps256((h_Floats)((values) < (limit)))
-#define h_pack(values, mask) (h_Vector) __builtin_ia32_permvarsi256((h_Ints)(values), h_orders[mask])
-#else
-enum { h_mask_bits = 1 };
-static unsigned h_below(h_Vector h_values, h_Vector h_limit) {
-    unsigned h_mask = 0;
-    for (int h_k = 0; h_k < HETRUN_STEP; h_k++) h_mask |= (h_values[h_k] < h_limit[h_k]) << h_k;
-    return h_mask;
-}
-static h_Vector h_pack(h_Vector h_values, unsigned h_mask) {
-    h_Vector h_packed = h_values;
-    for (int h_k = 0, h_count = 0; h_k < HETRUN_STEP; h_count += h_mask >> h_k++ & 1) h_packed[h_count] = h_values[h_k];
-    return h_packed;
-}
-#endif
-
 // Each run is a long chain of loads and roots. Those overlap if no other work comes between them.
 #define HETRUN_RUNS 64
 
@@ -93,7 +47,7 @@ static h_Panel h_next_panel(hetrun_Context h_context, const real *restrict h_res
                 h_images[h_d] = *(const h_Vector *)(HETRUN_PERIODS ? h_image_of : h_column);
                 h_squares += (h_images[h_d] - h_at[h_d]) * (h_images[h_d] - h_at[h_d]);
             }
-            const unsigned h_in_run = (1u << hetrun_min(h_to - h_from, HETRUN_STEP) * h_mask_bits) - 1;
+            const unsigned h_in_run = (1u << hetrun_min(h_to - h_from, HETRUN_STEP)) - 1;
             const unsigned h_mask = h_below(h_squares, (h_Vector){0} + h_context.h_cutoff_square) & h_in_run;
             *(h_Vector *)(h_search->h_list + h_count) = h_pack((h_Vector)(h_lanes + (hetrun_RealBits)h_from), h_mask);
             HETRUN_UNROLL for (int h_c = 0; h_c < HETRUN_ACROSS_ROWS * HETRUN_COLUMNS; h_c++) {
@@ -101,7 +55,7 @@ static h_Panel h_next_panel(hetrun_Context h_context, const real *restrict h_res
                     h_c < HETRUN_DIMENSIONS ? h_images[h_c] : *(const h_Vector *)(h_resident + h_c * h_stride + h_from);
                 *(h_Vector *)(h_search->h_columns + h_c * HETRUN_PANEL_ROWS + h_count) = h_pack(h_values, h_mask);
             }
-            h_count += __builtin_popcount(h_mask) / h_mask_bits;
+            h_count += __builtin_popcount(h_mask);
         }
         h_search->h_runs[h_search->h_run].h_from = h_from;
         h_search->h_run += h_from >= h_to;

@@ -26,9 +26,9 @@ typedef struct {
 #define HETRUN_UNROLL_LANES
 #endif
 #if HETRUN_VALUES > 16
-#define HETRUN_PART(v, k) h_parts[(k) * HETRUN_VALUES + (v)]
+#define HETRUN_PLACE(v, k) ((k) * HETRUN_VALUES + (v))
 #else
-#define HETRUN_PART(v, k) h_parts[(v) * HETRUN_WIDTH + (k)]
+#define HETRUN_PLACE(v, k) ((v) * HETRUN_WIDTH + (k))
 #endif
 
 // Each of h_width outputs, from the call's h_from on, gets its terms in their order.
@@ -49,6 +49,11 @@ static void h_add_across_outputs(hetrun_Context h_context, h_Job h_job, hetrun_i
         real h_parts[HETRUN_VALUES * HETRUN_WIDTH] __attribute__((aligned(64))) = {0};
         for (long h_n = h_run; h_n < hetrun_min(h_run + HETRUN_RUN, h_terms); h_n++) {
             h_context.h_item_row = h_job.h_first_item + h_i;
+            real h_new[HETRUN_VALUES * HETRUN_WIDTH] __attribute__((aligned(64)));
+            HETRUN_SHARED_ROW(h_item, h_job.h_items + h_i * HETRUN_ITEM_COLUMNS, HETRUN_ITEM_COLUMNS);
+#if HETRUN_PAIRS
+            HETRUN_SHARED_ROW(h_target, h_job.h_resident + h_t * HETRUN_TARGET_COLUMNS, HETRUN_TARGET_COLUMNS);
+#endif
             HETRUN_UNROLL_LANES for (int h_k = 0; h_k < h_width; h_k++) {
                 const hetrun_index h_j = h_first + h_k;
 #if HETRUN_GROUPS_CALLS
@@ -56,19 +61,24 @@ static void h_add_across_outputs(hetrun_Context h_context, h_Job h_job, hetrun_i
 #endif
 #if HETRUN_TARGET_PANEL
                 HETRUN_COPY_ROW(h_target, h_panel, HETRUN_WIDTH, h_k, HETRUN_TARGET_COLUMNS);
-#else
-                const real *h_target = h_job.h_resident + (HETRUN_PAIRS ? h_t : h_j) * HETRUN_TARGET_COLUMNS;
+#elif !HETRUN_PAIRS
+                const real *h_target = h_job.h_resident + (long)h_j * HETRUN_TARGET_COLUMNS;
 #endif
                 real h_out[HETRUN_VALUES];
                 h_context.h_target_row = HETRUN_PAIRS ? (hetrun_index)h_t : h_j;
-                h_pair(h_context, h_job.h_items + h_i * HETRUN_ITEM_COLUMNS, h_target, h_j, h_out);
-                for (int h_v = 0; h_v < HETRUN_VALUES; h_v++) HETRUN_PART(h_v, h_k) += h_out[h_v];
+                h_pair(h_context, h_item, h_target, h_j, h_out);
+                for (int h_v = 0; h_v < HETRUN_VALUES; h_v++) {
+                    if (HETRUN_ADDS_LATER) h_new[HETRUN_PLACE(h_v, h_k)] = h_out[h_v];
+                    else h_parts[HETRUN_PLACE(h_v, h_k)] += h_out[h_v];
+                }
             }
+            for (int h_v = 0; h_v < HETRUN_ADDS_LATER * HETRUN_VALUES; h_v++)
+                for (int h_k = 0; h_k < h_width; h_k++) h_parts[HETRUN_PLACE(h_v, h_k)] += h_new[HETRUN_PLACE(h_v, h_k)];
             if (++h_t == h_partners) h_t = 0, h_i++;
         }
         for (int h_k = 0; h_k < h_width; h_k++)
             for (int h_v = 0; h_v < HETRUN_VALUES; h_v++)
-                h_job.h_words[((long)h_from + h_k) * HETRUN_WORDS + h_v] += HETRUN_PART(h_v, h_k);
+                h_job.h_words[((long)h_from + h_k) * HETRUN_WORDS + h_v] += h_parts[HETRUN_PLACE(h_v, h_k)];
     }
 #if HETRUN_GROUPS_CALLS
     __asm__("" : : "r"(h_bytes) : "memory");
@@ -112,11 +122,12 @@ static int h_add_together(hetrun_Context h_context, h_Panel h_panel, const real 
 #endif
     if (!HETRUN_SUMS_ROWS || h_left < 2) return 0;
     // Two outputs at once share their loads, and fill each other's waits.
+    HETRUN_SHARED_ROW(h_two, h_other, 2 * HETRUN_TARGET_COLUMNS);
     real h_a = 0, h_b = 0;
     for (int h_r = 0; h_r < h_panel.h_count; h_r++) {
         HETRUN_ROW;
-        h_a += h_term_of(h_at_row(h_context, h_panel, h_r), h_row, h_other, h_j);
-        h_b += h_term_of(h_at_row(h_context, h_panel, h_r), h_row, h_other + HETRUN_TARGET_COLUMNS, h_j + 1);
+        h_a += h_term_of(h_at_row(h_context, h_panel, h_r), h_row, h_two, h_j);
+        h_b += h_term_of(h_at_row(h_context, h_panel, h_r), h_row, h_two + HETRUN_TARGET_COLUMNS, h_j + 1);
     }
     h_sums[0] += h_a, h_sums[1] += h_b;
     return 2;

@@ -30,6 +30,15 @@ static void h_transpose(real *restrict h_panel, int h_lanes, const real *h_rows,
     real name[columns];                                    \
     HETRUN_UNROLL for (int h_c = 0; h_c < (columns); h_c++) name[h_c] = (panel)[h_c * (lanes) + (lane)]
 
+// A row that all lanes share. A loop that reads it only under a condition gets no vectors, so a
+// short one is read beforehand.
+#if HETRUN_WIDE_ROWS
+#define HETRUN_SHARED_ROW(name, row, columns) const real *name = (row)
+#else
+#define HETRUN_SHARED_ROW(name, row, columns) HETRUN_COPY_ROW(name, row, 1, 0, columns)
+#endif
+#define HETRUN_OTHER_COLUMNS (HETRUN_TARGET_LANES ? HETRUN_ITEM_COLUMNS : HETRUN_TARGET_COLUMNS)
+
 // Declares h_row, which is row h_r of h_panel, as it pairs with the row h_other.
 #if HETRUN_STRIDED
 // The function's indices into this row have been multiplied by HETRUN_PANEL_ROWS.
@@ -62,8 +71,9 @@ static hetrun_Context h_at_row(hetrun_Context h_context, h_Panel h_panel, int h_
 typedef real h_Terms[HETRUN_PANEL_ROWS];
 
 // Whatever the function does with j or with the other row is done once for the whole panel.
-static void h_compute(hetrun_Context h_context, h_Panel h_panel, const real *h_other, hetrun_index h_j,
+static void h_compute(hetrun_Context h_context, h_Panel h_panel, const real *h_shared, hetrun_index h_j,
                       h_Terms *restrict h_terms) {
+    HETRUN_SHARED_ROW(h_other, h_shared, HETRUN_OTHER_COLUMNS);
     for (int h_r = 0; h_r < h_panel.h_count; h_r++) {
         HETRUN_ROW;
         real h_out[HETRUN_VALUES];

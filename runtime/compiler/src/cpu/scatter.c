@@ -3,8 +3,9 @@
 #if HETRUN_SCATTER
 
 // Returns the row of an item that has passed NaN to `add`, or -1.
-static long h_add_panel(hetrun_Context h_context, h_Panel h_panel, const real *h_other, hetrun_index h_j,
+static long h_add_panel(hetrun_Context h_context, h_Panel h_panel, const real *h_shared, hetrun_index h_j,
                         double *restrict h_sums) {
+    HETRUN_SHARED_ROW(h_other, h_shared, HETRUN_OTHER_COLUMNS);
 #if HETRUN_DEFERS_ADDS
     // A function that adds once for a pair then has no effect in this loop, which can take vectors.
     // gcc makes none if the loop also adds up the misses.

@@ -127,8 +127,8 @@ fn best_partition(shape: &Shape, options: &RunOptions, cluster: &Cluster) -> Par
     let is_split = shape.costs == ItemCosts::UnevenItems && !options.is_reproducible();
     let slices = if is_split { shape.items } else { blocks };
     let all_threads: usize = specs().map(|spec| spec.threads).sum();
-    // But each slice of a queue begins its records anew, and only a plain sum does that at no cost.
-    let is_plain = !matches!(shape.fold.number, Number::Stored(_));
+    // But each slice of a queue begins its records anew, which costs little only for one plain sum.
+    let is_plain = shape.output_words == 1 && !matches!(shape.fold.number, Number::Stored(_));
     let fills_queue = shape.suits_queue()
         && (is_plain || granules < TILED_GRANULES * threads)
         && slices >= granules.min(QUEUED_SLICES * all_threads);
