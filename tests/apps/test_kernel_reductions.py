@@ -58,6 +58,21 @@ def test_a_reproducible_softmax_keeps_small_weights(run_once):
     np.testing.assert_allclose(found, [[softmax(rows[:, 0]) @ rows[:, 1], 0]], rtol=1e-9)
 
 
+@pytest.mark.parametrize("precision,tolerance", [("f32", 1e-6), ("f64", 1e-14)])
+def test_a_reproducible_softmax_is_blind_to_values_without_weight(run_once, precision, tolerance):
+    source = """void term(const real *item, const real *target, real *out) {
+        out[0] = item[0] + target[0], out[1] = item[1], out[2] = item[1] * 1e-30;
+    }"""
+    rows, shifts = (
+        np.array([[0, 1], [1, 2], [-1024, 2.0**100], [0.5, -3]]),
+        np.array([0, 1e5, 2.0**99]),
+    )
+    options = ["--values=3", "--reduce=softmax", "--reproducible", "--precision", precision]
+    found = compute(run_once, source, *options, rows=rows, targets=shifts)
+    expected = softmax(rows[:, 0] + shifts[:, None], 1) @ rows[:, 1]
+    np.testing.assert_allclose(found, np.outer(expected, [1, 1e-30]), rtol=tolerance)
+
+
 @pytest.mark.parametrize("how", ["sum", "min", "softmax"])
 @pytest.mark.parametrize("columns", [40, 1024, 16384])
 def test_many_values_and_wide_rows(run_once, how, columns):

@@ -63,6 +63,15 @@ def test_new_values_and_new_rows_compile_nothing(run_once, cutoff):
     assert entries[0] == entries[1] == entries[2]
 
 
+def test_an_array_in_csv_has_options_of_its_own(run_once):
+    (run_once.folder / "w.csv").write_text("0,1\n5,7\n")
+    source = "real term(const real *item, long j) { return W(0, j); }"
+    options = ["--outputs=2", "--array=W=w.csv"]
+    assert "--array-no-header" in refusal(run_once, source, *options)
+    assert compute(run_once, source, *options, "--array-no-header", rows=[0]).tolist() == [0, 1]
+    assert compute(run_once, source, *options, "--array-header", rows=[0]).tolist() == [5, 7]
+
+
 @pytest.mark.parametrize("index", ["j + 3", "j - 1", "j - 0.5", "j + (1L << 32)", "sqrt(-1.0 - j)"])
 def test_an_index_outside_an_array_fails_the_job(run_once, index):
     source = f"real term(const real *item, long j) {{ return GRID(0, 0) + LIST({index}); }}"

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::gather::{Gather, Rules};
 use crate::formats::stored::Stored;
 use crate::formats::stream_table;
-use crate::formats::table::{Access, COLUMNS_MAX, Selection, count};
+use crate::formats::table::{Access, COLUMNS_MAX, Dialect, Selection, count};
 
 pub struct Reals {
     /// The file or the files, for messages.
@@ -51,8 +51,10 @@ impl Values {
 
 impl Reals {
     /// Every column of numbers in `FILE`, `FILE.npz:NAME` or `FILE.h5:/PATH`.
-    pub fn read(path: &Path, precision: Precision) -> Result<Self, Error> {
-        Self::select(&[path.into()], Selection::default(), precision, COLUMNS_MAX, &mut Xxh3::new())
+    /// An empty row is not passed over, since the rows after it would get other indices.
+    pub fn read(path: &Path, dialect: Dialect, precision: Precision) -> Result<Self, Error> {
+        let selection = Selection { dialect, has_result_per_row: true, ..Selection::default() };
+        Self::select(&[path.into()], selection, precision, COLUMNS_MAX, &mut Xxh3::new())
     }
 
     /// Reads one or more tables as one, and gives its bytes to `hash`.

@@ -7,6 +7,7 @@ use hetrun_compiler::{Array, Precision, Request, RunTime, Setting};
 
 use super::reals::Reals;
 use super::tables::file_of;
+use crate::formats::table::ArrayDialect;
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -16,7 +17,7 @@ pub struct RunTimeOptions {
     settings: Vec<Setting>,
 
     /// A table that the source reads as NAME(i) or NAME(i, j); may be repeated
-    #[arg(long = "array", value_name = "NAME=FILE", value_parser = array)]
+    #[arg(id = "array", long, value_name = "NAME=FILE", value_parser = array)]
     arrays: Vec<(String, PathBuf)>,
 
     /// Only pairs that are nearer than this count
@@ -30,6 +31,9 @@ pub struct RunTimeOptions {
     /// The first columns of a row that are its position [default: 3, or the number of periods]
     #[arg(long, value_name = "D")]
     dimensions: Option<usize>,
+
+    #[command(flatten)]
+    array_dialect: ArrayDialect,
 }
 
 fn array(text: &str) -> Result<(String, PathBuf), &'static str> {
@@ -59,7 +63,7 @@ impl RunTimeOptions {
     /// Fills the `arrays` of that request. Returns the tables, for their remarks.
     pub fn read(&self, arrays: &mut [Array], precision: Precision) -> Result<Vec<Reals>, Error> {
         let read = |((_, path), array): (&(String, PathBuf), &mut Array)| {
-            let table = Reals::read(path, precision)?;
+            let table = Reals::read(path, self.array_dialect.dialect(), precision)?;
             (array.shape, array.bytes) = (table.shape(), table.bytes().into());
             Ok(table)
         };

@@ -3,10 +3,12 @@
 #if HETRUN_GPU
 #define HETRUN_GLOBAL GLOBAL
 #define HETRUN_UNROLL
+#define HETRUN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define HETRUN_GLOBAL
 // An array stays in registers only if the loops over it are unrolled.
 #define HETRUN_UNROLL _Pragma("GCC unroll 64")
+#define HETRUN_NO_UNROLL
 #endif
 // A math function for reals.
 #if HETRUN_GPU || HETRUN_WIDE

@@ -74,7 +74,9 @@ impl Program {
     pub fn peaks(&self, sums: &[f64]) -> Vec<u8> {
         let (mut peaks, mut bytes) = (Vec::new(), Vec::new());
         self.reducer.decode(sums, &mut peaks, &mut Vec::new());
-        peaks.into_iter().for_each(|peak| self.precision().append(peak, &mut bytes));
+        let of_outputs = peaks.chunks(self.reducer.words());
+        let scales = of_outputs.flat_map(|peaks| self.reducer.scales(peaks, self.precision()));
+        scales.for_each(|scale| self.precision().append(scale, &mut bytes));
         bytes
     }
 

@@ -1,8 +1,11 @@
 //! How an output's terms become its stored words, and those its result. `terms.h` is the device's side.
 
+use std::f64::consts::LN_2;
+
 use hetrun_core::{Error, Fold, Join, Number, Reduction};
 use serde::{Deserialize, Serialize};
 
+use crate::precision::Precision;
 use crate::request::Request;
 
 /// The most values of a term, and the most terms that are kept.
@@ -79,11 +82,10 @@ impl Reducer {
         self.values * self.kept() - usize::from(self.reduction == Reduction::Softmax)
     }
 
-    /// The peaks have indices only so that both passes store as many words.
     pub fn join(self) -> Join {
         match (self.pass, self.reduction) {
             (Pass::Weights, _) | (_, Reduction::Sum) => Join::AddFloats,
-            (Pass::Peaks, _) => Join::Best(1),
+            (Pass::Peaks, _) => Join::MaxBits,
             (_, Reduction::LogSumExp) => Join::Shifted(2),
             (_, Reduction::Softmax) => Join::Shifted(1 + self.values),
             _ if self.has_indices || self.kept() > 1 => Join::Best(self.kept()),
@@ -93,7 +95,7 @@ impl Reducer {
 
     /// The values that the loops get for a pair.
     pub fn loop_values(self) -> usize {
-        if self.pass == Pass::Weights { 2 * self.values } else { self.values }
+        if self.pass == Pass::Whole { self.values } else { 2 * self.values }
     }
 
     /// The words that are stored for an output.
@@ -149,7 +151,26 @@ impl Reducer {
         }
     }
 
-    /// As [`Self::decode`] for [`Pass::Weights`], with the output's `peaks` and the size of a `digit`.
+    /// What the second round scales each value of an output by, from the `peaks` of the first: an
+    /// exponent is lowered by its greatest, and a weighted value is divided by a bound of its size.
+    pub fn scales(self, peaks: &[f64], precision: Precision) -> impl Iterator<Item = f64> {
+        let (epsilon, least) = match precision {
+            Precision::F32 => (f32::EPSILON.into(), f32::MIN_EXP),
+            Precision::F64 => (f64::EPSILON, f64::MIN_EXP),
+        };
+        peaks.as_chunks().0.iter().enumerate().map(move |(value, &[exponent, size])| {
+            if self.reduction == Reduction::LogSumExp || value == 0 {
+                return exponent;
+            }
+            // More than the device may have lost in the logarithm and its sum.
+            let rounding = 2.0 * epsilon * (exponent.abs() + 1000.0);
+            let power = ((exponent - peaks[0] + rounding) / LN_2).ceil() + 1.0;
+            let bound = 2_f64.powi(power.max(least.into()) as i32);
+            if size.is_finite() && power.is_finite() { size.min(bound) } else { size }
+        })
+    }
+
+    /// As [`Self::decode`] for [`Pass::Weights`], with the output's [`Self::scales`] as `peaks`, and the size of a `digit`.
     pub fn decode_weights(self, words: &[f64], peaks: &[f64], digit: f64, values: &mut Vec<f64>) {
         let sum = |value: usize| words[2 * value] + words[2 * value + 1] * digit;
         if self.reduction == Reduction::LogSumExp {

@@ -84,7 +84,7 @@ impl Shape {
     pub fn fold_in(&self, round: u32) -> Fold {
         match (self.finds_peaks, round) {
             (false, _) => self.fold,
-            (true, 1) => Fold::stored(Join::Best(1)),
+            (true, 1) => Fold::stored(Join::MaxBits),
             (true, _) => Fold::default(),
         }
     }

@@ -141,6 +141,7 @@ macro_rules! second_dialect {
 }
 
 second_dialect!(TargetDialect, "target-", "targets");
+second_dialect!(ArrayDialect, "array-", "array");
 second_dialect!(InitDialect, "init-", "init");
 
 /// A file's decimal mark.

@@ -10,7 +10,7 @@ mod values;
 mod wording;
 
 pub use self::columns::{Column, Obstacle, select, spell};
-pub use self::dialect::{Dialect, InitDialect, Mark, TargetDialect};
+pub use self::dialect::{ArrayDialect, Dialect, InitDialect, Mark, TargetDialect};
 pub use self::selection::{Access, COLUMNS_MAX, Selection};
 pub use self::sink::Sink;
 pub use self::values::Table;
