@@ -88,6 +88,20 @@ def test_many_values_and_wide_rows(run_once, how, columns):
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
+def test_a_files_own_infinity_and_exp_stay_its_own(run_once):
+    source = """#undef INFINITY
+    #define INFINITY 5
+    real exp(real x) { return x + INFINITY; }
+    real term(const real *item, long j) { return exp(item[0]); }"""
+    options = {"rows": [1.0, 2.0, 3.0]}
+    found = compute(run_once, source, "--outputs=1", "--reduce=smallest:2", **options)
+    assert found.tolist() == [[6, 7]]
+    found = compute(
+        run_once, source, "--outputs=1", "--reduce=logsumexp", "--reproducible", **options
+    )
+    np.testing.assert_allclose(found, [logsumexp([6, 7, 8])])
+
+
 def test_the_most_terms_that_can_be_kept(run_once):
     options = ["--outputs=40", "--reduce=largest:1024", "--indices=rows.npy"]
     found = compute(run_once, PLAIN, *options, ranks=2, devices="cpu:1,cpu:2")

@@ -91,6 +91,8 @@ def test_an_index_outside_an_array_fails_the_job(run_once, index):
         ("", "1", ["--array=A B=GRID.npy"], "the name must be"),
         ("", "TARGET_INDEX", [], "TARGET_INDEX, which needs --targets"),
         ("const real V = 2 * W;", "V", ["--set=W=1"], "own.c:1: settings, arrays and row numbers"),
+        ("real f(real W) { return W; }", "f(W)", ["--set=W=1"], "declares W itself"),
+        ("struct S { real V, W; };", "W", ["--set=W=1"], "used for something else"),
         ("const real W = 2;", "W", ["--set=W=1"], "declares W itself"),
         ("#ifndef W\n#define W 2\n#endif", "W", ["--set=w=1"], "does not use --set w"),
     ],

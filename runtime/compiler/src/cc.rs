@@ -117,9 +117,14 @@ fn explain(log: &str, source: &Source<'_>, caller: Caller) -> Option<String> {
         .take_while(|line| !line.contains("error: ") && !line.contains("warning: "));
     let line_in =
         |text: &&str| text.strip_prefix(name)?.strip_prefix(':')?.split(':').next()?.parse().ok();
-    let message = match message.contains("'hetrun_context'") {
-        true => "settings, arrays and row numbers are known only inside a function or its macros",
-        false => message,
+    let message = match (message.contains("'hetrun_context'"), message.contains("undeclared")) {
+        (true, true) => {
+            "settings, arrays and row numbers are known only inside a function or its macros"
+        }
+        (true, false) => {
+            "the name of a setting, an array or a row number is used for something else here"
+        }
+        (false, _) => message,
     };
     let (line, message) = match from_error[..1].iter().chain(notes).find_map(line_in) {
         Some(line) => (line, message.split(" [-W").next()?.replace("hetrun_", "")),

@@ -95,17 +95,19 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         && !source.has_word("double")
         && !literals.chain(constants).any(is_beyond_float);
     let suffix = if is_narrow { "f" } else { "" };
-    // The user's own names may be those of things that only GPUs have, such as `dot` or `half`.
-    let own_name = |word: &str| match is_gpu
-        && (source.declares(word) || TAKEN_ON_GPUS.split_whitespace().any(|taken| taken == word))
-    {
-        true => format!("{word}_"),
-        false => word.into(),
+    // The user's own names may be those of things that only GPUs have, such as `dot` or `half`, or
+    // those of math functions that the loops call.
+    let is_taken = |word: &str| match is_gpu {
+        true => source.declares(word) || TAKEN_ON_GPUS.split_whitespace().any(|it| it == word),
+        false => source.declares(word) && Function::named(word).is_some(),
     };
+    let own_name = |word: &str| if is_taken(word) { format!("{word}_") } else { word.into() };
     let macros: BTreeSet<&str> = source
         .tokens
         .windows(2)
-        .filter(|pair| pair[0].text == "define")
+        .filter(|pair| {
+            pair[0].text == "define" && pair[0].directive.is_some() && pair[1].kind == Kind::Word
+        })
         .map(|pair| pair[1].text)
         .collect();
     let context = ContextPassing::of(program, source);
@@ -203,10 +205,22 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         let suffix = if let Constant::Real(_) = value { suffix } else { "" };
         (own_name(name), format!(" ({value}{suffix})"))
     });
+    let given: Vec<_> = constants.chain(context.macros(own_name)).collect();
+    // The CPU's loops use macros of the C library, such as `INFINITY`, which the source may redefine.
+    let own_macros = macros
+        .iter()
+        .filter(|name| !is_gpu && **name != form.function())
+        .map(|name| own_name(name));
     let mut undefinitions = String::new();
-    for (name, definition) in constants.chain(context.macros(own_name)) {
-        let _ = writeln!(code, "#undef {name}\n#define {name}{definition}");
+    for name in given.iter().map(|(name, _)| name.clone()).chain(own_macros) {
         let _ = writeln!(undefinitions, "#undef {name}");
+        if !is_gpu {
+            let _ = writeln!(code, "#pragma push_macro(\"{name}\")");
+            let _ = writeln!(undefinitions, "#pragma pop_macro(\"{name}\")");
+        }
+    }
+    for (name, definition) in given {
+        let _ = writeln!(code, "#undef {name}\n#define {name}{definition}");
     }
     let _ = write!(
         code,

@@ -44,7 +44,8 @@ impl Names {
         let is_given = |name: &str| request.names().any(|(_, given)| given == name);
         let row_numbers: Vec<String> = ["ITEM_INDEX", "TARGET_INDEX"]
             .into_iter()
-            .filter(|name| source.has_word(name) && !source.defines(name) && !is_given(name))
+            .filter(|name| source.has_word(name) && !is_given(name))
+            .filter(|name| !source.has_after(&["define"], name) && !source.declares_anywhere(name))
             .map(String::from)
             .collect();
         let cause = if settings.len() > SETTINGS_MAX || arrays.len() > ARRAYS_MAX {
@@ -147,7 +148,7 @@ pub fn check(request: &Request, source: &Source<'_>) -> Result<Vec<String>, Erro
             None if source.has_after(&["define"], name) && !source.has_after(&["ifndef"], name) => {
                 format!("{file} defines {name} too; put its #define inside #ifndef {name}")
             }
-            None if option != "param" && source.declares(name) => {
+            None if option != "param" && source.declares_anywhere(name) => {
                 format!("{file} declares {name} itself, so {given} needs another name")
             }
             None => continue,

@@ -211,20 +211,21 @@ impl<'a> Source<'a> {
         self.globals.contains(name)
     }
 
-    /// Whether the file gives `name` a meaning of its own anywhere: as a macro, a constant of an
-    /// enumeration, a variable or a parameter.
-    pub fn defines(&self, name: &str) -> bool {
+    /// Whether the file plainly declares `name` in any scope: as a constant of an enumeration, a
+    /// variable, a member or a parameter.
+    pub fn declares_anywhere(&self, name: &str) -> bool {
         let text = |at: usize| self.tokens.get(at).map_or("", |token| token.text);
         let is_defined = |at: usize| {
             let earlier = self.tokens[..at].last().filter(|token| token.kind == Kind::Word);
             let is_declared = self.tokens[at].directive.is_none()
-                && earlier.is_some_and(|token| !["return", "else", "case"].contains(&token.text));
+                && earlier.is_some_and(|token| {
+                    !["return", "else", "case", "do", "sizeof"].contains(&token.text)
+                });
             let opening = (0..at).rfind(|at| ["{", "}", ";"].contains(&text(*at))).unwrap_or(0);
             let is_listed = (1..=2).any(|back| text(opening.wrapping_sub(back)) == "enum");
             is_declared || is_listed || (text(at + 1) == "=" && text(at + 2) != "=")
         };
-        self.has_after(&["define"], name)
-            || (0..self.tokens.len()).any(|at| text(at) == name && is_defined(at))
+        self.declares(name) || (0..self.tokens.len()).any(|at| text(at) == name && is_defined(at))
     }
 
     /// Whether the file has `name(...)` with one argument, outside its macros.
