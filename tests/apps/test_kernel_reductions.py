@@ -102,6 +102,14 @@ def test_a_files_own_infinity_and_exp_stay_its_own(run_once):
     np.testing.assert_allclose(found, [logsumexp([6, 7, 8])])
 
 
+def test_out_may_be_added_to_where_it_starts_at_zero_or_has_been_set(run_once):
+    source = (
+        "void term(const real *x, long j, real *out) { out[0] = 0, out[0] += x[0], out[1] += 4; }"
+    )
+    found = compute(run_once, source, "--outputs=1", "--values=2", "--reduce=softmax", rows=[1, 2])
+    assert found.tolist() == [[pytest.approx(4)]]
+
+
 def test_the_most_terms_that_can_be_kept(run_once):
     options = ["--outputs=40", "--reduce=largest:1024", "--indices=rows.npy"]
     found = compute(run_once, PLAIN, *options, ranks=2, devices="cpu:1,cpu:2")
@@ -132,6 +140,7 @@ def test_complex_results_read_back(run_once, precision, kind):
         (PLAIN.replace("real term", "void term"), "", "this must be real term("),
         (OUT, "--values 1", "own.c:1: this uses out[1], but --values is 1"),
         (OUT.replace("out[1]", "out[j]"), "--values 2", "term uses out[2], but --values is 2"),
+        (OUT.replace("= out[1] =", "+="), "--values 2 --reduce min", "set it to 0 first"),
         (OUT, "--values 1025", "--values must be from 1 to 1024"),
         (OUT, "--values 3 --complex", "--values must be even"),
         (OUT, "--complex --reduce min", "--complex goes with"),

@@ -63,6 +63,42 @@ def test_new_values_and_new_rows_compile_nothing(run_once, cutoff):
     assert entries[0] == entries[1] == entries[2]
 
 
+def test_names_of_math_functions_and_of_the_loops_parts_are_free(run_once, device):
+    source = """#define h_c 2
+    real h_pair(real x) { return h_c * x; }
+    real term(const real *item, long j) { return h_pair(erf(j)) + h_v; }"""
+    options = ["--outputs=2", "--set=h_v=1", *array_options(run_once, {"erf": [10, 20]})]
+    assert compute(run_once, source, *options, rows=[0], **device).tolist() == [21, 41]
+
+
+@pytest.mark.parametrize(
+    "value,options,words",
+    [
+        ("ITEM_INDEX", [], "line 3 has nothing but separators"),
+        ("item[0]", ["--reduce=max", "--indices=rows.npy"], "line 3 has nothing but separators"),
+        ("1", ["--columns=y", "--targets=in.csv"], "give --target-columns too"),
+    ],
+)
+def test_rows_and_columns_that_would_not_line_up_are_refused(run_once, value, options, words):
+    (run_once.folder / "in.csv").write_text("x,y\n1.5,2\n,\n3,4\n")
+    target = "const real *target, " if "--targets=in.csv" in options else ""
+    source = f"real term(const real *item, {target}long j) {{ return {value}; }}"
+    command = arguments(run_once, source, "--outputs=1", *options)
+    assert (
+        words in run_once(*[word.replace("in.npy", "in.csv") for word in command], code=2).error()
+    )
+
+
+def test_an_array_beyond_the_memory_limit_is_refused(run_once):
+    source = "real term(const real *item, long j) { return W(j); }"
+    options = [
+        "--outputs=1",
+        "--memory-limit=100MiB",
+        *array_options(run_once, {"W": np.ones(3_000_000)}),
+    ]
+    assert "--array W needs 120 MB of memory" in refusal(run_once, source, *options)
+
+
 def test_an_array_in_csv_has_options_of_its_own(run_once):
     (run_once.folder / "w.csv").write_text("0,1\n5,7\n")
     source = "real term(const real *item, long j) { return W(0, j); }"
@@ -85,6 +121,8 @@ def test_an_index_outside_an_array_fails_the_job(run_once, index):
     [
         ("", "GRID(j)", [], "has 3 rows of 3 columns, so write GRID(i, j)"),
         ("", "W", ["--set=W=1", "--param=W=1"], "--param W and --set W have the same name"),
+        ("#define AT(i) GRID(i)", "AT(j)", [], "so write GRID(i, j)"),
+        ("", "W", ["--set=W=1e-400"], "beyond the range"),
         ("", "W", ["--set=W=nan"], "--set W is NaN"),
         ("", "W", ["--set=W=1e-60", "--precision=f32"], "within the range of f32"),
         ("", "W", ["--set=W=1;"], "must be a number"),

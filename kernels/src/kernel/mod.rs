@@ -157,9 +157,9 @@ impl App for UserKernel {
         let inputs: Vec<&Path> = [&*self.file].into_iter().chain(tables).collect();
         let files = self.results.open(&inputs)?;
         let mut request = self.request(options)?;
-        hetrun_compiler::check_source(&request)?;
-        let arrays = self.run_time.read(&mut request.run_time.arrays, self.precision)?;
-        let mut input = self.tables.read(self.precision, self.outputs.is_none())?;
+        let are_numbered = hetrun_compiler::check_source(&request)?;
+        let arrays = self.run_time.read(&mut request.run_time.arrays, self.precision, options)?;
+        let mut input = self.tables.read(self.precision, are_numbered)?;
         request.items = input.items.shape();
         request.targets = input.targets.as_ref().map(Reals::shape);
         let release = || [&input.items].into_iter().chain(&input.targets).for_each(Reals::release);

@@ -2,12 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use hetrun::Error;
+use hetrun::{Error, RunOptions};
 use hetrun_compiler::{Array, Precision, Request, RunTime, Setting};
 
 use super::reals::Reals;
 use super::tables::file_of;
 use crate::formats::table::ArrayDialect;
+
+/// An array is held so many times on its way from its file to the workers.
+const ARRAY_COPIES: usize = 5;
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -61,9 +64,17 @@ impl RunTimeOptions {
     }
 
     /// Fills the `arrays` of that request. Returns the tables, for their remarks.
-    pub fn read(&self, arrays: &mut [Array], precision: Precision) -> Result<Vec<Reals>, Error> {
+    pub fn read(
+        &self,
+        arrays: &mut [Array],
+        precision: Precision,
+        options: &RunOptions,
+    ) -> Result<Vec<Reals>, Error> {
+        let mut bytes = 0;
         let read = |((_, path), array): (&(String, PathBuf), &mut Array)| {
             let table = Reals::read(path, self.array_dialect.dialect(), precision)?;
+            bytes += ARRAY_COPIES * table.bytes().len();
+            options.check_memory(&format!("giving the workers --array {}", array.name), bytes)?;
             (array.shape, array.bytes) = (table.shape(), table.bytes().into());
             Ok(table)
         };

@@ -50,21 +50,39 @@ impl Tables {
         self.input.iter().chain(&self.targets).map(|table| file_of(table))
     }
 
-    /// If the job `has_result_per_target`, no empty row among the targets is passed over.
-    pub fn read(&self, precision: Precision, has_result_per_target: bool) -> Result<Input, Error> {
+    /// No empty row is passed over among the items or the targets if those `are_numbered`.
+    pub fn read(&self, precision: Precision, are_numbered: [bool; 2]) -> Result<Input, Error> {
         let mut hash = Xxh3::new();
         let mut read =
             |paths, selection| Reals::select(paths, selection, precision, COLUMNS_MAX, &mut hash);
         let selection = Selection {
             columns: self.target_columns.as_deref(),
             dialect: self.target_dialect.dialect(),
-            has_result_per_row: has_result_per_target,
+            has_result_per_row: are_numbered[1],
             ..Selection::default()
         };
         let targets =
             self.has_targets().then(|| read(self.targets.as_slice(), selection)).transpose()?;
         let (columns, dialect) = (self.columns.as_deref(), self.dialect.clone());
-        let items = read(&self.input, Selection { columns, dialect, ..Selection::default() })?;
+        let has_result_per_row = are_numbered[0];
+        let items = read(
+            &self.input,
+            Selection { columns, dialect, has_result_per_row, ..Selection::default() },
+        )?;
+        // One file for both tables mostly means the same columns for both.
+        let is_one_file = self.input == self.targets.as_slice();
+        if let Some(targets) =
+            targets.as_ref().filter(|_| is_one_file && self.target_columns.is_none())
+        {
+            let bytes = items.columns.min(targets.columns) * precision.bytes();
+            if self.columns.is_some() && items.bytes()[..bytes] != targets.bytes()[..bytes] {
+                return Err(Error::input(format!(
+                    "--columns is for --input only, so a target of {} would have other columns than an item; \
+                     give --target-columns too",
+                    targets.name
+                )));
+            }
+        }
         Ok(Input { items, targets, constants: Vec::new(), sorted: None, hash })
     }
 }

@@ -117,12 +117,14 @@ fn explain(log: &str, source: &Source<'_>, caller: Caller) -> Option<String> {
         .take_while(|line| !line.contains("error: ") && !line.contains("warning: "));
     let line_in =
         |text: &&str| text.strip_prefix(name)?.strip_prefix(':')?.split(':').next()?.parse().ok();
-    let message = match (message.contains("'hetrun_context'"), message.contains("undeclared")) {
+    let is_about_context = message.to_lowercase().contains("hetrun_context");
+    let message = match (is_about_context, message.contains("before 'hetrun_context'")) {
         (true, true) => {
-            "settings, arrays and row numbers are known only inside a function or its macros"
+            "the name of a setting, an array or a row number is used for something else here"
         }
         (true, false) => {
-            "the name of a setting, an array or a row number is used for something else here"
+            "settings, arrays and row numbers are known only inside functions, which must be \
+             declared outside other functions and without a macro"
         }
         (false, _) => message,
     };

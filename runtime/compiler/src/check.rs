@@ -23,14 +23,17 @@ pub struct Checked {
 
 /// The first checks of [`check`], which look at neither the rows nor their shape. A caller whose
 /// rows take long to read can have these mistakes reported first.
-pub fn check_source(request: &Request) -> Result<(), Error> {
+///
+/// Returns whether the result depends on the numbers of the items, and on those of the targets.
+pub fn check_source(request: &Request) -> Result<[bool; 2], Error> {
     request.check_options()?;
     let text = source::normalise(&request.text, &request.name)?;
     let source = Source::parse(&text, &request.name)?;
     names::check(request, &source)?;
     Reducer::of(request)?;
-    Names::of(request, &source)?;
-    Form::of(&source, request).map(drop)
+    let (names, form) = (Names::of(request, &source)?, Form::of(&source, request)?);
+    let uses = |name: &str| names.row_numbers.iter().any(|it| it == name);
+    Ok([request.has_indices || uses("ITEM_INDEX"), form.has_targets || uses("TARGET_INDEX")])
 }
 
 /// Checks the options, the source and its parameters, compiles it, and tries its indices on some of
@@ -65,6 +68,7 @@ pub fn check_mapped(
     let mut program = Program::new(request, &source)?;
     let pointers = program.form.pointers(&tables, request);
     program.form.check_columns(&source, &pointers)?;
+    program.form.check_accumulation(&source, request)?;
     program.names.check_positions(&tables, request.caller)?;
     program.check_kept(request.items.count)?;
     let constants = program.plain_constants(&request.run_time)?;

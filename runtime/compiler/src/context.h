@@ -124,7 +124,8 @@ template <class A> int hetrun_place(A a) { return a >= 0 && a < 0x7fffffff ? (in
 
 HETRUN_INLINE real hetrun_look_up(hetrun_Context h_context, int h_array, int h_indices, int h_i, int h_j) {
     const int h_rows = h_context.h_arrays[h_array].h_rows, h_columns = h_context.h_arrays[h_array].h_columns;
-    const int h_is_inside = h_indices == 1 ? (unsigned)h_i < (unsigned)(h_rows * h_columns)
+    const int h_length = h_rows == 1 ? h_columns : h_columns == 1 ? h_rows : 0;
+    const int h_is_inside = h_indices == 1 ? (unsigned)h_i < (unsigned)h_length
                                            : ((unsigned)h_i < (unsigned)h_rows) & ((unsigned)h_j < (unsigned)h_columns);
     *h_context.h_failures |= h_is_inside ? 0 : 2 << h_array;
     return h_context.h_arrays[h_array].h_values[!h_is_inside ? 0 : h_indices == 1 ? h_i : h_i * h_columns + h_j];

@@ -122,6 +122,34 @@ impl Form {
         Ok(())
     }
 
+    /// Refuses a function that adds to a value of `out` which starts at infinity, and which it never sets.
+    pub fn check_accumulation(self, source: &Source<'_>, request: &Request) -> Result<(), Error> {
+        let out = self.out_parameter().filter(|_| request.reduction != Reduction::Sum);
+        let indices = out.and_then(|out| source.indices(self.function(), out)).unwrap_or_default();
+        let text = |at: usize| source.tokens.get(at).map_or("", |token| token.text);
+        let with = |is_operator: fn([&str; 2]) -> bool| {
+            let found =
+                indices.iter().filter(move |it| is_operator([it.end + 1, it.end + 2].map(text)));
+            found.map(|it| (source.literal(it.clone()), source.tokens[it.end].line))
+        };
+        let is_set = |index: Option<usize>| {
+            with(|[first, second]| first == "=" && second != "=")
+                .any(|(other, _)| other.zip(index).is_none_or(|(a, b)| a == b))
+        };
+        let is_infinite = |index| request.reduction != Reduction::Softmax || index == Some(0);
+        match with(|operator| matches!(operator, ["+" | "-", "="]))
+            .find(|(index, _)| is_infinite(*index) && !is_set(*index))
+        {
+            Some((_, line)) => {
+                let name = request.caller.reduction(request.reduction);
+                let cause =
+                    format!("with {name}, this value of out starts at infinity; set it to 0 first");
+                Err(Error::input(source.at_line(line, &cause)))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// The function's pointers, given the `tables`, which are the items and any targets.
     pub fn pointers(self, tables: &[Table<'_>], request: &Request) -> Vec<Pointer> {
         let rows = ["item", "target"].into_iter().zip(tables).enumerate();

@@ -10,6 +10,7 @@ use crate::cpu::LOOPS;
 use crate::cpu::lanes::Lanes;
 use crate::gpu::rows::{self, RowLoops};
 use crate::math::{Function, Math};
+use crate::names::Names;
 use crate::parameter::{Constant, Parameter};
 use crate::passing::ContextPassing;
 use crate::precision::Precision;
@@ -95,21 +96,25 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         && !source.has_word("double")
         && !literals.chain(constants).any(is_beyond_float);
     let suffix = if is_narrow { "f" } else { "" };
-    // The user's own names may be those of things that only GPUs have, such as `dot` or `half`, or
-    // those of math functions that the loops call.
+    let macros: BTreeSet<&str> = (source.tokens.windows(2))
+        .filter(|pair| pair[0].text == "define" && pair[0].directive.is_some())
+        .filter_map(|pair| (pair[1].kind == Kind::Word).then_some(pair[1].text))
+        .collect();
+    let Names { settings, arrays, .. } = &program.names;
+    let is_defined = |word: &str| {
+        let given = parameters.iter().map(|it| &it.name).chain(settings);
+        source.declares(word)
+            || macros.contains(word)
+            || given.chain(arrays.iter().map(|it| &it.0)).any(|name| name == word)
+    };
+    // The user's own names may be those of things that only GPUs have, such as `dot` or `half`, of
+    // math functions that the loops call, or of the loops' own parts.
     let is_taken = |word: &str| match is_gpu {
+        _ if word.starts_with("h_") => is_defined(word),
         true => source.declares(word) || TAKEN_ON_GPUS.split_whitespace().any(|it| it == word),
         false => source.declares(word) && Function::named(word).is_some(),
     };
     let own_name = |word: &str| if is_taken(word) { format!("{word}_") } else { word.into() };
-    let macros: BTreeSet<&str> = source
-        .tokens
-        .windows(2)
-        .filter(|pair| {
-            pair[0].text == "define" && pair[0].directive.is_some() && pair[1].kind == Kind::Word
-        })
-        .map(|pair| pair[1].text)
-        .collect();
     let context = ContextPassing::of(program, source);
     let mut called = BTreeSet::new();
     let text = source.rewrite(|index| {
@@ -117,8 +122,7 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
             source.tokens.get(index.wrapping_add_signed(offset)).map_or("", |token| token.text)
         };
         let token = &source.tokens[index];
-        let is_called =
-            near(1) == "(" && !macros.contains(token.text) && !source.declares(token.text);
+        let is_called = near(1) == "(" && !is_defined(token.text);
         if let Some(new) = context.rewrite(index, own_name) {
             return Some(new);
         }
@@ -191,7 +195,9 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
     let numbers = numbers.chain(gpu_loops.into_iter().flat_map(|loops| loops.macros(program)));
     let mut code: String =
         numbers.map(|(name, value)| format!("#define {name} {value}\n")).collect();
-    let _ = writeln!(code, "#define HETRUN_MISS_WEIGHT 0x1p{}f", program.miss_exponent());
+    if form.is_scatter {
+        let _ = writeln!(code, "#define HETRUN_MISS_WEIGHT 0x1p{}f", program.miss_exponent());
+    }
     code += PRELUDE;
     if !is_gpu {
         code += include_str!("cpu/sums.h");

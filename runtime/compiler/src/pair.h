@@ -1,5 +1,5 @@
 // The calls of the user's function, which is HETRUN_FUNCTION. This follows the user's source, whose
-// macros are still in force: hence the h_ before each name. A form without targets ignores h_target.
+// names are in scope: hence the h_ before each name. A form without targets ignores h_target.
 
 #if HETRUN_PAIRS
 #define HETRUN_ARGUMENTS(last) h_item, h_target, last

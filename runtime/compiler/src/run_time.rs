@@ -27,8 +27,12 @@ impl FromStr for Setting {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let (name, value) = parameter::split(text)?;
-        let value = value.parse().map_err(|_| Error::input("the value must be a number"))?;
-        Ok(Self { name: name.into(), value })
+        let number: f64 = value.parse().map_err(|_| Error::input("the value must be a number"))?;
+        let mut digits = value.chars().take_while(|c| !['e', 'E'].contains(c));
+        match digits.any(|c| ('1'..='9').contains(&c)) && (number == 0.0 || number.is_infinite()) {
+            true => Err(Error::input("the value is beyond the range of f64")),
+            false => Ok(Self { name: name.into(), value: number }),
+        }
     }
 }
 

@@ -228,18 +228,19 @@ impl<'a> Source<'a> {
         self.declares(name) || (0..self.tokens.len()).any(|at| text(at) == name && is_defined(at))
     }
 
-    /// Whether the file has `name(...)` with one argument, outside its macros.
+    /// Whether the file has `name(...)` with one argument.
     pub fn has_call_of_one(&self, name: &str) -> bool {
         let has_one = |rest: &[Token<'_>]| {
             let mut open = 0;
             let end = rest.iter().find(|token| {
                 open += i32::from(token.text == "(") - i32::from(token.text == ")");
-                open == 0 || (open == 1 && token.text == ",")
+                open == 0 || (open == 1 && [",", "__VA_ARGS__"].contains(&token.text))
             });
-            end.is_some_and(|token| token.text == ")")
+            rest.first().is_some_and(|token| token.text == "(")
+                && end.is_some_and(|token| token.text == ")")
         };
         let calls = self.tokens.iter().enumerate();
-        let mut calls = calls.filter(|(_, token)| token.text == name && token.directive.is_none());
+        let mut calls = calls.filter(|(_, token)| token.text == name);
         calls.any(|(at, _)| has_one(&self.tokens[at + 1..]))
     }
 

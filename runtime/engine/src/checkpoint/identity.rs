@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hetrun_core::{Error, Partition};
+use hetrun_core::{Error, Number, Partition};
 use serde::{Deserialize, Serialize};
 
 use crate::job::description::Job;
@@ -58,7 +58,8 @@ impl Identity {
             (ITEM_OUTPUTS, (header.item_outputs > 0).then(|| header.item_outputs.to_string())),
             (
                 "the reduction",
-                fold.is_exact().then(|| format!("{:?} of {:?}", fold.reduction, fold.number)),
+                (fold.is_exact() && !matches!(fold.number, Number::Stored(_)))
+                    .then(|| format!("{:?} of {:?}", fold.reduction, fold.number)),
             ),
         ];
         let own = own.into_iter().filter_map(|(name, value)| Some((name.into(), value?)));
