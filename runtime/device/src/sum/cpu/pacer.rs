@@ -115,7 +115,11 @@ impl Pacer {
     /// The steps of a try, if one is due and fits a thread's `part` of what is left. Until a try
     /// has had its full size, another follows as soon as one of twice the size fits.
     fn next_try(&mut self, part: f64) -> Option<f64> {
-        if self.calls == 4 * SAMPLE_CALLS.pow(self.calls.ilog(SAMPLE_CALLS)) {
+        // A try that is held up shows no fixed cost. Where that may be great, it is soon repeated.
+        let may_be_stuck = !self.has_wide_try && self.slice_max_s > SLICE_MAX_S && self.steps < 4.0;
+        if self.calls == 4 * SAMPLE_CALLS.pow(self.calls.ilog(SAMPLE_CALLS))
+            || (may_be_stuck && self.calls % SAMPLE_CALLS == 4)
+        {
             self.tried_steps = Some(1.0);
         }
         let tried = self.tried_steps.filter(|_| self.step_s < f64::MAX)?;
@@ -238,5 +242,18 @@ mod tests {
     fn slices_fill_a_vector_that_only_whole_groups_of_items_use() {
         let all = slices(100_000, |items| 2e-5 * (items.len() / 16 + items.len() % 16) as f64);
         assert!(total_s(&all) < 1.15 * 2e-5 * 100_000.0 / 16.0, "{}", total_s(&all));
+    }
+
+    #[test]
+    fn a_pass_over_a_large_output_is_found_though_the_first_tries_are_held_up() {
+        let (mut pacer, mut left, mut calls) =
+            (Pacer::new(2, 0, None).allowing(0.24), 2_500_000, 0);
+        while left > 0 {
+            let steps = pacer.next(2_500_000, left).min(left);
+            let held_up_s = if steps > 1 && calls < 70 { 0.03 } else { 0.0 };
+            pacer.record(steps, 3e-3 + 2e-9 * steps as f64 + held_up_s);
+            (left, calls) = (left - steps, calls + 1);
+        }
+        assert!(calls < 150, "{calls} calls");
     }
 }
