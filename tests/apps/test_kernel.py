@@ -130,6 +130,7 @@ def test_reproducible_bits_and_one_kind_of_device(run, opencl):
 
 
 MORE_C = """typedef struct { real x, y; } float3;
+struct Step { int size; };
 const real PI = 3.25;
 const real norm = 2 * PI;
 real draw(uint64_t *s) {
@@ -141,7 +142,8 @@ real term(const real *item, long j) {
     uint64_t seed = j + 1;
     float3 a = (float3){item[0], norm}, b = {.x = 1, .y = 2};
     double tiny = 1e-34 * 1e-34;
-    return max(0.1, min(draw(&seed), 9)) + a.y * b.y * STEPS[j % 2] + tiny * 1e68 + a.x;
+    return max(0.1, min(draw(&seed), 9)) + a.y * b.y * (struct Step){STEPS[j % 2]}.size
+        + tiny * 1e68 + a.x;
 }"""
 
 

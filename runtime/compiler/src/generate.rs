@@ -143,6 +143,10 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
             {
                 "HETRUN_VALUE_OF(".into()
             }
+            "(" if is_gpu && [near(1), near(3), near(4)] == ["struct", ")", "{"] => {
+                "HETRUN_VALUE_OF_STRUCT(".into()
+            }
+            "struct" if is_gpu && [near(-1), near(2), near(3)] == ["(", ")", "{"] => String::new(),
             "[" if strided_brackets.contains(&index) => "[HETRUN_PANEL_ROWS * (".into(),
             "]" if strided_brackets.contains(&index) => ")]".into(),
             "[" if checked_brackets.contains_key(&index) => {

@@ -55,9 +55,11 @@ typedef unsigned long uint64_t;
 #ifdef __OPENCL_VERSION__
 #define HETRUN_CONSTANT __constant
 #define HETRUN_VALUE_OF(type) (type)
+#define HETRUN_VALUE_OF_STRUCT(tag) (struct tag)
 #else
 #define HETRUN_CONSTANT constexpr
 #define HETRUN_VALUE_OF(type) type
+#define HETRUN_VALUE_OF_STRUCT(tag) tag
 #define restrict __restrict__
 #define INFINITY __int_as_float(0x7f800000)
 #define NAN __int_as_float(0x7fc00000)
