@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from support.kernel_files import compute, refusal
-from support.kernel_forms import FORMS
 
 NEIGHBOURS = """void term(const real *item, const real *target, real *out) {
     out[0] = 1, out[1] = ITEM_INDEX, out[2] = item[M - 1];
@@ -68,12 +67,20 @@ def test_the_near_pairs_are_those_of_a_search_through_all(run_once, name, arithm
     np.testing.assert_allclose(found[:, 3], (near * gaps.sum(2)).sum(1), rtol=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["f32", "f64"])
-@pytest.mark.parametrize("vectors", ["-mno-avx512f", "-mno-avx"])
-def test_each_kind_of_vector_packs_the_near_items(run_once, vectors, precision):
-    compiler = {"CC": f"cc {vectors}" if platform.machine() == "x86_64" else "cc"}
-    run_once(*FORMS["near sum"].arguments(run_once, "--precision", precision), env=compiler)
-    FORMS["near sum"].check(run_once, tolerance=1e-6)
+@pytest.mark.parametrize("precision,reduction", [("f32", "logsumexp"), ("f64", "sum")])
+def test_every_kind_of_vector_gives_the_same_bytes(run_once, precision, reduction):
+    source = COUNT.replace("return 1", "return item[3] / 3 + ITEM_INDEX / 700.0")
+    items, targets, found = cloud(4000, 4), cloud(60, 3, seed=1), set()
+    options = ["--cutoff=3.5", "--reproducible", "--precision", precision, "--reduce", reduction]
+    near = np.linalg.norm(items[None, :, :3] - targets[:, None], axis=2) < 3.5
+    terms = items[:, 3] / 3 + np.arange(4000) / 700
+    expected = near @ terms if reduction == "sum" else np.log(near @ np.exp(terms))
+    for vectors in ["", "-mno-avx512f", "-mno-avx"] if platform.machine() == "x86_64" else [""]:
+        tables = {"rows": items, "targets": targets, "env": {"CC": f"cc {vectors}"}}
+        sums = compute(run_once, source, *options, **tables)
+        np.testing.assert_allclose(sums, expected, rtol=1e-6)
+        found.add(sums.tobytes())
+    assert len(found) == 1 and near.sum(1).max() > 1000
 
 
 @pytest.mark.parametrize("options", [[], ["--cutoff=3"]])

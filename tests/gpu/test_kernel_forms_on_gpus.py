@@ -24,3 +24,12 @@ def test_three_ranks_with_all_kinds_of_device(run_once, opencl, stand_in, form):
     run_once(*words, ranks=3, env=stand_in)
     form.check(run_once)
     assert all(device["share"] > 0.2 for device in run_once.json("report.json")["devices"])
+
+
+@every_form
+def test_a_worker_that_is_lost_in_mid_job_changes_nothing(run_once, stand_in, form):
+    (run_once.folder / "token").touch()
+    words = form.arguments(run_once, "--chunk", "40", "--report", "report.json", devices="cuda:0")
+    run_once(*words, env={**stand_in, "STAND_IN_FAULT": "sticky:0:3:token"})
+    form.check(run_once)
+    assert run_once.json("report.json")["devices"][0]["restarts"] == 1

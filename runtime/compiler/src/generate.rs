@@ -186,6 +186,7 @@ fn assemble(program: &Program, source: &Source<'_>, platform: Platform<'_>, loop
         ("HETRUN_PAIRS", form.has_pairs.into()),
         ("HETRUN_TRIAL", matches!(platform, Platform::Trial).into()),
         ("HETRUN_VECTOR_MATH", (cpu_math == Some(Math::Default)).into()),
+        ("HETRUN_STRICT_MATH", (cpu_math == Some(Math::Strict)).into()),
         ("HETRUN_COUNTS_MISSES", program.counts_misses.into()),
         ("HETRUN_ITEM_COLUMNS", program.item_columns),
         ("HETRUN_TARGET_COLUMNS", program.target_columns),

@@ -79,7 +79,8 @@ static real h_weight_of(real h_step) {
     const real h_rest = (h_power - h_whole) * h_ln_2;
     real h_sum = h_series[h_degree];
     HETRUN_UNROLL for (int h_n = h_degree - 1; h_n >= 0; h_n--)
-#ifdef __FP_FAST_FMA
+// The bits of a reproducible sum must not depend on whether a CPU can fuse.
+#if defined(__FP_FAST_FMA) && !HETRUN_STRICT_MATH
         h_sum = HETRUN_MATH(fma)(h_sum, h_rest, (real)h_series[h_n]);
 #else
         h_sum = h_sum * h_rest + (real)h_series[h_n];
