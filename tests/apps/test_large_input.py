@@ -103,7 +103,8 @@ def test_a_rank_that_cannot_see_the_rows_gets_a_copy(run, precision):
     wrapper = ["unshare", "-m", "sh", "-c", hide, "sh", run.program()]
     options = ["--input", "in.npy", "--outputs", "64", "--precision", precision]
     options += ["--schedule", "static", "--devices", "cpu:1,cpu:1,cpu:1", "--report", "report.json"]
-    run.spawn([*run.mpi.launcher(3), *wrapper, *JOB, *options]).finish()
+    # UCX would reach the master's shared memory through those files.
+    run.spawn([*run.mpi.launcher(3), *wrapper, *JOB, *options], {"UCX_TLS": "sysv,self"}).finish()
     assert np.load(run.folder / "out.npy").tolist() == rows.sum(0).tolist()
     assert [device["chunks"] > 0 for device in run.json("report.json")["devices"]] == [True] * 3
 
