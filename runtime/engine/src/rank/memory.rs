@@ -28,6 +28,8 @@ pub(super) struct MemoryMonitor {
     neighbours: Neighbours,
     /// The worker at the last look between orders, and its peak then.
     rested: (u32, u64),
+    /// Whether the last look was during an order.
+    was_busy: bool,
 }
 
 impl MemoryMonitor {
@@ -39,6 +41,7 @@ impl MemoryMonitor {
             job_limit_bytes: limit.stated_bytes(),
             neighbours: neighbours.clone(),
             rested: (0, 0),
+            was_busy: false,
         })
     }
 
@@ -49,12 +52,14 @@ impl MemoryMonitor {
 
     /// Looks at the worker with this `pid`, if it is time.
     pub(super) fn look(&mut self, now_s: f64, pid: u32, moment: Moment) -> Vec<Alarm> {
-        // Without a look before its first chunk, nothing would show what that chunk takes.
-        let is_new = matches!(moment, Moment::Idle(_)) && self.rested.0 != pid;
+        // Without a look before its first chunk, nothing would show what that chunk takes. And a look
+        // during an order must not put off the one after it, which sizes the next.
+        let is_new = matches!(moment, Moment::Idle(_)) && (self.rested.0 != pid || self.was_busy);
         let is_due = self.guard.is_due(now_s) || is_new || matches!(moment, Moment::Killed);
         let Some((usage, node)) = is_due.then(|| self.read_node()).flatten() else {
             return Vec::new();
         };
+        self.was_busy = matches!(moment, Moment::Busy(_));
         let own = ResidentBytes::of(pid);
         let mut reading = Reading { worker_bytes: own.private as f64, ..node };
         let remedy = match moment {
