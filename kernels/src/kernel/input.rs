@@ -18,10 +18,6 @@ use crate::formats::table::count;
 pub struct Input {
     pub items: Reals,
     pub targets: Option<Reals>,
-    /// Whatever else the workers need. It is no part of the fingerprint.
-    pub constants: Vec<u8>,
-    /// What the workers get in place of the items and the targets, if a cut-off has sorted those.
-    pub sorted: Option<[Vec<u8>; 2]>,
     /// Has taken in the targets and then the items, as their files hold them.
     pub(super) hash: Xxh3,
 }
@@ -47,13 +43,21 @@ impl Input {
         self.targets.as_ref().map_or(&[], Reals::bytes)
     }
 
-    /// A job with this input, its fingerprint, and the notes and warnings about its tables.
-    pub fn into_job(self, items: usize, outputs: usize, program: &Program) -> Job {
+    /// The `program`'s job with this input, its fingerprint, and the notes and warnings about its tables.
+    ///
+    /// The `constants` are no part of the fingerprint. If a cut-off has `sorted` the items and the
+    /// targets, the workers get those in place of the tables.
+    pub fn into_job(
+        self,
+        program: &Program,
+        constants: &[u8],
+        sorted: Option<[Vec<u8>; 2]>,
+    ) -> Job {
         let (mut extents, tables) =
             (Extents::default(), [self.targets.as_ref(), Some(&self.items)]);
-        let tables = tables.map(|table| table.filter(|_| self.sorted.is_none()));
+        let tables = tables.map(|table| table.filter(|_| sorted.is_none()));
         let mapped = tables.map(|table| Some(extents.push(table?.extent()?)));
-        let [item_bytes, target_bytes] = match &self.sorted {
+        let [item_bytes, target_bytes] = match &sorted {
             Some([items, targets]) => [&items[..], targets],
             None => [self.items.bytes(), self.target_bytes()],
         };
@@ -70,14 +74,15 @@ impl Input {
         let places = [
             place(mapped_targets, target_bytes),
             place(mapped_items, item_bytes),
-            place(None, &self.constants),
+            place(None, constants),
         ];
         let index = bincode::serde::encode_to_vec(Index { program, places }, standard());
         let index = index.expect("it is plain data");
         bytes.extend(index.iter().chain(&index.len().to_ne_bytes()));
 
         let (rows, columns) = (count(self.items.rows, "item"), count(self.items.columns, "column"));
-        let job = Job::new(items, outputs, bytes)
+        let job = Job::new(self.items.rows, program.sums(), bytes)
+            .for_program(program, constants)
             .after(extents)
             .fingerprint(&self.hash.digest128().to_le_bytes())
             .note(format!("{}: {rows} of {columns}", self.items.name));

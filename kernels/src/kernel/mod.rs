@@ -159,7 +159,7 @@ impl App for UserKernel {
         let mut request = self.request(options)?;
         let are_numbered = hetrun_compiler::check_source(&request)?;
         let arrays = self.run_time.read(&mut request.run_time.arrays, self.precision, options)?;
-        let mut input = self.tables.read(self.precision, are_numbered)?;
+        let input = self.tables.read(self.precision, are_numbered)?;
         request.items = input.items.shape();
         request.targets = input.targets.as_ref().map(Reals::shape);
         let release = || [&input.items].into_iter().chain(&input.targets).for_each(Reals::release);
@@ -175,13 +175,9 @@ impl App for UserKernel {
         let targets = request.targets.as_ref().map_or("", |rows| &rows.name);
         let rows = [(&*request.items.name, input.items.bytes()), (targets, input.target_bytes())];
         let Bound { constants, sorted, identity } = program.bind(&request.run_time, rows)?;
-        (input.constants, input.sorted) = (constants.clone(), sorted);
 
         let items = input.items.rows;
-        let mut job = input
-            .into_job(items, program.sums(), &program)
-            .for_program(&program, &constants)
-            .one_kind_of_device();
+        let mut job = input.into_job(&program, &constants, sorted).one_kind_of_device();
         if program.has_cutoff() || program.sums() > program.outputs() + 1 {
             let tables = if program.has_cutoff() { ", with both tables," } else { "" };
             let (rows, columns) = (program.outputs(), program.columns());

@@ -6,7 +6,7 @@ use hetrun::{Error, RunOptions};
 use hetrun_compiler::{Array, Precision, Request, RunTime, Setting};
 
 use super::reals::Reals;
-use super::tables::file_of;
+use crate::formats::file_of;
 use crate::formats::table::ArrayDialect;
 
 /// An array is held so many times on its way from its file to the workers.

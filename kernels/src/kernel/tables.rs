@@ -3,16 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use hetrun::Error;
-use hetrun_compiler::Precision;
+use hetrun_compiler::{COLUMNS_MAX, Precision};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::input::Input;
 use super::reals::Reals;
-pub use crate::formats::file_of;
+use crate::formats::file_of;
 use crate::formats::table::{Dialect, Selection, TargetDialect};
-
-/// In an item or a target. A wider table is refused before its rows are read.
-const COLUMNS_MAX: usize = 16_384;
 
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
@@ -83,6 +80,6 @@ impl Tables {
                 )));
             }
         }
-        Ok(Input { items, targets, constants: Vec::new(), sorted: None, hash })
+        Ok(Input { items, targets, hash })
     }
 }

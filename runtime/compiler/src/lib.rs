@@ -34,7 +34,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`GpuFunction`] is source in the library's dialect for GPUs alone. It runs in the same loops.
+//! A [`GpuFunction`] is source in the library's dialect for GPUs alone. It has loops of its own.
 //!
 //! This crate is internal to hetrun and may change in any release.
 
@@ -78,4 +78,4 @@ pub use program::Program;
 pub use request::Request;
 pub use run_time::{Array, RunTime, Setting};
 pub use source::SOURCE_BYTES_MAX;
-pub use table::Rows;
+pub use table::{COLUMNS_MAX, Rows};

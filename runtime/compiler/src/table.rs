@@ -6,8 +6,8 @@ use hetrun_core::Error;
 
 use crate::precision::Precision;
 
-/// A thread may hold a copy of an item and of a target.
-const COLUMNS_MAX: usize = 16_384;
+/// The most values in an item or a target, since a thread may hold a copy of each.
+pub const COLUMNS_MAX: usize = 16_384;
 /// One read may map so much of a file, and so many such reads lead to a release.
 const REGION_BYTES: usize = 2 << 20;
 const REGIONS_MAX: usize = 4;

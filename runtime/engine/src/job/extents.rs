@@ -6,7 +6,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 /// A mapping starts at a multiple of this, in the file and in the input. No page is larger.
-pub(crate) const PAGE_BYTES_MAX: usize = 1 << 16;
+const PAGE_BYTES_MAX: usize = 1 << 16;
+
+/// The room that these `bytes` of a file take in the input, up to where the next mapping starts.
+pub(crate) fn padded(bytes: &Range<usize>) -> usize {
+    bytes.len().next_multiple_of(PAGE_BYTES_MAX)
+}
 
 /// Bytes in a file.
 #[derive(Clone, Debug)]
@@ -35,6 +40,6 @@ impl Extents {
 
     /// Where the rest of the input starts.
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|extent| extent.bytes.len().next_multiple_of(PAGE_BYTES_MAX)).sum()
+        self.0.iter().map(|extent| padded(&extent.bytes)).sum()
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use memmap2::{Mmap, MmapOptions, UncheckedAdvice};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::job::extents::PAGE_BYTES_MAX;
+use crate::job::extents::padded;
 use crate::os::proc::ResidentBytes;
 
 /// The part of a stated limit that a worker may have resident of the extents.
@@ -23,7 +23,6 @@ pub(crate) fn map(
     last: &File,
     limit_bytes: Option<u64>,
 ) -> io::Result<&'static [u8]> {
-    let padded = |range: &Range<usize>| range.len().next_multiple_of(PAGE_BYTES_MAX);
     let extent_bytes: usize = extents.iter().map(padded).sum();
     let whole = 0..last.metadata()?.len() as usize;
     let zeros = File::open("/dev/zero")?;
