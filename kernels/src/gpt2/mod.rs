@@ -3,10 +3,12 @@
 mod adamw;
 mod added_tokens;
 mod attention;
+mod batch;
 mod block;
 mod common;
 mod config;
 mod cpu;
+mod embedding;
 mod folder;
 mod model;
 mod ops;

@@ -5,56 +5,17 @@
 
 use std::ops::Range;
 
-use hetrun::{Blueprint, Error, Model, Pass, Saved, SlowTier, Tensor, Weights};
-use serde::{Deserialize, Serialize};
+use hetrun::{Blueprint, Error, Model, Pass, Saved, SlowTier, Tensor};
 
+use super::batch::Batch;
 use super::block::Scratch;
 use super::common::Common;
 use super::config::{BLOCK_TENSORS, Sizes, TABLES};
 use super::cpu::SCAN_VALUES;
+use super::embedding::Embedding;
 use super::ops::{Ops, Outcome, Variable};
 use crate::ranges::cut;
 use crate::simd::Isa;
-
-/// The target of a row that only fills up a short window.
-const NO_TARGET: f32 = -1.0;
-
-/// What training has yielded so far.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct History {
-    pub losses: Vec<f64>,
-    pub grad_norms: Vec<f64>,
-    /// The latest step's `--lr` and `--clip-grad`.
-    pub settings: Option<[f64; 2]>,
-}
-
-/// A round's state. Checkpoints hold it, so its encoding must not change.
-#[derive(Serialize, Deserialize)]
-pub struct Batch {
-    pub sizes: Sizes,
-    /// In the order of [`Sizes::tensors`].
-    pub tensors: Vec<Weights>,
-    pub context: usize,
-    /// Consecutive windows, of which the last may be short.
-    pub tokens: Vec<u32>,
-    /// Only in training.
-    pub history: Option<History>,
-}
-
-impl Batch {
-    pub fn encode(&self) -> Vec<u8> {
-        bincode::serde::encode_to_vec(self, bincode::config::standard())
-            .expect("bincode has these types")
-    }
-
-    pub fn decode(state: &[u8]) -> Result<Self, Error> {
-        let decoded = bincode::serde::decode_from_slice(state, bincode::config::standard());
-        let (mut batch, _): (Self, _) = decoded
-            .map_err(|cause| Error::failure(format!("the round's state is damaged: {cause}")))?;
-        batch.sizes.has_own_head = batch.tensors.len() > batch.sizes.tensors_before_head();
-        Ok(batch)
-    }
-}
 
 pub struct Transformer<'a> {
     common: &'a Common,
@@ -106,6 +67,7 @@ impl Model for Transformer<'_> {
 struct Network {
     batch: Batch,
     ops: Ops,
+    embedding: Embedding,
     micro_batch: usize,
     /// The tokens of each tile of the head.
     tiles: Vec<Range<usize>>,
@@ -167,7 +129,19 @@ impl Network {
         let [stream, targets, scans] =
             [width, 1, SCAN_VALUES].map(|columns| blueprint.tensor(pass_rows * columns));
         let scratch = Scratch::new(&sizes, micro_rows, training.is_some(), blueprint);
-        Self { batch, ops, micro_batch, tiles, stream, targets, scans, scratch, training }
+        let embedding = Embedding::new(&batch, [micro_batch, pass], blueprint);
+        Self {
+            batch,
+            ops,
+            embedding,
+            micro_batch,
+            tiles,
+            stream,
+            targets,
+            scans,
+            scratch,
+            training,
+        }
     }
 
     /// The micro-batches of a pass of `items`.
@@ -177,42 +151,11 @@ impl Network {
         all.map(|rows| Rows { start: rows.start, count: rows.len() }).collect()
     }
 
-    /// A row's own token and the one that it predicts, unless it only fills up.
-    fn tokens_of(&self, items: &Range<usize>, row: usize) -> Option<[usize; 2]> {
-        let (window, position) =
-            (items.start + row / self.ops.window_rows, row % self.ops.window_rows);
-        let pair =
-            self.batch.tokens.get(window * self.batch.context + position..)?.first_chunk()?;
-        Some(pair.map(|token| token as usize))
-    }
-
-    fn embed(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Outcome {
-        let (width, tables) = (self.batch.sizes.width, &self.batch.tensors);
-        let mut positions = vec![0.0; self.ops.window_rows * width];
-        pass.read_weights(&[tables[1].part(0, positions.len())], &mut positions)?;
-        for rows in self.micro_batches(items) {
-            let tokens: Vec<_> =
-                (rows.start..).take(rows.count).map(|row| self.tokens_of(items, row)).collect();
-            let row = |pair: &Option<[usize; 2]>| {
-                tables[0].part(pair.map_or(0, |[own, _]| own) * width, width)
-            };
-            let mut values = vec![0.0; rows.count * width];
-            pass.read_weights(&tokens.iter().map(row).collect::<Vec<_>>(), &mut values)?;
-            for window in values.chunks_mut(positions.len()) {
-                window.iter_mut().zip(&positions).for_each(|(value, position)| *value += position);
-            }
-            pass.write(rows.of(self.stream, width), &values)?;
-            let targets = tokens.iter().map(|pair| pair.map_or(NO_TARGET, |[_, next]| next as f32));
-            pass.write(rows.of(self.targets, 1), &targets.collect::<Vec<_>>())?;
-        }
-        Ok(())
-    }
-
     /// Leaves the final norm's output in `stream`, and adds the loss.
     fn forward(&self, items: &Range<usize>, pass: &mut Pass<'_>) -> Outcome {
         let Sizes { width, blocks, .. } = self.batch.sizes;
         let (micro_batches, all) = (self.micro_batches(items), self.all_rows(items));
-        self.embed(items, pass)?;
+        self.embedding.forward(&self.batch, items, pass, self.stream, self.targets)?;
         for layer in 0..=blocks {
             let mut pass = pass.forward(layer)?;
             let weights = pass.weights();
@@ -246,7 +189,7 @@ impl Network {
         let loss_of = |row: usize| {
             let [most, sum, target] =
                 [0, 1, 2].map(|part| f64::from(scans[row * SCAN_VALUES + part]));
-            self.tokens_of(items, row).map_or(0.0, |_| most + sum.ln() - target)
+            self.batch.tokens_of(items.start, row).map_or(0.0, |_| most + sum.ln() - target)
         };
         let (output, scale) =
             self.training.as_ref().map_or((0, 1.0), |it| (self.batch.sizes.parameters(), it.scale));
@@ -318,17 +261,7 @@ impl Network {
                 )?;
             }
         }
-        for rows in micro_batches {
-            let gradient = pass.read(rows.of(training.gradient, width))?;
-            for window in gradient.chunks(self.ops.window_rows * width) {
-                pass.add(sizes.vocabulary * width, window)?;
-            }
-            for (row, gradient) in (rows.start..).zip(gradient.chunks(width)) {
-                self.tokens_of(items, row)
-                    .map_or(Ok(()), |[own, _]| pass.add(own * width, gradient))?;
-            }
-        }
-        Ok(())
+        self.embedding.backward(&self.batch, items, pass, training.gradient)
     }
 
     /// The logits are computed again: all of them would take 65 times the memory of the stream.

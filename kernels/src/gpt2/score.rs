@@ -6,9 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use hetrun::{App, Error, Job, Kernel, Round, RunOptions, SlowTier, layered};
 use serde_json::{Value, json};
 
+use super::batch::Batch;
 use super::common::Common;
 use super::folder::{Folder, open_regular};
-use super::model::{Batch, Transformer};
+use super::model::Transformer;
 use crate::arguments::in_file;
 
 /// No usable model comes near this mean loss: guessing at random gives 11.

@@ -12,9 +12,10 @@ use hetrun::{
 use serde_json::{Value, json};
 
 use super::adamw::{self, Step};
+use super::batch::{Batch, History};
 use super::common::{BATCH_MAX, Common};
 use super::folder::Folder;
-use super::model::{Batch, History, Transformer};
+use super::model::Transformer;
 use super::output::OutputFolder;
 use crate::arguments::in_file;
 use crate::arguments::number_in;
