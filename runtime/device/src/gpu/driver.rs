@@ -6,12 +6,15 @@ use hetrun_core::Error;
 
 use super::launch::{LaunchGrid, LaunchLimits};
 
-/// A queue of work that runs in order. The two streams overlap, and only events order them.
+/// A queue of work that runs in order. The streams overlap, and only events order them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stream {
     /// For uploads that are to overlap the computing.
     Copy,
-    /// For launches, downloads and all else.
+    /// For downloads that are to overlap both.
+    #[allow(dead_code)]
+    Download,
+    /// For launches and all else.
     Compute,
 }
 
@@ -48,7 +51,7 @@ pub(crate) struct Gemm<'a, D: Driver> {
 /// [`Self::wait`] blocks.
 ///
 /// Each resource is freed when it is dropped, and keeps the context alive until then. A thread calls
-/// [`Self::enter`] before it uses or drops any. Freeing may stall both streams.
+/// [`Self::enter`] before it uses or drops any. Freeing may stall all streams.
 pub(crate) trait Driver: Send + Sized + 'static {
     /// Device memory.
     type Buffer: Send;
@@ -88,13 +91,14 @@ pub(crate) trait Driver: Send + Sized + 'static {
         offset_bytes: usize,
         done: &mut Self::Event,
     ) -> Result<(), Error>;
-    /// Fills `to` from a buffer on the compute stream, and records `done` behind the copy.
+    /// Fills `to` from a buffer, and records `done` behind the copy.
     ///
     /// # Safety
     ///
     /// `to` must be pinned, and be neither used nor freed by the host until the copy is over.
     unsafe fn download(
         &self,
+        stream: Stream,
         to: &mut [u8],
         from: &Self::Buffer,
         offset_bytes: usize,
@@ -127,6 +131,12 @@ pub(crate) trait Driver: Send + Sized + 'static {
         grid: LaunchGrid,
         arguments: &[LaunchArgument<'_, Self>],
     ) -> Result<(), Error>;
+
+    /// Whether kernels have `double`, keep subnormal `float`s, and divide and take roots as a CPU does.
+    #[allow(dead_code)]
+    fn has_ieee_floats(&self) -> bool {
+        true
+    }
 
     /// Loads the vendor's library for [`Self::multiply`], if there is one. It takes device memory.
     fn load_blas(&mut self) {}

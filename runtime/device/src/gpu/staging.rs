@@ -7,7 +7,7 @@ use super::driver::{Driver, Stream};
 /// The host's end of asynchronous copies.
 ///
 /// One event stands behind every queued copy: a copy on one stream is first ordered after those on the
-/// other. The memory is handed out, or freed, only after a wait for that event.
+/// others. The memory is handed out, or freed, only after a wait for that event.
 pub(crate) struct Staging<D: Driver> {
     memory: D::Pinned,
     bytes: usize,
@@ -69,9 +69,22 @@ impl<D: Driver> Staging<D> {
         from: &D::Buffer,
         offset_bytes: usize,
     ) -> Result<(), Error> {
-        self.occupy(driver, Stream::Compute)?;
+        self.download_on(driver, Stream::Compute, bytes, from, offset_bytes)
+    }
+
+    /// The same on any stream.
+    pub(crate) fn download_on(
+        &mut self,
+        driver: &D,
+        stream: Stream,
+        bytes: usize,
+        from: &D::Buffer,
+        offset_bytes: usize,
+    ) -> Result<(), Error> {
+        self.occupy(driver, stream)?;
+        let to = &mut self.memory[..bytes];
         // SAFETY: the memory is pinned, and stays busy until the host has waited for `done`.
-        unsafe { driver.download(&mut self.memory[..bytes], from, offset_bytes, &mut self.done) }
+        unsafe { driver.download(stream, to, from, offset_bytes, &mut self.done) }
     }
 
     /// Makes [`Self::wait`] also wait for all that the compute stream has been given.

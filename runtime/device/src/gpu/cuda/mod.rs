@@ -30,6 +30,7 @@ pub(crate) struct Cuda {
     cublas: Option<Cublas>,
     nvrtc: Nvrtc,
     copy: Owned<sys::CUstream>,
+    download: Owned<sys::CUstream>,
     compute: Owned<sys::CUstream>,
     event_flags: u32,
     context: Arc<CudaContext>,
@@ -82,6 +83,7 @@ impl Cuda {
     fn stream(&self, stream: Stream) -> sys::CUstream {
         match stream {
             Stream::Copy => self.copy.get(),
+            Stream::Download => self.download.get(),
             Stream::Compute => self.compute.get(),
         }
     }
@@ -107,7 +109,8 @@ impl Driver for Cuda {
         // A wait for an event without blocking sync spins a core.
         let event_flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | if have_timers { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
-        Ok(Self { cublas: None, nvrtc, copy: stream()?, compute: stream()?, event_flags, context })
+        let (copy, download, compute) = (stream()?, stream()?, stream()?);
+        Ok(Self { cublas: None, nvrtc, copy, download, compute, event_flags, context })
     }
 
     fn enter(&self) -> Result<(), Error> {
@@ -163,6 +166,7 @@ impl Driver for Cuda {
 
     unsafe fn download(
         &self,
+        stream: Stream,
         to: &mut [u8],
         from: &CudaBuffer,
         offset_bytes: usize,
@@ -171,9 +175,9 @@ impl Driver for Cuda {
         let from = from.at(offset_bytes, to.len());
         // SAFETY: the range lies in the buffer, and the caller keeps `to` until the copy is over.
         check("downloading", unsafe {
-            sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.compute.get())
+            sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.stream(stream))
         })?;
-        self.record(Stream::Compute, done)
+        self.record(stream, done)
     }
 
     fn event(&self) -> Result<Self::Event, Error> {

@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use hetrun_core::{Error, cut};
 use opencl3::command_queue::{CL_QUEUE_PROFILING_ENABLE, CommandQueue};
 use opencl3::context::Context;
-use opencl3::device::{CL_DEVICE_TYPE_CPU, Device};
+use opencl3::device::{
+    CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, CL_FP_DENORM, Device,
+};
 use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::kernel::Kernel;
 use opencl3::memory::{
@@ -36,6 +38,7 @@ const FILL_BYTES_MAX: usize = 1 << 30;
 /// OpenCL counts the references to its objects, so each keeps the context alive.
 pub(crate) struct OpenCl {
     copy: Arc<CommandQueue>,
+    download: CommandQueue,
     compute: CommandQueue,
     context: Context,
     device: Device,
@@ -81,6 +84,7 @@ impl OpenCl {
     fn queue(&self, stream: Stream) -> &CommandQueue {
         match stream {
             Stream::Copy => &self.copy,
+            Stream::Download => &self.download,
             Stream::Compute => &self.compute,
         }
     }
@@ -114,7 +118,13 @@ impl Driver for OpenCl {
         let queue = || {
             CommandQueue::create_default(&context, properties).map_err(failed("creating a queue"))
         };
-        Ok(Self { copy: Arc::new(queue()?), compute: queue()?, context, device })
+        Ok(Self {
+            copy: Arc::new(queue()?),
+            download: queue()?,
+            compute: queue()?,
+            context,
+            device,
+        })
     }
 
     fn enter(&self) -> Result<(), Error> {
@@ -167,6 +177,7 @@ impl Driver for OpenCl {
 
     unsafe fn download(
         &self,
+        stream: Stream,
         to: &mut [u8],
         from: &Buffer<u8>,
         offset_bytes: usize,
@@ -174,9 +185,9 @@ impl Driver for OpenCl {
     ) -> Result<(), Error> {
         // SAFETY: OpenCL checks the range, and the caller keeps `to` until the copy is over.
         let queued = unsafe {
-            self.compute.enqueue_read_buffer(from, CL_NON_BLOCKING, offset_bytes, to, &[])
+            self.queue(stream).enqueue_read_buffer(from, CL_NON_BLOCKING, offset_bytes, to, &[])
         };
-        self.flush(Stream::Compute, queued.map_err(failed("downloading"))?, done)
+        self.flush(stream, queued.map_err(failed("downloading"))?, done)
     }
 
     fn event(&self) -> Result<Self::Event, Error> {
@@ -212,6 +223,12 @@ impl Driver for OpenCl {
             [Some(start_ns @ 1..), Some(end_ns)] => end_ns.saturating_sub(start_ns) as f64 / 1e9,
             _ => 0.0,
         }
+    }
+
+    fn has_ieee_floats(&self) -> bool {
+        let wanted = CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT | CL_FP_DENORM;
+        self.device.single_fp_config().is_ok_and(|config| config & wanted == wanted)
+            && self.device.double_fp_config().is_ok_and(|config| config != 0)
     }
 
     fn load(&self, source: &str) -> Result<Program, Error> {
