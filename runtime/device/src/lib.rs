@@ -54,7 +54,7 @@ pub use sum::cpu::pieces::CpuSchedule;
 pub use sum::cpu::queue::Queue;
 pub use sum::cpu::{CpuDevice, add_on_this_thread};
 pub use sum::device::Device;
-pub use sum::kernel::{GpuKernel, Kernel};
+pub use sum::kernel::{Contents, GpuKernel, Identity, Kernel};
 pub use sum::layered::layered;
 pub use sum::pipeline::open_gpu;
 pub use sum::tile::Tile;

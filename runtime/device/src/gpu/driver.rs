@@ -21,6 +21,8 @@ pub(crate) enum Stream {
 /// The value of one parameter of a kernel.
 pub(crate) enum LaunchArgument<'a, D: Driver> {
     Buffer(&'a D::Buffer),
+    /// So many bytes of a buffer, from this offset on, which the kernel only reads.
+    Part(&'a D::Buffer, usize, usize),
     /// An `i64`.
     Count(usize),
     /// A `float`.
@@ -63,6 +65,9 @@ pub(crate) trait Driver: Send + Sized + 'static {
     type Module: Send;
     /// One kernel of a module.
     type Function: Send;
+
+    /// Whether one stream may write a part of a buffer while the other reads another part.
+    const SHARES_BUFFERS: bool;
 
     /// Opens the API's device `ordinal`. Events cost more if they `have_timers`, which
     /// [`Self::elapsed_s`] needs.

@@ -42,6 +42,31 @@ pub trait Kernel: Sync {
     }
 }
 
+/// Tells a GPU whether it may hold an array already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// Arrays with the same number take each other's place on the device.
+    pub id: u64,
+    /// What is known of its bytes.
+    pub contents: Contents,
+}
+
+/// How a GPU knows that its copy of an array is still right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    /// The bytes never change.
+    Fixed,
+    /// The bytes are the same while this number is. After a change they are compared by their hashes.
+    Version(u64),
+    /// They are compared by their hashes in every round.
+    Unknown,
+}
+
+impl Identity {
+    /// The table of a job, whose workers see no other.
+    pub const ONLY: Self = Self { id: 0, contents: Contents::Fixed };
+}
+
 /// Computes the terms of a job's sum on a GPU, from one source for CUDA and OpenCL.
 ///
 /// `docs/gpu-kernels.md` gives the entry point's signature and the macros that the source may use.
@@ -50,7 +75,7 @@ pub trait GpuKernel {
     /// and compiled if it has changed.
     fn source(&self) -> String;
 
-    /// The bytes behind the kernel's `params` argument, which are uploaded once a round.
+    /// The bytes behind the kernel's `params` argument. Each round uploads those that have changed.
     fn params(&self) -> &[u8] {
         &[]
     }
@@ -66,8 +91,48 @@ pub trait GpuKernel {
         self.items(items).into()
     }
 
+    /// The size of an item, if the items may stay in device memory from one round to the next.
+    ///
+    /// This promises that [`Self::pack`] gives so many bytes for each item, and the same bytes in
+    /// every round. Several threads then call it, for any items. The kernel must not write to its
+    /// `items`, which are aligned only as their size allows.
+    fn resident_item_bytes(&self) -> Option<usize> {
+        None
+    }
+
     /// The threads that cover this many outputs.
     fn launch(&self, outputs: usize) -> Launch;
+
+    /// Bytes that follow [`Self::params`] in the same buffer, and change apart from them.
+    #[doc(hidden)]
+    fn targets(&self) -> &[u8] {
+        &[]
+    }
+
+    /// Which arrays the items and the targets are. A device that serves several kernels needs this.
+    #[doc(hidden)]
+    fn identities(&self) -> [Identity; 2] {
+        [Identity::ONLY; 2]
+    }
+
+    /// The size of an item after the source's `prepare_items`, if it has that function:
+    ///
+    /// ```c
+    /// KERNEL void prepare_items(GLOBAL Prepared *prepared, GLOBAL const Params *params,
+    ///                           GLOBAL const Item *items, i64 item_count)
+    /// ```
+    ///
+    /// It runs before each launch, which then gets `prepared` as its items.
+    #[doc(hidden)]
+    fn prepared_item_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    /// The threads that prepare so many items.
+    #[doc(hidden)]
+    fn preparing_launch(&self, items: usize) -> Launch {
+        Launch::covering(items)
+    }
 
     /// The function of the source that suits this many outputs.
     #[doc(hidden)]

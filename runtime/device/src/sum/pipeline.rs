@@ -62,6 +62,7 @@ pub fn open_gpu(gpu: &Gpu) -> Result<Box<dyn Device>, Error> {
 struct Pipeline<D: Driver> {
     sets: [BufferSet<D>; SETS],
     params: GrowingBuffer<D>,
+    prepared: GrowingBuffer<D>,
     sums: GrowingBuffer<D>,
     modules: Modules<D>,
     joiner: CopyJoiner<D>,
@@ -142,6 +143,7 @@ impl<D: Driver> Pipeline<D> {
         Ok(Self {
             sets: [BufferSet::new(&driver)?, BufferSet::new(&driver)?],
             params: GrowingBuffer::empty(),
+            prepared: GrowingBuffer::empty(),
             sums: GrowingBuffer::empty(),
             modules: Modules::new(),
             joiner: CopyJoiner::new(),
@@ -316,13 +318,28 @@ impl<D: Driver> Pipeline<D> {
         let copies =
             resident.copies.min((items.len() as f64 / resident.copy_items).ceil() as usize);
         resident.copies_used = resident.copies_used.max(copies);
+        let mut inputs = &*inputs;
+        if let Some(bytes) = kernel.prepared_item_bytes() {
+            let prepared = self.prepared.reserve(driver, bytes * items.len())?;
+            let (function, limits) = self.modules.function(driver, "prepare_items")?;
+            let arguments = [
+                LaunchArgument::Buffer(&*prepared),
+                LaunchArgument::Buffer(&*self.params.get()),
+                LaunchArgument::Part(inputs, 0, packed.len()),
+                LaunchArgument::Count(items.len()),
+            ];
+            let grid = kernel.preparing_launch(items.len()).grid(1, limits)?;
+            driver.launch(function, grid, &arguments)?;
+            inputs = prepared;
+        }
+        let _ = D::SHARES_BUFFERS;
         let (function, limits) =
             self.modules.function(driver, kernel.entry(resident.outputs.len()))?;
         let grid = kernel.launch(resident.outputs.len()).grid(copies, limits)?;
         let arguments = [
             LaunchArgument::Buffer(&*self.sums.get()),
             LaunchArgument::Buffer(&*self.params.get()),
-            LaunchArgument::Buffer(&*inputs),
+            LaunchArgument::Buffer(inputs),
             LaunchArgument::Count(resident.outputs.start),
             LaunchArgument::Count(resident.outputs.len()),
             LaunchArgument::Count(items.len()),

@@ -96,6 +96,8 @@ impl Driver for Cuda {
     type Module = Arc<Owned<sys::CUmodule>>;
     type Function = CudaFunction;
 
+    const SHARES_BUFFERS: bool = true;
+
     fn open(ordinal: usize, have_timers: bool) -> Result<Self, Error> {
         let nvrtc = discovery::find_compiler(ordinal)?;
         let context = CudaContext::retain(discovery::device(ordinal)?)?;
@@ -264,6 +266,7 @@ impl Driver for Cuda {
     ) -> Result<(), Error> {
         let value = |argument: &LaunchArgument<'_, Self>| match *argument {
             LaunchArgument::Buffer(buffer) => buffer.at(0, 0),
+            LaunchArgument::Part(buffer, offset_bytes, bytes) => buffer.at(offset_bytes, bytes),
             LaunchArgument::Count(count) => count as u64,
             // The driver reads a `float` from the first four bytes.
             LaunchArgument::Number(number) => number.to_bits().into(),

@@ -18,7 +18,8 @@ use opencl3::device::{
 use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::kernel::Kernel;
 use opencl3::memory::{
-    Buffer, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, ClMem,
+    Buffer, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_ONLY, CL_MEM_READ_WRITE,
+    ClMem,
 };
 use opencl3::program::Program;
 use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_mem, cl_mem_flags};
@@ -95,6 +96,29 @@ impl OpenCl {
         buffer.map_err(allocation_failed("allocating memory"))
     }
 
+    /// A buffer that starts with so many `bytes` of `whole`. A kernel's argument cannot have an offset,
+    /// and a sub-buffer can have only certain ones, so any other part is copied on the device.
+    fn part_of(
+        &self,
+        whole: &Buffer<u8>,
+        offset_bytes: usize,
+        bytes: usize,
+    ) -> Result<Buffer<u8>, Error> {
+        let alignment_bits = self.device.mem_base_addr_align();
+        let alignment = alignment_bits.map_err(failed("querying the device"))? as usize / 8;
+        if offset_bytes.is_multiple_of(alignment) {
+            // SAFETY: OpenCL checks the range, and a sub-buffer keeps its parent alive.
+            let part = unsafe { whole.create_sub_buffer(CL_MEM_READ_ONLY, offset_bytes, bytes) };
+            return part.map_err(allocation_failed("taking a part of a buffer"));
+        }
+        let mut part = self.create_buffer(CL_MEM_READ_WRITE, bytes)?;
+        // SAFETY: OpenCL checks the ranges, and keeps both buffers until the copy is over.
+        let queued = unsafe {
+            self.compute.enqueue_copy_buffer(whole, &mut part, offset_bytes, 0, bytes, &[])
+        };
+        queued.map(|_| part).map_err(allocation_failed("copying a part of a buffer"))
+    }
+
     /// Keeps the event of a command that `stream` has just been given. The host and the other queue
     /// may wait only for a command that has been flushed.
     fn flush(&self, stream: Stream, queued: Event, done: &mut Option<Event>) -> Result<(), Error> {
@@ -109,6 +133,8 @@ impl Driver for OpenCl {
     type Event = Option<Event>;
     type Module = Program;
     type Function = Kernel;
+
+    const SHARES_BUFFERS: bool = false;
 
     fn open(ordinal: usize, have_timers: bool) -> Result<Self, Error> {
         let device = discovery::all_devices()?.get(ordinal).copied();
@@ -136,7 +162,12 @@ impl Driver for OpenCl {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer<u8>, Error> {
-        self.create_buffer(CL_MEM_READ_WRITE, bytes)
+        let mut buffer = self.create_buffer(CL_MEM_READ_WRITE, bytes)?;
+        // Many drivers take the memory only at a buffer's first use, and report its lack only then.
+        // SAFETY: the buffer has a byte at least, and the call returns once that is written.
+        let written =
+            unsafe { self.copy.enqueue_write_buffer(&mut buffer, CL_BLOCKING, 0, &[0], &[]) };
+        written.map(|_| buffer).map_err(allocation_failed("allocating memory"))
     }
 
     fn pin(&self, bytes: usize) -> Result<OpenClPinned, Error> {
@@ -259,12 +290,22 @@ impl Driver for OpenCl {
         arguments: &[LaunchArgument<'_, Self>],
     ) -> Result<(), Error> {
         let threads = grid.groups * grid.group_threads;
+        let part = |argument: &LaunchArgument<'_, Self>| match *argument {
+            LaunchArgument::Part(whole, offset, bytes) => Some(self.part_of(whole, offset, bytes)),
+            _ => None,
+        };
+        // A queued launch keeps its buffers, so these may go once it is queued.
+        let parts = arguments.iter().filter_map(part).collect::<Result<Vec<_>, _>>()?;
+        let mut handles = parts.iter().map(ClMem::get);
         // SAFETY: OpenCL checks the parameters' number and sizes against the kernel's, and copies
         // them. Each size points to one number, for the one dimension.
-        let launch = || unsafe {
+        let mut launch = || unsafe {
             for (index, argument) in (0..).zip(arguments) {
                 match *argument {
                     LaunchArgument::Buffer(buffer) => kernel.set_arg(index, &buffer.get())?,
+                    LaunchArgument::Part(..) => {
+                        kernel.set_arg(index, &handles.next().unwrap_or_default())?
+                    }
                     LaunchArgument::Count(count) => kernel.set_arg(index, &(count as i64))?,
                     LaunchArgument::Number(number) => kernel.set_arg(index, &number)?,
                 }
