@@ -106,9 +106,11 @@ impl Context {
                 .map_err(|error| Status::Unknown.because(format!("STAND_IN_EXCLUSIVE: {error}")))?;
             file.try_lock().map(|()| file).map_err(|_| Status::DeviceUnavailable)
         });
+        let mut memory = Memory::new(settings.memory_bytes);
+        memory.is_dry = settings.is_dry;
         Ok(Self {
             references: 0,
-            memory: Memory::new(settings.memory_bytes),
+            memory,
             pinned: Pinned::default(),
             streams: Streams::new(),
             events: BTreeMap::new(),
@@ -158,6 +160,8 @@ impl Context {
 
 fn run(work: Work, memory: &mut Memory, pinned: &Pinned) -> Outcome {
     match work {
+        Work::Upload { .. } | Work::Fill { .. } | Work::Launch(..) | Work::Product(_)
+            if memory.is_dry => {}
         Work::Upload { device, host, bytes } => {
             let (device, host) = (memory.range(device, bytes)?, pinned.range(host, bytes)?);
             // SAFETY: both ranges have just been checked.

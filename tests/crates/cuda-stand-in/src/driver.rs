@@ -77,11 +77,11 @@ impl Driver {
             8 | 81 | 97 => SHARED_BYTES_MAX as i32, // per block, per multiprocessor, opt-in
             10 => 32,                               // warp size
             13 => 1_000_000,                        // clock rate in kHz
-            16 => 2,                                // multiprocessors
+            16 => settings.multiprocessors.unwrap_or(2),
             20 => 3 * i32::from(settings.exclusive.is_some()), // compute mode
             33 => settings.pci_bus(gpu),
             17 | 18 | 34 | 50 | 115 => 0, // time limit, integrated, PCI device and domain, pools
-            39 => 256,                    // threads per multiprocessor
+            39 => settings.multiprocessors.map_or(256, |_| 2048), // threads per multiprocessor
             75 => settings.capability / 10,
             76 => settings.capability % 10,
             _ => return Err(Status::InvalidValue.because(format!("no attribute {attribute}"))),

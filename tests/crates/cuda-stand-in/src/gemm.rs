@@ -35,15 +35,27 @@ pub struct Product {
     pub operands: [Operand; 3],
     pub alpha: f32,
     pub beta: f32,
+    /// Whether the values of `a` and `b` are rounded as tensor cores round them.
+    pub is_tf32: bool,
+}
+
+/// The nearest number with 10 bits after the point, of two the one further from zero.
+fn to_tf32(value: f32) -> f32 {
+    if value.is_nan() { value } else { f32::from_bits((value.to_bits() + 0x1000) & !0x1fff) }
 }
 
 impl Product {
     pub fn run(&self, memory: &mut Memory) -> Outcome {
         let [a, b, c] = self.operands;
-        let (left, right) = (a.bytes(memory)?.to_vec(), b.bytes(memory)?.to_vec());
-        let (result, value) = (c.bytes(memory)?, f32::from_ne_bytes);
+        let value = f32::from_ne_bytes;
+        let mut factors = |operand: Operand| -> Outcome<Vec<f32>> {
+            let all = operand.bytes(memory)?.iter().map(|bytes| value(*bytes));
+            Ok(all.map(|own| if self.is_tf32 { to_tf32(own) } else { own }).collect())
+        };
+        let (left, right) = (factors(a)?, factors(b)?);
+        let result = c.bytes(memory)?;
         for (i, j) in (0..c.sizes[0]).flat_map(|i| (0..c.sizes[1]).map(move |j| (i, j))) {
-            let term = |k| value(left[a.place(i, k)]) * value(right[b.place(k, j)]);
+            let term = |k| left[a.place(i, k)] * right[b.place(k, j)];
             let (sum, own) = ((0..a.sizes[1]).map(term).sum::<f32>(), &mut result[c.place(i, j)]);
             let kept = if self.beta == 0.0 { 0.0 } else { self.beta * value(*own) };
             *own = (self.alpha * sum + kept).to_ne_bytes();

@@ -13,6 +13,8 @@ const OFFSET_BITS: u32 = 36;
 
 pub struct Memory {
     pub free_bytes: usize,
+    /// In a dry run, memory stays zero and untouched, and so takes none of the host's.
+    pub is_dry: bool,
     allocations: BTreeMap<u64, Vec<u8>>,
 }
 
@@ -31,7 +33,7 @@ pub fn poisoned(bytes: usize) -> Outcome<Vec<u8>> {
 
 impl Memory {
     pub fn new(free_bytes: usize) -> Self {
-        Self { free_bytes, allocations: BTreeMap::new() }
+        Self { free_bytes, is_dry: false, allocations: BTreeMap::new() }
     }
 
     /// No address is used twice in a process, so a stale or foreign pointer is always caught.
@@ -41,7 +43,8 @@ impl Memory {
             return Err(Status::OutOfMemory);
         }
         let address = NEXT.fetch_add(1 << OFFSET_BITS, Ordering::Relaxed);
-        self.allocations.insert(address, poisoned(bytes)?);
+        let buffer = if self.is_dry { vec![0; bytes] } else { poisoned(bytes)? };
+        self.allocations.insert(address, buffer);
         self.free_bytes -= bytes;
         Ok(address)
     }

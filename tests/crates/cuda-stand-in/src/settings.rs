@@ -22,6 +22,9 @@ pub struct Settings {
     pub driver_version: i32,
     pub capability: i32,
     pub threads_max: u32,
+    pub multiprocessors: Option<i32>,
+    /// Whether work is only checked and logged.
+    pub is_dry: bool,
     pub exclusive: Option<PathBuf>,
     pub fault: Option<Fault>,
     pub log: Option<PathBuf>,
@@ -54,6 +57,8 @@ impl Settings {
             driver_version: variable("STAND_IN_DRIVER_VERSION")?.unwrap_or(13000),
             capability: variable("STAND_IN_CAPABILITY")?.unwrap_or(80),
             threads_max: variable("STAND_IN_THREADS_MAX")?.unwrap_or(1024),
+            multiprocessors: variable("STAND_IN_MULTIPROCESSORS")?,
+            is_dry: variable::<u8>("STAND_IN_DRY")?.is_some_and(|flag| flag > 0),
             exclusive: variable("STAND_IN_EXCLUSIVE")?,
             fault: variable("STAND_IN_FAULT")?,
             log: variable("STAND_IN_LOG")?,
