@@ -77,6 +77,8 @@ pub enum Readiness {
     /// It takes grants, and will begin when its worker is up.
     #[default]
     Starting,
+    /// It takes no grants until its worker is up, so that nothing waits for a slow start.
+    Joining,
     /// Its worker is up.
     Ready,
     /// It was recalled, and its worker has not answered since.

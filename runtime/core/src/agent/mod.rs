@@ -111,6 +111,7 @@ pub struct Agent {
 impl Agent {
     /// An agent that starts its worker. `hand_over_s` is a first guess at a hand-over's cost.
     pub fn new(now_s: f64, hand_over_s: f64, supervision: Supervision) -> Self {
+        let readiness = supervision.starting_readiness();
         Self {
             worker: Worker::Starting,
             state: WorkerState::Init,
@@ -139,8 +140,8 @@ impl Agent {
             looked_s: now_s,
             reported_s: now_s,
             recalled_s: f64::MIN,
-            reported: (Readiness::Starting, false),
-            report: ToMaster::default(),
+            reported: (readiness, false),
+            report: ToMaster { readiness, ..ToMaster::default() },
             actions: [Action::Enter(WorkerState::Init), Action::Start(0)].into(),
         }
     }
@@ -372,7 +373,8 @@ impl Agent {
     }
 
     fn start_worker(&mut self, now_s: f64) {
-        (self.worker, self.report.readiness) = (Worker::Starting, Readiness::Starting);
+        self.worker = Worker::Starting;
+        self.report.readiness = self.supervisor.rules.starting_readiness();
         (self.sampled_s, self.progress_s, self.looked_s) = (now_s, now_s, now_s);
         (self.is_renewing, self.is_suspended) = (false, false);
         self.enter(WorkerState::Init);

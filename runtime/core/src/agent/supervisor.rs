@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Readiness;
+
 /// Without `--stall-timeout`, a worker may show no progress for this long at least. Uneven items
 /// have no limit, and get a warning after this time.
 const STALL_DEFAULT_S: f64 = 60.0;
@@ -30,6 +32,15 @@ pub struct Supervision {
     pub partial_age_max_s: f64,
     /// Whether the worker runs a user's items on a CPU, of which any one may take any time.
     pub has_uneven_items: bool,
+    /// Whether the device takes grants only once its worker is up.
+    pub joins_when_ready: bool,
+}
+
+impl Supervision {
+    /// The device's readiness while a worker starts.
+    pub(super) fn starting_readiness(&self) -> Readiness {
+        if self.joins_when_ready { Readiness::Joining } else { Readiness::Starting }
+    }
 }
 
 impl Default for Supervision {
@@ -40,6 +51,7 @@ impl Default for Supervision {
             stall_timeout_s: None,
             partial_age_max_s: 10.0,
             has_uneven_items: false,
+            joins_when_ready: false,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bisection;
 mod device;
+mod joining;
 mod recall;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -64,6 +65,8 @@ pub struct Master {
     bisection: Bisection,
     recalls: RangeMap<u64, u8>,
     fatal_failure: Option<FatalFailure>,
+    /// Whether [`Self::add_device`] may yet be called.
+    awaits_devices: bool,
     outbox: VecDeque<(DeviceId, ToAgent)>,
 }
 
@@ -84,6 +87,7 @@ impl Master {
             bisection: Bisection::default(),
             recalls: RangeMap::new(),
             fatal_failure: None,
+            awaits_devices: false,
             outbox: VecDeque::new(),
         }
     }
@@ -166,7 +170,8 @@ impl Master {
 
     /// Whether every device's worker is up, or has been given up on.
     pub fn has_all_started(&self) -> bool {
-        self.states.iter().all(|state| state.readiness != Readiness::Starting)
+        let is_starting = |readiness| matches!(readiness, Readiness::Starting | Readiness::Joining);
+        !self.states.iter().any(|state| is_starting(state.readiness))
     }
 
     /// The part of the round that has been computed, from 0 to 1. It falls when work is lost.
@@ -270,7 +275,8 @@ impl Master {
     }
 
     fn check_devices(&mut self, latest: DeviceId) {
-        if !self.is_round_done() && self.states.iter().all(|s| s.readiness == Readiness::Retired) {
+        let are_all_retired = self.states.iter().all(|s| s.readiness == Readiness::Retired);
+        if !self.is_round_done() && are_all_retired && !self.awaits_devices {
             self.fatal_failure.get_or_insert(FatalFailure::NoDeviceLeft(latest));
         }
     }

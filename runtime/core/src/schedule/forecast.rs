@@ -43,6 +43,11 @@ impl Forecast {
         forecast
     }
 
+    /// Adds a device that is not active.
+    pub fn add_device(&mut self) {
+        self.devices.push(DeviceForecast::default());
+    }
+
     /// Every device's forecast.
     pub fn devices(&self) -> &[DeviceForecast] {
         &self.devices

@@ -122,6 +122,14 @@ impl Scheduler {
         }
     }
 
+    /// Makes room for one more device in a dynamic schedule. It counts from its [`Self::rejoin`] on.
+    pub fn add_device(&mut self) {
+        assert!(self.schedule == Schedule::Dynamic, "a split has no part for another device");
+        self.accounts.push(Account::default());
+        self.has_uneven_items.push(false);
+        self.forecast.add_device();
+    }
+
     /// Starts a round of so many `units`. Each device's rate is its mean over the last round in
     /// which it worked.
     pub fn start_round(&mut self, now_s: f64, units: u64) {

@@ -191,8 +191,11 @@ impl Scenario {
         let units = log_uniform(rng, 300.0..1e7) as u64;
         let count = rng.random_range(1..9);
         let length_s = log_uniform(rng, 0.3..10.0);
-        let supervision =
-            Supervision { max_restarts: rng.random_range(2..6), ..Default::default() };
+        let supervision = Supervision {
+            max_restarts: rng.random_range(2..6),
+            joins_when_ready: seed.is_multiple_of(3),
+            ..Default::default()
+        };
         Self {
             seed,
             supervision,

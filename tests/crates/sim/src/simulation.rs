@@ -250,8 +250,15 @@ impl<'a> Simulation<'a> {
         self.scenario.history.get(..count).inspect(|known| self.master.warm_start(known));
         let is_queued = |id: &DeviceId| devices[*id].queue_threads.is_some();
         (0..count).filter(is_queued).for_each(|id| self.master.expect_uneven_items(id));
+        // The first device is like a CPU, which begins at once.
+        let joins = |id: &DeviceId| supervision.joins_when_ready && *id > 0;
+        (0..count).filter(joins).for_each(|id| self.master.expect_joining(id));
         self.master.start_round(self.now_s, self.round, &units);
-        let rules = |id| Supervision { has_uneven_items: is_queued(&id), ..*supervision };
+        let rules = |id| Supervision {
+            has_uneven_items: is_queued(&id),
+            joins_when_ready: joins(&id),
+            ..*supervision
+        };
         let rank = |id: DeviceId| Rank {
             agent: Agent::new(self.now_s, devices[id].hand_over_s, rules(id)),
             worker: Worker::start(self.now_s, 0, self.scenario, id),
