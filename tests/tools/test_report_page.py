@@ -258,7 +258,29 @@ def half(**times):
     return (0.5, times)
 
 
+def on_gpus(rounds=1, **waits):
+    """Two like GPUs that were busy for 10 s, of which the second spent 8 s in those waits."""
+    report = made_up([(10 / 12, {"chunk": 10}), (2 / 12, {"chunk": 10})], rounds=rounds)
+    counters = {"uploaded_bytes": 3e9, "downloaded_bytes": 2e6, "launches": 70, "waits": 80}
+    for device in report["devices"]:
+        device |= {"kind": "cuda", "host_wait_s": 0, "bus_wait_s": 0, **counters}
+    report["devices"][1] |= waits
+    return report
+
+
 DIAGNOSES = {
+    "host": (
+        on_gpus(host_wait_s=7, bus_wait_s=1),
+        "for the host held this run back most, by 3.50 s of its 10.0 s: device 1 (cuda on n1) "
+        "waited for 70% of its busy time",
+        "more cores for each GPU",
+    ),
+    "bus": (
+        on_gpus(bus_wait_s=8),
+        "for the bus held this run back most, by 4.00 s",
+        "--devices cpu may be as fast",
+    ),
+    "bus in each round": (on_gpus(12, bus_wait_s=8), "copied 3.00 GB up", "free memory"),
     "computing": (made_up([half(chunk=9.5)] * 2), "95% of its 10.0 s went into computing", "add"),
     # At 0.08 a second each, the two would have taken 6.25 s.
     "slow": (
@@ -294,6 +316,16 @@ def test_the_diagnosis_names_the_largest_loss(run_once, case):
     said = run_once("report", "run.json").stderr
     assert finding in said and advice in said
     assert finding in (run_once.folder / "run.html").read_text()
+
+
+def test_a_gpus_counters_are_in_the_table(run_once, show):
+    (run_once.folder / "run.json").write_text(json.dumps(on_gpus(host_wait_s=7, bus_wait_s=1)))
+    row = rows(show("run.json"), "devices")[1]
+    assert [row[name].split() for name in ["copied", "calls", "waited for"]] == [
+        ["3.00", "GB", "up", "2.00", "MB", "down"],
+        ["70", "launched", "80", "awaited"],
+        ["7.00", "s", "host", "1.00", "s", "bus"],
+    ]
 
 
 def test_following_the_advice_on_a_bad_split_helps(run_once):

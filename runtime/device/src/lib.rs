@@ -13,6 +13,7 @@
 
 mod cache;
 mod gpu;
+mod gpu_stats;
 mod host;
 pub mod journal;
 mod offload;
@@ -30,7 +31,9 @@ pub use gpu::cuda::nvrtc::compile_for_cuda;
 pub use gpu::identity::{Api, Gpu};
 pub use gpu::inventory::{DriverScope, Inventory};
 pub use gpu::launch::Launch;
+pub use gpu::meter;
 pub use gpu::visibility::{VISIBLE_DEVICES, gpu_access, repeated_gpu_list};
+pub use gpu_stats::{GpuCounters, GpuStats};
 pub use host::memory;
 pub use host::topology::{Cpu, Topology, bind_thread, cpu_name, skip_io_devices};
 pub use offload::blueprint::{Blueprint, Format, Saved, Weights};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustix::thread::futex;
 
+use crate::gpu_stats::GpuCounters;
 use crate::offload_stats::OffloadCounters;
 
 /// What a device and its agent tell each other during an order. Zero bytes are a valid start.
@@ -31,6 +32,8 @@ pub struct Progress {
     pub is_probing: AtomicBool,
     /// For the whole job.
     pub offload: OffloadCounters,
+    /// For the whole job.
+    pub gpu: GpuCounters,
 }
 
 impl Progress {

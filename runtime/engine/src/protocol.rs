@@ -5,7 +5,7 @@ use std::ops::Range;
 use hetrun_core::memory_guard::{Reading, Remedy};
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{DeviceId, Error, Fault, Layout, ToAgent, ToMaster, WorkerState};
-use hetrun_device::{DeviceSpec, OffloadStats};
+use hetrun_device::{DeviceSpec, GpuStats, OffloadStats};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::saver::SaveLocation;
@@ -132,6 +132,7 @@ pub struct DeviceTotals {
     pub(crate) state: WorkerState,
     pub(crate) peak_memory_bytes: u64,
     pub(crate) offload: Option<OffloadStats>,
+    pub(crate) gpu: GpuStats,
     /// Its local output, if that is the whole sum.
     pub(crate) complete: Option<Address>,
 }

@@ -476,6 +476,7 @@ impl LocalDevice {
         let share = self.totals.share + self.output.committed().share();
         let complete = self.output.address_if_complete();
         self.totals.offload = self.status.progress.offload.read();
+        self.totals.gpu = self.status.progress.gpu.read();
         (self.id, DeviceTotals { share, complete, state: self.health.state, ..self.totals })
     }
 }

@@ -63,6 +63,8 @@ pub(crate) struct DeviceReport {
     discarded_s: f64,
     restarts: u32,
     peak_memory_bytes: u64,
+    #[serde(flatten)]
+    gpu: Option<hetrun_device::GpuStats>,
     #[serde(skip_serializing_if = "Option::is_none")]
     offload: Option<hetrun_device::OffloadStats>,
     state: WorkerState,
@@ -94,6 +96,7 @@ impl DeviceReport {
             discarded_s: totals.discarded_s.unwrap_or(0.0),
             restarts: totals.restarts,
             peak_memory_bytes: totals.peak_memory_bytes,
+            gpu: device.spec.gpu.as_ref().map(|_| totals.gpu),
             offload: totals.offload,
             state: totals.state,
             failures,

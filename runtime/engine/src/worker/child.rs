@@ -97,7 +97,7 @@ impl Worker {
         let limit_bytes = options.memory_limit.stated_bytes();
         let input =
             super::input::map(&self.files, extents, input_file, limit_bytes).map_err(failed)?;
-        serve::open_journal(options);
+        serve::open_records(options, &status.progress);
         let refuse = |error: Error| match error.is_input() {
             true => Error::unsupported(error.to_string()),
             false => failed(error),

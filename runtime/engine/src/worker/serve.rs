@@ -10,7 +10,8 @@ use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, Unfinished};
 use hetrun_device::{
     CpuDevice, CpuSchedule, Device, DeviceSpec, LayerDevice, Model, OffloadSettings, Partial,
-    Progress, Queue, SlowTier, ThreadPool, Workload, bind_thread, journal, open_gpu, start_pool,
+    Progress, Queue, SlowTier, ThreadPool, Workload, bind_thread, journal, meter, open_gpu,
+    start_pool,
 };
 
 use super::channel::Channel;
@@ -145,7 +146,7 @@ fn compute(
     for chunk in cutting.chunks(units.clone()).take_while(|_| !progress.is_cancelled.load(Relaxed))
     {
         let start_s = journal::now_s();
-        let added = workload.add(&chunk, partial, progress)?;
+        let added = meter::in_chunk(|| workload.add(&chunk, partial, progress))?;
         if let Some((start_s, end_s)) = start_s.zip(journal::now_s()) {
             let span = Span::new(start_s, end_s, added.pairs() as f64);
             journal::record(Activity::Chunk, Span { range: range_of(&added, layout), ..span });
@@ -198,8 +199,9 @@ fn reply_with(channel: &Channel, unfinished: Unfinished) -> Result<Message, Erro
     channel.receive().map_err(failed)
 }
 
-/// Has this worker process record its chunks and copies, under `--trace`.
-pub(crate) fn open_journal(options: &RunOptions) {
+/// Has this worker process count what its GPU does, and under `--trace` record its chunks and copies.
+pub(crate) fn open_records(options: &RunOptions, progress: &'static Progress) {
+    meter::open(&progress.gpu, options.trace.is_some() || options.report.is_some());
     if options.trace.is_some() {
         hetrun_device::journal::open(clock::now_s);
     }

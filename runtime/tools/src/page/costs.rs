@@ -22,6 +22,8 @@ pub(super) enum Cause {
     Waiting,
     HandOvers,
     LayerWaits,
+    HostWaits,
+    BusWaits,
     Reduce,
     Step,
     Finish,
@@ -51,6 +53,8 @@ struct Times {
     /// In shares a second of that.
     rate: f64,
     layer_wait_s: f64,
+    host_wait_s: f64,
+    bus_wait_s: f64,
     first_start_s: f64,
     faults_s: f64,
 }
@@ -62,7 +66,13 @@ fn times(run: &Run, id: usize) -> Times {
         if is_recorded { total_s(Activity::Chunk) } else { device.busy_s.unwrap_or_default().0 };
     let layer_wait_s = device.offload.as_ref().map_or(0.0, |it| it.stall_s.0).min(0.99 * working_s);
     let idle_s = device.idle_threads_s.unwrap_or_default().0;
-    let computing_s = (working_s - layer_wait_s - idle_s).max(0.01 * working_s);
+    // A GPU's waits for layers are among its waits for the bus.
+    let bus_wait_s = (device.bus_wait_s.unwrap_or_default().0 - layer_wait_s).max(0.0);
+    let bus_wait_s = bus_wait_s.min(0.99 * working_s - layer_wait_s);
+    let host_wait_s = device.host_wait_s.unwrap_or_default().0;
+    let host_wait_s = host_wait_s.min(0.99 * working_s - layer_wait_s - bus_wait_s).max(0.0);
+    let waiting_s = layer_wait_s + bus_wait_s + host_wait_s + idle_s;
+    let computing_s = (working_s - waiting_s).max(0.01 * working_s);
     let first = run.track(Some(id), Activity::WorkerStart).first().filter(|_| is_recorded);
     let first_start_s = first.map_or(0.0, |span| span.busy_s / span.count as f64);
     let end_s = |device, activity| run.track(device, activity).last().map(|span| span.end_s);
@@ -76,7 +86,7 @@ fn times(run: &Run, id: usize) -> Times {
     };
     let share = device.share.unwrap_or_default().0;
     let rate = if computing_s > 0.0 { share / computing_s } else { 0.0 };
-    Times { computing_s, rate, layer_wait_s, first_start_s, faults_s }
+    Times { computing_s, rate, layer_wait_s, host_wait_s, bus_wait_s, first_start_s, faults_s }
 }
 
 /// For each device, the fastest of its like, if that is much faster. One that was timed only briefly
@@ -116,6 +126,8 @@ impl Costs {
             (Cause::Faults, of_all(&|id| times[id].faults_s)),
             (Cause::HandOvers, of_all(&|id| run.total_s(Some(id), Activity::HandOver))),
             (Cause::LayerWaits, of_all(&|id| times[id].layer_wait_s)),
+            (Cause::HostWaits, of_all(&|id| times[id].host_wait_s)),
+            (Cause::BusWaits, of_all(&|id| times[id].bus_wait_s)),
             (Cause::StartUp, of_master(Activity::StartUp)),
             (Cause::WorkerStart, of_all(&|id| times[id].first_start_s)),
             (Cause::Reduce, of_master(Activity::Reduce)),

@@ -4,6 +4,7 @@ use hetrun_engine::checkpoint::status::State;
 use hetrun_engine::os::format::count;
 
 use super::costs::{Cause, Costs, Laggard};
+use super::gpu_waits;
 use super::run::{Device, Run};
 use super::text::{percent, seconds};
 
@@ -176,6 +177,8 @@ fn describe(run: &Run, costs: &Costs, cause: Cause) -> (&'static str, String, St
             "Raise --device-memory or the batch size, or set --tensor-offload-num-prefetch-layers \
              to auto.",
         ),
+        (Cause::HostWaits, _) => gpu_waits::describe_host_waits(run),
+        (Cause::BusWaits, _) => gpu_waits::describe_bus_waits(run),
         (Cause::StartUp, _) => plain(
             "Start-up",
             "That is MPI's start and reading the input, which more devices do not shorten; put \

@@ -3,6 +3,7 @@
 mod costs;
 mod diagnosis;
 mod from_events;
+mod gpu_waits;
 mod json;
 mod read;
 mod run;

@@ -107,6 +107,13 @@ pub(super) struct Device {
     pub(super) discarded_s: Option<Amount>,
     pub(super) restarts: Option<u64>,
     pub(super) peak_memory_bytes: Option<Amount>,
+    /// These six are only for a GPU.
+    pub(super) uploaded_bytes: Option<Amount>,
+    pub(super) downloaded_bytes: Option<Amount>,
+    pub(super) launches: Option<u64>,
+    pub(super) waits: Option<u64>,
+    pub(super) host_wait_s: Option<Amount>,
+    pub(super) bus_wait_s: Option<Amount>,
     pub(super) offload: Option<Offload>,
     pub(super) state: Option<String>,
     #[serde(default)]

@@ -124,6 +124,8 @@ fn class_and_name(cause: Cause) -> (&'static str, &'static str) {
         Cause::Waiting => ("round", "idle"),
         Cause::HandOvers => ("copy", "hand-overs"),
         Cause::LayerWaits => ("layer-wait", "waiting for layers"),
+        Cause::HostWaits => ("host-wait", "GPUs waiting for the host"),
+        Cause::BusWaits => ("layer-wait", "GPUs waiting for the bus"),
         Cause::Reduce => ("reduce", "reduce"),
         Cause::Step => ("finish", "between rounds"),
         Cause::Finish => ("finish", "writing the result"),
@@ -173,6 +175,16 @@ fn devices(run: &Run, shown: &[usize]) -> TableView {
             device.slots.map(|slots| TableCell::Plain(slots.to_string())),
             device.tasks.map(|tasks| TableCell::Plain(tasks.to_string())),
             memory(device).map(|it| gauge(it / memory_max, format::bytes(it))),
+            device
+                .uploaded_bytes
+                .zip(device.downloaded_bytes)
+                .map(|(up, down)| TableCell::Lines(vec![bytes(up) + " up", bytes(down) + " down"])),
+            device.launches.zip(device.waits).map(|(launches, waits)| {
+                TableCell::Lines(vec![format!("{launches} launched"), format!("{waits} awaited")])
+            }),
+            device.host_wait_s.zip(device.bus_wait_s).map(|(host, bus)| {
+                TableCell::Lines(vec![seconds(host.0) + " host", seconds(bus.0) + " bus"])
+            }),
             device.offload.as_ref().map(|it| {
                 TableCell::Lines(vec![
                     bytes(it.peak_resident_bytes) + " resident",
@@ -195,6 +207,9 @@ fn devices(run: &Run, shown: &[usize]) -> TableView {
         "slots",
         "tasks",
         "memory",
+        "copied",
+        "calls",
+        "waited for",
         "layers",
         "restarts",
     ];

@@ -21,11 +21,14 @@ use self::nvrtc::Nvrtc;
 use self::status::{check, fetch};
 use super::driver::{Driver, Gemm, LaunchArgument, Operand, Stream};
 use super::launch::{LaunchGrid, LaunchLimits};
+use super::metered::Metered;
 
 /// Groups take unequal times, so a device is kept full by several times what it can hold at once.
 const FILLING_WAVES: usize = 2;
 
-pub(crate) struct Cuda {
+pub(crate) type Cuda = Metered<CudaDriver>;
+
+pub(crate) struct CudaDriver {
     /// Dropped before the stream that it works in.
     cublas: Option<Cublas>,
     nvrtc: Nvrtc,
@@ -79,7 +82,7 @@ pub(crate) struct CudaFunction {
 // SAFETY: a function belongs to its module, and to no thread.
 unsafe impl Send for CudaFunction {}
 
-impl Cuda {
+impl CudaDriver {
     fn stream(&self, stream: Stream) -> sys::CUstream {
         match stream {
             Stream::Copy => self.copy.get(),
@@ -89,7 +92,7 @@ impl Cuda {
     }
 }
 
-impl Driver for Cuda {
+impl Driver for CudaDriver {
     type Buffer = CudaBuffer;
     type Pinned = CudaPinned;
     type Event = Owned<sys::CUevent>;

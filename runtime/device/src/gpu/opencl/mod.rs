@@ -27,6 +27,7 @@ use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_mem, cl_mem_flags};
 use self::status::{allocation_failed, failed, wait_failed};
 use super::driver::{Driver, LaunchArgument, Stream};
 use super::launch::{LaunchGrid, LaunchLimits};
+use super::metered::Metered;
 
 /// The threads that keep one compute unit busy, which OpenCL does not tell.
 const GPU_UNIT_THREADS: usize = 4096;
@@ -36,8 +37,10 @@ const CPU_GROUP_ARRAY_BYTES: usize = 1 << 20;
 /// Some drivers fail to fill 2 GiB at once.
 const FILL_BYTES_MAX: usize = 1 << 30;
 
+pub(crate) type OpenCl = Metered<OpenClDriver>;
+
 /// OpenCL counts the references to its objects, so each keeps the context alive.
-pub(crate) struct OpenCl {
+pub(crate) struct OpenClDriver {
     copy: Arc<CommandQueue>,
     download: CommandQueue,
     compute: CommandQueue,
@@ -81,7 +84,7 @@ impl Drop for OpenClPinned {
     }
 }
 
-impl OpenCl {
+impl OpenClDriver {
     fn queue(&self, stream: Stream) -> &CommandQueue {
         match stream {
             Stream::Copy => &self.copy,
@@ -127,7 +130,7 @@ impl OpenCl {
     }
 }
 
-impl Driver for OpenCl {
+impl Driver for OpenClDriver {
     type Buffer = Buffer<u8>;
     type Pinned = OpenClPinned;
     type Event = Option<Event>;
