@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from support.gpt2 import OFFLOAD, RECIPE, published, pytorch, result, trained_bytes
+from support.gpt2 import (
+    LINEAR_STEP,
+    OFFLOAD,
+    RECIPE,
+    check_derivatives,
+    published,
+    pytorch,
+    result,
+    trained_bytes,
+)
 
 TWO = ["--devices=cpu:1,cpu:1", "--weights=2,1"]
 
@@ -29,19 +38,11 @@ def on(*devices):
 @on("cpu", "opencl", "stand_in", "with_cublas")
 @pytest.mark.parametrize("kind,course", [("f32", "train"), ("own-head", "own-head train")])
 def test_every_derivative_is_pytorchs(run_once, tiny, device, kind, course):
-    # Far below AdamW's epsilon a step is linear: this one is the gradient over its norm.
-    step = ["--steps=1", "--global-batch-size=5", "--clip-grad=1e-13", "--lr=1e5"]
-    options = [*step, "--micro-batch-size=3", OFFLOAD, *device[0]]
+    options = [*LINEAR_STEP, "--global-batch-size=5", "--micro-batch-size=3", OFFLOAD, *device[0]]
     run_once(*tiny.train(*options, model=tiny.folder / kind), env=device[1])
     [norm] = result(run_once)["grad_norms"]
     assert norm == pytest.approx(tiny.expected[course]["grad_norms"][0], rel=1e-5)
-    before = load_file(tiny.folder / kind / "model.safetensors")
-    after = load_file(run_once.folder / "trained" / "model.safetensors")
-    expected = load_file(tiny.folder / f"{kind}.gradient")
-    assert after.keys() == expected.keys()
-    for name, gradient in expected.items():
-        error = np.abs((before[name] - after[name]) * norm - gradient).max()
-        assert error < 1e-3 * np.abs(gradient).max(), name
+    check_derivatives(run_once, tiny.folder / kind)
 
 
 @pytest.mark.parametrize("offload", [[], [OFFLOAD]], ids=["resident", "offload"])

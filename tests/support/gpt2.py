@@ -2,10 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file, save_file
 
 from support.harness import ROOT, public_file, require
 
@@ -13,6 +16,8 @@ OFFLOAD = "--enable-tensor-offload"
 # The recipe of gpt2_reference.py.
 RECIPE = ["--steps=6", "--global-batch-size=5", "--lr=0.01", "--lr-warmup-iters=2"]
 RECIPE += ["--lr-decay-style=cosine", "--weight-decay=0.1", "--clip-grad=1.5"]
+# Far below AdamW's epsilon a step is linear: this one is the gradient over its norm.
+LINEAR_STEP = ["--steps=1", "--clip-grad=1e-13", "--lr=1e5"]
 
 
 def pytorch(*arguments):
@@ -57,6 +62,26 @@ class Tiny:
         self.folder, self.model, self.text = folder, folder / "f32", folder / "text.txt"
         self.expected = json.loads((folder / "expected.json").read_text())
 
+    def other_model(self, folder, width, heads, positions, layers=1):
+        """Writes a model of other sizes with random weights, for the same tokenizer."""
+        shutil.copytree(self.model, folder)
+        sizes = {"n_embd": width, "n_head": heads, "n_positions": positions, "n_layer": layers}
+        configure(**sizes)(folder)
+        maps = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4)}
+        maps |= {"mlp.c_proj": (4, 1), "ln_1": (1,), "ln_2": (1,)}
+        maps = {f"h.{n}.{name}": widths for n in range(layers) for name, widths in maps.items()}
+        shapes = {"wte.weight": (331, width), "wpe.weight": (positions, width)}
+        for name, widths in (maps | {"ln_f": (1,)}).items():
+            shapes[f"{name}.weight"] = [count * width for count in widths]
+            shapes[f"{name}.bias"] = widths[-1] * width
+        random = np.random.default_rng(0)
+        tensors = {
+            f"transformer.{name}": random.normal("ln_" in name, width**-0.5, shape).astype("f4")
+            for name, shape in shapes.items()
+        }
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return folder
+
     def job(self, task, *options, model=None, text=None, context=12):
         files = ["--model", model or self.model, "--text", text or self.text]
         return ["gpt2", task, *files, f"--context={context}", "--report=report.json", *options]
@@ -70,6 +95,18 @@ class Tiny:
 
 def result(run):
     return run.json("report.json")["result"]
+
+
+def check_derivatives(run, model):
+    """After a `LINEAR_STEP`: each tensor's gradient is PyTorch's, which lies beside the model."""
+    [norm] = result(run)["grad_norms"]
+    before = load_file(model / "model.safetensors")
+    after = load_file(run.folder / "trained" / "model.safetensors")
+    expected = load_file(model.with_suffix(".gradient"))
+    assert after.keys() == expected.keys()
+    for name, gradient in expected.items():
+        error = np.abs((before[name] - after[name]) * norm - gradient).max()
+        assert error < 1e-3 * np.abs(gradient).max(), name
 
 
 def trained_bytes(run):

@@ -2,6 +2,7 @@
 
 gpt2_reference.py make FOLDER          writes the models, a text and expected.json
 gpt2_reference.py score TEXT MODEL...  prints each model's loss and its count of tokens
+gpt2_reference.py derive TEXT MODEL... writes each model's first gradient, for its step.json
 gpt2_reference.py continue FIXTURE     prints the courses of the stored training job
 """
 
@@ -102,6 +103,16 @@ def make(folder):
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
+def derive(folder, text):
+    """Returns the loss."""
+    model, tokens = load(folder, text)
+    step = json.loads((folder / "step.json").read_text())
+    loss = loss_of(model, tokens[: step["windows"] * step["context"]].view(step["windows"], -1))
+    loss.backward()
+    save(model, folder.with_suffix(".gradient"), lambda parameter: parameter.grad)
+    return loss.item()
+
+
 def stored_state(fixture):
     """The weights and AdamW's two moments after 120 steps, as docs/checkpoints.md has them."""
     stored = (fixture / "saved" / "generation-000001" / "g1-round121.state").read_bytes()
@@ -145,6 +156,9 @@ if __name__ == "__main__":
     elif sys.argv[1] == "score":
         text = Path(sys.argv[2]).read_text()
         print(json.dumps([score(*load(folder, text)) for folder in sys.argv[3:]]))
+    elif sys.argv[1] == "derive":
+        text = Path(sys.argv[2]).read_text()
+        print(json.dumps([derive(Path(folder), text) for folder in sys.argv[3:]]))
     else:
         courses = [(range(120), 1e-3), (range(120, 200), 1e-3), (range(120, 200), 1e-4)]
         print(json.dumps([stored_job(Path(sys.argv[2]), *course) for course in courses]))

@@ -4,15 +4,18 @@ use std::path::PathBuf;
 
 use hetrun::{Error, ItemCosts, Job, RunOptions};
 
+use super::batching::{Batching, Windows};
 use super::folder::Folder;
 use super::{text, tokenizer};
 
-/// A micro-batch has about this many tokens unless the user says otherwise: enough for a fast product.
-const MICRO_BATCH_TOKENS: usize = 512;
-/// The tokens that share one trip through the layers.
-const PASS_TOKENS: usize = 4096;
 /// The most windows in a batch.
 pub const BATCH_MAX: i64 = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Precision {
+    F32,
+    Tf32,
+}
 
 /// What both tasks take.
 #[derive(clap::Args)]
@@ -29,23 +32,24 @@ pub struct Common {
     #[arg(long, default_value = "128", value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
     pub context: u32,
 
-    /// Windows that go through a layer at once [default: those of about 512 tokens]
+    /// Windows that go through a layer at once [default: those of about 512 tokens, or on a GPU up to 16,384]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=BATCH_MAX))]
     pub micro_batch_size: Option<u32>,
+
+    /// With tf32, an NVIDIA GPU multiplies matrices on its tensor cores, with 11 significant bits
+    #[arg(long, default_value = "f32")]
+    precision: Precision,
 }
 
 impl Common {
-    /// For a job of so many `windows`.
-    pub fn micro_batch(&self, windows: usize) -> usize {
-        let usual = MICRO_BATCH_TOKENS.div_ceil(self.context as usize);
-        self.micro_batch_size.map_or(usual, |size| size as usize).min(windows)
+    /// For a round of so many windows.
+    pub fn windows(&self, count: usize) -> Windows {
+        let stated_micro_batch = self.micro_batch_size.map(|size| size as usize);
+        Windows { count, context: self.context as usize, stated_micro_batch }
     }
 
-    /// The windows in a pass of such a job: whole micro-batches.
-    pub fn pass(&self, windows: usize) -> usize {
-        let micro_batch = self.micro_batch(windows);
-        let most = PASS_TOKENS / self.context as usize / micro_batch;
-        most.clamp(1, windows.div_ceil(micro_batch)) * micro_batch
+    pub fn is_tf32(&self) -> bool {
+        self.precision == Precision::Tf32
     }
 
     /// The model, the text's tokens, and any warning about the tokenizer.
@@ -72,9 +76,15 @@ impl Common {
         windows: usize,
         options: &RunOptions,
     ) -> Result<Job, Error> {
-        let micro_batch = self.micro_batch(windows);
+        if self.is_tf32() && options.is_reproducible() {
+            return Err(Error::input(
+                "--precision tf32 needs cuBLAS, which --reproducible does not use; leave one of them out",
+            ));
+        }
+        let Batching { micro_batch, pass, .. } = self.windows(windows).least();
         let job = job
-            .passes(self.pass(windows))
+            .passes(pass)
+            .gpu_passes(self.windows(windows).gpu_pass(options.is_reproducible()))
             .block(micro_batch)
             .costs(ItemCosts::Even)
             .one_kind_of_device();
@@ -85,7 +95,8 @@ impl Common {
         let job = job.parameter("the model", folder.sizes).parameter("--context", self.context);
         let job = job.variant(folder.sizes).variant(format!("--context {}", self.context));
         let stated = self.micro_batch_size.map(|size| format!("--micro-batch-size {size}"));
-        let job = stated.into_iter().fold(job, Job::variant);
+        let precision = self.is_tf32().then(|| "--precision tf32".into());
+        let job = stated.into_iter().chain(precision).fold(job, Job::variant);
         // Only a reproducible job promises bits, which depend on the size of a micro-batch.
         Ok(if options.is_reproducible() {
             job.parameter("--micro-batch-size", micro_batch)

@@ -154,8 +154,12 @@ pub fn norm_backward(
     });
 }
 
-pub fn add_bias(rows: &mut [f32], bias: &[f32]) {
-    each!(row in rows.par_chunks_mut(bias.len()) => {
+/// Adds `bias` to each of `rows`, after copying that from any `input`.
+pub fn add_bias(rows: &mut [f32], input: Option<&[f32]>, bias: &[f32]) {
+    each!((index, row) in rows.par_chunks_mut(bias.len()).enumerate() => {
+        if let Some(input) = input {
+            row.copy_from_slice(&input[index * bias.len()..][..bias.len()]);
+        }
         row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
     });
 }

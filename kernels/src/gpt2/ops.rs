@@ -1,15 +1,19 @@
-//! GPT-2's operations other than products. Each runs `cpu.rs` or `kernels.c`, as the device needs.
+//! GPT-2's operations other than products. On a CPU each runs `cpu.rs` or `attention.rs`, and on a GPU
+//! `kernels.c` or `attention.c`.
 //!
 //! A `gradient` is that of the loss by some activations, and `upstream` that by an operation's output.
 
-use hetrun::{Launch, Pass, Tensor};
+use hetrun::{Argument, Blueprint, Launch, Pass, Tensor};
 
 use super::config::Sizes;
 use super::{attention, cpu};
 
-/// The threads of a group that takes one row, or 32 columns.
+/// The threads of a group in every kernel.
 const GROUP_THREADS: usize = 128;
-const GROUP_COLUMNS: usize = 32;
+/// The rows that a thread goes down in one column.
+const BAND_ROWS: usize = 64;
+/// The side of the squares of `attention.c`.
+const ATTENTION_TILE: usize = 64;
 
 /// What the methods of [`Pass`] return, and `Model::pass` too.
 pub type Outcome<T = ()> = Result<T, String>;
@@ -27,28 +31,89 @@ impl Variable {
     }
 }
 
+/// Consecutive rows, such as those of a micro-batch within its pass.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub start: usize,
+    pub count: usize,
+}
+
+impl Rows {
+    /// Their part of a tensor with so many `columns`.
+    pub fn of(self, tensor: Tensor, columns: usize) -> Tensor {
+        tensor.part(self.start * columns, self.count * columns)
+    }
+}
+
+/// What attention leaves for its backward step.
+#[derive(Clone, Copy)]
+pub struct Attention {
+    /// The queries, keys and values. A CPU adds their bias in place, and a GPU whenever it reads them.
+    pub qkv: Tensor,
+    /// Two numbers for each row and head, which only a GPU uses.
+    pub softmax_stats: Tensor,
+    pub output: Tensor,
+}
+
 pub struct Ops {
     pub sizes: Sizes,
     pub window_rows: usize,
+    /// Where a GPU puts each column's sum over each band of rows.
+    band_sums: Tensor,
 }
 
 fn by_rows(rows: usize) -> Launch {
     Launch::new(rows, GROUP_THREADS)
 }
 
-fn by_columns(columns: usize) -> Launch {
-    Launch::new(columns.div_ceil(GROUP_COLUMNS), GROUP_THREADS)
+/// Runs a kernel that has a thread for each column in each band of rows. The first of `tensors` is a
+/// matrix of so many `columns`. The kernel also gets those, and the number of rows.
+fn launch_by_bands(pass: &mut Pass<'_>, name: &str, tensors: &[Tensor], columns: usize) -> Outcome {
+    let rows = tensors[0].values() / columns;
+    let groups = rows.div_ceil(BAND_ROWS) * columns.div_ceil(GROUP_THREADS);
+    let arguments: Vec<_> =
+        tensors.iter().map(|it| Argument::from(*it)).chain([columns.into(), rows.into()]).collect();
+    pass.launch(name, Launch::new(groups, GROUP_THREADS), &arguments)
 }
 
 impl Ops {
-    pub fn gpu_source(&self) -> String {
-        let Sizes { width, heads, epsilon, .. } = self.sizes;
+    /// Registers the kernels, and the memory for a backward step on so many `rows`.
+    pub fn new(sizes: Sizes, window_rows: usize, rows: usize, blueprint: &mut Blueprint) -> Self {
+        let Sizes { width, hidden, heads, epsilon, .. } = sizes;
         let head = width / heads;
         let scale = attention::scale(head);
-        format!(
+        // Then each head's columns start at a multiple of 16 bytes, in the weights too.
+        let is_aligned = u8::from(head.is_multiple_of(4) && hidden.is_multiple_of(4));
+        blueprint.gpu_source(format!(
             "#define WIDTH {width}\n#define HEADS {heads}\n#define HEAD {head}\n#define EPSILON {epsilon:e}f\n\
-             #define SCALE {scale:e}f\n#define THREADS {GROUP_THREADS}\n#define COLUMNS {GROUP_COLUMNS}\n#line 1\n{}",
-            include_str!("kernels.c")
+             #define SCALE {scale:e}f\n#define IS_ALIGNED {is_aligned}\n#define THREADS {GROUP_THREADS}\n\
+             #define BAND_ROWS {BAND_ROWS}\n#define TILE {ATTENTION_TILE}\n#line 1\n{}\n#line 1\n{}",
+            include_str!("kernels.c"),
+            include_str!("attention.c")
+        ));
+        let band_sums = blueprint.tensor(rows.div_ceil(BAND_ROWS) * hidden.max(3 * width));
+        Self { sizes, window_rows, band_sums }
+    }
+
+    /// As `launch_by_bands`, for a kernel that also adds its columns to `sums`, which it gets last.
+    fn launch_summing(
+        &self,
+        pass: &mut Pass<'_>,
+        name: &str,
+        tensors: &[Tensor],
+        columns: usize,
+        sums: Tensor,
+    ) -> Outcome {
+        let bands = (tensors[0].values() / columns).div_ceil(BAND_ROWS);
+        if bands == 1 {
+            return launch_by_bands(pass, name, &[tensors, &[sums]].concat(), columns);
+        }
+        let band_sums = self.band_sums.part(0, bands * sums.values());
+        launch_by_bands(pass, name, &[tensors, &[band_sums]].concat(), columns)?;
+        pass.launch(
+            "add_bands",
+            by_rows(sums.values()),
+            &[sums.into(), band_sums.into(), bands.into()],
         )
     }
 
@@ -85,39 +150,44 @@ impl Ops {
         let Sizes { width, epsilon, .. } = self.sizes;
         let Variable { values: norm, gradient: weight_gradient } = norm;
         let Variable { values: input, gradient } = input;
-        let (rows, gains) = (input.values() / width, weight_gradient.part(0, width));
+        let rows = input.values() / width;
         let moments = spare.part(0, 2 * rows);
-        self.add_columns(pass, weight_gradient.part(width, width), upstream)?;
         if pass.is_gpu() {
             pass.launch(
                 "norm_backward",
                 by_rows(rows),
                 &[gradient, moments, upstream, input, norm].map(Into::into),
             )?;
-            let arguments =
-                [gains.into(), upstream.into(), input.into(), moments.into(), rows.into()];
-            return pass.launch("add_gain_gradient", by_columns(width), &arguments);
+            let tensors = [upstream, input, moments];
+            return self.launch_summing(pass, "sum_norm_columns", &tensors, width, weight_gradient);
         }
+        self.add_columns(pass, weight_gradient.part(width, width), upstream)?;
+        let gains = weight_gradient.part(0, width);
         pass.on_cpu([gradient, moments, gains], [upstream, input, norm], |written, read| {
             cpu::norm_backward(written, read, epsilon)
         })
     }
 
-    /// Adds `bias` to each of `rows`.
-    pub fn add_bias(&self, pass: &mut Pass<'_>, rows: Tensor, bias: Tensor) -> Outcome {
+    /// Sets each row of `output` to that of `input` plus `bias`.
+    pub fn add_bias(
+        &self,
+        pass: &mut Pass<'_>,
+        output: Tensor,
+        input: Tensor,
+        bias: Tensor,
+    ) -> Outcome {
         if pass.is_gpu() {
-            let arguments = [rows.into(), bias.into(), bias.values().into()];
-            return pass.launch("add_bias", by_rows(rows.values() / bias.values()), &arguments);
+            return launch_by_bands(pass, "add_bias", &[output, input, bias], bias.values());
         }
-        pass.on_cpu([rows], [bias], |[rows], [bias]| cpu::add_bias(rows, bias))
+        pass.on_cpu([output], [input, bias], |[output], [input, bias]| {
+            cpu::add_bias(output, Some(input), bias)
+        })
     }
 
     /// Adds all `rows` to `sums`.
     pub fn add_columns(&self, pass: &mut Pass<'_>, sums: Tensor, rows: Tensor) -> Outcome {
-        let (columns, count) = (sums.values(), rows.values() / sums.values());
         if pass.is_gpu() {
-            let arguments = [sums.into(), rows.into(), columns.into(), count.into()];
-            return pass.launch("add_columns", by_columns(columns), &arguments);
+            return self.launch_summing(pass, "sum_columns", &[rows], sums.values(), sums);
         }
         pass.on_cpu([sums], [rows], |[sums], [rows]| cpu::add_columns(sums, rows))
     }
@@ -130,98 +200,82 @@ impl Ops {
         input: Tensor,
         bias: Tensor,
     ) -> Outcome {
-        self.gelu_either_way::<false>(pass, output, input, bias)
+        if pass.is_gpu() {
+            return launch_by_bands(pass, "gelu", &[output, input, bias], bias.values());
+        }
+        pass.on_cpu([output], [input, bias], |[output], [input, bias]| {
+            cpu::gelu::<false>(output, input, bias)
+        })
     }
 
-    /// Turns the `gradient` of its output into that of its input.
+    /// Turns the `gradient` of its output into that of its input, and adds to that of the `bias`.
     pub fn gelu_backward(
         &self,
         pass: &mut Pass<'_>,
         gradient: Tensor,
         input: Tensor,
-        bias: Tensor,
+        bias: Variable,
     ) -> Outcome {
-        self.gelu_either_way::<true>(pass, gradient, input, bias)
-    }
-
-    fn gelu_either_way<const BACKWARD: bool>(
-        &self,
-        pass: &mut Pass<'_>,
-        values: Tensor,
-        input: Tensor,
-        bias: Tensor,
-    ) -> Outcome {
+        let Variable { values: bias, gradient: sums } = bias;
         if pass.is_gpu() {
-            let arguments = [
-                values.into(),
-                input.into(),
-                bias.into(),
-                bias.values().into(),
-                usize::from(BACKWARD).into(),
-            ];
-            return pass.launch("gelu", by_rows(input.values() / bias.values()), &arguments);
+            return self.launch_summing(
+                pass,
+                "gelu_backward",
+                &[gradient, input, bias],
+                bias.values(),
+                sums,
+            );
         }
-        pass.on_cpu([values], [input, bias], |[values], [input, bias]| {
-            cpu::gelu::<BACKWARD>(values, input, bias)
-        })
+        pass.on_cpu([gradient], [input, bias], |[gradient], [input, bias]| {
+            cpu::gelu::<true>(gradient, input, bias)
+        })?;
+        self.add_columns(pass, sums, gradient)
     }
 
-    /// Runs a kernel that has a thread for each row and head.
+    /// Runs a kernel of `attention.c`, which has a group for each square of each head in each window.
     fn launch_by_heads(
         &self,
         pass: &mut Pass<'_>,
         name: &str,
-        qkv: Tensor,
+        attention: Attention,
         others: &[Tensor],
     ) -> Outcome {
-        let count = qkv.values() / (3 * self.sizes.width) * self.sizes.heads;
-        let tensors = [&[qkv], others].concat().into_iter().map(Into::into);
-        let arguments: Vec<_> = tensors.chain([self.window_rows.into(), count.into()]).collect();
-        pass.launch(name, Launch::new(count.div_ceil(GROUP_THREADS), GROUP_THREADS), &arguments)
+        let (Sizes { width, heads, .. }, Attention { qkv, softmax_stats, output }) =
+            (self.sizes, attention);
+        let windows = output.values() / width / self.window_rows;
+        let squares =
+            self.window_rows.div_ceil(ATTENTION_TILE) * (width / heads).div_ceil(ATTENTION_TILE);
+        let tensors = [&[qkv, softmax_stats], others].concat().into_iter().map(Argument::from);
+        let arguments: Vec<_> = tensors.chain([self.window_rows.into()]).collect();
+        pass.launch(name, Launch::new(windows * heads * squares, GROUP_THREADS), &arguments)
     }
 
-    /// Causal attention within each window.
-    pub fn attend(
-        &self,
-        pass: &mut Pass<'_>,
-        output: Tensor,
-        softmax_stats: Tensor,
-        qkv: Tensor,
-    ) -> Outcome {
+    /// Causal attention within each window. The queries, keys and values still lack their `bias`.
+    pub fn attend(&self, pass: &mut Pass<'_>, attention: Attention, bias: Tensor) -> Outcome {
         if pass.is_gpu() {
-            return self.launch_by_heads(pass, "attend", qkv, &[output, softmax_stats]);
+            return self.launch_by_heads(pass, "attend", attention, &[bias, attention.output]);
         }
-        pass.on_cpu([output], [qkv], |[output], [qkv]| {
+        pass.on_cpu([attention.output, attention.qkv], [bias], |[output, qkv], [bias]| {
+            cpu::add_bias(qkv, None, bias);
             attention::forward(&self.sizes, self.window_rows, output, qkv)
         })
     }
 
-    /// Sets the `gradient` of `qkv` from the `upstream` one of the `output`.
+    /// Sets the `gradient` of the queries, keys and values from the `upstream` one of the output.
     pub fn attend_backward(
         &self,
         pass: &mut Pass<'_>,
         gradient: Tensor,
-        softmax_stats: Tensor,
-        qkv: Tensor,
-        output: Tensor,
+        attention: Attention,
+        bias: Tensor,
         upstream: Tensor,
     ) -> Outcome {
         if pass.is_gpu() {
-            self.launch_by_heads(
-                pass,
-                "query_gradient",
-                qkv,
-                &[gradient, upstream, softmax_stats, output],
-            )?;
-            self.launch_by_heads(pass, "key_gradient", qkv, &[gradient, upstream, softmax_stats])?;
-            return self.launch_by_heads(
-                pass,
-                "value_gradient",
-                qkv,
-                &[gradient, upstream, softmax_stats],
-            );
+            let tensors = [bias, gradient, upstream, attention.output];
+            self.launch_by_heads(pass, "query_gradient", attention, &tensors)?;
+            return self.launch_by_heads(pass, "key_value_gradient", attention, &tensors[..3]);
         }
-        pass.on_cpu([gradient], [qkv, upstream], |[gradient], [qkv, upstream]| {
+        pass.on_cpu([gradient], [attention.qkv, upstream], |[gradient], [qkv, upstream]| {
             attention::backward(&self.sizes, self.window_rows, gradient, qkv, upstream)
         })
     }

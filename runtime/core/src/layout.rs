@@ -35,6 +35,8 @@ pub struct Shape {
     pub has_static_threads: bool,
     /// A model takes this many items through its layers for one copy of each.
     pub pass_items: usize,
+    /// The same on a GPU, where that is more.
+    pub gpu_pass_items: usize,
     /// So many of the `outputs` make one of the user's, for messages.
     pub output_words: usize,
     /// Every tile starts at a multiple of this.
@@ -62,6 +64,7 @@ impl Shape {
             costs: ItemCosts::UnevenBlocks,
             has_static_threads: false,
             pass_items: 1,
+            gpu_pass_items: 1,
             output_words: 1,
             granule_outputs: 1,
             bound: None,
@@ -245,6 +248,11 @@ impl Layout {
             pass_units: units(self.shape.pass_items),
             least_s: self.least_call_s(),
         }
+    }
+
+    /// [`Work::pass_units`] for a GPU.
+    pub fn gpu_pass_units(&self) -> u64 {
+        self.shape.gpu_pass_items.max(self.shape.pass_items).div_ceil(self.axis().1) as u64
     }
 
     /// The largest tile that a thread should work on at once: whole granules, one at least.

@@ -184,6 +184,11 @@ impl Master {
         self.scheduler.assume_rate(device, rate);
     }
 
+    /// Says that `device` takes so many `units` in a pass of a model.
+    pub fn set_pass_units(&mut self, device: DeviceId, units: u64) {
+        self.scheduler.set_pass_units(device, units);
+    }
+
     /// Says that `device` runs a user's items on a CPU, so that its rate foretells little.
     pub fn expect_uneven_items(&mut self, device: DeviceId) {
         self.scheduler.expect_uneven_items(device);

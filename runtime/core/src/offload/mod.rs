@@ -24,7 +24,7 @@ pub struct Needs<'a> {
 
 /// What the user and the device allow.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
+pub struct Limits {
     /// Whether the user asked for offload.
     pub is_forced: bool,
     /// The memory that the user grants.
@@ -85,21 +85,21 @@ impl Needs<'_> {
     }
 
     /// Fails with the least memory that would do.
-    pub fn plan(&self, room: Room, depth: usize) -> Result<Plan, usize> {
+    pub fn plan(&self, limits: Limits, depth: usize) -> Result<Plan, usize> {
         let layers = self.layer_bytes.len();
-        let capacity = room.budget_bytes.unwrap_or(usize::MAX).min(room.device_bytes);
+        let capacity = limits.budget_bytes.unwrap_or(usize::MAX).min(limits.device_bytes);
         let comfortable = |bytes: usize| (AUTOMATIC_PART * bytes as f64) as usize;
         let whole = Plan { keeps_saved: true, ..self.keeping(vec![true; layers], depth) };
-        if !room.is_forced && self.bytes(&whole) <= comfortable(capacity) {
+        if !limits.is_forced && self.bytes(&whole) <= comfortable(capacity) {
             return Ok(Plan { is_on: false, ..whole });
         }
         let mut plan = self.least(depth);
         if self.bytes(&plan) > capacity {
             return Err(self.bytes(&plan));
         }
-        let budget = match room.budget_bytes {
-            None if room.is_forced => return Ok(plan),
-            given => given.unwrap_or(usize::MAX).min(comfortable(room.device_bytes)),
+        let budget = match limits.budget_bytes {
+            None if limits.is_forced => return Ok(plan),
+            given => given.unwrap_or(usize::MAX).min(comfortable(limits.device_bytes)),
         };
         // The golden ratio spreads the residents, so that each gives the copies time to catch up.
         let mut order: Vec<usize> = (0..layers).collect();
@@ -133,20 +133,20 @@ mod tests {
         working_bytes: 30,
         saved_bytes: 48,
     };
-    const ROOMY: Room = Room { is_forced: false, budget_bytes: None, device_bytes: 1600 };
+    const ROOMY: Limits = Limits { is_forced: false, budget_bytes: None, device_bytes: 1600 };
 
     #[test]
     fn twelve_layers_take_the_space_of_two() {
-        let plan = TWELVE.plan(Room { is_forced: true, ..ROOMY }, 1).unwrap();
+        let plan = TWELVE.plan(Limits { is_forced: true, ..ROOMY }, 1).unwrap();
         assert_eq!((TWELVE.resident_bytes(&plan), plan.keeps_saved), (202, false));
-        assert_eq!(TWELVE.plan(Room { budget_bytes: Some(231), ..ROOMY }, 1), Err(232));
-        assert!(TWELVE.plan(Room { budget_bytes: Some(232), ..ROOMY }, 1).is_ok());
+        assert_eq!(TWELVE.plan(Limits { budget_bytes: Some(231), ..ROOMY }, 1), Err(232));
+        assert!(TWELVE.plan(Limits { budget_bytes: Some(232), ..ROOMY }, 1).is_ok());
     }
 
     #[test]
     fn offload_switches_itself_on_above_four_fifths() {
         assert!(!TWELVE.plan(ROOMY, 1).unwrap().is_on);
-        let plan = TWELVE.plan(Room { device_bytes: 1599, ..ROOMY }, 1).unwrap();
+        let plan = TWELVE.plan(Limits { device_bytes: 1599, ..ROOMY }, 1).unwrap();
         assert_eq!((plan.is_on, TWELVE.bytes(&plan)), (true, 1232));
     }
 
@@ -164,14 +164,14 @@ mod tests {
             depth in 0..4_usize,
         ) {
             let needs = Needs { layer_bytes: &layer_bytes, ..TWELVE };
-            let room = Room { is_forced: true, budget_bytes: Some(budget), device_bytes: 9999 };
-            match needs.plan(room, depth) {
+            let limits = Limits { is_forced: true, budget_bytes: Some(budget), device_bytes: 9999 };
+            match needs.plan(limits, depth) {
                 Ok(plan) => {
                     prop_assert!(needs.bytes(&plan) <= budget);
                     prop_assert!(plan.slots == 0 || needs.bytes(&plan) + 100 > budget);
                 }
                 Err(least) => {
-                    let enough = Room { budget_bytes: Some(least), ..room };
+                    let enough = Limits { budget_bytes: Some(least), ..limits };
                     prop_assert!(least > budget && needs.plan(enough, depth).is_ok());
                 }
             }

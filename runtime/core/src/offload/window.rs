@@ -128,13 +128,13 @@ mod tests {
 
     use proptest::prelude::*;
 
-    use super::super::Room;
+    use super::super::Limits;
     use super::*;
 
     fn window(layer_bytes: &[usize], budget_bytes: Option<usize>, depth: usize) -> Option<Window> {
         let needs = Needs { layer_bytes, working_bytes: 0, saved_bytes: 0 };
-        let room = Room { is_forced: true, budget_bytes, device_bytes: 99_999 };
-        Some(Window::new(&needs, needs.plan(room, depth).ok()?))
+        let limits = Limits { is_forced: true, budget_bytes, device_bytes: 99_999 };
+        Some(Window::new(&needs, needs.plan(limits, depth).ok()?))
     }
 
     #[test]

@@ -85,6 +85,8 @@ pub struct Scheduler {
     least_units: u64,
     step_units: u64,
     pass_units: u64,
+    /// The devices whose passes have another length.
+    own_pass_units: BTreeMap<DeviceId, u64>,
     least_s: f64,
     started_s: f64,
     phase: SchedulePhase,
@@ -110,6 +112,7 @@ impl Scheduler {
             least_units,
             step_units,
             pass_units,
+            own_pass_units: BTreeMap::new(),
             least_s,
             started_s: 0.0,
             phase: SchedulePhase::Dynamic,
@@ -165,6 +168,15 @@ impl Scheduler {
     pub fn assume_rate(&mut self, device: DeviceId, rate: f64) {
         self.forecast
             .set(device, DeviceForecast { rate: Some(rate), ..self.forecast.devices()[device] });
+    }
+
+    /// Says that `device` takes so many `units` in a pass, in place of [`Work::pass_units`].
+    pub fn set_pass_units(&mut self, device: DeviceId, units: u64) {
+        self.own_pass_units.insert(device, units);
+    }
+
+    fn pass_units(&self, device: DeviceId) -> u64 {
+        self.own_pass_units.get(&device).copied().unwrap_or(self.pass_units)
     }
 
     /// Says that `device` runs a user's items on a CPU.
@@ -331,7 +343,7 @@ impl Scheduler {
             Schedule::Dynamic | Schedule::Static { .. } => self.grain_units,
         };
         // A lone device has no other to be compared with.
-        wanted.min(even / 8).max(if self.accounts.len() == 1 { self.pass_units } else { 1 })
+        wanted.min(even / 8).max(if self.accounts.len() == 1 { self.pass_units(0) } else { 1 })
     }
 
     fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
@@ -340,7 +352,7 @@ impl Scheduler {
         let Account { granted, granted_before, .. } = self.accounts[device];
         let experience = granted.max(granted_before).max(self.first_units());
         let warm = self.warm_units.get(&device).copied();
-        steady.min(warm.unwrap_or(experience.saturating_mul(GROWTH))).max(self.pass_units)
+        steady.min(warm.unwrap_or(experience.saturating_mul(GROWTH))).max(self.pass_units(device))
     }
 
     /// A part of what the device can do before all finish. The part grows to a half as the end
@@ -360,7 +372,7 @@ impl Scheduler {
             .max(self.least_s / TAIL_PARTS_OF_LEAST);
         let least = self.first_units().min(self.grain_units).min(self.least_units);
         let tail = (rate * tail_s).max(least as f64);
-        let little = tail.max(self.pass_units as f64);
+        let little = tail.max(self.pass_units(device) as f64);
         let units = match share <= little {
             true => share.round(),
             false => (share / SLOWDOWN_MAX).max((share / 2.0).min(2.0 * little)),

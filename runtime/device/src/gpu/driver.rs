@@ -5,6 +5,7 @@ use std::ops::DerefMut;
 use hetrun_core::Error;
 
 use super::launch::{LaunchGrid, LaunchLimits};
+use super::precision::{Precision, lacks_tf32};
 
 /// A queue of work that runs in order. The streams overlap, and only events order them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,6 +146,14 @@ pub(crate) trait Driver: Send + Sized + 'static {
 
     /// Loads the vendor's library for [`Self::multiply`], if there is one. It takes device memory.
     fn load_blas(&mut self) {}
+
+    /// Sets the precision of [`Self::multiply`], or refuses one that the device lacks.
+    fn set_precision(&mut self, precision: Precision) -> Result<(), Error> {
+        match precision {
+            Precision::F32 => Ok(()),
+            Precision::Tf32 => Err(lacks_tf32("that needs CUDA, and not OpenCL")),
+        }
+    }
 
     /// Queues a product on the compute stream, and tells whether the vendor's library has taken it.
     fn multiply(&self, _: &Gemm<'_, Self>) -> Result<bool, Error> {

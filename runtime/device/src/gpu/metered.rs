@@ -7,6 +7,7 @@ use hetrun_core::Error;
 use super::driver::{Driver, Gemm, LaunchArgument, Operand, Stream};
 use super::launch::{LaunchGrid, LaunchLimits};
 use super::meter::{self, count};
+use super::precision::Precision;
 use super::stalls::{Phase, Stamps};
 
 type SharedStamps<D> = Arc<Mutex<Stamps<<D as Driver>::Event>>>;
@@ -199,6 +200,10 @@ impl<D: Driver> Driver for Metered<D> {
 
     fn load_blas(&mut self) {
         self.driver.load_blas();
+    }
+
+    fn set_precision(&mut self, precision: Precision) -> Result<(), Error> {
+        self.driver.set_precision(precision)
     }
 
     fn multiply(&self, gemm: &Gemm<'_, Self>) -> Result<bool, Error> {

@@ -10,6 +10,7 @@ pub mod meter;
 pub(crate) mod metered;
 pub(crate) mod modules;
 pub(crate) mod opencl;
+pub(crate) mod precision;
 pub(crate) mod source;
 pub(crate) mod staging;
 mod stalls;

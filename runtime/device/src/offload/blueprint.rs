@@ -1,8 +1,10 @@
 //! What a model registers with its device.
 
+use hetrun_core::offload::Needs;
 use serde::{Deserialize, Serialize};
 
 use super::tensor::Tensor;
+use crate::gpu::precision::Precision;
 
 /// How the weights in a file are stored, little-endian. A device always gets `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,14 +71,15 @@ pub struct Blueprint {
     pub(super) tensors: Vec<usize>,
     pub(super) saved: Vec<usize>,
     pub(super) gpu_source: String,
+    pub(super) precision: Precision,
 }
 
 impl Blueprint {
     /// For passes of up to so many items, a multiple of the job's block. The more there are, the
     /// more work each copy of a layer serves.
     pub fn new(pass_items: usize) -> Self {
-        let (layers, tensors, saved, gpu_source) = Default::default();
-        Self { pass_items: pass_items.max(1), layers, tensors, saved, gpu_source }
+        let (layers, tensors, saved, gpu_source, precision) = Default::default();
+        Self { pass_items: pass_items.max(1), layers, tensors, saved, gpu_source, precision }
     }
 
     /// Registers the next layer, and returns its number. On the device its `weights` follow each
@@ -101,6 +104,21 @@ impl Blueprint {
     /// The kernels for [`Pass::launch`](crate::Pass::launch).
     pub fn gpu_source(&mut self, source: impl Into<String>) {
         self.gpu_source = source.into();
+    }
+
+    /// The precision of the products. The default is `f32`.
+    pub fn precision(&mut self, precision: Precision) {
+        self.precision = precision;
+    }
+
+    pub(super) fn layer_bytes(&self) -> Vec<usize> {
+        (0..self.layers.len()).map(|layer| self.layer_values(layer) * size_of::<f32>()).collect()
+    }
+
+    /// The memory that it asks for, given its [`Self::layer_bytes`].
+    pub(super) fn needs<'a>(&self, layer_bytes: &'a [usize]) -> Needs<'a> {
+        let bytes = |values: &[usize]| values.iter().sum::<usize>() * size_of::<f32>();
+        Needs { layer_bytes, working_bytes: bytes(&self.tensors), saved_bytes: bytes(&self.saved) }
     }
 
     pub(super) fn layer_values(&self, layer: usize) -> usize {

@@ -19,6 +19,7 @@ use super::executor::{CopyTimes, Executor, Product, SendTarget};
 use super::files::{SlowTier, scratch_file};
 use super::tensor::{Argument, Matrix, Tensor};
 use crate::gpu::launch::Launch;
+use crate::gpu::precision::Precision;
 use crate::host::memory::available_memory_bytes;
 use crate::journal;
 
@@ -126,6 +127,10 @@ impl Executor for CpuExecutor {
     }
 
     fn load(&mut self, _: &str, _: &Layout) -> Result<(), Error> {
+        Ok(())
+    }
+
+    fn set_precision(&mut self, _: Precision) -> Result<(), Error> {
         Ok(())
     }
 

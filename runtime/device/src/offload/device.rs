@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use hetrun_core::{Chunk, Error, Layout, cut};
+use hetrun_core::{Chunk, Error, ErrorKind, Layout, cut};
 use rayon::ThreadPool;
 
 use super::accumulator::Accumulator;
@@ -49,12 +49,22 @@ impl LayerDevice {
         Ok(Self { pool, manager, layout: None })
     }
 
-    pub(crate) fn begin(&mut self, model: &dyn Model, layout: Layout) -> Result<(), Error> {
+    pub(crate) fn begin(&mut self, model: &mut dyn Model, layout: Layout) -> Result<(), Error> {
         if layout.shape.granule_outputs < layout.shape.outputs || layout.shape.fold.is_exact() {
             return Err(Error::unsupported("a model's job must be a sum with a whole output"));
         }
         self.layout = Some(layout);
-        self.pool.install(|| self.manager.begin(model.blueprint(), &layout))
+        let least = model.blueprint().clone();
+        loop {
+            self.manager.fit(model, &least, &layout);
+            let blueprint = model.blueprint();
+            match self.pool.install(|| self.manager.begin(blueprint, &layout)) {
+                Err(error)
+                    if error.kind() == ErrorKind::OutOfMemory
+                        && self.manager.expect_less(&least) => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     pub(crate) fn add(

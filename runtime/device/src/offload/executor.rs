@@ -6,6 +6,7 @@ use super::accumulator::Accumulator;
 use super::blueprint::Weights;
 use super::tensor::{Argument, Matrix, Tensor};
 use crate::gpu::launch::Launch;
+use crate::gpu::precision::Precision;
 
 /// `result = left × right`, or that added to it. The shapes agree, and the result overlaps neither factor.
 #[derive(Clone, Copy)]
@@ -41,6 +42,8 @@ pub(super) trait Executor: Send {
     fn free_bytes(&mut self) -> Result<usize, Error>;
     /// Compiles the kernels that later launches name.
     fn load(&mut self, source: &str, layout: &Layout) -> Result<(), Error>;
+    /// Sets the precision of later products, or refuses one that the device lacks.
+    fn set_precision(&mut self, precision: Precision) -> Result<(), Error>;
     /// Replaces all buffers by ones of so many values, and makes room in the slow tier for saved
     /// activations.
     fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), Error>;

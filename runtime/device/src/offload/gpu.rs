@@ -22,6 +22,7 @@ use crate::gpu::arithmetic::Arithmetic;
 use crate::gpu::driver::{Driver, Gemm, LaunchArgument, Operand, Stream};
 use crate::gpu::launch::{Launch, LaunchLimits};
 use crate::gpu::modules::Modules;
+use crate::gpu::precision::Precision;
 use crate::gpu::source::full_source;
 use crate::gpu::staging::Staging;
 use crate::gpu::stopwatch::{Lap, Stopwatch};
@@ -213,6 +214,10 @@ impl<D: Driver> Executor for GpuExecutor<D> {
         self.is_reproducible = layout.reproducible;
         let source = format!("{}\n#line 1\n{source}", include_str!("kernels.c"));
         self.modules.load(&self.driver, full_source(&source, layout, Arithmetic::Strict))
+    }
+
+    fn set_precision(&mut self, precision: Precision) -> Result<(), Error> {
+        self.driver.set_precision(precision)
     }
 
     fn allocate(&mut self, buffers: &[usize], saved_values: usize) -> Result<(), Error> {

@@ -1,15 +1,22 @@
 //! Joins the policy to an executor: lays out a blueprint's buffers, and makes the copies.
 
-use hetrun_core::offload::{Direction, Fetch, Needs, Place, Plan, Room, Window, depth_for};
+use hetrun_core::offload::{Direction, Fetch, Limits, Needs, Place, Plan, Window, depth_for};
 use hetrun_core::{Error, ErrorKind, Layout};
 
 use super::blueprint::{Blueprint, Saved};
 use super::executor::{CopyTimes, Executor};
 use super::files::SlowTier;
+use super::model::Model;
+use super::room::Room;
 use super::tensor::Tensor;
+use crate::gpu::precision::{Precision, lacks_tf32};
+use crate::host::memory::available_memory_bytes;
 use crate::offload_stats::OffloadStats;
 
 const VALUE_BYTES: usize = size_of::<f32>();
+/// What a job with a store takes of the host's memory for each output, beside a device's buffers: two
+/// sums in `f64`, and three values of the store. Pages that are still untouched show in no reading.
+const TRAINING_BYTES: usize = 2 * 8 + 3 * 4;
 
 /// The run options for offload.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +29,7 @@ pub struct OffloadSettings {
     pub depth: Option<usize>,
     /// `--device-memory`.
     pub budget_bytes: Option<usize>,
-    /// A size to keep under, unless the model needs more.
+    /// The worker's part of the host's memory. A CPU device keeps under it, unless the model needs more.
     pub soft_limit_bytes: Option<usize>,
 }
 
@@ -34,6 +41,10 @@ pub(super) struct Manager {
     weights_change: bool,
     settings: OffloadSettings,
     device_bytes: usize,
+    /// What the worker may take of the host's memory.
+    host_bytes: usize,
+    /// The size of the latest plan whose buffers were asked for.
+    asked_bytes: usize,
     pub(super) blueprint: Blueprint,
     layer_bytes: Vec<usize>,
     window: Option<Window>,
@@ -51,8 +62,12 @@ impl Manager {
         weights_change: bool,
         settings: OffloadSettings,
     ) -> Result<Self, Error> {
+        let available_bytes = available_memory_bytes().map(|bytes| bytes as usize);
+        let host_bytes = available_bytes.into_iter().chain(settings.soft_limit_bytes).min();
         Ok(Self {
             device_bytes: executor.free_bytes()?,
+            host_bytes: host_bytes.unwrap_or(usize::MAX),
+            asked_bytes: 0,
             executor,
             weights,
             weights_change,
@@ -66,6 +81,52 @@ impl Manager {
         })
     }
 
+    /// Lets `model` choose among the blueprints that may take the place of its `least` one.
+    pub(super) fn fit(&self, model: &mut dyn Model, least: &Blueprint, layout: &Layout) {
+        let (is_gpu, depth) = (self.executor.is_gpu(), self.settings.depth.unwrap_or(1));
+        // Whether offload is on, and the bytes on the device, with the fewest layers, and on the host.
+        let measure = |blueprint: &Blueprint| {
+            let layer_bytes = blueprint.layer_bytes();
+            let needs = blueprint.needs(&layer_bytes);
+            let plan = self.plan_for(needs, depth).ok()?;
+            let host_bytes = match is_gpu {
+                true => needs.saved_bytes * usize::from(!plan.keeps_saved),
+                false => needs.bytes(&plan),
+            };
+            Some((plan.is_on, needs.bytes(&needs.least(depth)), host_bytes))
+        };
+        let own = measure(least);
+        let device_bytes = self.device_bytes.min(self.settings.budget_bytes.unwrap_or(usize::MAX));
+        let training_bytes =
+            TRAINING_BYTES * layout.shape.outputs * usize::from(self.weights_change);
+        let allows = |larger: &Blueprint| {
+            own.zip(measure(larger)).is_some_and(
+                |((was_on, _, before), (is_on, bytes, on_host))| {
+                    let spare_bytes = self.host_bytes.saturating_sub(training_bytes + before);
+                    (!is_on || was_on && bytes <= device_bytes / 2)
+                        && on_host <= before + spare_bytes / 2
+                },
+            )
+        };
+        let is_offloaded = own.is_none_or(|(is_on, ..)| is_on);
+        model.fit(&Room {
+            is_gpu,
+            is_reproducible: layout.reproducible,
+            is_offloaded,
+            allows: &allows,
+        });
+    }
+
+    /// The device had no room for the latest plan, since another process has taken memory. Counts on
+    /// less from now on, and tells whether the `least` blueprint has a plan for that.
+    pub(super) fn expect_less(&mut self, least: &Blueprint) -> bool {
+        let (layer_bytes, asked_bytes) =
+            (least.layer_bytes(), std::mem::take(&mut self.asked_bytes));
+        let free_bytes = self.executor.free_bytes().unwrap_or(0);
+        self.device_bytes = self.device_bytes.min(free_bytes).min(asked_bytes.saturating_sub(1));
+        self.plan_for(least.needs(&layer_bytes), self.settings.depth.unwrap_or(0)).is_ok()
+    }
+
     pub(super) fn begin(&mut self, blueprint: &Blueprint, layout: &Layout) -> Result<(), Error> {
         self.executor.enter()?;
         if self.window.is_some() && self.blueprint == *blueprint {
@@ -75,10 +136,12 @@ impl Manager {
             }
             return Ok(());
         }
+        if blueprint.precision == Precision::Tf32 && layout.reproducible && self.executor.is_gpu() {
+            return Err(lacks_tf32("that needs cuBLAS, which --reproducible does not use"));
+        }
+        self.executor.set_precision(blueprint.precision)?;
         self.executor.load(&blueprint.gpu_source, layout)?;
-        self.blueprint = blueprint.clone();
-        let bytes = |layer| blueprint.layer_values(layer) * VALUE_BYTES;
-        self.layer_bytes = (0..blueprint.layers.len()).map(bytes).collect();
+        (self.blueprint, self.layer_bytes) = (blueprint.clone(), blueprint.layer_bytes());
         // `auto` does without prefetch before it gives up.
         let depths = self.settings.depth.map_or(0..=self.wanted_depth, |depth| depth..=depth);
         let plans = depths.map(|depth| self.plan(depth));
@@ -93,23 +156,22 @@ impl Manager {
     }
 
     fn needs(&self) -> Needs<'_> {
-        let bytes = |values: &[usize]| values.iter().sum::<usize>() * VALUE_BYTES;
-        let Blueprint { tensors, saved, .. } = &self.blueprint;
-        Needs {
-            layer_bytes: &self.layer_bytes,
-            working_bytes: bytes(tensors),
-            saved_bytes: bytes(saved),
-        }
+        self.blueprint.needs(&self.layer_bytes)
     }
 
     fn plan(&self, depth: usize) -> Result<Plan, usize> {
-        let (needs, OffloadSettings { is_forced, budget_bytes, soft_limit_bytes, .. }) =
-            (self.needs(), self.settings);
-        let soft_limit_bytes = soft_limit_bytes.filter(|_| !is_forced || budget_bytes.is_some());
+        self.plan_for(self.needs(), depth)
+    }
+
+    fn plan_for(&self, needs: Needs<'_>, depth: usize) -> Result<Plan, usize> {
+        let OffloadSettings { is_forced, budget_bytes, soft_limit_bytes, .. } = self.settings;
+        // A GPU's layers are not in the host's memory.
+        let counts = !self.executor.is_gpu() && (!is_forced || budget_bytes.is_some());
+        let soft_limit_bytes = soft_limit_bytes.filter(|_| counts);
         let soft_limit_bytes =
             soft_limit_bytes.map(|bytes| bytes.max(needs.bytes(&needs.least(depth))));
         let budget_bytes = budget_bytes.into_iter().chain(soft_limit_bytes).min();
-        needs.plan(Room { is_forced, budget_bytes, device_bytes: self.device_bytes }, depth)
+        needs.plan(Limits { is_forced, budget_bytes, device_bytes: self.device_bytes }, depth)
     }
 
     fn explain_lack(&self, least_bytes: usize) -> String {
@@ -134,7 +196,7 @@ impl Manager {
         let layers = self.layer_bytes.iter().zip(&plan.is_resident);
         buffers.extend(layers.map(|(bytes, stays)| only_if(*stays, bytes / VALUE_BYTES)));
         buffers.extend(vec![plan.slot_bytes / VALUE_BYTES; plan.slots]);
-        self.window = None;
+        (self.window, self.asked_bytes) = (None, self.needs().bytes(&plan));
         self.executor.allocate(&buffers, only_if(!plan.keeps_saved, saved.iter().sum()))?;
         self.window = Some(Window::new(&self.needs(), plan));
         Ok(())

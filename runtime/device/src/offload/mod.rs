@@ -12,4 +12,5 @@ mod gpu;
 pub(crate) mod manager;
 pub(crate) mod model;
 pub(crate) mod pass;
+pub(crate) mod room;
 pub(crate) mod tensor;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::blueprint::Blueprint;
 use super::files::SlowTier;
 use super::pass::Pass;
+use super::room::Room;
 
 /// Computes a job's terms by taking items through layers, which need not fit the device.
 ///
@@ -14,6 +15,13 @@ pub trait Model: Sync {
     fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
         let _ = state;
         Ok(())
+    }
+
+    /// Lets the model choose a faster blueprint, such as one with a longer pass, from those that
+    /// `room` allows. Called after [`Self::start_round`], which makes the least blueprint, and again
+    /// with less room if the device's memory then runs out.
+    fn fit(&mut self, room: &Room<'_>) {
+        let _ = room;
     }
 
     /// The files that hold the weights, if the job's input or store does not. Asked once, at the start.

@@ -184,6 +184,12 @@ impl Job {
         self.whole_output()
     }
 
+    /// As [`Self::passes`], for a model that takes longer passes on a GPU.
+    pub fn gpu_passes(mut self, items: usize) -> Self {
+        self.shape.gpu_pass_items = items.max(1);
+        self.whole_output()
+    }
+
     /// Keeps the least or the greatest of each output's terms, in place of their sum.
     pub fn reduction(mut self, reduction: Reduction) -> Self {
         self.shape.fold.reduction = reduction;

@@ -107,6 +107,8 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             let cpus = (0..devices).filter(|id| cluster.devices[*id].spec.gpu.is_none());
             cpus.for_each(|id| master.expect_uneven_items(id));
         }
+        let gpus = (0..devices).filter(|id| cluster.devices[*id].spec.gpu.is_some());
+        gpus.for_each(|id| master.set_pass_units(id, work.layout.gpu_pass_units()));
         Self {
             has_reported: vec![false; comm.size()],
             comm,

@@ -110,9 +110,7 @@ impl LocalDevice {
             _ => None,
         };
         // A worker sees what is free, but neither the others that are starting nor a stated limit.
-        // A GPU's layers are not in the node's memory.
-        let on_cpu = memory.as_ref().filter(|_| spec.gpu.is_none());
-        spec.memory_budget_bytes = on_cpu.and_then(MemoryMonitor::share_bytes);
+        spec.memory_budget_bytes = memory.as_ref().and_then(MemoryMonitor::share_bytes);
         Ok(Self {
             id,
             agent: Agent::new(0.0, hand_over_s, supervision),

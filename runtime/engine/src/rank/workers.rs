@@ -78,13 +78,16 @@ impl Workers<'_> {
                 Ok(Box::new(device.worker.lease(program, spec, *kernel)?))
             }
             Self::Processes { input, store, .. } => {
-                let worker = Process::spawn(WorkerSpec {
-                    visible_devices: spec
-                        .gpu
-                        .as_ref()
-                        .and_then(|gpu| gpu.visible_devices.as_deref()),
-                    logs: Logs::new(options, incarnation, id, &format!("device{id}")),
-                })?;
+                let worker = Process::spawn_without(
+                    &hetrun_device::PRECISION_VARIABLES,
+                    WorkerSpec {
+                        visible_devices: spec
+                            .gpu
+                            .as_ref()
+                            .and_then(|gpu| gpu.visible_devices.as_deref()),
+                        logs: Logs::new(options, incarnation, id, &format!("device{id}")),
+                    },
+                )?;
                 let extents = input.extents.iter().map(|extent| extent.bytes.clone()).collect();
                 let files = input.extents.iter().map(|extent| &*extent.file);
                 let files =

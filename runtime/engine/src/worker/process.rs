@@ -45,11 +45,16 @@ pub struct Process {
 impl Process {
     /// Starts this program again, with its arguments. The child dies with the thread that calls this.
     pub fn spawn(spec: WorkerSpec<'_>) -> io::Result<Self> {
+        Self::spawn_without(&[], spec)
+    }
+
+    /// The same, without these `variables` of the environment.
+    pub(crate) fn spawn_without(variables: &[&str], spec: WorkerSpec<'_>) -> io::Result<Self> {
         // This path still leads to the running program after a new one has been installed.
         let mut command = Command::new("/proc/self/exe");
         let mut arguments = env::args_os();
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
-        if let Some(name) = repeated_gpu_list() {
+        for name in variables.iter().copied().chain(repeated_gpu_list()) {
             command.env_remove(name);
         }
         Self::spawn_as(command, PARENT_VARIABLE, spec)

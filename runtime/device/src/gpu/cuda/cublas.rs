@@ -7,8 +7,12 @@ use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use hetrun_core::{Error, ErrorKind};
 
 use super::libraries;
+use crate::gpu::precision::Precision;
 
 const ALLOC_FAILED: c_int = 3;
+/// Two values of `cublasMath_t`.
+const DEFAULT_MATH: c_int = 0;
+const TF32_TENSOR_OP_MATH: c_int = 3;
 
 type CublasHandle = *mut c_void;
 #[rustfmt::skip]
@@ -26,10 +30,11 @@ pub(super) struct DeviceMatrix {
     pub(super) is_transposed: bool,
 }
 
-/// A handle in the default mode, which keeps to `f32` and gives the same bits in every run.
+/// A handle, which gives the same bits in every run. At first it keeps to `f32`.
 pub(super) struct Cublas {
     handle: CublasHandle,
     sgemm: Sgemm,
+    set_math_mode: unsafe extern "C" fn(CublasHandle, c_int) -> c_int,
     destroy: unsafe extern "C" fn(CublasHandle) -> c_int,
 }
 
@@ -51,17 +56,28 @@ impl Cublas {
                             b"cublasSetStream_v2",
                         );
                     let sgemm = *library.get(b"cublasSgemm_v2").ok()?;
+                    let set_math_mode = *library.get(b"cublasSetMathMode").ok()?;
                     let (destroy, mut handle) =
                         (*library.get(b"cublasDestroy_v2").ok()?, null_mut());
                     let own = (create.ok()?(&raw mut handle) == 0).then(|| Self {
                         handle,
                         sgemm,
+                        set_math_mode,
                         destroy,
                     })?;
                     (set_stream.ok()?(handle, stream) == 0).then_some(own)
                 }
             },
         )
+    }
+
+    pub(super) fn set_precision(&self, precision: Precision) -> Result<(), Error> {
+        let mode = match precision {
+            Precision::F32 => DEFAULT_MATH,
+            Precision::Tf32 => TF32_TENSOR_OP_MATH,
+        };
+        // SAFETY: the handle is alive.
+        check(unsafe { (self.set_math_mode)(self.handle, mode) })
     }
 
     /// Queues `result = left × right`, or adds that to it. Returns false if a size exceeds an `int`.
@@ -94,13 +110,17 @@ impl Cublas {
                 left.address, left_pitch, &f32::from(adds), result.address, n,
             )
         };
-        let kind = match status {
-            0 => return Ok(true),
-            ALLOC_FAILED => ErrorKind::OutOfMemory,
-            _ => ErrorKind::Failure,
-        };
-        Err(Error::new(kind, format!("cuBLAS failed with status {status}")))
+        check(status).map(|()| true)
     }
+}
+
+fn check(status: c_int) -> Result<(), Error> {
+    let kind = match status {
+        0 => return Ok(()),
+        ALLOC_FAILED => ErrorKind::OutOfMemory,
+        _ => ErrorKind::Failure,
+    };
+    Err(Error::new(kind, format!("cuBLAS failed with status {status}")))
 }
 
 impl Drop for Cublas {

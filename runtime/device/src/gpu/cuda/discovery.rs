@@ -76,7 +76,7 @@ pub(super) fn attribute(device: CUdevice, name: Attribute) -> Result<i32, Error>
 }
 
 /// As NVRTC writes it: 90 for 9.0.
-fn capability(device: CUdevice) -> Result<i32, Error> {
+pub(super) fn capability(device: CUdevice) -> Result<i32, Error> {
     Ok(10 * attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
         + attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
 }

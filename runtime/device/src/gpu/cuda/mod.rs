@@ -22,9 +22,12 @@ use self::status::{check, fetch};
 use super::driver::{Driver, Gemm, LaunchArgument, Operand, Stream};
 use super::launch::{LaunchGrid, LaunchLimits};
 use super::metered::Metered;
+use super::precision::{Precision, lacks_tf32};
 
 /// Groups take unequal times, so a device is kept full by several times what it can hold at once.
 const FILLING_WAVES: usize = 2;
+/// The first compute capability whose tensor cores take TF32.
+const TF32_CAPABILITY: i32 = 80;
 
 pub(crate) type Cuda = Metered<CudaDriver>;
 
@@ -297,6 +300,18 @@ impl Driver for CudaDriver {
             eprintln!(
                 "warning: cuBLAS was not found, so products are slower; load the CUDA module"
             );
+        }
+    }
+
+    fn set_precision(&mut self, precision: Precision) -> Result<(), Error> {
+        let capability = discovery::capability(self.context.device)?;
+        match (precision, &self.cublas) {
+            (Precision::Tf32, _) if capability < TF32_CAPABILITY => Err(lacks_tf32(&format!(
+                "that needs sm_{TF32_CAPABILITY} or later, and this one is sm_{capability}"
+            ))),
+            (Precision::Tf32, None) => Err(lacks_tf32("that needs cuBLAS, which was not found")),
+            (Precision::F32, None) => Ok(()),
+            (_, Some(cublas)) => cublas.set_precision(precision),
         }
     }
 
