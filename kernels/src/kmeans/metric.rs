@@ -1,4 +1,4 @@
-//! What "nearest" means, to the bit. `kernel.c` does the same operations in the same order.
+//! What "nearest" means, to the bit. `gpu/round.h` does the same operations in the same order.
 
 /// The squared distance. Four running sums let it be vectorised without changing its bits.
 #[inline(always)]

@@ -34,12 +34,23 @@ pub struct Screen {
     pub row_margin: f32,
 }
 
+/// The [`Screen::scale`] of a round.
+pub fn scale(state: &State) -> f64 {
+    EXTENT / power_above(state.extent())
+}
+
+/// Whether rows of f32 can be centred and scaled in f32: the differences and `scale` must fit it.
+#[inline(always)]
+pub fn suits_f32(scale: f64) -> bool {
+    (1e-25..1e25).contains(&scale)
+}
+
 impl Screen {
     pub fn new(state: &State, group: usize) -> Self {
         let (width, padded) = (state.sums.width, state.sums.clusters.next_multiple_of(group));
         // The slack covers the roundings to f32, those of the test itself, and terms in ε².
         let error = 1.25 * (width + 8) as f64 * f64::from(f32::EPSILON) / 2.0;
-        let scale = EXTENT / power_above(state.extent());
+        let scale = scale(state);
         let mut screen = Self {
             scale,
             weights: vec![0.0; padded * width],

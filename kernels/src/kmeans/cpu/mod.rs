@@ -14,7 +14,7 @@ use hetrun::Tile;
 use self::panel::{GROUP, OVERRUN, Panel, VECTORS, Value};
 use super::metric::{distance, nearest};
 use super::rows::{Rows, Values};
-use super::screen::Screen;
+use super::screen::{Screen, suits_f32};
 use super::state::{State, Step};
 use super::sums::{INERTIA_DIGITS, Sums, split};
 use crate::simd::{Isa, Lanes, Vectorised};
@@ -50,10 +50,8 @@ impl Vectorised for Pass<'_, '_> {
     #[inline(always)]
     fn run<V: Lanes>(mut self) {
         let Plan { screen, state, .. } = self.tally.plan;
-        // Differences and the scale must stay within f32.
-        let suits_f32 = (1e-25..1e25).contains(&screen.scale);
         match self.rows.values {
-            Values::F32(values) if suits_f32 => self.in_place::<V, f32>(values),
+            Values::F32(values) if suits_f32(screen.scale) => self.in_place::<V, f32>(values),
             Values::F64(values) => self.in_place::<V, f64>(values),
             _ => {}
         }
