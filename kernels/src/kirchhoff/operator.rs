@@ -161,7 +161,7 @@ impl Operator {
         1.01 * self.taps.iter().map(|tap| f64::from(tap.abs())).sum::<f64>()
     }
 
-    /// Where a column lies in the image's frame. `kernel.c` rounds in the same way.
+    /// Where a column lies in the image's frame. `gpu/kernel.c` rounds in the same way.
     pub fn place(&self, column: usize) -> [f32; 2] {
         let (i, j) = (column / self.counts[1], column % self.counts[1]);
         [i as f32 * self.spacing[0], j as f32 * self.spacing[1] + self.bend[i]]

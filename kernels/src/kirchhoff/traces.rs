@@ -33,7 +33,7 @@ pub struct Reader {
     pub gain: f64,
 }
 
-/// Where and when a trace was recorded, in the image's frame. `kernel.c` has the same fields.
+/// Where and when a trace was recorded, in the image's frame. `gpu/prepare.c` has the same fields.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct TraceGeometry {
@@ -42,7 +42,6 @@ pub struct TraceGeometry {
     /// A time plus this is half a sample less than its index in a row of the bank.
     pub shift: f32,
     pub is_live: u32,
-    padding: [u32; 2],
 }
 
 /// The greatest magnitude among `values`, which are those of `trace`.
@@ -103,7 +102,7 @@ impl<'a> Traces<'a> {
         let [source, receiver] =
             placement.ends(trace, &header).map(|end| frame.local(end).map(|x| x as f32));
         let shift = (bank.margin() as f64 - 0.5 - header.delay_s / interval_s) as f32;
-        TraceGeometry { source, receiver, shift, is_live: 1, padding: [0; 2] }
+        TraceGeometry { source, receiver, shift, is_live: 1 }
     }
 
     /// As [`Self::filter`], but keeps the result for the next tile.
@@ -118,18 +117,39 @@ impl<'a> Traces<'a> {
         Ok(samples)
     }
 
-    /// A trace after the derivative filter. Nothing is fused, so every `V` gives the same bits.
+    pub fn reader(&self) -> &Reader {
+        &self.reader
+    }
+
+    /// A trace's samples as the file has them.
+    pub fn sample_bytes(&self, trace: usize) -> &'a [u8] {
+        self.reader.layout.parts(self.file, trace).1
+    }
+
+    /// Begins `samples` with those of a trace, times the gain. `values` is room to work in.
     #[inline(always)]
-    pub fn filter<V: Lanes>(&self, trace: usize, taps: &[f32]) -> Result<Vec<f32>, Error> {
-        let mut values = Vec::new();
-        self.reader.layout.samples(self.file, trace, &mut values);
-        peak(trace, &values)?;
-        let length = values.len().next_multiple_of(FILTER_VECTORS * LANES_MAX);
-        let mut padded = vec![0.0; length + taps.len()];
-        for (sample, value) in padded[taps.len() / 2..].iter_mut().zip(&values) {
+    pub fn read(
+        &self,
+        trace: usize,
+        values: &mut Vec<f64>,
+        samples: &mut [f32],
+    ) -> Result<(), Error> {
+        self.reader.layout.samples(self.file, trace, values);
+        peak(trace, values)?;
+        for (sample, value) in samples.iter_mut().zip(&*values) {
             let value = value * self.reader.gain;
             *sample = if value.abs() < SAMPLE_MIN { 0.0 } else { value as f32 };
         }
+        Ok(())
+    }
+
+    /// A trace after the derivative filter. Nothing is fused, so every `V` gives the same bits.
+    #[inline(always)]
+    fn filter<V: Lanes>(&self, trace: usize, taps: &[f32]) -> Result<Vec<f32>, Error> {
+        let count = self.reader.layout.sample_count(trace);
+        let length = count.next_multiple_of(FILTER_VECTORS * LANES_MAX);
+        let mut padded = vec![0.0; length + taps.len()];
+        self.read(trace, &mut Vec::new(), &mut padded[taps.len() / 2..])?;
         let (mut filtered, width) = (vec![0.0; length], FILTER_VECTORS * V::COUNT);
         for (index, part) in filtered.chunks_exact_mut(width).enumerate() {
             let mut sums = [V::splat(0.0); FILTER_VECTORS];
@@ -143,7 +163,7 @@ impl<'a> Traces<'a> {
                 sum.store(&mut part[vector * V::COUNT..]);
             }
         }
-        filtered.truncate(values.len());
+        filtered.truncate(count);
         Ok(filtered)
     }
 }

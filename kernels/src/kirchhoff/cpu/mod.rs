@@ -150,7 +150,7 @@ fn misses(operator: &Operator, geometry: &TraceGeometry, [low, high]: [Point; 2]
     (u * u + v * v) * f64::from(operator.aperture_factor) > 1.001
 }
 
-/// `None` outside the aperture. `kernel.c` has the same operations.
+/// `None` outside the aperture. `gpu/kernel.c` has the same operations.
 #[inline(always)]
 fn pair(operator: &Operator, geometry: &TraceGeometry, [u, v]: [f32; 2]) -> Option<Pair> {
     let [su, sv] = [u - geometry.source[0], v - geometry.source[1]];

@@ -80,7 +80,7 @@ impl<V: Lanes, const REPRODUCIBLE: bool> Bundle<V, REPRODUCIBLE> {
         bundle!(|i| mul_add::<V, REPRODUCIBLE>(self.0[i], factor.0[i], term.0[i]))
     }
 
-    /// `2/√self`, to within 8e-7. `kernel.c` has the same operations.
+    /// `2/√self`, to within 8e-7. `gpu/kernel.c` has the same operations.
     #[inline(always)]
     pub fn double_rsqrt(self) -> Self {
         if REPRODUCIBLE {

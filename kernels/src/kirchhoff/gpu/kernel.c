@@ -1,16 +1,11 @@
-// Kirchhoff migration for CUDA and OpenCL. operator.rs explains the arithmetic, and gpu.rs defines
+// Kirchhoff migration for CUDA and OpenCL. operator.rs explains the arithmetic, and mod.rs defines
 // the constants. With REPRODUCIBLE, the operations and their order are those of the CPU kernel.
 //
 // A group of threads covers GROUP_COLUMNS columns by LANES * TIMES samples. The lanes of a warp
 // take consecutive samples of one column, so they read neighbouring values of a trace's bank, and
 // the columns of a group share those cache lines. Each output has one writer, so no atomics are
 // needed and the order of the terms is fixed. The copies of a small image take turns at the blocks.
-
-typedef struct {
-    float source[2], receiver[2], shift;
-    unsigned is_live, padding[2];
-    float bank[BANK_VALUES];
-} Trace;
+// A launch reads and writes only those columns of the image that its traces may reach.
 
 // 2/sqrt(s).
 FUNCTION float double_rsqrt(float s) {
@@ -26,7 +21,14 @@ FUNCTION float double_rsqrt(float s) {
 // Neither may be NaN.
 FUNCTION float least(float a, float b) { return a < b ? a : b; }
 
-// `tables` holds depth, slowness and cosine for PADDED_SAMPLES times each, and then the bend.
+// Whether the aperture of any trace may hold the place, in the block that begins with `first`.
+FUNCTION bool may_reach(GLOBAL const Trace *first, float u, float v) {
+    const float du = fmaxf(fmaxf(first->low[0] - u, u - first->high[0]), 0.0f);
+    const float dv = fmaxf(fmaxf(first->low[1] - v, v - first->high[1]), 0.0f);
+    return (du * du + dv * dv) * APERTURE_FACTOR < 1.01f;
+}
+
+// `tables` holds depth, slowness and cosine for PADDED_SAMPLES times each, then the bend and the taps.
 KERNEL void add_items(GLOBAL sum_t *sums, GLOBAL const float *tables, GLOBAL const Trace *traces,
                       i64 first_output, i64 output_count, i64 item_count, i64 first_item,
                       i64 copies) {
@@ -42,6 +44,11 @@ KERNEL void add_items(GLOBAL sum_t *sums, GLOBAL const float *tables, GLOBAL con
     const float u = (float)i * SPACING_U;
     const float v = (float)(place % COUNT_ACROSS) * SPACING_V + tables[3 * PADDED_SAMPLES + i];
 
+    const int leap = (int)copies * BLOCK_TRACES;
+    int block = (int)copy * BLOCK_TRACES;
+    while (block < item_count && !may_reach(traces + block, u, v)) block += leap;
+    if (block >= item_count) return;
+
     float depth[TIMES], slowness[TIMES], cosine[TIMES];
     sum_t totals[TIMES];
 #pragma unroll
@@ -53,19 +60,19 @@ KERNEL void add_items(GLOBAL sum_t *sums, GLOBAL const float *tables, GLOBAL con
         totals[k] = first + k * LANES < SAMPLES ? own[k * LANES] : 0;
     }
 
-    const int leap = (int)copies * BLOCK_TRACES;
-    for (int block = (int)copy * BLOCK_TRACES; block < item_count; block += leap) {
+    for (; block < item_count; block += leap) {
+        if (!may_reach(traces + block, u, v)) continue;
         float staged[TIMES] = {0};
         const int end = min(block + BLOCK_TRACES, (int)item_count);
         for (int index = block; index < end; index++) {
             GLOBAL const Trace *trace = traces + index;
-            const float su = u - trace->source[0], sv = v - trace->source[1];
-            const float ru = u - trace->receiver[0], rv = v - trace->receiver[1];
+            const float su = u - trace->geometry.source[0], sv = v - trace->geometry.source[1];
+            const float ru = u - trace->geometry.receiver[0], rv = v - trace->geometry.receiver[1];
             const float mu = 0.5f * (su + ru), mv = 0.5f * (sv + rv);
             const float inside = (1.0f - (mu * mu + mv * mv) * APERTURE_FACTOR) * TAPER_SLOPE;
-            if (!trace->is_live || !(inside > 0.0f)) continue;
+            if (!trace->geometry.is_live || !(inside > 0.0f)) continue;
             const float x = least(inside, 1.0f), taper = x * x * (3.0f - 2.0f * x);
-            const float shift = trace->shift;
+            const float shift = trace->geometry.shift;
 
 #pragma unroll
             for (int k = 0; k < TIMES; k++) {
