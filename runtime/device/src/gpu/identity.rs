@@ -81,6 +81,11 @@ impl Gpu {
         }
     }
 
+    /// What a plan reckons with where the driver has yet to list its GPUs: a small card.
+    pub fn unlisted() -> Self {
+        Self { buffer_bytes: 4 << 30, ..Self::new(Api::Cuda, 0, String::new()) }
+    }
+
     /// The most sums to keep on the device. The rest is left for items, the driver and displays.
     pub fn sum_capacity(&self) -> usize {
         (self.buffer_bytes / 2) as usize / size_of::<f64>()

@@ -38,13 +38,23 @@ impl Inventory {
     /// Loads the drivers into this process and asks them. Creates no GPU context.
     pub fn discover(scope: DriverScope) -> Self {
         let mut inventory = Self::discover_hardware(scope);
-        for gpu in inventory.gpus.iter_mut().filter(|gpu| gpu.api == Api::Cuda) {
-            gpu.problem = cuda::find_compiler(gpu.ordinal).err().map(|error| error.to_string());
-        }
+        inventory.check_compilers();
         inventory
     }
 
-    /// The same for programs that bring their own GPU code, and so need no NVRTC.
+    /// Whether a search has any driver to start, and so may take long.
+    pub fn has_drivers() -> bool {
+        has_sign_of_gpu() || cuda::has_driver()
+    }
+
+    /// Notes a problem for each GPU that no NVRTC suits.
+    pub fn check_compilers(&mut self) {
+        for gpu in self.gpus.iter_mut().filter(|gpu| gpu.api == Api::Cuda) {
+            gpu.problem = cuda::find_compiler(gpu.ordinal).err().map(|error| error.to_string());
+        }
+    }
+
+    /// As [`Self::discover`], for programs that bring their own GPU code, and so need no NVRTC.
     pub fn discover_hardware(scope: DriverScope) -> Self {
         let wants_opencl = scope == DriverScope::All || has_sign_of_gpu();
         let opencl =

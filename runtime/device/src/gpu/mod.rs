@@ -3,6 +3,7 @@
 pub(crate) mod arithmetic;
 pub(crate) mod cuda;
 pub(crate) mod driver;
+mod early;
 pub(crate) mod identity;
 pub(crate) mod inventory;
 pub(crate) mod launch;

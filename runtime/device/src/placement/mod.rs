@@ -32,6 +32,8 @@ pub struct DeviceSpec {
     pub pinned: bool,
     /// A model offloads as much as it can to stay under this.
     pub memory_budget_bytes: Option<u64>,
+    /// Whether it gets work only once its worker is up, so that no round waits for its start.
+    pub joins_when_ready: bool,
 }
 
 impl DeviceSpec {
@@ -118,6 +120,7 @@ pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Place
                     threads: share.threads,
                     pinned: share.is_exclusive && share.threads == share.cpus.len(),
                     memory_budget_bytes: None,
+                    joins_when_ready: false,
                     cpus: share.cpus,
                 }));
             }
@@ -129,6 +132,7 @@ pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Place
                     threads: 1,
                     pinned: false,
                     memory_budget_bytes: None,
+                    joins_when_ready: false,
                     cpus: feeder.unwrap_or_else(|| cpus::near(&node.cpus, gpu)),
                 });
             }

@@ -336,6 +336,7 @@ export! {
             check(!image.is_null())?;
             // SAFETY: the caller passes a cubin or PTX text.
             let text = unsafe { cubin::ptx_of(image) }?;
+            call.settings.holds.pass("module", || call.log(format_args!("held step=module")));
             let module = call.context.load(&text, call.settings)?;
             call.log(format_args!("cuModuleLoadData module={module}"));
             put(out, module)

@@ -51,6 +51,8 @@ impl Driver {
         }
         let devices = gpus.iter().map(|&gpu| (Device { gpu, ..Device::default() }, None)).collect();
         let log = Log::open(settings.log.as_deref())?;
+        settings.holds.put_off_exit();
+        settings.holds.pass("init", || log.line(gpus[0], format_args!("held step=init")));
         log.line(gpus[0], format_args!("cuInit"));
         Ok(Self { log, settings, devices })
     }
@@ -94,6 +96,8 @@ impl Driver {
         let context = match slot {
             Some(context) => context,
             None => {
+                let announce = || self.log.line(device.gpu, format_args!("held step=context"));
+                self.settings.holds.pass("context", announce);
                 let context = Context::new(&self.settings, device.gpu)?;
                 self.log.line(device.gpu, format_args!("cuDevicePrimaryCtxRetain"));
                 slot.insert(context)

@@ -7,6 +7,7 @@ mod cubin;
 mod cublas;
 mod driver;
 mod gemm;
+mod hold;
 mod log;
 mod memory;
 mod ptx;

@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::hold::Holds;
 use crate::status::{Outcome, Status};
 
 pub const SHARED_BYTES_MAX: usize = 48 << 10;
@@ -27,6 +28,7 @@ pub struct Settings {
     pub is_dry: bool,
     pub exclusive: Option<PathBuf>,
     pub fault: Option<Fault>,
+    pub holds: Holds,
     pub log: Option<PathBuf>,
     pub skip_wait: Option<usize>,
     host_hash: u64,
@@ -61,6 +63,7 @@ impl Settings {
             is_dry: variable::<u8>("STAND_IN_DRY")?.is_some_and(|flag| flag > 0),
             exclusive: variable("STAND_IN_EXCLUSIVE")?,
             fault: variable("STAND_IN_FAULT")?,
+            holds: variable("STAND_IN_HOLD")?.unwrap_or_default(),
             log: variable("STAND_IN_LOG")?,
             skip_wait: variable("STAND_IN_SKIP_WAIT")?,
             host_hash: hash(host),

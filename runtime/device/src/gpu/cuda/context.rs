@@ -46,6 +46,13 @@ impl CudaContext {
         }
     }
 
+    /// Creates the context now, and keeps it until the process ends, so that [`Self::retain`] is quick.
+    /// Any failure is left for that call to find.
+    pub(super) fn create_early(device: sys::CUdevice) {
+        // SAFETY: the driver writes one handle.
+        let _ = unsafe { sys::cuDevicePrimaryCtxRetain(&mut null_mut(), device) };
+    }
+
     pub(super) fn make_current(&self) -> Result<(), Error> {
         // SAFETY: the context is retained.
         check("choosing the context", unsafe { sys::cuCtxSetCurrent(self.handle) })

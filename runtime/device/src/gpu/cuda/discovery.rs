@@ -22,6 +22,12 @@ pub(crate) fn has_card() -> bool {
     sysfs::cards(Path::new("/")).any(|card| card.vendor == NVIDIA && card.class.starts_with("0x03"))
 }
 
+/// Whether the driver's library is there, which says nothing of a GPU.
+pub(crate) fn has_driver() -> bool {
+    // SAFETY: this only opens the driver library, whose initialisers are safe to run.
+    unsafe { sys::is_culib_present() }
+}
+
 fn driver_version() -> Result<i32, Error> {
     // SAFETY: the driver writes one number.
     fetch("asking for its version", 0, |version| unsafe { sys::cuDriverGetVersion(version) })
@@ -29,8 +35,7 @@ fn driver_version() -> Result<i32, Error> {
 
 /// Tells whether the driver has any GPU.
 fn start() -> Result<bool, Error> {
-    // SAFETY: this only opens the driver library, whose initialisers are safe to run.
-    if !unsafe { sys::is_culib_present() } {
+    if !has_driver() {
         return Err(Error::unsupported(NO_DRIVER));
     }
     // SAFETY: the library is there.

@@ -7,12 +7,28 @@ use libloading::Library;
 
 /// The libraries of these `names` in turn, each with its folder. That is empty on the loader's path.
 pub(super) fn load(names: &[&str]) -> impl Iterator<Item = (&'static Library, PathBuf)> {
-    let toolkits = variables(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]);
-    let folders = iter::once(PathBuf::new()).chain(toolkits.map(|toolkit| toolkit.join("lib64")));
-    let folders = folders.chain(iter::once_with(python_folders).flatten());
-    folders.flat_map(move |folder| {
+    iter::once(PathBuf::new()).chain(other_folders()).flat_map(move |folder| {
         names.iter().filter_map(move |name| Some((open(&folder.join(name))?, folder.clone())))
     })
+}
+
+/// A text that changes whenever [`load`] may come to give other libraries. Nothing is loaded for it.
+/// The loader's own list stands for the libraries in the system's folders.
+pub(super) fn fingerprint(names: &[&str]) -> String {
+    let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let folders = env::split_paths(&library_path).chain(other_folders());
+    let paths = folders.flat_map(|folder| names.iter().map(move |name| folder.join(name)));
+    let describe = |path: PathBuf| {
+        let facts = fs::metadata(&path).ok()?;
+        Some(format!("{path:?} {} {:?}\n", facts.len(), facts.modified().ok()))
+    };
+    paths.chain(["/etc/ld.so.cache".into()]).filter_map(describe).collect()
+}
+
+/// Where libraries are looked for after the loader's path.
+fn other_folders() -> impl Iterator<Item = PathBuf> {
+    let toolkits = variables(["CUDA_HOME", "CUDA_PATH"]).chain(["/usr/local/cuda".into()]);
+    toolkits.map(|toolkit| toolkit.join("lib64")).chain(iter::once_with(python_folders).flatten())
 }
 
 /// Loads the libraries in `folder` whose names begin with `prefix`. Another library that opens one

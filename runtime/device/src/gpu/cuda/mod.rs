@@ -29,6 +29,11 @@ const FILLING_WAVES: usize = 2;
 /// The first compute capability whose tensor cores take TF32.
 const TF32_CAPABILITY: i32 = 80;
 
+/// See [`Gpu::open_early`](crate::Gpu::open_early).
+pub(crate) fn open_early(ordinal: usize) {
+    discovery::device(ordinal).into_iter().for_each(CudaContext::create_early);
+}
+
 pub(crate) type Cuda = Metered<CudaDriver>;
 
 pub(crate) struct CudaDriver {

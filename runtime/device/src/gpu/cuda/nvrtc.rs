@@ -2,6 +2,9 @@
 //!
 //! It is loaded here and not through `cudarc`, which takes the first that it finds. A node may have
 //! two, of which only one suits its driver or its card.
+//!
+//! Loading it takes long, so the kernel cache also keeps the version of the one that suits. A job
+//! whose kernels are all in the cache then never loads it.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -52,13 +55,41 @@ pub fn compile_for_cuda(
 
 /// A compiler that suits one GPU and its driver.
 pub(crate) struct Nvrtc {
-    library: &'static Library,
-    version: [c_int; 2],
+    version: Vec<u8>,
+    driver_version: i32,
     capability: i32,
 }
 
 impl Nvrtc {
     pub(super) fn find(driver_version: i32, capability: i32) -> Result<Self, Error> {
+        let needs = format!("NVRTC for driver {driver_version} and sm_{capability}");
+        let version =
+            cached(&[needs.as_bytes(), libraries::fingerprint(&NAMES).as_bytes()], || {
+                LoadedNvrtc::find(driver_version, capability)
+                    .map(|found| format!("{:?}", found.version).into_bytes())
+            })?;
+        Ok(Self { version, driver_version, capability })
+    }
+
+    /// Compiles to machine code and not to PTX, which a driver of an earlier minor version would refuse.
+    pub(super) fn compile(&self, source: &str) -> Result<Vec<u8>, Error> {
+        let run = || LoadedNvrtc::find(self.driver_version, self.capability)?.run(source);
+        if shows_compiler_log() {
+            return run();
+        }
+        let settings = format!("NVRTC sm_{} {OPTIONS:?}", self.capability);
+        cached(&[settings.as_bytes(), &self.version, source.as_bytes()], run)
+    }
+}
+
+struct LoadedNvrtc {
+    library: &'static Library,
+    version: [c_int; 2],
+    capability: i32,
+}
+
+impl LoadedNvrtc {
+    fn find(driver_version: i32, capability: i32) -> Result<Self, Error> {
         if driver_version / 1000 < MAJOR_MIN {
             return Err(old_driver(driver_version));
         }
@@ -126,15 +157,6 @@ impl Nvrtc {
         found.map(|symbol| *symbol).map_err(|_| {
             Error::unsupported(format!("this NVRTC lacks {name}; load CUDA 12 or later"))
         })
-    }
-
-    /// Compiles to machine code and not to PTX, which a driver of an earlier minor version would refuse.
-    pub(super) fn compile(&self, source: &str) -> Result<Vec<u8>, Error> {
-        if shows_compiler_log() {
-            return self.run(source);
-        }
-        let settings = format!("NVRTC {:?} sm_{} {OPTIONS:?}", self.version, self.capability);
-        cached(&[settings.as_bytes(), source.as_bytes()], || self.run(source))
     }
 
     fn run(&self, source: &str) -> Result<Vec<u8>, Error> {

@@ -6,7 +6,7 @@ mod status;
 
 use std::ops::{Deref, DerefMut};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use hetrun_core::{Error, cut};
@@ -36,6 +36,16 @@ const CPU_UNIT_THREADS: usize = 512;
 const CPU_GROUP_ARRAY_BYTES: usize = 1 << 20;
 /// Some drivers fail to fill 2 GiB at once.
 const FILL_BYTES_MAX: usize = 1 << 30;
+
+/// The context from [`open_early`], and its device's ordinal.
+static EARLY_CONTEXT: Mutex<Option<(usize, Context)>> = Mutex::new(None);
+
+/// See [`Gpu::open_early`](crate::Gpu::open_early).
+pub(crate) fn open_early(ordinal: usize) {
+    let device = discovery::all_devices().ok().and_then(|all| all.get(ordinal).copied());
+    let context = device.and_then(|device| Context::from_device(&device).ok());
+    *EARLY_CONTEXT.lock().unwrap_or_else(PoisonError::into_inner) = Some(ordinal).zip(context);
+}
 
 pub(crate) type OpenCl = Metered<OpenClDriver>;
 
@@ -142,7 +152,11 @@ impl Driver for OpenClDriver {
     fn open(ordinal: usize, have_timers: bool) -> Result<Self, Error> {
         let device = discovery::all_devices()?.get(ordinal).copied();
         let device = device.ok_or_else(|| Error::failure("the OpenCL device has gone"))?;
-        let context = Context::from_device(&device).map_err(failed("creating a context"))?;
+        let early = EARLY_CONTEXT.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let context = match early {
+            Some((own, context)) if own == ordinal => context,
+            _ => Context::from_device(&device).map_err(failed("creating a context"))?,
+        };
         let properties = if have_timers { CL_QUEUE_PROFILING_ENABLE } else { 0 };
         let queue = || {
             CommandQueue::create_default(&context, properties).map_err(failed("creating a queue"))
