@@ -74,7 +74,8 @@ def test_gpt2_fills_an_h100_without_spills(run_once, with_cublas):
         found = calls(run_once, "cuLaunchKernel")
         groups = {(call["name"], int(call["grid"].split(",")[0])) for call in found}
         # The final norm's 1,536 gradients are too few to fill a GPU, or to take any time.
-        assert {(name, count) for name, count in groups if count < 2 * 132} <= {("hetrun_set", 6)}
+        small = {(name, count) for name, count in groups if count < 2 * 132}
+        assert small <= {("hetrun_set", 6), ("hetrun_add_gradient", 6)}
         return Counter(call["name"] for call in found), log
 
     scoring, log = launches("score", HETRUN_COMPILER_LOG="1")

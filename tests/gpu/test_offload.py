@@ -55,9 +55,10 @@ def test_layers_come_on_their_own_stream_and_each_order_is_needed(run_once, tiny
     assert "cuBLAS" not in run_once(*job, env=env).stderr
     expected = result(run_once)
     calls = [line.split()[2:] for line in (run_once.folder / "log").read_text().splitlines()]
+    # A block's weights come on one stream, and its gradient leaves on another, in f32.
     copying = {call[1] for call in calls if f"bytes={4 * (12 * 18**2 + 13 * 18)}" in call[2:]}
     computing = {call[1] for call in calls if call[0] in ["cuLaunchKernel", "cublasSgemm"]}
-    assert len(computing) == len(copying - computing) == 1
+    assert len(computing) == 1 and len(copying - computing) == 2
     assert not any(call[0] == "spin" for call in calls)
     # A host that ran far ahead would show no progress while it waited. A block has four products.
     between_waits = " ".join(call[0] for call in calls).split("cuEventSynchronize")
@@ -70,7 +71,9 @@ def test_layers_come_on_their_own_stream_and_each_order_is_needed(run_once, tiny
         job_without = run_once.start(*job, env={**with_cublas, "STAND_IN_SKIP_WAIT": site})
         if job_without.process.wait(60) != 0 or result(run_once) != expected:
             needed.add(stream)
-    assert needed == copying | computing
+    # test_training_state.py shows that the gradients' stream must wait too.
+    fetching = next(call[1] for call in calls if call[1:] and call[1] in copying - computing)
+    assert needed >= {fetching} | computing
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,16 @@
-//! AdamW with PyTorch's defaults, on the master.
+//! AdamW with PyTorch's defaults, on the master or on the GPU that keeps the store.
 
 use std::cell::RefCell;
 
-use hetrun::{Error, RoundResult, Store};
+use hetrun::{Error, Launch, Pass, RoundResult, Store, Tensor};
 use rayon::prelude::*;
 
-use super::cpu::{sum_of, wide};
+use super::cpu::wide;
+use super::ops::Outcome;
 
 const BETAS: [f64; 2] = [0.9, 0.999];
 const EPSILON: f32 = 1e-8;
-/// The values that a thread takes at a time. Sums are taken in these pieces on any number of threads.
+/// The values that a thread takes at a time.
 const PIECE_VALUES: usize = 1 << 15;
 
 /// Calls `work` with the gradient of so many parameters, from `first` on.
@@ -26,14 +27,22 @@ fn with_gradient<T>(
     })
 }
 
-/// The length of the gradient.
-pub fn norm(result: &RoundResult<'_>, parameters: usize) -> Result<f64, Error> {
-    let squares = (0..parameters).into_par_iter().step_by(PIECE_VALUES).map(|first| {
-        with_gradient(result, first, PIECE_VALUES.min(parameters - first), |piece| {
-            sum_of([piece], |[grad]| grad * grad)
-        })
-    });
-    Ok(squares.collect::<Result<Vec<_>, _>>()?.iter().sum::<f64>().sqrt())
+/// The kernel for [`Step::take_on_gpu`].
+pub fn gpu_source() -> String {
+    let [mean_gain, square_gain] = gains();
+    let constants = [
+        ("MEAN_GAIN", mean_gain),
+        ("SQUARE_GAIN", square_gain),
+        ("SQUARE_DECAY", BETAS[1] as f32),
+        ("EPSILON", EPSILON),
+    ];
+    let define = |(name, value)| format!("#define ADAMW_{name} {value:e}f\n");
+    constants.map(define).concat() + "#line 1\n" + include_str!("adamw.c")
+}
+
+/// The weight of a new gradient in each of the two moments.
+fn gains() -> [f32; 2] {
+    BETAS.map(|beta| (1.0 - beta) as f32)
 }
 
 pub struct Step {
@@ -59,7 +68,7 @@ impl Step {
 
     fn apply(&self, gradient: &[f64], [weights, means, squares]: [&mut [f32]; 3]) {
         let Self { clipping, shrinking, rate, spread } = *self;
-        let [mean_gain, square_gain] = BETAS.map(|beta| (1.0 - beta) as f32);
+        let [mean_gain, square_gain] = gains();
         wide(
             #[inline(always)]
             move || {
@@ -81,6 +90,17 @@ impl Step {
         store_of(result).update([0, parameters, 2 * parameters], parameters, |first, state| {
             with_gradient(result, first, state[0].len(), |gradient| self.apply(gradient, state))
         })
+    }
+
+    /// The same on a GPU, whose `store` is the weights and the two moments.
+    pub fn take_on_gpu(&self, pass: &mut Pass<'_>, gradient: Tensor, store: &[Tensor]) -> Outcome {
+        let &[weights, means, squares] = store else {
+            return Err("the store is not AdamW's".into());
+        };
+        let tensors = [gradient, weights, means, squares].map(Into::into);
+        let numbers = [self.clipping, self.shrinking, self.rate, self.spread].map(Into::into);
+        let arguments = [&tensors[..], &[weights.values().into()], &numbers].concat();
+        pass.launch("adamw", Launch::covering(weights.values()), &arguments)
     }
 
     /// Gives the `weights` that the step would lead to, from `first` on.
@@ -107,5 +127,5 @@ impl Step {
 }
 
 fn store_of<'a>(result: &RoundResult<'a>) -> &'a Store {
-    result.store.expect("training has a store")
+    result.store.expect("the master has the store")
 }

@@ -2,23 +2,38 @@
 
 use std::ops::Range;
 
-use hetrun::{Blueprint, Pass, Tensor};
+use hetrun::{Blueprint, Pass, Tensor, Weights};
 
 use super::batch::Batch;
 use super::ops::Outcome;
-use crate::ranges::cut;
 
 /// The target of a row that only fills up a short window.
 const NO_TARGET: f32 = -1.0;
 
 pub struct Embedding {
-    micro_rows: usize,
+    /// The tokens' table, and as much of the positions' as a window needs.
+    tables: [Weights; 2],
+    positions: Vec<u32>,
+    indices: Tensor,
 }
 
 impl Embedding {
     /// For micro-batches and passes of so many windows.
-    pub fn new(batch: &Batch, [micro_batch, _]: [usize; 2], _: &mut Blueprint) -> Self {
-        Self { micro_rows: micro_batch * (batch.context - 1) }
+    pub fn new(batch: &Batch, [_, pass]: [usize; 2], blueprint: &mut Blueprint) -> Self {
+        let window_rows = batch.context - 1;
+        let tables = [batch.tensors[0], batch.tensors[1].part(0, window_rows * batch.sizes.width)];
+        tables.into_iter().for_each(|table| blueprint.table(table));
+        let indices = blueprint.tensor(2 * pass * window_rows);
+        Self { tables, positions: (0..window_rows as u32).collect(), indices }
+    }
+
+    /// Each row's own token and its target, in the windows `items`.
+    fn tokens(&self, batch: &Batch, items: &Range<usize>) -> (Vec<u32>, Vec<f32>) {
+        let pairs =
+            (0..items.len() * self.positions.len()).map(|row| batch.tokens_of(items.start, row));
+        pairs
+            .map(|pair| pair.map_or((0, NO_TARGET), |[own, next]| (own as u32, next as f32)))
+            .unzip()
     }
 
     /// Sets the first rows of `stream` and `targets`, for the windows `items`.
@@ -30,28 +45,13 @@ impl Embedding {
         stream: Tensor,
         targets: Tensor,
     ) -> Outcome {
-        let (width, window_rows, tables) = (batch.sizes.width, batch.context - 1, &batch.tensors);
-        let mut positions = vec![0.0; window_rows * width];
-        pass.read_weights(&[tables[1].part(0, positions.len())], &mut positions)?;
-        for rows in cut(0..items.len() * window_rows, self.micro_rows) {
-            let tokens: Vec<_> =
-                rows.clone().map(|row| batch.tokens_of(items.start, row)).collect();
-            let row = |pair: &Option<[usize; 2]>| {
-                tables[0].part(pair.map_or(0, |[own, _]| own) * width, width)
-            };
-            let mut values = vec![0.0; rows.len() * width];
-            pass.read_weights(&tokens.iter().map(row).collect::<Vec<_>>(), &mut values)?;
-            for window in values.chunks_mut(positions.len()) {
-                window.iter_mut().zip(&positions).for_each(|(value, position)| *value += position);
-            }
-            pass.write(stream.part(rows.start * width, values.len()), &values)?;
-            let next = tokens.iter().map(|pair| pair.map_or(NO_TARGET, |[_, next]| next as f32));
-            pass.write(targets.part(rows.start, rows.len()), &next.collect::<Vec<_>>())?;
-        }
-        Ok(())
+        let ((tokens, next), width) = (self.tokens(batch, items), batch.sizes.width);
+        let lookups = [(self.tables[0], &tokens[..]), (self.tables[1], &self.positions[..])];
+        pass.look_up(stream.part(0, tokens.len() * width).matrix(width), &lookups, self.indices)?;
+        pass.write(targets.part(0, next.len()), &next)
     }
 
-    /// Adds the tables' gradient, from the first rows of the stream's.
+    /// Adds the tables' gradient, from the first rows of the stream's. Training has only whole windows.
     pub fn backward(
         &self,
         batch: &Batch,
@@ -59,18 +59,8 @@ impl Embedding {
         pass: &mut Pass<'_>,
         gradient: Tensor,
     ) -> Outcome {
-        let (width, window_rows) = (batch.sizes.width, batch.context - 1);
-        for rows in cut(0..items.len() * window_rows, self.micro_rows) {
-            let gradient = pass.read(gradient.part(rows.start * width, rows.len() * width))?;
-            for window in gradient.chunks(window_rows * width) {
-                pass.add(batch.sizes.vocabulary * width, window)?;
-            }
-            for (row, gradient) in rows.zip(gradient.chunks(width)) {
-                batch
-                    .tokens_of(items.start, row)
-                    .map_or(Ok(()), |[own, _]| pass.add(own * width, gradient))?;
-            }
-        }
-        Ok(())
+        let ((tokens, _), width) = (self.tokens(batch, items), batch.sizes.width);
+        let tables = [(0, &tokens[..]), (batch.sizes.vocabulary * width, &self.positions[..])];
+        pass.add_rows(&tables, gradient.part(0, tokens.len() * width).matrix(width), self.indices)
     }
 }

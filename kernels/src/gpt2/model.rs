@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hetrun::{Blueprint, Error, Model, Pass, Precision, Room, Saved, SlowTier, Tensor};
+use hetrun::{Blueprint, Error, Model, Optimiser, Pass, Precision, Room, Saved, SlowTier, Tensor};
 
 use super::batch::Batch;
 use super::batching::{Batching, Windows};
@@ -23,6 +23,7 @@ pub struct Transformer<'a> {
     common: &'a Common,
     /// The weights, unless they lie in the job's input or store.
     shards: Option<SlowTier>,
+    optimiser: Option<&'a dyn Optimiser>,
     blueprint: Blueprint,
     round: Option<Network>,
 }
@@ -30,7 +31,11 @@ pub struct Transformer<'a> {
 impl<'a> Transformer<'a> {
     pub(super) fn new(common: &'a Common, shards: Option<SlowTier>) -> Result<Self, Error> {
         Isa::choose()?;
-        Ok(Self { common, shards, blueprint: Blueprint::new(1), round: None })
+        Ok(Self { common, shards, optimiser: None, blueprint: Blueprint::new(1), round: None })
+    }
+
+    pub(super) fn trained_by(self, optimiser: &'a dyn Optimiser) -> Self {
+        Self { optimiser: Some(optimiser), ..self }
     }
 
     fn windows(&self, batch: &Batch) -> Windows {
@@ -63,6 +68,10 @@ impl Model for Transformer<'_> {
 
     fn slow_tier(&self) -> Option<SlowTier> {
         self.shards.clone()
+    }
+
+    fn optimiser(&self) -> Option<&dyn Optimiser> {
+        self.optimiser
     }
 
     fn blueprint(&self) -> &Blueprint {

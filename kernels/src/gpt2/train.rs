@@ -6,8 +6,8 @@ use std::f64::consts::PI;
 use std::path::PathBuf;
 
 use hetrun::{
-    App, Error, ErrorKind, Format, Job, Kernel, Round, RoundResult, RunOptions, SavedRound, Store,
-    Weights, layered,
+    App, Error, ErrorKind, Format, Job, Kernel, Optimiser, Pass, Round, RoundResult, RunOptions,
+    SavedRound, Store, Tensor, Weights, layered,
 };
 use serde_json::{Value, json};
 
@@ -104,6 +104,11 @@ impl Train {
         }
     }
 
+    /// The step of this `number`, for a gradient of that `norm`.
+    fn step_of(&self, number: u32, norm: f64) -> Step {
+        Step::new(number, self.rate(number), self.weight_decay, norm, self.clip_grad)
+    }
+
     /// What may change while a job is under way, as in [`History::settings`].
     fn settings(&self) -> [f64; 2] {
         [self.lr, self.clip_grad]
@@ -145,6 +150,25 @@ fn places(folder: &Folder) -> impl Iterator<Item = (usize, Weights)> {
         .tensors
         .iter()
         .scan(0, |end, tensor| Some((std::mem::replace(end, *end + tensor.values()), *tensor)))
+}
+
+impl Optimiser for Train {
+    fn gpu_source(&self) -> String {
+        adamw::gpu_source()
+    }
+
+    fn step(
+        &self,
+        state: &[u8],
+        pass: &mut Pass<'_>,
+        gradient: Tensor,
+        store: &[Tensor],
+    ) -> Result<(), String> {
+        let batch = Batch::decode(state).map_err(|error| error.to_string())?;
+        let norms = batch.history.unwrap_or_default().grad_norms;
+        let norm = norms.last().ok_or("no round has come before this one")?;
+        self.step_of(norms.len() as u32, *norm).take_on_gpu(pass, gradient, store)
+    }
 }
 
 impl App for Train {
@@ -204,7 +228,7 @@ impl App for Train {
     }
 
     fn kernel<'a>(&'a self, _: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        Transformer::new(&self.common, None).map(layered)
+        Transformer::new(&self.common, None).map(|model| layered(model.trained_by(self)))
     }
 
     fn fill_store(&self, Context { folder, .. }: &Context, store: &Store) -> Result<(), Error> {
@@ -224,7 +248,7 @@ impl App for Train {
         let (number, parameters, mut loss) =
             (result.number, context.folder.sizes.parameters(), [0.0]);
         result.read_sum(parameters, &mut loss)?;
-        let ([loss], norm) = (loss, adamw::norm(&result, parameters)?);
+        let ([loss], norm) = (loss, result.gradient_norm()?);
         if !loss.is_finite() || !norm.is_finite() {
             let what = if loss.is_finite() { "gradient" } else { "loss" };
             let advice =
@@ -244,9 +268,11 @@ impl App for Train {
         }
         context.history.losses.push(loss);
         context.history.grad_norms.push(norm);
-        let step = Step::new(number, self.rate(number), self.weight_decay, norm, self.clip_grad);
+        let step = self.step_of(number, norm);
         if number < self.steps {
-            return step.take(&result, parameters).map(|()| Some(self.round(context)));
+            // Otherwise a GPU keeps the store, and takes this step as the next round begins.
+            result.store.map(|_| step.take(&result, parameters)).transpose()?;
+            return Ok(Some(self.round(context)));
         }
         // The store is left as it is, so that it can still be saved if this write fails.
         context.output.write(|first, weights| step.foresee(&result, parameters, first, weights))?;

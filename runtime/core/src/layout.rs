@@ -51,6 +51,10 @@ pub struct Shape {
     pub item_outputs: usize,
     /// Whether local outputs lie in files on disk. Only a job with a store has that.
     pub is_on_disk: bool,
+    /// The length of the job's store, or zero.
+    pub store_values: usize,
+    /// How many values at its start are the weights.
+    pub weight_values: usize,
 }
 
 impl Shape {
@@ -72,6 +76,8 @@ impl Shape {
             finds_peaks: false,
             item_outputs: 0,
             is_on_disk: false,
+            store_values: 0,
+            weight_values: 0,
         }
     }
 

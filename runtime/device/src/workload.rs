@@ -3,6 +3,7 @@
 use hetrun_core::{Chunk, Error, Layout};
 
 use crate::offload::device::LayerDevice;
+use crate::offload::keeping::Receipt;
 use crate::offload::model::Model;
 use crate::partial::Partial;
 use crate::progress::Progress;
@@ -28,7 +29,7 @@ impl Workload<'_> {
             }
             Self::Model(model, device) => {
                 model.start_round(state).map_err(Error::failure)?;
-                device.begin(*model, layout)
+                device.begin(*model, state, layout)
             }
         }
     }
@@ -71,19 +72,25 @@ impl Workload<'_> {
         matches!(self, Self::Sum(_, device) if device.cuts_chunks())
     }
 
-    /// As [`Device::hand_over`].
-    pub fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error> {
+    /// As [`Device::hand_over`]. A GPU that could keep a job's store says what it has handed over.
+    pub fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<Option<Receipt>, Error> {
         match self {
-            Self::Sum(_, device) => device.hand_over(partial),
+            Self::Sum(_, device) => device.hand_over(partial).map(|()| None),
             Self::Model(_, device) => device.hand_over(partial),
         }
     }
 
-    /// As [`Device::discard`]. A model adds straight to the partial, so its device holds no sums.
+    /// As [`Device::discard`].
     pub fn discard(&mut self) {
-        if let Self::Sum(_, device) = self {
-            device.discard();
+        match self {
+            Self::Sum(_, device) => device.discard(),
+            Self::Model(_, device) => device.discard(),
         }
+    }
+
+    /// The device, if this is a model.
+    pub fn layers(&mut self) -> Option<&mut LayerDevice> {
+        if let Self::Model(_, device) = self { Some(device) } else { None }
     }
 
     /// As [`Device::on_each_thread`].

@@ -5,7 +5,7 @@ use std::ops::Range;
 use hetrun_core::memory_guard::{Reading, Remedy};
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{DeviceId, Error, Fault, Layout, ToAgent, ToMaster, WorkerState};
-use hetrun_device::{DeviceSpec, GpuStats, OffloadStats};
+use hetrun_device::{DeviceSpec, GpuStats, Keep, OffloadStats, Receipt};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::saver::SaveLocation;
@@ -32,6 +32,10 @@ pub enum Up {
     Agent(DeviceId, ToMaster),
     /// In a job with a store: where a device has just committed. Its agent's message follows.
     Committed(DeviceId, Address),
+    /// The same from a GPU that has room for the store: what it has committed.
+    Receipt(DeviceId, Receipt),
+    /// Where the store of this round lies, which a GPU has returned.
+    Returned(u32, Address),
     /// A device's worker has failed. Its agent's message follows.
     WorkerFailed(DeviceId, Failure, FailureEvidence),
     /// A device has been at some of these units for so many seconds, and has no time limit.
@@ -84,7 +88,8 @@ pub enum Down {
     /// Whether the broadcast of the input file follows.
     SendsInput(bool),
     /// The broadcast of this round's state follows. The local outputs of the last one are spent.
-    Round(RoundHeader),
+    /// One GPU may keep the job's store in this round.
+    Round(RoundHeader, Option<(DeviceId, Keep)>),
     Agent(DeviceId, ToAgent),
     /// Save checkpoints here from now on.
     SaveTo(SaveLocation),

@@ -27,8 +27,8 @@ pub use hetrun_core::{Error, ErrorKind, Reduction};
 #[doc(hidden)]
 pub use hetrun_device::Arithmetic;
 pub use hetrun_device::{
-    Argument, Blueprint, Format, GpuKernel, Kernel, Launch, LayerGuard, Matrix, Model, Pass,
-    Precision, Room, Saved, SlowTier, Tensor, Tile, Weights, cached, layered,
+    Argument, Blueprint, Format, GpuKernel, Kernel, Launch, LayerGuard, Matrix, Model, Optimiser,
+    Pass, Precision, Room, Saved, SlowTier, Tensor, Tile, Weights, cached, layered,
 };
 pub use hetrun_engine::job::app::App;
 pub use hetrun_engine::job::description::Job;

@@ -4,6 +4,7 @@ mod bisection;
 mod device;
 mod joining;
 mod recall;
+mod reserved;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -13,6 +14,7 @@ use rangemap::RangeMap;
 use self::bisection::Bisection;
 use self::device::DeviceState;
 use self::recall::Donors;
+use self::reserved::Reservation;
 use crate::ledger::Ledger;
 use crate::pacing::interval_scale;
 use crate::schedule::Scheduler;
@@ -67,6 +69,8 @@ pub struct Master {
     fatal_failure: Option<FatalFailure>,
     /// Whether [`Self::add_device`] may yet be called.
     awaits_devices: bool,
+    reservation: Option<Reservation>,
+    next_reservation: Option<Reservation>,
     outbox: VecDeque<(DeviceId, ToAgent)>,
 }
 
@@ -88,6 +92,8 @@ impl Master {
             recalls: RangeMap::new(),
             fatal_failure: None,
             awaits_devices: false,
+            reservation: None,
+            next_reservation: None,
             outbox: VecDeque::new(),
         }
     }
@@ -102,6 +108,10 @@ impl Master {
         self.recalls.clear();
         (self.donors, self.bisection) = Default::default();
         self.scheduler.start_round(now_s, self.ledger.pending_units());
+        self.reservation = self.next_reservation.take();
+        if self.reservation.is_some() {
+            self.scheduler.abandon_split();
+        }
         for (device, state) in self.states.iter().enumerate() {
             if !state.readiness.takes_grants() {
                 self.scheduler.withdraw(device);
@@ -123,6 +133,7 @@ impl Master {
         let frees_work = !message.released.is_empty()
             || !message.returned.is_empty()
             || (is_current && status.is_overrun != self.status(device).is_overrun);
+        self.watch_reservation(device, &message);
         if is_current {
             self.settle(device, &message);
             self.computed += status.computed - self.status(device).computed;
@@ -148,7 +159,7 @@ impl Master {
         if is_current && request {
             self.answer(now_s, device);
         }
-        if is_current {
+        if is_current && self.reservation.is_none() {
             self.recall_for_idle_devices(now_s, device, was_idle);
         }
     }
@@ -158,9 +169,9 @@ impl Master {
         self.outbox.pop_front()
     }
 
-    /// Whether every unit of the round is in some local output, or was inherited.
+    /// Whether every unit of the round is in some local output, or was inherited, unless the round is lost.
     pub fn is_round_done(&self) -> bool {
-        self.ledger.is_complete()
+        self.ledger.is_complete() || self.is_round_lost()
     }
 
     /// Why the round will never be done, if that is so.
@@ -318,6 +329,9 @@ impl Master {
     }
 
     fn try_grant(&mut self, now_s: f64, device: DeviceId, most: u64) -> bool {
+        if let Some(reservation) = self.reservation {
+            return self.grant_reserved(now_s, device, reservation);
+        }
         let suspect = self.bisection.next_for(device, self.ledger.pending(), &self.states);
         let piece_s = SUSPECT_PIECE_S * interval_scale(self.states.len());
         let piece = self.scheduler.rate(device).map_or(u64::MAX, |rate| (rate * piece_s) as u64);

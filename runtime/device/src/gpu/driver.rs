@@ -13,7 +13,6 @@ pub(crate) enum Stream {
     /// For uploads that are to overlap the computing.
     Copy,
     /// For downloads that are to overlap both.
-    #[allow(dead_code)]
     Download,
     /// For launches and all else.
     Compute,
@@ -139,7 +138,6 @@ pub(crate) trait Driver: Send + Sized + 'static {
     ) -> Result<(), Error>;
 
     /// Whether kernels have `double`, keep subnormal `float`s, and divide and take roots as a CPU does.
-    #[allow(dead_code)]
     fn has_ieee_floats(&self) -> bool {
         true
     }

@@ -18,6 +18,19 @@ thread_local! {
     static PIECE: RefCell<Vec<f64>> = RefCell::new(vec![0.0; PIECE_SUMS]);
 }
 
+/// Adds a term to each of `sums`.
+pub(super) fn add<T: Copy + Into<f64>>(
+    sums: &mut [f64],
+    terms: &[T],
+    rounding: Option<FixedPoint>,
+) {
+    let pairs = sums.iter_mut().zip(terms);
+    match rounding {
+        Some(fixed) => pairs.for_each(|(sum, term)| *sum += fixed.round((*term).into())),
+        None => pairs.for_each(|(sum, term)| *sum += (*term).into()),
+    }
+}
+
 pub(super) struct Accumulator<'a> {
     sums: &'a mut [f64],
     base: Option<&'a [f64]>,
@@ -32,8 +45,8 @@ impl<'a> Accumulator<'a> {
         Self { sums, base: *base, on_disk: *on_disk, started, rounding }
     }
 
-    pub(super) fn is_reproducible(&self) -> bool {
-        self.rounding.is_some()
+    pub(super) fn rounding(&self) -> Option<FixedPoint> {
+        self.rounding
     }
 
     /// Adds `terms` to consecutive outputs, from `first` on.
@@ -42,20 +55,28 @@ impl<'a> Accumulator<'a> {
         first: usize,
         terms: &[T],
     ) -> Result<(), Error> {
-        let (outputs, rounding) = (first..first.saturating_add(terms.len()), self.rounding);
+        self.add_rounding(first, terms, self.rounding)
+    }
+
+    /// The same for sums of terms that have been rounded already.
+    pub(super) fn add_exact(&mut self, first: usize, sums: &[f64]) -> Result<(), Error> {
+        self.add_rounding(first, sums, None)
+    }
+
+    fn add_rounding<T: Copy + Into<f64> + Sync>(
+        &mut self,
+        first: usize,
+        terms: &[T],
+        rounding: Option<FixedPoint>,
+    ) -> Result<(), Error> {
+        let outputs = first..first.saturating_add(terms.len());
         if outputs.end > self.sums.len() {
             return Err(Error::failure(format!(
                 "the model adds to outputs {outputs:?} of {}",
                 self.sums.len()
             )));
         }
-        let add = |output: usize, sums: &mut [f64]| {
-            let pairs = sums.iter_mut().zip(&terms[output - first..]);
-            match rounding {
-                Some(fixed) => pairs.for_each(|(sum, term)| *sum += fixed.round((*term).into())),
-                None => pairs.for_each(|(sum, term)| *sum += (*term).into()),
-            }
-        };
+        let add = |output: usize, sums: &mut [f64]| add(sums, &terms[output - first..], rounding);
         let clip = |own: &Range<usize>| own.start.max(outputs.start)..own.end.min(outputs.end);
         let started: Vec<_> = self.started.overlapping(&outputs).map(clip).collect();
         started.into_iter().try_for_each(|outputs| self.change(outputs, true, add))?;

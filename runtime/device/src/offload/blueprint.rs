@@ -68,6 +68,7 @@ pub struct Saved(pub(super) usize);
 pub struct Blueprint {
     pub(super) pass_items: usize,
     pub(super) layers: Vec<Vec<Weights>>,
+    pub(super) tables: Vec<Weights>,
     pub(super) tensors: Vec<usize>,
     pub(super) saved: Vec<usize>,
     pub(super) gpu_source: String,
@@ -78,8 +79,16 @@ impl Blueprint {
     /// For passes of up to so many items, a multiple of the job's block. The more there are, the
     /// more work each copy of a layer serves.
     pub fn new(pass_items: usize) -> Self {
-        let (layers, tensors, saved, gpu_source, precision) = Default::default();
-        Self { pass_items: pass_items.max(1), layers, tensors, saved, gpu_source, precision }
+        let (layers, tables, tensors, saved, gpu_source, precision) = Default::default();
+        Self {
+            pass_items: pass_items.max(1),
+            layers,
+            tables,
+            tensors,
+            saved,
+            gpu_source,
+            precision,
+        }
     }
 
     /// Registers the next layer, and returns its number. On the device its `weights` follow each
@@ -87,6 +96,11 @@ impl Blueprint {
     pub fn layer(&mut self, weights: &[Weights]) -> usize {
         self.layers.push(weights.into());
         self.layers.len() - 1
+    }
+
+    /// Registers a table for [`Pass::look_up`](crate::Pass::look_up). A GPU holds it if the whole model fits.
+    pub fn table(&mut self, weights: Weights) {
+        self.tables.push(weights);
     }
 
     /// Memory to compute in, which always stays on the device. At first it may hold anything.

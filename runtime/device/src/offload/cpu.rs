@@ -195,6 +195,9 @@ impl Executor for CpuExecutor {
     ) -> Result<(), Error> {
         match to {
             SendTarget::Sums(output) => sums.add(output, self.values(from)?),
+            SendTarget::ExactSums(output) => {
+                sums.add_exact(output, bytemuck::cast_slice(self.values(from)?))
+            }
             SendTarget::Saved(start) => {
                 self.exchange(Activity::Download, from, start, |file, bytes, at| {
                     file.write_all_at(bytes, at)

@@ -22,6 +22,8 @@ pub(super) struct Product {
 pub(super) enum SendTarget {
     /// It is added to the sums, from this output on.
     Sums(usize),
+    /// The same for a tensor whose values, in pairs, are `f64` sums of terms that are rounded already.
+    ExactSums(usize),
     /// It is kept in the slow tier, from this value of the saved activations on.
     Saved(usize),
 }
@@ -65,6 +67,10 @@ pub(super) trait Executor: Send {
     fn release(&mut self, buffer: usize) -> Result<(), Error>;
 
     fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), Error>;
+    /// Copies weights from the slow tier to a GPU, in order with the computing.
+    fn upload(&mut self, _: Tensor, _: &[Weights]) -> Result<(), Error> {
+        Err(Error::failure("only a GPU holds a model's tables"))
+    }
     fn read(
         &mut self,
         from: Tensor,
@@ -92,6 +98,10 @@ pub(super) trait Executor: Send {
     /// until the next call of another method.
     fn address(&mut self, tensor: Tensor) -> Result<*mut f32, Error>;
     fn is_gpu(&self) -> bool;
+    /// Whether it is a GPU that can sum a gradient and take a step as the host does.
+    fn can_train(&self) -> bool {
+        false
+    }
 
     /// Waits for all computing, and returns the times since the last call.
     fn finish(&mut self, sums: &mut Accumulator<'_>) -> Result<CopyTimes, Error>;

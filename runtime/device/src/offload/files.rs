@@ -8,13 +8,16 @@ use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use hetrun_core::Error;
+use hetrun_core::{Error, cut};
+use rayon::prelude::*;
 use rustix::fs::{Advice, FallocateFlags};
 
 use super::blueprint::{Format, Weights};
 
 /// Halves are widened so many at a time, which stay in cache.
 const WIDENED_VALUES: usize = 1 << 15;
+/// The values that one of several threads reads at a time.
+const THREAD_VALUES: usize = 1 << 16;
 
 /// The files with a model's weights, laid end to end: the start of [`Weights`] counts the bytes of
 /// all earlier files. They are read and never mapped, so that they are no part of the process's memory.
@@ -37,6 +40,12 @@ impl SlowTier {
             Ok((start, file))
         };
         Ok(Self { files: files.into_iter().map(place).collect::<io::Result<_>>()? })
+    }
+
+    /// Whether the files have so many `bytes`.
+    pub(super) fn has(&self, bytes: usize) -> bool {
+        let end = |(start, file): &(u64, File)| Some(start + file.metadata().ok()?.len());
+        self.files.last().and_then(end).is_some_and(|end| end >= bytes as u64)
     }
 
     /// The file that holds `piece`, and the piece's place in that file.
@@ -63,6 +72,23 @@ impl SlowTier {
             piece.read(file, own).map_err(|cause| format!("cannot read the weights: {cause}"))?;
         }
         Ok(())
+    }
+
+    /// The same on the threads of the current rayon pool.
+    pub(super) fn read_in_parallel(
+        &self,
+        pieces: &[Weights],
+        mut values: &mut [f32],
+    ) -> Result<(), String> {
+        let mut parts = Vec::new();
+        for piece in pieces {
+            for part in cut(0..piece.values, THREAD_VALUES) {
+                let own =
+                    values.split_off_mut(..part.len()).ok_or("the weights exceed their place")?;
+                parts.push((piece.part(part.start, part.len()), own));
+            }
+        }
+        parts.into_par_iter().try_for_each(|(part, own)| self.read(&[part], own))
     }
 }
 

@@ -1,17 +1,20 @@
 //! The executor of a GPU, whose slow tier is the host's memory.
 //!
 //! ```text
-//! copy     | layer 0 | layer 1 |     | layer 2 |       | layer 3 |
-//! compute            | layer 0       | layer 1         | layer 2 ...
+//! copy     | layer 3 | layer 2 |     | layer 1 |       | layer 0 |
+//! compute            | layer 3       | layer 2         | layer 1 ...
+//! download                           | gradient 3 |    | gradient 2 |
 //! ```
 //!
 //! The host runs up to two layers ahead, and events keep the order. Computing waits until its layer has
-//! arrived. A copy waits until the layer before it in that buffer has been released.
+//! arrived. A copy waits until the layer before it in that buffer has been released. A gradient's
+//! download waits until it is computed, and the next use of its tensor waits for the download.
 
 use std::collections::{HashMap, VecDeque};
 
 use hetrun_core::timeline::Activity;
 use hetrun_core::{Error, Layout, cut};
+use rayon::prelude::*;
 
 use super::accumulator::Accumulator;
 use super::blueprint::Weights;
@@ -32,6 +35,8 @@ const VALUE_BYTES: usize = size_of::<f32>();
 const PIECE_VALUES: usize = 2 << 20;
 /// The most pieces that are under way in each direction.
 const PIECES: usize = 8;
+/// The values that a thread copies at a time.
+const THREAD_VALUES: usize = 1 << 16;
 /// The side of the square of a product that one group of `kernels.c` computes, and its threads.
 const PRODUCT_TILE: usize = 64;
 const PRODUCT_THREADS: usize = 256;
@@ -56,11 +61,14 @@ struct ModelMemory<D: Driver> {
     /// Oldest first.
     uploads: VecDeque<Staging<D>>,
     downloads: VecDeque<Download<D>>,
+    /// Dropped after the downloads, which wait for their copies.
     buffers: Vec<D::Buffer>,
     buffer_values: Vec<usize>,
     /// By buffer, the events that no stream has been told to wait for yet.
     arrived: HashMap<usize, D::Event>,
     released: HashMap<usize, D::Event>,
+    /// The tensors that are being downloaded beside the computing, oldest first, each with the end of that.
+    leaving: VecDeque<(Tensor, D::Event)>,
     /// The ends of the layers that may still be computing, oldest first.
     queued: VecDeque<D::Event>,
     /// The saved activations that have left the device.
@@ -81,6 +89,7 @@ impl<D: Driver> ModelMemory<D> {
             buffer_values: Vec::new(),
             arrived: HashMap::new(),
             released: HashMap::new(),
+            leaving: VecDeque::new(),
             queued: VecDeque::new(),
             saved: Vec::new(),
             copies: Vec::new(),
@@ -96,8 +105,10 @@ impl<D: Driver> ModelMemory<D> {
         }
     }
 
+    /// An even number, so that no `f64` is cut.
     fn piece_values(&self) -> usize {
-        self.buffer_values.iter().fold(1, |most, values| most.max(*values)).min(PIECE_VALUES)
+        let largest = self.buffer_values.iter().fold(1, |most, values| most.max(*values));
+        largest.min(PIECE_VALUES).next_multiple_of(2)
     }
 
     /// Pinned memory for a layer that has none of its own. With two that fit, the host fills one
@@ -123,8 +134,11 @@ impl<D: Driver> Download<D> {
         let values = wait_for_values(&mut self.staging)?;
         match self.pending.take() {
             Some((SendTarget::Sums(output), count)) => sums.add(output, &values[..count])?,
+            Some((SendTarget::ExactSums(output), count)) => {
+                sums.add_exact(output, bytemuck::cast_slice(&values[..count]))?;
+            }
             Some((SendTarget::Saved(start), count)) => {
-                saved[start..][..count].copy_from_slice(&values[..count]);
+                copy(&mut saved[start..][..count], &values[..count]);
             }
             None => {}
         }
@@ -134,6 +148,12 @@ impl<D: Driver> Download<D> {
 
 fn wait_for_values<D: Driver>(staging: &mut Staging<D>) -> Result<&mut [f32], Error> {
     staging.wait().map(bytemuck::cast_slice_mut)
+}
+
+/// Copies on all the worker's threads, since one is slower than the bus.
+fn copy(to: &mut [f32], from: &[f32]) {
+    let pieces = to.par_chunks_mut(THREAD_VALUES).zip(from.par_chunks(THREAD_VALUES));
+    pieces.for_each(|(to, from)| to.copy_from_slice(from));
 }
 
 impl<D: Driver> GpuExecutor<D> {
@@ -164,7 +184,12 @@ impl<D: Driver> GpuExecutor<D> {
     }
 
     /// Queues the download of a piece. If too many are under way, it delivers the oldest first.
-    fn download(&mut self, piece: Tensor, sums: &mut Accumulator<'_>) -> Result<Staging<D>, Error> {
+    fn download(
+        &mut self,
+        piece: Tensor,
+        stream: Stream,
+        sums: &mut Accumulator<'_>,
+    ) -> Result<Staging<D>, Error> {
         let is_full = self.memory.downloads.len() >= PIECES;
         let mut staging = match is_full.then(|| self.memory.downloads.pop_front()).flatten() {
             Some(mut oldest) => {
@@ -173,11 +198,45 @@ impl<D: Driver> GpuExecutor<D> {
             None => self.pin(self.memory.piece_values()),
         }?;
         let (buffer, bytes) = (self.memory.find(piece)?, piece.values * VALUE_BYTES);
-        let lap = Lap::new(Activity::Download, Stream::Compute, bytes);
+        let lap = Lap::new(Activity::Download, stream, bytes);
         self.stopwatch.time(&self.driver, lap, || {
-            staging.download(&self.driver, bytes, buffer, piece.start * VALUE_BYTES)
+            staging.download_on(&self.driver, stream, bytes, buffer, piece.start * VALUE_BYTES)
         })?;
         Ok(staging)
+    }
+
+    /// Has the computing wait for any download of `tensors` that runs beside it.
+    fn reclaim(&mut self, tensors: impl Iterator<Item = Tensor> + Clone) -> Result<(), Error> {
+        let leaving = &mut self.memory.leaving;
+        let is_wanted = |(own, _): &(Tensor, _)| tensors.clone().any(|it| it.overlaps(*own));
+        let last =
+            leaving.iter().rposition(is_wanted).and_then(|at| leaving.drain(..=at).next_back());
+        last.map_or(Ok(()), |(_, left)| self.driver.stream_wait(Stream::Compute, &left))
+    }
+
+    /// Queues the upload of `to` in pieces, which `fill` writes. It gets each piece's start in `to`.
+    fn write_with(
+        &mut self,
+        to: Tensor,
+        fill: impl Fn(usize, &mut [f32]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.memory.find(to)?;
+        self.reclaim([to].into_iter())?;
+        let piece_values = self.memory.piece_values();
+        for part in cut(0..to.values, piece_values) {
+            let is_full = self.memory.uploads.len() >= PIECES;
+            let oldest = is_full.then(|| self.memory.uploads.pop_front()).flatten();
+            let mut staging = oldest.map_or_else(|| self.pin(piece_values), Ok)?;
+            fill(part.start, &mut wait_for_values(&mut staging)?[..part.len()])?;
+            let (bytes, at) = (part.len() * VALUE_BYTES, (to.start + part.start) * VALUE_BYTES);
+            let buffer = &mut self.memory.buffers[to.buffer];
+            let lap = Lap::new(Activity::Upload, Stream::Compute, bytes);
+            self.stopwatch.time(&self.driver, lap, || {
+                staging.upload(&self.driver, Stream::Compute, bytes, buffer, at)
+            })?;
+            self.memory.uploads.push_back(staging);
+        }
+        Ok(())
     }
 
     fn deliver_where(
@@ -192,7 +251,7 @@ impl<D: Driver> GpuExecutor<D> {
             .try_for_each(|download| download.deliver(saved, sums))
     }
 
-    /// Waits until both streams are empty.
+    /// Waits until all uploads and launches are over.
     fn drain(&self) -> Result<(), Error> {
         [Stream::Copy, Stream::Compute]
             .into_iter()
@@ -255,7 +314,8 @@ impl<D: Driver> Executor for GpuExecutor<D> {
             None => (self.pin(values)?, false),
         };
         if !is_current {
-            self.weights.read(pieces, wait_for_values(&mut staging)?).map_err(Error::failure)?;
+            let values = wait_for_values(&mut staging)?;
+            self.weights.read_in_parallel(pieces, values).map_err(Error::failure)?;
         }
         let Self { driver, memory, stopwatch, .. } = self;
         if let Some(released) = memory.released.remove(&buffer) {
@@ -292,28 +352,33 @@ impl<D: Driver> Executor for GpuExecutor<D> {
     }
 
     fn release(&mut self, buffer: usize) -> Result<(), Error> {
+        let values = self.memory.buffer_values[buffer];
+        self.reclaim([Tensor { buffer, start: 0, values }].into_iter())?;
         self.memory.released.insert(buffer, self.driver.mark(Stream::Compute)?);
         self.memory.queued.push_back(self.driver.mark(Stream::Compute)?);
         Ok(())
     }
 
     fn write(&mut self, to: Tensor, values: &[f32]) -> Result<(), Error> {
-        self.memory.find(to)?;
-        let piece_values = self.memory.piece_values();
-        for part in cut(0..to.values, piece_values) {
-            let is_full = self.memory.uploads.len() >= PIECES;
-            let oldest = is_full.then(|| self.memory.uploads.pop_front()).flatten();
-            let mut staging = oldest.map_or_else(|| self.pin(piece_values), Ok)?;
-            wait_for_values(&mut staging)?[..part.len()].copy_from_slice(&values[part.clone()]);
-            let (bytes, at) = (part.len() * VALUE_BYTES, (to.start + part.start) * VALUE_BYTES);
-            let buffer = &mut self.memory.buffers[to.buffer];
-            let lap = Lap::new(Activity::Upload, Stream::Compute, bytes);
-            self.stopwatch.time(&self.driver, lap, || {
-                staging.upload(&self.driver, Stream::Compute, bytes, buffer, at)
-            })?;
-            self.memory.uploads.push_back(staging);
-        }
-        Ok(())
+        self.write_with(to, |start, piece| {
+            copy(piece, &values[start..][..piece.len()]);
+            Ok(())
+        })
+    }
+
+    fn upload(&mut self, to: Tensor, pieces: &[Weights]) -> Result<(), Error> {
+        let tier = self.weights.clone();
+        self.write_with(to, |start, values| {
+            let (wanted, mut end) = (start..start + values.len(), 0);
+            let clip = |piece: &Weights| {
+                let first = end;
+                end += piece.values;
+                let own = wanted.start.max(first)..wanted.end.min(end);
+                (!own.is_empty()).then(|| piece.part(own.start - first, own.len()))
+            };
+            let own: Vec<_> = pieces.iter().filter_map(clip).collect();
+            tier.read_in_parallel(&own, values).map_err(Error::failure)
+        })
     }
 
     fn read(
@@ -322,9 +387,17 @@ impl<D: Driver> Executor for GpuExecutor<D> {
         values: &mut [f32],
         sums: &mut Accumulator<'_>,
     ) -> Result<(), Error> {
-        for part in cut(0..from.values, self.memory.piece_values()) {
-            let mut staging = self.download(from.part(part.start, part.len()), sums)?;
-            values[part.clone()].copy_from_slice(&wait_for_values(&mut staging)?[..part.len()]);
+        // The next piece crosses the bus while the host copies this one.
+        let mut parts = cut(0..from.values, self.memory.piece_values());
+        let mut next = |own: &mut Self, sums: &mut Accumulator<'_>| {
+            let Some(part) = parts.next() else { return Ok(None) };
+            let staging = own.download(from.part(part.start, part.len()), Stream::Compute, sums);
+            staging.map(|staging| Some((part, staging)))
+        };
+        let mut under_way = next(self, sums)?;
+        while let Some((part, mut staging)) = under_way {
+            under_way = next(self, sums)?;
+            copy(&mut values[part.clone()], &wait_for_values(&mut staging)?[..part.len()]);
             self.memory.downloads.push_back(Download { staging, pending: None });
         }
         Ok(())
@@ -336,13 +409,23 @@ impl<D: Driver> Executor for GpuExecutor<D> {
         to: SendTarget,
         sums: &mut Accumulator<'_>,
     ) -> Result<(), Error> {
+        // Activations are changed again at once, so the computing would wait for them anyway.
+        let is_apart = !matches!(to, SendTarget::Saved(_));
+        let stream = if is_apart { Stream::Download } else { Stream::Compute };
+        if is_apart {
+            self.driver.stream_wait(stream, &self.driver.mark(Stream::Compute)?)?;
+        }
         for part in cut(0..from.values, self.memory.piece_values()) {
-            let staging = self.download(from.part(part.start, part.len()), sums)?;
+            let staging = self.download(from.part(part.start, part.len()), stream, sums)?;
             let to = match to {
                 SendTarget::Sums(output) => SendTarget::Sums(output + part.start),
+                SendTarget::ExactSums(output) => SendTarget::ExactSums(output + part.start / 2),
                 SendTarget::Saved(start) => SendTarget::Saved(start + part.start),
             };
             self.memory.downloads.push_back(Download { staging, pending: Some((to, part.len())) });
+        }
+        if is_apart {
+            self.memory.leaving.push_back((from, self.driver.mark(stream)?));
         }
         Ok(())
     }
@@ -367,6 +450,7 @@ impl<D: Driver> Executor for GpuExecutor<D> {
     }
 
     fn multiply(&mut self, Product { result, left, right, adds }: Product) -> Result<(), Error> {
+        self.reclaim([result].into_iter())?;
         let operand = |tensor: Tensor, is_transposed| {
             let offset_bytes = tensor.start * VALUE_BYTES;
             self.memory.find(tensor).map(|buffer| Operand { buffer, offset_bytes, is_transposed })
@@ -393,6 +477,10 @@ impl<D: Driver> Executor for GpuExecutor<D> {
     }
 
     fn launch(&mut self, name: &str, launch: Launch, arguments: &[Argument]) -> Result<(), Error> {
+        self.reclaim(arguments.iter().filter_map(|argument| match argument {
+            Argument::Tensor(tensor) => Some(*tensor),
+            _ => None,
+        }))?;
         let mut values = Vec::with_capacity(2 * arguments.len());
         for argument in arguments {
             match *argument {
@@ -419,8 +507,13 @@ impl<D: Driver> Executor for GpuExecutor<D> {
         true
     }
 
+    fn can_train(&self) -> bool {
+        self.driver.has_ieee_floats()
+    }
+
     fn finish(&mut self, sums: &mut Accumulator<'_>) -> Result<CopyTimes, Error> {
         self.deliver_where(|_| true, sums)?;
+        self.memory.leaving.clear();
         self.drain()?;
         self.stopwatch.finish()?;
         let [copy_s, stall_s] = [&mut self.memory.copies, &mut self.memory.stalls]

@@ -38,7 +38,7 @@ pub struct OffloadSettings {
 pub(super) struct Manager {
     pub(super) executor: Box<dyn Executor>,
     pub(super) weights: SlowTier,
-    weights_change: bool,
+    pub(super) weights_change: bool,
     settings: OffloadSettings,
     device_bytes: usize,
     /// What the worker may take of the host's memory.
@@ -81,11 +81,19 @@ impl Manager {
         })
     }
 
-    /// Lets `model` choose among the blueprints that may take the place of its `least` one.
-    pub(super) fn fit(&self, model: &mut dyn Model, least: &Blueprint, layout: &Layout) {
+    /// Lets `model` choose among the blueprints that may take the place of its `least` one. Each
+    /// counts as what it would be `on_device`.
+    pub(super) fn fit(
+        &self,
+        model: &mut dyn Model,
+        least: &Blueprint,
+        layout: &Layout,
+        on_device: impl Fn(&Blueprint) -> Blueprint,
+    ) {
         let (is_gpu, depth) = (self.executor.is_gpu(), self.settings.depth.unwrap_or(1));
         // Whether offload is on, and the bytes on the device, with the fewest layers, and on the host.
         let measure = |blueprint: &Blueprint| {
+            let blueprint = on_device(blueprint);
             let layer_bytes = blueprint.layer_bytes();
             let needs = blueprint.needs(&layer_bytes);
             let plan = self.plan_for(needs, depth).ok()?;
@@ -153,6 +161,11 @@ impl Manager {
             ErrorKind::OutOfMemory | ErrorKind::DeviceFault => error,
             _ => error.with_kind(ErrorKind::Unsupported),
         })
+    }
+
+    /// Whether all of a `blueprint` without layers stays on the device, with offload off.
+    pub(super) fn fits(&self, blueprint: &Blueprint) -> bool {
+        self.plan_for(blueprint.needs(&[]), 0).is_ok_and(|plan| !plan.is_on)
     }
 
     fn needs(&self) -> Needs<'_> {

@@ -1,6 +1,6 @@
 //! What a model computes with.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -9,8 +9,10 @@ use hetrun_core::{Error, ErrorKind};
 
 use super::accumulator::Accumulator;
 use super::blueprint::{Saved, Weights};
-use super::executor::{Product, SendTarget};
+use super::executor::{Executor, Product, SendTarget};
+use super::gradient::Gradient;
 use super::manager::Manager;
+use super::resident::Resident;
 use super::tensor::{Argument, Matrix, Tensor};
 use crate::gpu::launch::Launch;
 use crate::progress::Progress;
@@ -23,7 +25,9 @@ const BACKWARD_COST: u64 = 3;
 /// On a GPU the calls only queue their work, which takes effect in their order. After an error, return
 /// it from [`Model::pass`](crate::Model::pass). A layer that the blueprint lacks is a panic.
 pub struct Pass<'a> {
-    manager: &'a mut Manager,
+    pub(super) manager: &'a mut Manager,
+    /// If the whole model is on a GPU. The manager then has no layers.
+    pub(super) resident: Option<&'a mut Resident>,
     sums: Accumulator<'a>,
     progress: &'a Progress,
     started: Instant,
@@ -43,18 +47,23 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     pub(super) fn begin(
         manager: &'a mut Manager,
+        resident: Option<&'a mut Resident>,
         sums: Accumulator<'a>,
         progress: &'a Progress,
         pairs: u64,
     ) -> Result<Self, Error> {
         manager.begin_pass()?;
         let blueprint = &manager.blueprint;
-        let forward: usize = (0..blueprint.layers.len()).map(|l| blueprint.layer_values(l)).sum();
+        let forward: usize = match &resident {
+            Some(resident) => resident.layers.iter().map(|layer| layer.values).sum(),
+            None => (0..blueprint.layers.len()).map(|layer| blueprint.layer_values(layer)).sum(),
+        };
         let cost = if blueprint.saved.is_empty() { 1 } else { 1 + BACKWARD_COST };
         Ok(Self {
             work: (forward as u64 * cost).max(1),
             work_done: 0,
             manager,
+            resident,
             sums,
             progress,
             started: Instant::now(),
@@ -80,7 +89,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Does `work` for the model. If it fails, the model gets the message and the kind stays here.
-    fn attempt<T>(
+    pub(super) fn attempt<T>(
         &mut self,
         work: impl FnOnce(&mut Manager, &mut Accumulator<'a>) -> Result<T, Error>,
     ) -> Result<T, String> {
@@ -88,6 +97,23 @@ impl<'a> Pass<'a> {
             self.error_kind = error.kind();
             error.to_string()
         })
+    }
+
+    /// Whether the device sums all of `outputs` itself.
+    pub(super) fn holds_gradient_of(&self, outputs: &Range<usize>) -> bool {
+        let gradient = self.resident.as_ref().and_then(|resident| resident.gradient.as_ref());
+        gradient.is_some_and(|gradient| !outputs.is_empty() && outputs.end <= gradient.outputs())
+    }
+
+    /// As [`Self::attempt`], for `work` on those sums.
+    pub(super) fn on_gradient(
+        &mut self,
+        work: impl FnOnce(&mut Gradient, &mut dyn Executor, &mut Accumulator<'a>) -> Result<(), Error>,
+    ) -> Result<(), String> {
+        let gradient = self.resident.as_mut().and_then(|resident| resident.gradient.as_mut());
+        let gradient = gradient.ok_or("the device holds no gradient")?;
+        let outcome = work(gradient, &mut *self.manager.executor, &mut self.sums);
+        self.attempt(|_, _| outcome)
     }
 
     fn advance(&mut self, work: u64) {
@@ -121,13 +147,20 @@ impl<'a> Pass<'a> {
         } else if self.is_in_layer {
             return Err("the model holds two layers at once".into());
         }
-        let weights = self.attempt(|manager, _| manager.enter(layer, direction))?;
+        let own = self.resident.as_ref().map(|resident| resident.layers[layer]);
+        let weights = self.attempt(|manager, _| match own {
+            Some(own) => manager.executor.acquire(own.buffer).map(|()| own),
+            None => manager.enter(layer, direction),
+        })?;
         self.is_in_layer = true;
         Ok(LayerGuard { pass: self, weights, work: weights.values as u64 * cost })
     }
 
     /// Begins to copy `layer` to the device, where the guards would not foresee the need.
     pub fn prefetch(&mut self, layer: usize) -> Result<(), String> {
+        if self.resident.is_some() {
+            return Ok(());
+        }
         self.attempt(|manager, _| {
             manager.window().prefetch(layer).map_or(Ok(()), |fetch| manager.fetch(fetch))
         })
@@ -136,7 +169,9 @@ impl<'a> Pass<'a> {
     /// Gives up the place of `layer` before that of any other, unless it is resident or held. Nothing
     /// is copied back, since weights do not change on a device.
     pub fn offload(&mut self, layer: usize) {
-        self.manager.window().offload(layer);
+        if self.resident.is_none() {
+            self.manager.window().offload(layer);
+        }
     }
 
     /// Reads `pieces` of weights straight from the slow tier into `values`, one after another. This
@@ -164,11 +199,14 @@ impl<'a> Pass<'a> {
 
     /// Whether each block's terms must be added on their own.
     pub fn is_reproducible(&self) -> bool {
-        self.sums.is_reproducible()
+        self.sums.rounding().is_some()
     }
 
     /// Adds `terms`, such as a layer's gradient, to consecutive outputs from `output` on.
     pub fn add_tensor(&mut self, output: usize, terms: Tensor) -> Result<(), String> {
+        if self.holds_gradient_of(&(output..output.saturating_add(terms.values))) {
+            return self.on_gradient(|own, executor, sums| own.add(executor, output, terms, sums));
+        }
         self.send(terms, SendTarget::Sums(output))
     }
 
@@ -283,7 +321,7 @@ impl<'a> Pass<'a> {
     }
 }
 
-fn require(holds: bool, complaint: &str) -> Result<(), String> {
+pub(super) fn require(holds: bool, complaint: &str) -> Result<(), String> {
     holds.then_some(()).ok_or_else(|| complaint.into())
 }
 

@@ -279,6 +279,12 @@ impl Checkpoint {
         self.set_newly_saved(self.newly_saved_share);
     }
 
+    /// Records that the job has diverged in a later round than this checkpoint's, and saves no more.
+    pub(crate) fn note_later_divergence(&mut self) {
+        self.pass_over_state(false);
+        self.status.diverged_from = Some(self.state_saver.saved_round);
+    }
+
     pub(crate) fn is_saving_state(&self) -> bool {
         self.state_saver.is_writing()
     }

@@ -174,6 +174,7 @@ impl Job {
     /// sums lie on disk. So [`App::finish`] gets no sum. The job has a whole output.
     pub fn store(mut self, values: usize, shared_values: usize) -> Self {
         self.store = Some(StoreSize { values, shared_values });
+        (self.shape.store_values, self.shape.weight_values) = (values, shared_values.min(values));
         self.whole_output()
     }
 

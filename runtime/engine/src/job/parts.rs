@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use hetrun_core::{Error, FixedPoint, cannot};
+use hetrun_core::{Error, FixedPoint, cannot, cut};
+use hetrun_device::{NORM_PIECE_VALUES, sum_of_squares};
+use rayon::prelude::*;
 
 /// The result of a job with a store, which is never in memory whole: the sum of slots in files.
 #[derive(Debug)]
@@ -14,6 +16,16 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
+    /// The length of the first so many outputs, with the same bits on any number of threads.
+    pub(crate) fn norm(&self, outputs: usize) -> Result<f64, Error> {
+        let pieces: Vec<_> = cut(0..outputs, NORM_PIECE_VALUES).collect();
+        let squares = pieces.into_par_iter().map_init(Vec::new, |sums, piece| {
+            sums.resize(piece.len(), 0.0);
+            self.read(piece.start, sums).map(|()| sum_of_squares(sums))
+        });
+        Ok(squares.collect::<Result<Vec<_>, _>>()?.iter().sum::<f64>().sqrt())
+    }
+
     /// A sum beyond the job's bound is NaN.
     pub(crate) fn read(&self, first: usize, sums: &mut [f64]) -> Result<(), Error> {
         if first.saturating_add(sums.len()) > self.outputs {

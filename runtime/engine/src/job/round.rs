@@ -1,6 +1,7 @@
 //! The rounds of an iterative job.
 
 use hetrun_core::{Error, Layout, Shape};
+use hetrun_device::Summary;
 use serde::{Deserialize, Serialize};
 
 use super::parts::Parts;
@@ -103,19 +104,34 @@ pub struct RoundResult<'a> {
     pub sum: &'a [f64],
     /// The outputs of its items, in their order. Empty unless the round asked for them.
     pub item_outputs: &'a [f64],
-    /// The job's store, if it has one.
+    /// The job's store, if it has one. None also if a GPU keeps the store and the gradient, and so
+    /// leaves the step to the model's [`Optimiser`](hetrun_device::Optimiser). That never happens in a
+    /// round that is marked as the [last](Round::last).
     pub store: Option<&'a Store>,
     pub(crate) parts: Option<&'a Parts>,
+    /// If a GPU keeps the gradient: what it has told of the round, and the gradient's outputs.
+    pub(crate) kept: Option<(&'a Summary, usize)>,
 }
 
 impl RoundResult<'_> {
     /// Copies the outputs from `first` on. In a job with a store, one that passes the bound is NaN.
+    /// A gradient that a GPU keeps cannot be read.
     pub fn read_sum(&self, first: usize, sums: &mut [f64]) -> Result<(), Error> {
         if let Some(parts) = self.parts {
             return parts.read(first, sums);
         }
-        let own = self.sum.get(first..first.saturating_add(sums.len()));
+        let (all, start) = self.kept.map_or((self.sum, 0), |(kept, start)| (&kept.rest, start));
+        let own = first.checked_sub(start).and_then(|first| all.get(first..)?.get(..sums.len()));
         own.map(|own| sums.copy_from_slice(own))
             .ok_or(Error::failure("the app reads beyond its outputs"))
+    }
+
+    /// In a job with a store, the length of the gradient: the first outputs, one for each weight.
+    pub fn gradient_norm(&self) -> Result<f64, Error> {
+        match (self.kept, self.parts.zip(self.store)) {
+            (Some((kept, _)), _) => Ok(kept.norm),
+            (_, Some((parts, store))) => parts.norm(store.size.shared_values),
+            _ => Err(Error::failure("the app asks for a gradient, but has no store")),
+        }
     }
 }

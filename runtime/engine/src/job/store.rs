@@ -109,6 +109,15 @@ impl Store {
         })
     }
 
+    /// Takes all values from a `file`, in which they begin at the byte `start`.
+    pub(crate) fn replace(&self, file: &File, start: usize) -> Result<(), Error> {
+        self.update([0], self.size.values, |first, [values]| {
+            let read =
+                file.read_exact_at(bytemuck::cast_slice_mut(values), start as u64 + at(first));
+            read.map_err(cannot("read the store that a GPU has returned"))
+        })
+    }
+
     /// The memory that it has yet to take, since values that are still zero take none.
     pub(crate) fn untouched_bytes(&self) -> u64 {
         let is_in_memory = self.map.lock().unwrap_or_else(PoisonError::into_inner).is_some();

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::ending::{Deadline, Outcome, Stop};
 use super::failures::Failures;
+use super::keeping::Keeping;
 use super::memory::{Alarms, Response};
 use super::pace::{Pacer, RoundState};
 use super::plan::{self, SAVE_BYTES_PER_S};
@@ -44,6 +45,9 @@ pub(crate) struct DeviceRecord {
     /// In the rounds before the current one.
     earlier_busy_s: f64,
     earlier_units: f64,
+    /// The rounds' worth of its work that was done again, and their time, after a GPU lost the store.
+    pub(super) repeated_share: f64,
+    pub(super) repeated_s: f64,
     saved: f64,
     /// Its local output in the current round, in a job with a store.
     committed: Option<Address>,
@@ -69,6 +73,7 @@ pub(crate) struct Coordinator<'a, 'b> {
     options: &'a RunOptions,
     pub(crate) master: Master,
     pub(crate) round: Arc<Round>,
+    pub(super) keeping: Keeping,
     /// How many rounds are expected.
     rounds: u32,
     pub(crate) checkpoint: Option<Checkpoint>,
@@ -117,6 +122,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             options,
             master,
             round: Arc::clone(work.first_round),
+            keeping: Keeping::new(work.first_round, options),
             rounds: work.rounds,
             checkpoint: None,
             resumed_rounds: 0.0,
@@ -188,8 +194,16 @@ impl<'a, 'b> Coordinator<'a, 'b> {
 
     /// Goes on to the round after the one that has just been collected.
     pub(super) fn begin_next(&mut self, round: Round) -> Result<(), Halt> {
-        self.round = Arc::new(round.after(&self.round));
-        self.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.begin_round(&self.round));
+        let round = Arc::new(round.after(&self.round));
+        // A checkpoint's round is that of the master's store.
+        if !self.keeping.order.is_some_and(|(_, keep)| keep.follows_on) {
+            self.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.begin_round(&round));
+        }
+        self.begin(round)
+    }
+
+    pub(super) fn begin(&mut self, round: Arc<Round>) -> Result<(), Halt> {
+        self.round = round;
         self.records.iter_mut().for_each(|record| (record.saved, record.committed) = (0.0, None));
         self.saved = 0.0;
         self.fault.clone().map_or(Ok(()), Err)?;
@@ -198,10 +212,11 @@ impl<'a, 'b> Coordinator<'a, 'b> {
 
     /// Gives every rank the current round. The workers start with the first.
     pub(super) fn announce_round(&mut self) -> Result<(), Halt> {
-        let header = &self.round.header;
+        self.keeping.begin(&self.round);
+        let (header, keeper) = (&self.round.header, self.keeping.order);
         (1..self.comm.size())
-            .for_each(|rank| self.comm.send_down(rank, Down::Round(header.clone())));
-        steps::begin_round(self.comm, self.local, header.clone(), Some(&self.round.state))
+            .for_each(|rank| self.comm.send_down(rank, Down::Round(header.clone(), keeper)));
+        steps::begin_round(self.comm, self.local, header.clone(), keeper, Some(&self.round.state))
     }
 
     /// Runs the round until it is done, or must stop, or cannot be done.
@@ -224,7 +239,8 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             record.earlier_units += self.master.status(device).computed;
         }
         let number = self.round.header.number;
-        self.master.start_round(self.now_s(), number, &inherited);
+        self.keeping.order.iter().for_each(|(device, _)| self.master.reserve_for(*device));
+        self.master.start_round(self.now_s(), number + self.keeping.repeated_rounds, &inherited);
         loop {
             self.show_progress(part_of_job(number, self.master.done(), self.rounds));
             self.local.note_progress(self.master.done());
@@ -330,7 +346,11 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         }
     }
 
-    fn end_work(&mut self, order: impl Fn() -> Down, is_saved: bool) -> Result<(), Halt> {
+    pub(super) fn end_work(
+        &mut self,
+        order: impl Fn() -> Down,
+        is_saved: bool,
+    ) -> Result<(), Halt> {
         self.notice_removal();
         for rank in (0..self.comm.size()).filter(|rank| !self.has_reported[*rank]) {
             self.comm.send_down(rank, order());
@@ -472,6 +492,8 @@ impl<'a, 'b> Coordinator<'a, 'b> {
                 Up::Saved(device, round, outcome) => self.note_save(device, round, outcome),
                 Up::Memory(device, alarm) => self.handle_alarm(device, alarm),
                 Up::Committed(device, address) => self.records[device].committed = Some(address),
+                Up::Receipt(device, receipt) => self.keeping.note_receipt(device, receipt),
+                Up::Returned(round, place) => self.keeping.note_return(round, place),
                 Up::Signalled(name) => self.signal = Some(name),
                 Up::InputChanged(change) => self.defer(change),
                 Up::Trace(device, spans) => {
@@ -481,9 +503,13 @@ impl<'a, 'b> Coordinator<'a, 'b> {
                 Up::Footprint(footprint) => self.footprints.note(rank, footprint),
                 Up::Totals(totals) => {
                     self.has_reported[rank] = true;
-                    totals
-                        .into_iter()
-                        .for_each(|(device, totals)| self.records[device].totals = totals);
+                    for (device, totals) in totals {
+                        let record = &mut self.records[device];
+                        record.totals = totals;
+                        record.totals.share =
+                            (record.totals.share - record.repeated_share).max(0.0);
+                        record.totals.lost_s = record.totals.lost_s.max(record.repeated_s);
+                    }
                 }
                 other => unreachable!("{other:?} came while the devices were computing"),
             }

@@ -7,13 +7,16 @@ use std::time::Instant;
 
 use hetrun_core::timeline::Activity;
 use hetrun_core::{Error, ErrorKind, Layout, Reduction, cannot};
+use rayon::ThreadPool;
 use rayon::prelude::*;
 use serde_json::json;
 
 use super::closing::Closing;
 use super::coordinator::Coordinator;
 use super::ending::{Deadline, End};
+use super::keeping::Verdict;
 use super::step::{SAVE_AFTER_S, Step};
+use crate::checkpoint::generation::Checkpoint;
 use crate::job::app::PreparedApp;
 use crate::job::description::Job;
 use crate::job::round::RoundResult;
@@ -37,15 +40,34 @@ pub(super) fn run(
             // Once the last step has begun to write the result, the store can no longer be saved.
             coordinator.poll_state_save(coordinator.saving_s);
         }
+        let were_all_up = coordinator.master.has_all_started();
         if let Some(stop) = coordinator.run_round(deadline)? {
+            if let Some(store) = store {
+                let pool = threads(&mut pool, coordinator)?;
+                coordinator.recover_before(&stop, store, pool)?;
+            }
             return Ok(End::Stopped(stop));
         }
         coordinator.enter(Activity::Reduce);
+        let (pool, computed) = (threads(&mut pool, coordinator)?, Instant::now());
+        let is_read = store.map_or(Ok(true), |store| coordinator.take_returned(store, pool))?;
+        let is_sound = is_read && !coordinator.master.is_round_lost();
+        let kept = match coordinator.keeping.verdict() {
+            Verdict::Summed if is_sound => None,
+            Verdict::Kept(summary) if is_sound => Some(summary),
+            _ => {
+                coordinator.go_back()?;
+                continue;
+            }
+        };
+        // What the app may change. The GPU that keeps a store takes the step itself.
+        let store = store.filter(|_| kept.is_none());
         let (round, layout) = (coordinator.round.clone(), coordinator.local.layout());
         if round.header.is_last {
             coordinator.dismiss_before_reduce(deadline).map_err(into_error)?;
         }
         let (stored, parts) = match store {
+            None if kept.is_some() => (None, None),
             None => (
                 Some(Arc::new(coordinator.collect(round.header.is_last).map_err(into_error)?)),
                 None,
@@ -54,12 +76,6 @@ pub(super) fn run(
         };
         let compute_s = coordinator.started.elapsed().as_secs_f64();
         coordinator.enter(Activity::Step);
-        if pool.is_none() {
-            let builder =
-                rayon::ThreadPoolBuilder::new().num_threads(coordinator.cluster.hosts[0].threads());
-            pool = Some(builder.build().map_err(cannot("start threads"))?);
-        }
-        let pool = pool.as_ref().expect("it has just been made");
         let values = stored.as_ref().map(|stored| stored.values().split_at(layout.shape.outputs));
         let (sum, item_outputs) = values.unwrap_or_default();
         if let Some(store) = store {
@@ -82,6 +98,7 @@ pub(super) fn run(
                 item_outputs,
                 store,
                 parts: parts.as_ref(),
+                kept: kept.as_ref().map(|summary| (summary, layout.shape.weight_values)),
             };
             let next = app.next_round(result)?.filter(|_| !round.header.is_last);
             Ok((sum, next))
@@ -105,6 +122,11 @@ pub(super) fn run(
         match next {
             Some(next) => {
                 job.check_round(&next)?;
+                if kept.is_some() {
+                    coordinator.plan_after_kept(next.header.is_last);
+                } else if store.is_some() {
+                    coordinator.plan_after_step(computed.elapsed().as_secs_f64(), were_all_up);
+                }
                 coordinator.begin_next(next).map_err(into_error)?;
             }
             None => {
@@ -120,6 +142,19 @@ pub(super) fn run(
     }
 }
 
+/// The master's threads, which are started at the first need.
+fn threads<'a>(
+    pool: &'a mut Option<ThreadPool>,
+    coordinator: &Coordinator<'_, '_>,
+) -> Result<&'a ThreadPool, Error> {
+    let start = || {
+        let builder = rayon::ThreadPoolBuilder::new();
+        builder.num_threads(coordinator.cluster.hosts[0].threads()).build()
+    };
+    let started = pool.take().map_or_else(start, Ok).map_err(cannot("start threads"))?;
+    Ok(pool.insert(started))
+}
+
 fn has_saved_sums(coordinator: &Coordinator<'_, '_>) -> bool {
     coordinator.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.saved() > 0.0)
 }
@@ -127,7 +162,10 @@ fn has_saved_sums(coordinator: &Coordinator<'_, '_>) -> bool {
 /// Keeps a state that has diverged, or a store that is half changed, out of the checkpoint.
 fn guard_checkpoint(coordinator: &mut Coordinator<'_, '_>, error: &Error, store: Option<&Store>) {
     let has_diverged = error.kind() == ErrorKind::Diverged;
-    if has_diverged || store.is_some_and(Store::take_change) {
+    if has_diverged && coordinator.keeping.lags() {
+        let _ = coordinator.await_state();
+        coordinator.checkpoint.iter_mut().for_each(Checkpoint::note_later_divergence);
+    } else if has_diverged || store.is_some_and(Store::take_change) {
         let _ = coordinator.await_state();
         coordinator.checkpoint.iter_mut().for_each(|it| it.pass_over_state(has_diverged));
     }

@@ -111,6 +111,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     coordinator.failures.target_rows = Arc::clone(&job.target_rows);
     coordinator.timeline =
         Timeline::begin(coordinator.comm, options, cluster.devices.len(), *started)?;
+    coordinator.entrust_lone_gpu();
     coordinator.announce_round()?;
     history.iter_mut().for_each(|history| coordinator.warm_up(history, &subject));
     if options.takes_over() {

@@ -14,6 +14,7 @@ use hetrun_core::{
 use hetrun_device::DeviceSpec;
 use serde_json::json;
 
+use super::keeper::{Keeper, LastReturn};
 use super::memory::{MemoryMonitor, Moment};
 use super::workers::{WorkerStart, Workers};
 use crate::checkpoint::saver::{SaveLocation, Saver};
@@ -65,6 +66,7 @@ pub(super) struct LocalDevice {
     /// Dropped before the local output, whose memory it may be reading.
     saver: Option<Saver>,
     pub(super) output: LocalOutput,
+    pub(super) keeper: Keeper,
     /// The pairs in the worker's current order; none before its first.
     order_pairs: Option<u64>,
     /// Whether the worker was found stopped at the last look, without progress since then.
@@ -126,6 +128,7 @@ impl LocalDevice {
             status_file,
             saver: None,
             output,
+            keeper: Keeper::default(),
             order_pairs: None,
             suspended_at_pairs: None,
             at_risk_since_s: None,
@@ -163,9 +166,21 @@ impl LocalDevice {
             watched.check()?;
         }
         match news {
+            // The agent's orders have been cut short, so it must not hear that they are done.
+            Ok(Some(reply)) if self.keeper.last_return != LastReturn::Unasked => {
+                if let Reply::Store(round) = reply {
+                    self.keeper.last_return = LastReturn::Over;
+                    let place = self.output.store_address();
+                    round.into_iter().for_each(|it| comm.send_up(Up::Returned(it, place.clone())));
+                }
+            }
             Ok(Some(reply)) => {
                 let (unfinished, journal) = match reply {
                     Reply::Worked(unfinished, journal) => (unfinished, journal),
+                    Reply::Receipt { receipt, has_store, journal } => {
+                        self.keeper.receipt = Some((receipt, has_store));
+                        (Unfinished::default(), journal)
+                    }
                     _ => (Unfinished::default(), Vec::new()),
                 };
                 let finished = self.agent.finished_by(&unfinished);
@@ -270,7 +285,9 @@ impl LocalDevice {
         comm: &mut Comm,
     ) -> bool {
         let mut has_acted = false;
-        while let Some(action) = self.agent.poll_action() {
+        while self.keeper.last_return == LastReturn::Unasked
+            && let Some(action) = self.agent.poll_action()
+        {
             has_acted = true;
             match action {
                 Action::Send(message) => comm.send_up(Up::Agent(self.id, message)),
@@ -283,11 +300,11 @@ impl LocalDevice {
                 }
                 Action::Commit(units) => {
                     self.trace(Recorder::commit);
-                    self.output.commit(units);
-                    if let (Some(_), Some(address)) =
-                        (context.workers.store(), self.output.address())
-                    {
-                        comm.send_up(Up::Committed(self.id, address));
+                    match context.workers.store().and(context.round.as_ref()) {
+                        Some((round, _)) => {
+                            self.keeper.commit(self.id, round.number, units, &mut self.output, comm)
+                        }
+                        None => self.output.commit(units),
                     }
                     self.at_risk_since_s = None;
                 }
@@ -352,9 +369,31 @@ impl LocalDevice {
         if let (false, Some(worker), Some((_, state))) =
             (self.knows_round, &self.worker, &context.round)
         {
-            worker
-                .order(&Order::Round(context.layout), &[state.as_fd(), self.output.file().as_fd()]);
+            worker.order(
+                &Order::Round(context.layout, self.keeper.order),
+                &[state.as_fd(), self.output.file().as_fd()],
+            );
             self.knows_round = true;
+        }
+    }
+
+    /// As the job stops: has a GPU that is ahead of the master's store drop its round, and return its own.
+    pub(super) fn ask_for_store(&mut self, context: &RankContext<'_>) {
+        let is_ahead = self.keeper.order.is_some_and(|keep| keep.follows_on);
+        if let (true, Some(_), Some((round, _))) = (is_ahead, self.order_pairs, &context.round) {
+            self.status.progress.is_cancelled.store(true, Relaxed);
+            self.tell_round(context);
+            self.order(&Order::ReturnStore(round.number));
+            self.keeper.last_return = LastReturn::Awaited;
+        }
+    }
+
+    /// Whether a job that stops has nothing more to wait for here.
+    pub(super) fn has_stopped(&self) -> bool {
+        match self.keeper.last_return {
+            LastReturn::Unasked => self.agent.owns_nothing(),
+            LastReturn::Awaited => self.worker.is_none(),
+            LastReturn::Over => true,
         }
     }
 
@@ -470,7 +509,10 @@ impl LocalDevice {
         let idle_thread_s = 1e-9 * self.status.progress.idle_thread_ns.load(Relaxed) as f64;
         self.totals.idle_s = idle_thread_s / self.spec.threads as f64;
         self.saver = None;
-        self.output.free_spare_slots();
+        // The master may have yet to read a store that has been returned there.
+        if self.keeper.order.is_none() {
+            self.output.free_spare_slots();
+        }
         let share = self.totals.share + self.output.committed().share();
         let complete = self.output.address_if_complete();
         self.totals.offload = self.status.progress.offload.read();

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use hetrun_core::{Agent, DeviceId, Error, Layout, WorkerState};
-use hetrun_device::DeviceSpec;
+use hetrun_device::{DeviceSpec, Keep};
 
 use super::device::{LocalDevice, RankContext};
 use super::mirror::Mirror;
@@ -106,6 +106,13 @@ impl<'a> LocalDevices<'a> {
         self.devices.iter_mut().try_for_each(|device| device.begin_round(&self.context))
     }
 
+    /// Says which device, of any rank, keeps the job's store in the round that is about to begin.
+    pub(crate) fn entrust(&mut self, keeper: Option<(DeviceId, Keep)>) {
+        for device in &mut self.devices {
+            device.keeper.order = keeper.filter(|(id, _)| *id == device.id).map(|(_, keep)| keep);
+        }
+    }
+
     /// Tells the master's own devices that this part of the round is `done`.
     pub(crate) fn note_progress(&mut self, done: f64) {
         if std::mem::replace(&mut self.done, done) != done {
@@ -161,7 +168,7 @@ impl<'a> LocalDevices<'a> {
         }
         while let Some(packet) = comm.take_down() {
             match packet {
-                Down::Round(_) | Down::Reduce | Down::AskTime | Down::Leave => {
+                Down::Round(..) | Down::Reduce | Down::AskTime | Down::Leave => {
                     self.active = Instant::now();
                     return Some(packet);
                 }
@@ -188,7 +195,7 @@ impl<'a> LocalDevices<'a> {
             }
         }
         if let Phase::Stopping(deadline_s) = self.phase
-            && (now_s >= deadline_s || self.agents().all(Agent::owns_nothing))
+            && (now_s >= deadline_s || self.devices.iter().all(LocalDevice::has_stopped))
         {
             self.begin_last_save(WorkerState::Stopped, comm);
         }
@@ -267,6 +274,9 @@ impl<'a> LocalDevices<'a> {
             Phase::Running => {
                 self.phase = Phase::Stopping(now_s + patience_s);
                 self.devices.iter_mut().for_each(|device| device.agent.handle_stop(now_s));
+                if patience_s > 0.0 && self.context.options.checkpoint.is_some() {
+                    self.devices.iter_mut().for_each(|device| device.ask_for_store(&self.context));
+                }
             }
             Phase::Stopping(deadline_s) => {
                 self.phase = Phase::Stopping(deadline_s.min(now_s + patience_s))

@@ -3,6 +3,7 @@
 pub mod device;
 pub mod devices;
 pub mod input;
+mod keeper;
 pub mod library_options;
 pub mod memory;
 pub mod mirror;

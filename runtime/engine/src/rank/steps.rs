@@ -1,5 +1,8 @@
 //! The steps that every rank takes in a job, the master included.
 
+use hetrun_core::DeviceId;
+use hetrun_device::Keep;
+
 use super::devices::LocalDevices;
 use super::input::share_bytes;
 use super::mirror::Mirror;
@@ -34,8 +37,8 @@ pub fn obey(comm: &mut Comm, local: &mut LocalDevices<'_>) -> Result<(), Halt> {
         comm.pump()?;
         match local.step(comm) {
             None => local.sleep(comm),
-            Some(Down::Round(header)) => {
-                unless_abandoned(begin_round(comm, local, header, None), comm)?
+            Some(Down::Round(header, keeper)) => {
+                unless_abandoned(begin_round(comm, local, header, keeper, None), comm)?
             }
             Some(Down::Reduce) => {
                 local.trace(Recorder::begin_reduce);
@@ -92,10 +95,13 @@ pub(crate) fn begin_round(
     comm: &mut Comm,
     local: &mut LocalDevices<'_>,
     header: RoundHeader,
+    keeper: Option<(DeviceId, Keep)>,
     state: Option<&[u8]>,
 ) -> Result<(), Halt> {
     let state =
         share_bytes(comm, state, header.state_bytes, local.local_outputs().next().is_some())?;
-    local.store().map(|store| store.renew(comm)).transpose()?;
+    let has_new_weights = keeper.is_none_or(|(_, keep)| !keep.follows_on);
+    local.store().filter(|_| has_new_weights).map(|store| store.renew(comm)).transpose()?;
+    local.entrust(keeper);
     Ok(local.begin_round(header, state).map_err(|error| error.at(comm.place()))?)
 }

@@ -184,7 +184,7 @@ impl Handle for WorkerLease {
         }
         let Lasting { process, state, .. } = self.worker();
         match order {
-            Order::Round(_) => {
+            Order::Round(..) => {
                 self.has_had_round.set(true);
                 state.set(WorkerActivity::Starting);
             }

@@ -12,6 +12,8 @@
 //! Under the output partition, chunks share no output, so one slot serves. There the agent
 //! commits by noting the chunk's outputs, and reads no others. Item outputs are kept in the
 //! same way, in a place of their own after the slots.
+//!
+//! A GPU that keeps a job's store commits to the first slot at most, and returns the store to the others.
 
 use std::fs::File;
 use std::io;
@@ -48,6 +50,12 @@ pub(crate) fn slot_bytes(layout: &Layout, slot: usize, outputs: Range<usize>) ->
 pub fn item_output_bytes(layout: &Layout) -> Range<usize> {
     let slots = if layout.partition == Partition::Output { 1 } else { SLOTS };
     slot_bytes(layout, slots, 0..layout.shape.values() - layout.shape.outputs)
+}
+
+/// Where a GPU returns the job's store.
+pub(crate) fn store_bytes(layout: &Layout) -> Range<usize> {
+    let start = slot_bytes(layout, 1, 0..0).start;
+    start..start + layout.shape.store_values * size_of::<f32>()
 }
 
 /// The sums of some units, in a slot that nothing writes them to any more.
@@ -164,6 +172,17 @@ impl LocalOutput {
     pub(crate) fn commit(&mut self, units: UnitSet) {
         self.committed.slot = Some(self.target);
         self.committed.units.extend(units);
+    }
+
+    /// Counts `units` as done, though their sums stay on the device.
+    pub(crate) fn count(&mut self, units: UnitSet) {
+        self.committed.units.extend(units);
+    }
+
+    /// Where the store lies that a GPU has returned.
+    pub(crate) fn store_address(&self) -> Address {
+        let start = store_bytes(&self.committed.layout).start;
+        Address { link: FileLink::to(self.file(), &self.name), start }
     }
 
     /// Gives back the memory of all slots but the committed one. The worker must be gone.

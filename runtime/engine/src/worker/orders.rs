@@ -2,7 +2,7 @@
 
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{Compute, Error, Layout, Unfinished};
-use hetrun_device::{CpuSchedule, DeviceSpec, DriverScope, Inventory};
+use hetrun_device::{CpuSchedule, DeviceSpec, DriverScope, Inventory, Keep, Receipt};
 use serde::{Deserialize, Serialize};
 
 use super::local_output::PartialSlots;
@@ -34,11 +34,13 @@ pub enum Order {
     /// The sum is over, so free the memory that it took. Not answered.
     Rest,
     /// Begin a round, whose state and sums come with this. Only the first of a sum is answered.
-    Round(Layout),
+    Round(Layout, Option<Keep>),
     /// Add some units to the partial. With slots, begin a new partial there.
     Compute(Compute, Option<PartialSlots>),
     /// Complete the partial in its target slot.
     HandOver,
+    /// Put the store that the GPU keeps, which is that of this round, where the master finds it.
+    ReturnStore(u32),
     /// The command that started this child takes over its socket, and has messages of its own.
     Tool,
 }
@@ -50,6 +52,14 @@ pub enum Reply {
     Done,
     /// The same for an order in a round: what is left of it, and under `--trace` its chunks and copies.
     Worked(Unfinished, Vec<(Activity, Span)>),
+    /// The same for the hand-over of a GPU that has room for the job's store, which it may have returned.
+    Receipt {
+        receipt: Receipt,
+        has_store: bool,
+        journal: Vec<(Activity, Span)>,
+    },
+    /// The round whose store it has returned, unless it has none.
+    Store(Option<u32>),
     /// A message of the command that has taken over the socket.
     Tool(Vec<u8>),
     /// The child's last words.

@@ -75,13 +75,14 @@ pub(super) fn serve_rounds(
     progress: &Progress,
 ) -> Result<Message, Error> {
     let mut earlier = None;
-    while let (Order::Round(layout), [state, file]) = (&message.0, &message.1[..]) {
+    while let (Order::Round(layout, keep), [state, file]) = (&message.0, &message.1[..]) {
         let is_first = earlier.is_none();
         let sums = earlier.take().filter(|sums: &Sums| sums.is_of(file));
         let sums =
             earlier.insert(sums.map_or_else(|| Sums::new(file, *layout), Ok).map_err(failed)?);
         // SAFETY: the rank wrote the state before it sent the order, and never again.
         let state = unsafe { memmap2::Mmap::map(state) }.map_err(failed)?;
+        workload.layers().into_iter().for_each(|device| device.keep(*keep));
         workload.begin(&state, *layout).map_err(|error| match (&workload, error.kind()) {
             // Smaller chunks would not make a model's buffers fit.
             (Workload::Model(..), ErrorKind::OutOfMemory) => {
@@ -126,11 +127,33 @@ fn serve_round(
             }
         }
         if let Order::HandOver = message.0 {
-            workload.hand_over(&mut partial)?;
-            message = reply_with(channel, Unfinished::default())?;
+            message = match workload.hand_over(&mut partial)? {
+                None => reply_with(channel, Unfinished::default())?,
+                Some(receipt) => {
+                    let has_store = workload.layers().is_some_and(|it| it.owes_store())
+                        && return_store(workload, sums)?;
+                    answer(
+                        channel,
+                        &Reply::Receipt { receipt, has_store, journal: journal::take() },
+                    )?
+                }
+            };
         }
     }
+    if let Order::ReturnStore(round) = message.0 {
+        message = answer(channel, &Reply::Store(return_store(workload, sums)?.then_some(round)))?;
+    }
     Ok(message)
+}
+
+/// Tells whether the device had the store.
+fn return_store(workload: &mut Workload<'_>, sums: &mut Sums) -> Result<bool, Error> {
+    if !workload.layers().is_some_and(|device| device.has_store()) {
+        return Ok(false);
+    }
+    sums.back_store(workload);
+    let fill = |values: &mut [f32]| workload.layers().map_or(Ok(()), |it| it.return_store(values));
+    sums.fill_store(fill).map(|()| true)
 }
 
 /// Adds `units` to `partial`, and returns those that are left if the order ends early.
@@ -195,7 +218,11 @@ pub(super) fn reply(channel: &Channel) -> io::Result<Message> {
 
 /// The same for an order that may have left something `unfinished`.
 fn reply_with(channel: &Channel, unfinished: Unfinished) -> Result<Message, Error> {
-    channel.send(&Reply::Worked(unfinished, journal::take()), &[]).map_err(failed)?;
+    answer(channel, &Reply::Worked(unfinished, journal::take()))
+}
+
+fn answer(channel: &Channel, reply: &Reply) -> Result<Message, Error> {
+    channel.send(reply, &[]).map_err(failed)?;
     channel.receive().map_err(failed)
 }
 

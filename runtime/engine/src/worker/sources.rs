@@ -48,7 +48,7 @@ fn serve(worker: &Worker) -> Result<Infallible, Error> {
                 kernels.load(*info, files)?;
                 channel.receive().map_err(failed)?
             }
-            (Order::Round(_), _) => kernels.with_current(|mut kernel, _| {
+            (Order::Round(..), _) => kernels.with_current(|mut kernel, _| {
                 serve::serve_rounds(
                     channel,
                     message,

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::{io, slice};
 
-use hetrun_core::{Layout, Partition};
+use hetrun_core::{Error, Layout, Partition, cannot};
 use hetrun_device::{OnDisk, Partial, Workload};
 
-use super::local_output::{PartialSlots, item_output_bytes, slot_bytes};
+use super::local_output::{PartialSlots, item_output_bytes, slot_bytes, store_bytes};
 use crate::os::shared_memory::AlignedMap;
 
 pub(super) struct Sums {
@@ -20,18 +20,52 @@ pub(super) struct Sums {
     target: Option<usize>,
     /// The slots that have their memory.
     backed: Vec<usize>,
+    /// The same for the place of a store that a GPU returns.
+    has_held_store: bool,
 }
 
 impl Sums {
     pub(super) fn new(file: &File, layout: Layout) -> io::Result<Self> {
         let (mut map, inode) = (AlignedMap::new(file)?, file.metadata()?.ino());
         map.set_writable(item_output_bytes(&layout), true)?;
-        Ok(Self { map, inode, file: file.try_clone()?, layout, target: None, backed: Vec::new() })
+        Ok(Self {
+            map,
+            inode,
+            file: file.try_clone()?,
+            layout,
+            target: None,
+            backed: Vec::new(),
+            has_held_store: false,
+        })
     }
 
     /// Whether these are the sums in `file`, which keeps one layout for life.
     pub(super) fn is_of(&self, file: &File) -> bool {
         file.metadata().is_ok_and(|facts| facts.ino() == self.inode)
+    }
+
+    /// Gives the place of a store that a GPU returns its memory.
+    pub(super) fn back_store(&mut self, workload: &Workload<'_>) {
+        if !std::mem::replace(&mut self.has_held_store, true) {
+            self.map.prefer_huge_pages(store_bytes(&self.layout), workload);
+        }
+    }
+
+    /// Has `fill` write the job's store there.
+    pub(super) fn fill_store(
+        &mut self,
+        fill: impl FnOnce(&mut [f32]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (bytes, values) = (store_bytes(&self.layout), self.layout.shape.store_values);
+        let unprotected = cannot("return the job's store");
+        self.map.set_writable(bytes.clone(), true).map_err(&unprotected)?;
+        // SAFETY: the range is aligned and has just been found to lie in the mapping. No partial is
+        // borrowed, and the master reads these bytes only after the reply.
+        let place =
+            unsafe { slice::from_raw_parts_mut(self.map.address(bytes.start).cast(), values) };
+        fill(place)?;
+        self.target = self.target.filter(|slot| *slot == 0);
+        self.map.set_writable(bytes, false).map_err(unprotected)
     }
 
     /// Starts a partial whose first chunk covers `outputs`.
