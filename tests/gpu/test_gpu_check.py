@@ -1,5 +1,6 @@
-"""The GPU check's pack runs in a bare root file system, on the stand-in, which is not a GPU."""
+"""The GPU check runs to its end on the stand-in, which is not a GPU."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -43,4 +44,14 @@ def test_the_pack_runs_with_no_rust_no_mpi_and_no_network(run_once):
     for done in ["cuda:1", "kirchhoff", "kmeans", "one restart", "the plain CUDA kernel", "hidden"]:
         assert done in text
     assert "periodic-pair-count" in text and "needs a python3 with pykeops" in text
+    assert "needs a python3 with torch" in text and "offload's cost" in text
     assert not list((root / "tmp").iterdir())
+
+
+def test_the_races_agree_with_pytorch_on_the_cpu(run_once, with_cublas):
+    has_torch = subprocess.run(["/usr/bin/python3", "-c", "import torch"]).returncode == 0
+    require(has_torch, "Debian's PyTorch")
+    env = {**with_cublas, "PATH": f"/usr/bin:{os.environ['PATH']}"}
+    text = run_once("kmeans", "gpt2", program="hetrun-gpu-check", env=env).stdout
+    # Two tables, and scoring and training in two precisions.
+    assert text.count("times its speed") == 6 and "skipped" not in text, text

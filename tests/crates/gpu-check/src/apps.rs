@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::machine::Machine;
 use crate::outcome::{Outcome, difference};
-use crate::{forms, inputs, npy, offload};
+use crate::{forms, inputs, model, npy};
 
 const DEBYE: &str =
     "kernel debye.c --input few.csv --targets few.csv --outputs 9 --param Q_STEP=0.01 -o out.csv";
@@ -118,14 +118,13 @@ pub fn kill_a_worker(machine: &mut Machine) {
             "mpirun -np {} hetrun {job} {weights} --events events.jsonl --report report.json",
             gpus + 2
         );
+        machine.forget_events();
         let mut is_killed = false;
         machine.finish(machine.start(&line)?, || {
             if is_killed {
                 return;
             }
-            let text = fs::read_to_string(machine.path("events.jsonl")).unwrap_or_default();
-            let events: Vec<Value> =
-                text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+            let events = machine.events();
             let is_computing = |start: &&Value| {
                 events
                     .iter()
@@ -166,8 +165,7 @@ pub fn sanitize(machine: &mut Machine) {
         PAIRS,
         "gpt2 train --model model --text short.txt --context 8 --global-batch-size 1 --steps 1 -o trained --overwrite --enable-tensor-offload",
     ];
-    machine
-        .check("a model for the sanitizer", |it| offload::write_model(it).map(|()| String::new()));
+    machine.check("a model for the sanitizer", |it| model::write_small(it).map(|()| String::new()));
     let forms = forms::all().map(|form| (form.job(), Some(form)));
     let jobs: Vec<_> = jobs.into_iter().map(|job| (job.into(), None)).chain(forms).collect();
     for (tool, (job, form)) in ["memcheck", "racecheck"]

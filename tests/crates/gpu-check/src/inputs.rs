@@ -32,8 +32,8 @@ fn csv(rows: &[[f64; 4]]) -> String {
     })
 }
 
-/// A stacked line of noise: big-endian IEEE samples, 4 ms and 25 m apart.
-fn segy(traces: usize, samples: u16) -> Vec<u8> {
+/// Stacked noise, on a grid of so many traces along x and y: big-endian IEEE samples, 4 ms and 25 m apart.
+pub fn segy([along, across]: [i32; 2], samples: u16) -> Vec<u8> {
     let (mut random, mut bytes) = (SmallRng::seed_from_u64(2), vec![0; 3600]);
     let put = |header: &mut [u8], byte: usize, value: &[u8]| {
         header[byte - 1..][..value.len()].copy_from_slice(value)
@@ -41,14 +41,15 @@ fn segy(traces: usize, samples: u16) -> Vec<u8> {
     for (byte, value) in [(3217, 4000), (3221, samples), (3225, 5), (3255, 1)] {
         put(&mut bytes, byte, &u16::to_be_bytes(value));
     }
-    for trace in 0..traces as i32 {
+    for trace in 0..along * across {
         let mut header = [0; 240];
         for (byte, value) in [(29, 1), (71, 1), (115, samples), (117, 4000)] {
             put(&mut header, byte, &u16::to_be_bytes(value));
         }
-        [73, 81, 181]
-            .into_iter()
-            .for_each(|byte| put(&mut header, byte, &(1000 + 25 * trace).to_be_bytes()));
+        for byte in [73, 81, 181] {
+            put(&mut header, byte, &(1000 + 25 * (trace / across)).to_be_bytes());
+            put(&mut header, byte + 4, &(25 * (trace % across)).to_be_bytes());
+        }
         bytes.extend(header);
         bytes.extend((0..samples).flat_map(|_| random.random_range(-1.0..1.0_f32).to_be_bytes()));
     }
@@ -58,11 +59,11 @@ fn segy(traces: usize, samples: u16) -> Vec<u8> {
 pub fn write_all(machine: &Machine) -> Outcome {
     let files: [(&str, Vec<u8>); 8] = [
         ("few.pqr", pqr(&atoms(300)).into()),
-        ("short.sgy", segy(30, 100)),
+        ("short.sgy", segy([30, 1], 100)),
         ("atoms.pqr", pqr(&atoms(machine.size(20_000, 600))).into()),
         ("points.csv", csv(&atoms(machine.size(200_000, 2000))).into()),
         ("few.csv", csv(&atoms(machine.size(500, 60))).into()),
-        ("line.sgy", segy(machine.size(2000, 30), machine.size(1000, 100))),
+        ("line.sgy", segy([machine.size(2000, 30), 1], machine.size(1000, 100))),
         ("debye.c", include_str!("../../../../examples/kernels/debye.c").into()),
         ("pair_distances.c", include_str!("../../../../examples/kernels/pair_distances.c").into()),
     ];

@@ -9,7 +9,7 @@ use hetrun_device::{Api, DriverScope, Gpu, Inventory};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, median};
 
 /// No command takes nearly this long.
 const TIMEOUT: Duration = Duration::from_secs(150);
@@ -140,6 +140,39 @@ impl Machine {
 
     pub fn report(&self) -> Outcome<Value> {
         Ok(serde_json::from_slice(&std::fs::read(self.path("report.json"))?)?)
+    }
+
+    /// The whole lines of `events.jsonl`.
+    pub fn events(&self) -> Vec<Value> {
+        let text = std::fs::read_to_string(self.path("events.jsonl")).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
+    /// A job would add its events to those of the last.
+    pub fn forget_events(&self) {
+        let _ = std::fs::remove_file(self.path("events.jsonl"));
+    }
+
+    /// Runs an iterative job, and returns its report and the median time from the end of one round
+    /// to the end of the next. The first round starts the device, and the last may be of another
+    /// kind, so they do not count.
+    pub fn time_rounds(&self, line: &str) -> Outcome<(Value, f64)> {
+        self.forget_events();
+        let report = self.job(&format!("{line} --events events.jsonl"))?;
+        let rounds = self.events().into_iter().filter(|event| event["event"] == "round_finished");
+        match &rounds.filter_map(|round| round["duration_s"].as_f64()).collect::<Vec<_>>()[..] {
+            [_, times_s @ .., _] if !times_s.is_empty() => Ok((report, median(times_s.into()))),
+            _ => Err(format!("{line}: too few rounds to time").into()),
+        }
+    }
+
+    /// Fails with a `finding` whose target is not met, except on the stand-in.
+    pub fn judge(&self, finding: String, is_met: bool) -> Outcome<String> {
+        match self.is_stand_in {
+            true => Ok(format!("not judged on the stand-in: {finding}")),
+            false if is_met => Ok(finding),
+            false => Err(finding.into()),
+        }
     }
 
     /// Shows what `check` has found, or why it has failed.

@@ -9,12 +9,13 @@ mod apps;
 mod conformance;
 mod forms;
 mod inputs;
-mod keops;
 mod machine;
+mod model;
 mod npy;
 mod offload;
 mod outcome;
 mod peer;
+mod races;
 mod speed;
 
 use std::process::ExitCode;
@@ -24,13 +25,16 @@ use self::outcome::Outcome;
 
 type Part = fn(&mut Machine);
 
-const PARTS: [(&str, Part); 8] = [
+const PARTS: [(&str, Part); 11] = [
     ("conformance", apps::conformance),
     ("apps", apps::compare),
     ("forms", forms::compare),
     ("kill", apps::kill_a_worker),
     ("speed", speed::run),
-    ("keops", keops::run),
+    ("keops", races::keops::run),
+    ("kmeans", races::kmeans::run),
+    ("gpt2", races::gpt2::run),
+    ("kirchhoff", races::kirchhoff::run),
     ("offload", offload::run),
     ("sanitizer", apps::sanitize),
 ];

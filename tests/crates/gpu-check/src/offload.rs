@@ -1,71 +1,16 @@
-//! A made-up GPT-2 on the GPUs: its results beside the CPU's, and how well its copies are hidden.
+//! A made-up GPT-2 on the GPUs: its results beside the CPU's, and what offload costs.
 
-use std::fs;
-
-use rand::rngs::SmallRng;
-use rand::{Rng, SeedableRng};
-use safetensors::Dtype;
-use safetensors::tensor::TensorView;
-use serde_json::{Map, Value, json};
+use hetrun_device::Gpu;
+use serde_json::Value;
 
 use crate::machine::Machine;
-use crate::outcome::{Outcome, difference};
+use crate::model;
+use crate::outcome::{Outcome, difference, numbers};
 
-/// Each letter is one token.
-const LETTERS: std::ops::RangeInclusive<char> = 'a'..='z';
 /// The part of the copies' time that must be hidden, where computing takes longer than they do.
 const OVERLAP_MIN: f64 = 0.9;
-
-pub fn write_model(machine: &Machine) -> Outcome {
-    let [layers, width, heads] = machine.size([12, 768, 12], [3, 8, 2]);
-    let (vocabulary, positions) = (LETTERS.count(), 128);
-    let mut shapes = vec![
-        ("wte.weight".to_string(), vec![vocabulary, width]),
-        ("wpe.weight".into(), vec![positions, width]),
-    ];
-    let mut add = |name: String, sizes: Vec<usize>| {
-        shapes.push((format!("{name}.bias"), sizes[sizes.len() - 1..].into()));
-        shapes.push((format!("{name}.weight"), sizes));
-    };
-    add("ln_f".into(), vec![width]);
-    for layer in 0..layers {
-        let parts: [(&str, &[usize]); 6] = [
-            ("ln_1", &[1]),
-            ("attn.c_attn", &[1, 3]),
-            ("attn.c_proj", &[1, 1]),
-            ("ln_2", &[1]),
-            ("mlp.c_fc", &[1, 4]),
-            ("mlp.c_proj", &[4, 1]),
-        ];
-        for (name, widths) in parts {
-            add(format!("h.{layer}.{name}"), widths.iter().map(|count| count * width).collect());
-        }
-    }
-    let mut random = SmallRng::seed_from_u64(1);
-    let fill = |(name, shape): &(String, Vec<usize>)| {
-        let mean = f32::from(name.contains("ln_") && name.ends_with("weight"));
-        (0..shape.iter().product()).map(|_| mean + random.random_range(-0.05..0.05)).collect()
-    };
-    let values: Vec<Vec<f32>> = shapes.iter().map(fill).collect();
-    let view = |((name, shape), values): (&(String, Vec<usize>), _)| {
-        TensorView::new(Dtype::F32, shape.clone(), values).map(|view| (name.clone(), view))
-    };
-    let bytes = values.iter().map(|values| bytemuck::cast_slice(values));
-    let views = shapes.iter().zip(bytes).map(view).collect::<Result<Vec<_>, _>>()?;
-    let folder = machine.path("model");
-    fs::create_dir_all(&folder)?;
-    safetensors::serialize_to_file(views, None, &folder.join("model.safetensors"))?;
-
-    let config = json!({"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": heads,
-        "vocab_size": vocabulary, "n_positions": positions});
-    let tokens: Map<_, _> = LETTERS.zip(0..).map(|(it, token)| (it.into(), token.into())).collect();
-    fs::write(folder.join("config.json"), config.to_string())?;
-    fs::write(folder.join("vocab.json"), Value::from(tokens).to_string())?;
-    fs::write(folder.join("merges.txt"), "")?;
-    let mut text = |count| (0..count).map(|_| random.random_range(LETTERS)).collect::<String>();
-    fs::write(machine.path("short.txt"), text(machine.size(512, 16)))?;
-    Ok(fs::write(machine.path("long.txt"), text(machine.size(1 << 17, 16)))?)
-}
+/// What offload may add to the time of a training step of 16,384 tokens.
+const COST_MAX: f64 = 0.1;
 
 /// The loss of scoring, and the losses and gradient norms of two steps.
 fn figures(machine: &Machine, options: &str) -> Outcome<Vec<f64>> {
@@ -97,14 +42,31 @@ fn measure_overlap(machine: &Machine, gpu: &str) -> Outcome<String> {
         100.0 * overlap,
         bytes? / copy_s / 1e9,
     );
-    let is_missed = !machine.is_stand_in && copy_s < plain_s && overlap < OVERLAP_MIN;
-    if is_missed { Err(finding.into()) } else { Ok(finding) }
+    machine.judge(finding, copy_s >= plain_s || overlap >= OVERLAP_MIN)
+}
+
+fn measure_cost(machine: &Machine, gpu: &Gpu) -> Outcome<String> {
+    let options = format!("--devices {gpu}");
+    let (resident, resident_s) = model::time_steps(machine, &options)?;
+    let (offloaded, offloaded_s) =
+        model::time_steps(machine, &format!("{options} --enable-tensor-offload"))?;
+    let [found, expected] = [&offloaded, &resident].map(|it| numbers(&it["result"]["losses"]));
+    difference(&found, &expected, 1e-3).map_err(|cause| format!("the loss {cause}"))?;
+    let cost = offloaded_s / resident_s - 1.0;
+    let finding = format!(
+        "{offloaded_s:.3} s a step, and {resident_s:.3} s without offload: {:.1}% more, where the \
+         target is under {:.0}%",
+        100.0 * cost,
+        100.0 * COST_MAX
+    );
+    machine.judge(finding, cost < COST_MAX)
 }
 
 pub fn run(machine: &mut Machine) {
     let mut expected = Vec::new();
     machine.check("gpt2 on the CPU", |machine| {
-        write_model(machine)?;
+        model::write_small(machine)?;
+        model::write_full(machine)?;
         figures(machine, "--devices cpu").map(|found| expected = found).map(|()| String::new())
     });
     for gpu in machine.one_of_each().iter().map(ToString::to_string) {
@@ -118,4 +80,6 @@ pub fn run(machine: &mut Machine) {
         });
         machine.check(&format!("overlap on {gpu}"), |machine| measure_overlap(machine, &gpu));
     }
+    let gpu = machine.gpus[0].clone();
+    machine.check(&format!("offload's cost in training on {gpu}"), |it| measure_cost(it, &gpu));
 }

@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use hetrun_device::{Api, Gpu};
+use hetrun_device::Gpu;
 
+use super::gpu_with;
 use crate::forms::{Form, RACED};
 use crate::machine::Machine;
 use crate::npy;
@@ -44,11 +45,7 @@ fn race(machine: &Machine, gpu: &Gpu, form: &Form) -> Outcome<String> {
 }
 
 pub fn run(machine: &mut Machine) {
-    let cuda = machine.gpus.iter().find(|gpu| gpu.api == Api::Cuda).cloned();
-    let is_there = machine.run("python3 -c __import__(\"pykeops\")").is_ok();
-    let Some(gpu) = cuda.filter(|_| is_there) else {
-        return println!("  skipped: it needs a python3 with pykeops on the PATH, and a CUDA GPU");
-    };
+    let Some(gpu) = gpu_with(machine, "pykeops") else { return };
     for form in &RACED {
         machine.check(&format!("{} beside KeOps", form.name), |machine| {
             fs::write(machine.path("keops.py"), include_str!("keops.py"))?;
