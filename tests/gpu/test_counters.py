@@ -56,9 +56,9 @@ def test_a_models_products_count_as_launches(run_once, with_cublas, tiny):
 
 
 def test_timing_the_waits_adds_no_wait(run_once, stand_in, molecule):
-    """With one chunk of one block, both runs make the same calls."""
-    (run_once.folder / "few.pqr").write_text("".join(molecule.read_text().splitlines(True)[:9]))
-    words, counts = ["coulomb", "few.pqr", *COULOMB, "--devices=gpu"], []
+    """With one atom there is one chunk, so both runs make the same calls."""
+    (run_once.folder / "one.pqr").write_text("".join(molecule.read_text().splitlines(True)[:1]))
+    words, counts = ["coulomb", "one.pqr", *COULOMB, "--devices=gpu"], []
     for options in [[], ["--report=report.json"]]:
         (run_once.folder / "log").unlink(missing_ok=True)
         run_once(*words, *options, env={**stand_in, "STAND_IN_LOG": "log"})

@@ -26,6 +26,7 @@ pub type Comm = Link<Up, Down>;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Up {
     Hello(Hello),
+    /// If the drivers are slow, a second one follows with the GPUs, perhaps while the job runs.
     Survey(Survey),
     /// Whether the rank needs the input file, and cannot see it.
     LacksInput(bool),
@@ -46,8 +47,8 @@ pub enum Up {
     Memory(DeviceId, Alarm),
     /// The rank got this signal, and is stopping already.
     Signalled(String),
-    /// An input file has changed. The rank has ended its workers, and is saving what came before.
-    InputChanged(Error),
+    /// An input file has changed, or a late GPU's sums have no room. The rank has ended its workers, and is saving what came before.
+    CannotGoOn(Error),
     /// A message of a command that runs no app, in that command's own encoding.
     Tool(Vec<u8>),
     /// A line for the event log.
@@ -83,6 +84,10 @@ pub enum Down {
     },
     /// Look at the node, and at its GPUs unless an earlier rank sees the same.
     Survey(Option<Search>),
+    /// The rank will get these GPUs, so it may open them already.
+    Open(Vec<DeviceSpec>),
+    /// The node has listed its GPUs late. These devices are new, or have other cores from now on.
+    Join(Vec<(DeviceId, DeviceSpec)>),
     /// The input follows, and then the first round.
     Assign(Assignment),
     /// Whether the broadcast of the input file follows.
@@ -118,6 +123,8 @@ pub struct Assignment {
     pub(crate) input: InputInfo,
     pub(crate) store: Option<StoreInfo>,
     pub(crate) devices: Vec<(DeviceId, DeviceSpec)>,
+    /// Whether the job begins without the node's GPUs, so that [`Down::Join`] may follow.
+    pub(crate) awaits_gpus: bool,
     pub(crate) neighbours: Neighbours,
 }
 

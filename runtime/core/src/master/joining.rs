@@ -6,7 +6,7 @@ use crate::{DeviceId, Readiness};
 
 impl Master {
     /// Says that `device` takes no grants until its worker is up, as its agent's
-    /// [`Supervision::joins_when_ready`](crate::Supervision) does. Call it before the first round.
+    /// [`Supervision::joins_when_ready`](crate::Supervision) does. Call it before its first grant.
     pub fn expect_joining(&mut self, device: DeviceId) {
         self.states[device].readiness = Readiness::Joining;
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use hetrun_core::{DeviceId, Error};
-use hetrun_device::{DeviceRequest, DeviceSpec, Node, VISIBLE_DEVICES, place};
+use hetrun_device::{DeviceEntry, DeviceRequest, DeviceSpec, Node, VISIBLE_DEVICES, place};
 
 use super::batch::allocation::GpuFile;
 use super::batch::environment::batch_job_id;
@@ -18,11 +18,13 @@ pub struct Host {
     pub node: Node,
     pub ranks: Vec<usize>,
     /// What its ranks see of its GPUs.
-    visible: Vec<VisibleGpus>,
+    pub(super) visible: Vec<VisibleGpus>,
+    /// Whether its drivers have yet to list them all.
+    pub(crate) awaits_gpus: bool,
     /// Whether the ranks are those of a library call.
     is_library_call: bool,
     /// Why its GPUs may not be the ones that it was granted.
-    doubt: Option<String>,
+    pub(super) doubt: Option<String>,
 }
 
 /// A device, and where it is.
@@ -45,15 +47,25 @@ pub struct Cluster {
     pub warnings: Vec<String>,
     /// Why much of a node is idle, where that is no fault.
     pub notes: Vec<String>,
+    /// All those warnings and notes, so that GPUs which come late repeat none.
+    pub(super) remarks: Remarks,
 }
 
 /// Joins the surveys of each host's ranks.
 pub(crate) fn join_surveys(hellos: &[Hello], views: Vec<View>, surveys: Vec<Survey>) -> Vec<Host> {
+    join_surveys_of(hellos, views.into_iter().zip(surveys).enumerate())
+}
+
+/// The same for some of the ranks, in their order.
+pub(crate) fn join_surveys_of(
+    hellos: &[Hello],
+    ranks: impl Iterator<Item = (usize, (View, Survey))>,
+) -> Vec<Host> {
     let mut hosts: Vec<Host> = Vec::new();
     let (mut indices, gpu_file) = (HashMap::new(), GpuFile::read());
-    for (rank, ((hello, view), survey)) in hellos.iter().zip(views).zip(surveys).enumerate() {
-        let Survey { cpu_name, cpus, allowance, memory_bytes, mut inventory } = survey;
-        let mut doubt = None;
+    for (rank, (view, survey)) in ranks {
+        let Survey { cpu_name, cpus, allowance, memory_bytes, mut inventory, awaits_gpus } = survey;
+        let (hello, mut doubt) = (&hellos[rank], None);
         let is_told =
             hello.launchers_visible_devices.is_some() || gpu_file.list(&hello.host).is_some();
         if has_forwarded_list(hellos, hello) && !is_told {
@@ -69,7 +81,10 @@ pub(crate) fn join_surveys(hellos: &[Hello], views: Vec<View>, surveys: Vec<Surv
         }
         let index = *indices.entry(&hello.host).or_insert(hosts.len());
         let own_gpus = VisibleGpus { view, ranks: vec![rank], gpus: inventory.gpus.clone() };
-        if let Some(Host { node, ranks, visible, .. }) = hosts.get_mut(index) {
+        if let Some(Host { node, ranks, visible, awaits_gpus: any_awaits, .. }) =
+            hosts.get_mut(index)
+        {
+            *any_awaits |= awaits_gpus;
             node.cpus.extend(cpus);
             node.cpus.sort();
             node.cpus.dedup_by_key(|cpu| cpu.index);
@@ -83,7 +98,7 @@ pub(crate) fn join_surveys(hellos: &[Hello], views: Vec<View>, surveys: Vec<Surv
             let host = hello.host.clone();
             let node = Node { host, cpu_name, cpus, allowance, memory_bytes, inventory };
             let (ranks, visible) = (vec![rank], vec![own_gpus]);
-            hosts.push(Host { node, ranks, visible, is_library_call: false, doubt });
+            hosts.push(Host { node, ranks, visible, awaits_gpus, is_library_call: false, doubt });
         }
     }
     hosts
@@ -91,7 +106,7 @@ pub(crate) fn join_surveys(hellos: &[Hello], views: Vec<View>, surveys: Vec<Surv
 
 impl Host {
     /// The ranks that share out the devices. The master of an app is one only where it is alone.
-    fn device_ranks(&self) -> &[usize] {
+    pub(super) fn device_ranks(&self) -> &[usize] {
         match &self.ranks[..] {
             [0, others @ ..] if !others.is_empty() && !self.is_library_call => others,
             all => all,
@@ -138,21 +153,28 @@ impl Host {
 }
 
 impl Cluster {
-    /// Chooses each host's devices, and deals them out to its ranks.
+    /// Chooses each host's devices, and deals them out to its ranks. A host that awaits its GPUs
+    /// gets its CPU.
     pub fn place(mut hosts: Vec<Host>, request: &DeviceRequest) -> Result<Self, Error> {
-        let (mut devices, [mut warnings, mut notes]) = (Vec::new(), <[Remarks; 2]>::default());
+        let [mut warnings, mut notes, mut remarks] = <[Remarks; 3]>::default();
+        let (mut devices, cpu) = (Vec::new(), &DeviceRequest::List(vec![DeviceEntry::Cpu(None)]));
         hosts.iter_mut().for_each(|host| host.node.allowance.yield_to(request));
         for (index, host) in hosts.iter().enumerate() {
             let ranks = host.device_ranks();
-            let placement = place(&host.node, request, ranks.len())?;
+            let placement =
+                place(&host.node, if host.awaits_gpus { cpu } else { request }, ranks.len())?;
             for (rank, spec) in views::deal(placement.devices, ranks, &host.visible) {
                 devices.push(Placed { index: devices.len(), rank, host: index, spec });
             }
+            let mut add = |list: &mut Remarks, text: String| {
+                list.add(&host.node.host, text.clone());
+                remarks.add(&host.node.host, text);
+            };
             let own_warnings = placement.warnings.into_iter().chain(host.doubt.clone());
-            own_warnings.for_each(|text| warnings.add(&host.node.host, text));
-            placement.notes.into_iter().for_each(|text| notes.add(&host.node.host, text));
+            own_warnings.for_each(|text| add(&mut warnings, text));
+            placement.notes.into_iter().for_each(|text| add(&mut notes, text));
         }
-        Ok(Self { hosts, devices, warnings: warnings.lines(), notes: notes.lines() })
+        Ok(Self { hosts, devices, warnings: warnings.lines(), notes: notes.lines(), remarks })
     }
 
     /// Leaves out all devices but those of one kind, the commonest GPU if there is any, and names it.
@@ -175,6 +197,14 @@ impl Cluster {
             ));
         }
         chosen
+    }
+
+    /// Lets no round wait for a GPU's start, if a CPU can do the work meanwhile.
+    pub(crate) fn let_gpus_join_when_ready(&mut self) {
+        let has_cpu = self.devices.iter().any(|device| device.spec.gpu.is_none());
+        for Placed { spec, .. } in &mut self.devices {
+            spec.joins_when_ready = has_cpu && spec.gpu.is_some();
+        }
     }
 
     pub fn host_name(&self, device: &Placed) -> &str {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::os::format;
 
 /// Remarks on hosts. Those that differ only in the host's name are one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Remarks {
     /// Each as it was first made, and how many other hosts it holds for.
     all: Vec<(String, usize)>,
@@ -13,7 +13,8 @@ pub(crate) struct Remarks {
 }
 
 impl Remarks {
-    pub(crate) fn add(&mut self, host: &str, text: String) {
+    /// Tells whether the remark is new.
+    pub(crate) fn add(&mut self, host: &str, text: String) -> bool {
         let is_in_name = |letter: char| letter.is_alphanumeric() || "._-".contains(letter);
         let key = text.split(|letter| !is_in_name(letter)).filter(|word| *word != host).collect();
         let place = *self.places.entry(key).or_insert(self.all.len());
@@ -21,6 +22,7 @@ impl Remarks {
             Some((_, others)) => *others += 1,
             None => self.all.push((text, 0)),
         }
+        self.all[place].1 == 0
     }
 
     pub(crate) fn lines(self) -> Vec<String> {

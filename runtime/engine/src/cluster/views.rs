@@ -83,8 +83,8 @@ impl VisibleGpus {
     }
 }
 
-/// Gives each of a node's devices to one of `ranks`, as evenly as their `sightings` allow. A GPU that
-/// none of those ranks sees goes to a rank that does, which is the master.
+/// Gives each of a node's devices to one of `ranks`, as evenly as their `sightings` allow, and else in their
+/// order. A GPU that none of those ranks sees goes to a rank that does, which is the master.
 pub(super) fn deal(
     specs: Vec<DeviceSpec>,
     ranks: &[usize],
@@ -107,7 +107,9 @@ pub(super) fn deal(
     let mut dealt: Vec<(usize, DeviceSpec)> = specs.into_iter().map(|spec| (0, spec)).collect();
     let mut loads = HashMap::new();
     for (place, candidates) in choices {
-        let load = |(rank, _): &(usize, _)| (loads.get(rank).copied().unwrap_or(0), *rank);
+        let load = |(rank, _): &(usize, _)| {
+            (loads.get(rank).copied().unwrap_or(0), ranks.iter().position(|own| own == rank))
+        };
         let (rank, gpu) = candidates.into_iter().min_by_key(load).expect("a rank has found it");
         *loads.entry(rank).or_insert(0) += 1;
         (dealt[place].0, dealt[place].1.gpu) = (rank, gpu);

@@ -72,7 +72,7 @@ impl Closing<'_> {
         let timeline = coordinator
             .timeline
             .take()
-            .map(|it| it.finish(coordinator.comm, coordinator.cluster, patience));
+            .map(|it| it.finish(coordinator.comm, &coordinator.cluster, patience));
         report.timeline =
             timeline.as_ref().map(|it| it.for_report(coordinator.cluster.devices.len()));
         let report = std::sync::Arc::new(report);
@@ -125,7 +125,7 @@ fn fill_report(
     let rounds = coordinator.round.header.number;
     let devices = coordinator.records.iter().enumerate().map(|(id, record)| {
         DeviceReport::new(
-            coordinator.cluster,
+            &coordinator.cluster,
             id,
             &record.totals,
             rounds,

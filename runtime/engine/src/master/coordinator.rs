@@ -1,10 +1,11 @@
 //! The master while the devices compute: joins the core's state machine to the ranks and the user.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hetrun_core::timeline::Activity;
-use hetrun_core::{DeviceId, Error, ItemCosts, Master, Readiness, Schedule, UnitSet};
+use hetrun_core::{DeviceId, Error, ItemCosts, Layout, Master, Readiness, Schedule, UnitSet};
 use serde_json::json;
 
 use super::ending::{Deadline, Outcome, Stop};
@@ -13,6 +14,7 @@ use super::keeping::Keeping;
 use super::memory::{Alarms, Response};
 use super::pace::{Pacer, RoundState};
 use super::plan::{self, SAVE_BYTES_PER_S};
+use super::survey::Surveys;
 use crate::checkpoint::generation::{Checkpoint, JobWork, part_of_job};
 use crate::cluster::placement::Cluster;
 use crate::job::options::RunOptions;
@@ -69,7 +71,9 @@ pub struct Setup<'a, 'b> {
 pub(crate) struct Coordinator<'a, 'b> {
     pub(crate) comm: &'a mut Comm,
     pub(crate) local: &'a mut LocalDevices<'b>,
-    pub(crate) cluster: &'a Cluster,
+    pub(crate) cluster: Cow<'a, Cluster>,
+    /// While some hosts have yet to list their GPUs.
+    pub(super) surveys: Option<Surveys>,
     options: &'a RunOptions,
     pub(crate) master: Master,
     pub(crate) round: Arc<Round>,
@@ -82,7 +86,7 @@ pub(crate) struct Coordinator<'a, 'b> {
     pub(crate) log: &'a mut EventLog,
     pub(crate) console: &'a mut Console,
     pub(crate) records: Vec<DeviceRecord>,
-    pub(super) failures: Failures<'a>,
+    pub(super) failures: Failures,
     pub(super) alarms: Alarms,
     pub(super) pacer: Pacer,
     /// When the first grant went out.
@@ -107,18 +111,13 @@ impl<'a, 'b> Coordinator<'a, 'b> {
     pub(crate) fn new(setup: Setup<'a, 'b>, work: JobWork<'_>) -> Self {
         let Setup { comm, local, cluster, schedule, options, log, console } = setup;
         let devices = cluster.devices.len();
-        let mut master = Master::new(schedule, devices, work.layout.work());
-        if work.layout.shape.costs != ItemCosts::Even {
-            let cpus = (0..devices).filter(|id| cluster.devices[*id].spec.gpu.is_none());
-            cpus.for_each(|id| master.expect_uneven_items(id));
-        }
-        let gpus = (0..devices).filter(|id| cluster.devices[*id].spec.gpu.is_some());
-        gpus.for_each(|id| master.set_pass_units(id, work.layout.gpu_pass_units()));
-        Self {
+        let master = Master::new(schedule, devices, work.layout.work());
+        let mut own = Self {
             has_reported: vec![false; comm.size()],
             comm,
             local,
-            cluster,
+            cluster: Cow::Borrowed(cluster),
+            surveys: None,
             options,
             master,
             round: Arc::clone(work.first_round),
@@ -129,7 +128,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             log,
             console,
             records: vec![DeviceRecord::default(); devices],
-            failures: Failures::new(cluster),
+            failures: Failures::default(),
             alarms: Alarms::default(),
             pacer: Pacer::default(),
             started: Instant::now(),
@@ -144,6 +143,22 @@ impl<'a, 'b> Coordinator<'a, 'b> {
             },
             saved: 0.0,
             done: 0.0,
+        };
+        (0..devices).for_each(|device| own.introduce(device, &work.layout));
+        own
+    }
+
+    /// Tells the state machine what sort of device this is, before its first grant.
+    pub(super) fn introduce(&mut self, device: DeviceId, layout: &Layout) {
+        self.failures.name_device(&self.cluster, device);
+        let spec = &self.cluster.devices[device].spec;
+        if spec.joins_when_ready {
+            self.master.expect_joining(device);
+        }
+        if spec.gpu.is_some() {
+            self.master.set_pass_units(device, layout.gpu_pass_units());
+        } else if layout.shape.costs != ItemCosts::Even {
+            self.master.expect_uneven_items(device);
         }
     }
 
@@ -352,6 +367,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         is_saved: bool,
     ) -> Result<(), Halt> {
         self.notice_removal();
+        self.stop_awaiting_gpus();
         for rank in (0..self.comm.size()).filter(|rank| !self.has_reported[*rank]) {
             self.comm.send_down(rank, order());
         }
@@ -442,7 +458,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         self.records[device].is_retired
     }
 
-    fn now_s(&self) -> f64 {
+    pub(super) fn now_s(&self) -> f64 {
         self.started.elapsed().as_secs_f64()
     }
 
@@ -495,7 +511,8 @@ impl<'a, 'b> Coordinator<'a, 'b> {
                 Up::Receipt(device, receipt) => self.keeping.note_receipt(device, receipt),
                 Up::Returned(round, place) => self.keeping.note_return(round, place),
                 Up::Signalled(name) => self.signal = Some(name),
-                Up::InputChanged(change) => self.defer(change),
+                Up::CannotGoOn(cause) => self.defer(cause),
+                Up::Survey(survey) => self.note_survey(rank, survey),
                 Up::Trace(device, spans) => {
                     self.timeline.iter_mut().for_each(|it| it.add(device, &spans))
                 }
@@ -532,7 +549,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
 
     fn publish_pace(&mut self) {
         let job = RoundState {
-            cluster: self.cluster,
+            cluster: &self.cluster,
             master: &self.master,
             layout: self.local.layout(),
             round: self.round.header.number,

@@ -12,8 +12,10 @@ use crate::records::console::Console;
 /// After this many, warnings go to the event log only.
 const WARNINGS_MAX: usize = 20;
 
-pub(crate) struct Failures<'a> {
-    cluster: &'a Cluster,
+#[derive(Default)]
+pub(crate) struct Failures {
+    /// Of each device.
+    names: Vec<String>,
     /// In the order in which they were heard of.
     all: Vec<(DeviceId, Failure, FailureEvidence)>,
     /// The causes of unfit devices that have been shown.
@@ -38,10 +40,13 @@ fn show_outputs(layout: &Layout, words: Range<usize>) -> (String, &'static str) 
     show("output", words.start / width..words.end.div_ceil(width))
 }
 
-impl<'a> Failures<'a> {
-    pub(super) fn new(cluster: &'a Cluster) -> Self {
-        let (all, shown, target_rows) = Default::default();
-        Self { cluster, all, shown, warnings: 0, has_shown_slow: false, target_rows }
+impl Failures {
+    /// Learns what `device` is called. Call it again when that has changed.
+    pub(super) fn name_device(&mut self, cluster: &Cluster, device: DeviceId) {
+        let placed = &cluster.devices[device];
+        let (label, host) = (placed.spec.label(), cluster.host_name(placed));
+        self.names.resize(cluster.devices.len(), String::new());
+        self.names[device] = format!("device {label} on rank {} ({host})", placed.rank);
     }
 
     /// As [`show`], in the user's terms.
@@ -70,14 +75,8 @@ impl<'a> Failures<'a> {
         self.unfit().any(|(other, _)| other == device)
     }
 
-    pub(super) fn name(&self, device: DeviceId) -> String {
-        let placed = &self.cluster.devices[device];
-        format!(
-            "device {} on rank {} ({})",
-            placed.spec.label(),
-            placed.rank,
-            self.cluster.host_name(placed)
-        )
+    pub(super) fn name(&self, device: DeviceId) -> &str {
+        &self.names[device]
     }
 
     pub(super) fn warn(&mut self, console: &mut Console, text: &str) {

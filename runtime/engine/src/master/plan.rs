@@ -2,7 +2,7 @@
 
 use hetrun_core::offload::AUTOMATIC_PART;
 use hetrun_core::{Error, ItemCosts, Layout, Number, Partition, Schedule, Shape};
-use hetrun_device::CpuSchedule;
+use hetrun_device::{CpuSchedule, Gpu};
 
 use crate::checkpoint::identity::Axis;
 use crate::cluster::placement::Cluster;
@@ -16,6 +16,27 @@ const LARGE_OUTPUTS: usize = 1 << 22;
 const QUEUED_SLICES: usize = 8;
 /// With so many granules for each thread, tiles keep the threads about as busy as a queue does.
 const TILED_GRANULES: usize = 64;
+
+/// Whether the schedule is the dynamic one, in which devices may come and go.
+pub(super) fn is_dynamic(options: &RunOptions) -> bool {
+    matches!((options.schedule, &options.weights), (None | Some(ScheduleName::Dynamic), None))
+}
+
+/// Whether `job` can begin on a `cluster` of which some hosts have yet to list their GPUs. It cannot
+/// if the GPUs may decide how it is split, where its sums lie, or which bits it gives.
+pub(super) fn can_begin_without_gpus(job: &Job, options: &RunOptions, cluster: &Cluster) -> bool {
+    let foreseen = &cluster.foreseen();
+    let shape = job.shape;
+    let whole =
+        Layout { shape, partition: Partition::Both, reproducible: false, chunk_items: None };
+    let has_room = (job.is_whole || shape.outputs <= Gpu::unlisted().sum_capacity())
+        && needs_disk(job, options, foreseen) == needs_disk(job, options, cluster)
+        && check_memory(&whole, job, options, foreseen, true).is_ok()
+        && layout(job, options, foreseen, None).is_ok();
+    let keeps_one_kind = job.needs_one_kind && options.is_reproducible();
+    // A job that takes over starts all its workers before it stops the old one.
+    is_dynamic(options) && has_room && !keeps_one_kind && !options.takes_over()
+}
 
 pub fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {
     let devices = cluster.devices.len();
@@ -197,5 +218,5 @@ pub(crate) const SAVE_BYTES_PER_S: f64 = 1e8;
 
 /// How long a last save may take.
 pub fn saving_s(layout: &Layout, cluster: &Cluster) -> f64 {
-    layout.node_sum_bytes(cluster.devices.len(), 0, 1) as f64 / SAVE_BYTES_PER_S
+    layout.node_sum_bytes(cluster.foreseen().devices.len(), 0, 1) as f64 / SAVE_BYTES_PER_S
 }

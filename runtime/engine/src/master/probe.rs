@@ -47,7 +47,7 @@ pub fn run(
         comm,
         hellos,
         job,
-        JobPlan { cluster, layout, offer },
+        JobPlan { cluster, layout, offer, gpus: Default::default() },
         store.as_deref(),
         options,
     )?;

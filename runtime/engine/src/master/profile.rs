@@ -38,7 +38,7 @@ impl Profile {
     ) -> Self {
         let mut devices = Vec::new();
         let (mut computed_rounds, mut rounds_per_s) = (0.0, 0.0);
-        for (id, hardware) in Hardware::list(coordinator.cluster).into_iter().enumerate() {
+        for (id, hardware) in Hardware::list(&coordinator.cluster).into_iter().enumerate() {
             let (rounds, busy_s) = (coordinator.computed_rounds(id), coordinator.busy_s(id));
             let rate = if busy_s > 0.0 { rounds / busy_s } else { 0.0 };
             (computed_rounds, rounds_per_s) = (computed_rounds + rounds, rounds_per_s + rate);
@@ -68,7 +68,7 @@ impl Profile {
             finish_s: reduced.filter(|_| *outcome == Ok(None)).map(|at| at.elapsed().as_secs_f64()),
             peak_memory_bytes: None,
             nodes: coordinator.cluster.hosts.len(),
-            first_node: FirstNode::of(coordinator.cluster),
+            first_node: FirstNode::of(&coordinator.cluster),
             devices: devices.into_iter().step_by(stride).collect(),
             command: words.map(|word| shorten(&word.to_string_lossy())).collect(),
             hetrun_version: env!("CARGO_PKG_VERSION").into(),
@@ -82,7 +82,7 @@ impl Coordinator<'_, '_> {
     pub(crate) fn warm_up(&mut self, history: &mut History, subject: &Subject) {
         let Some(found) = history.take_past() else { return };
         found.warnings.iter().for_each(|warning| self.console.warn(warning));
-        let known = assumptions(subject, &Hardware::list(self.cluster), &found.profiles);
+        let known = assumptions(subject, &Hardware::list(&self.cluster), &found.profiles);
         if known.iter().all(Option::is_none) {
             return;
         }

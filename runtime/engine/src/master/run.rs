@@ -8,12 +8,12 @@ use super::closing::{Closing, Records};
 use super::coordinator::{Coordinator, Setup};
 use super::ending::{self, Deadline};
 use super::setup::{JobPlan, assign, check_paths, claim, introduce, make_store, open_log, prepare};
-use super::{plan, rounds, survey};
+use super::start::{Start, Started};
+use super::{plan, rounds};
 use crate::checkpoint;
 use crate::checkpoint::generation::JobWork;
 use crate::checkpoint::identity::{Axis, Identity};
 use crate::cluster::batch::walltime::Walltime;
-use crate::cluster::placement::Cluster;
 use crate::job::app::AnyApp;
 use crate::job::options::RunOptions;
 use crate::os::halt::Halt;
@@ -37,16 +37,21 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
         let deadline = Deadline::new(options, *started, 0.0);
         comm.interrupt_when(Some(Box::new(move |comm| ending::stop_before_work(comm, &deadline))));
     }
-    let (mut job, mut prepared) = prepare(comm, hellos, app, options)?;
+    let mut start = Start::new(hellos, options);
+    let (mut job, mut prepared) =
+        prepare(comm, app, options, |comm, is_read| start.run_until(comm, is_read))?;
     job.objection.take().map_or(Ok(()), Err)?;
     let [report_file, trace_file] = check_paths(options, &job.files)?;
-    let mut cluster = Cluster::place(survey::collect_hosts(comm, hellos)?, &options.devices)?;
+    let Started { mut cluster, gpus, surveys } = start.finish(comm, &job)?;
     if job.needs_one_kind && options.is_reproducible() {
         job = job.parameter("the kind of device", cluster.keep_one_kind());
     }
     checkpoint::match_saved_size(&mut job, options.checkpoint.as_deref());
     job.shape.is_on_disk = plan::needs_disk(&job, options, &cluster);
     let schedule = plan::schedule(options, &cluster)?;
+    if plan::is_dynamic(options) {
+        cluster.let_gpus_join_when_ready();
+    }
     let examine = || {
         let identity = Identity::new(
             app.name(),
@@ -62,7 +67,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
         Ok::<_, Error>((axis, identity, job.input.offer()?))
     };
     let (axis, identity, offer) = comm.keep_alive_or_exit(examine, |_| Ok(()))??;
-    let layout = plan::layout(&job, options, &cluster, axis)?;
+    let layout = plan::layout(&job, options, &cluster.foreseen(), axis)?;
     if options.partition().is_some_and(|wanted| Axis::from(wanted) != layout.partition.into()) {
         cluster
             .warnings
@@ -93,7 +98,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
         comm,
         hellos,
         &mut job,
-        JobPlan { cluster: &cluster, layout, offer },
+        JobPlan { cluster: &cluster, layout, offer, gpus },
         store.as_deref(),
         options,
     )?;
@@ -108,6 +113,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     };
     let mut coordinator = Coordinator::new(setup, work);
     coordinator.footprints = footprints;
+    surveys.into_iter().for_each(|surveys| coordinator.await_gpus(surveys));
     coordinator.failures.target_rows = Arc::clone(&job.target_rows);
     coordinator.timeline =
         Timeline::begin(coordinator.comm, options, cluster.devices.len(), *started)?;

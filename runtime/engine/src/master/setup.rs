@@ -1,14 +1,16 @@
 //! The master's steps before the devices compute.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use hetrun_core::{Error, Layout, Partition};
 use serde_json::json;
 
 use super::ending::{Deadline, stop_before_work};
-use super::{bus_errors, memory, survey};
+use super::{bus_errors, memory};
 use crate::checkpoint::generation::{Checkpoint, JobWork};
 use crate::checkpoint::identity::Identity;
 use crate::cluster::batch::walltime::Walltime;
@@ -25,17 +27,19 @@ use crate::os::format;
 use crate::os::halt::Halt;
 use crate::protocol::{Assignment, Comm, Down};
 use crate::rank::devices::LocalDevices;
+use crate::rank::gpu_start::GpuStart;
 use crate::rank::steps;
 use crate::records::console::Console;
 use crate::records::events::EventLog;
 use crate::worker::footprint::Footprints;
 
-/// Has the app read its input, while the ranks look at their nodes.
+/// Has the app read its input, while this thread does `meanwhile`. That gets a flag which is set
+/// when the input has been read, and the thread is then unparked.
 pub fn prepare<'a>(
     comm: &mut Comm,
-    hellos: &[Hello],
     app: &'a dyn AnyApp,
     options: &RunOptions,
+    meanwhile: impl FnOnce(&mut Comm, &AtomicBool) -> Result<(), Halt>,
 ) -> Result<(Job, Box<dyn PreparedApp + 'a>), Halt> {
     bus_errors::explain_bus_errors();
     let prepare = || {
@@ -48,8 +52,14 @@ pub fn prepare<'a>(
         }
         job.input.check_opening(named).map(|()| (job, prepared))
     };
-    let survey = |comm: &mut Comm| survey::start_survey(comm, hellos, options.devices.scope());
-    Ok(comm.keep_alive_or_exit(prepare, survey)??)
+    let (is_read, waiting) = (AtomicBool::new(false), std::thread::current());
+    let read = || {
+        let outcome = prepare();
+        is_read.store(true, Ordering::SeqCst);
+        waiting.unpark();
+        outcome
+    };
+    Ok(comm.keep_alive_or_exit(read, |comm| meanwhile(comm, &is_read))??)
 }
 
 /// Has a command with no app `read` its input. A signal or the walltime ends the job meanwhile.
@@ -74,6 +84,8 @@ pub(crate) struct JobPlan<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) layout: Layout,
     pub(super) offer: InputInfo,
+    /// What the master's own rank has done towards starting its GPUs.
+    pub(super) gpus: GpuStart,
 }
 
 /// Gives each rank its devices and the input, which `job` then no longer holds.
@@ -81,24 +93,28 @@ pub(crate) fn assign<'a>(
     comm: &mut Comm,
     hellos: &[Hello],
     job: &mut Job,
-    JobPlan { cluster, layout, offer }: JobPlan<'_>,
+    JobPlan { cluster, layout, offer, gpus }: JobPlan<'_>,
     store: Option<&Store>,
     options: &'a RunOptions,
 ) -> Result<(LocalDevices<'a>, Footprints), Halt> {
+    let foreseen = cluster.foreseen();
+    let awaiting = cluster.hosts.iter().filter(|host| host.awaits_gpus);
+    let awaiting: HashSet<usize> = awaiting.flat_map(|host| host.ranks.clone()).collect();
     for (rank, devices) in cluster.by_rank(comm.size()).into_iter().enumerate() {
-        let neighbours = memory::neighbours(cluster, hellos, rank, &layout);
+        let neighbours = memory::neighbours(&foreseen, hellos, rank, &layout);
         let assignment = Assignment {
             layout,
             input: offer.clone(),
             store: store.map(Store::offer),
             devices,
+            awaits_gpus: awaiting.contains(&rank),
             neighbours,
         };
         comm.send_down(rank, Down::Assign(assignment));
     }
     let input = std::mem::take(&mut job.input);
     let input_bytes = input.memory_bytes();
-    let local = steps::start_devices(comm, options, Some(input), store)?;
+    let local = steps::start_devices(comm, options, gpus, Some(input), store)?;
     Ok((local, Footprints::begin(input_bytes)))
 }
 
@@ -166,11 +182,15 @@ pub fn open_log(options: &RunOptions, hellos: &[Hello]) -> Result<EventLog, Erro
 pub(crate) fn introduce(job: &Job, cluster: &Cluster, console: &mut Console) {
     job.notes.iter().for_each(|note| console.note(note));
     job.warnings.iter().chain(&cluster.warnings).for_each(|warning| console.warn(warning));
+    console.note(&describe_devices(cluster));
+}
+
+pub(super) fn describe_devices(cluster: &Cluster) -> String {
     let specs = || cluster.devices.iter().map(|device| &device.spec);
     let threads = specs().filter(|spec| spec.gpu.is_none()).map(|spec| spec.threads).sum();
     let on_api = |kind, noun| (specs().filter(|spec| spec.kind() == kind).count(), noun);
     let parts = [(threads, "CPU thread"), on_api("cuda", "GPU"), on_api("opencl", "OpenCL device")];
     let parts = parts.iter().filter(|part| part.0 > 0).map(|part| format::count(part.0, part.1));
     let nodes = format::count(cluster.hosts.len(), "node");
-    console.note(&format!("running on {nodes}: {}", parts.collect::<Vec<_>>().join(", ")));
+    format!("running on {nodes}: {}", parts.collect::<Vec<_>>().join(", "))
 }

@@ -31,6 +31,7 @@ use crate::worker::death::Death;
 use crate::worker::handle::Handle;
 use crate::worker::local_output::LocalOutput;
 use crate::worker::orders::{Order, Reply};
+use crate::worker::process::Process;
 use crate::worker::serve;
 
 /// A first guess at how fast a GPU's sums reach the host.
@@ -50,6 +51,8 @@ pub(super) struct LocalDevice {
     pub(super) id: DeviceId,
     pub(super) agent: Agent,
     pub(super) worker: Option<Box<dyn Handle>>,
+    /// A child that has begun to open the device, and is to be its first worker.
+    pub(super) early_child: Option<Process>,
     /// Whether the worker has been told of the current round.
     knows_round: bool,
     /// Whether its current order is a hand-over, which the agent follows with a commit.
@@ -87,6 +90,7 @@ impl LocalDevice {
     pub(super) fn new(
         id: DeviceId,
         mut spec: DeviceSpec,
+        now_s: f64,
         context: &RankContext<'_>,
     ) -> Result<Self, Error> {
         let no_memory = cannot("create shared memory");
@@ -97,7 +101,9 @@ impl LocalDevice {
             (context.layout.shape.outputs * size_of::<f64>()) as f64 / DOWNLOAD_BYTES_PER_S;
         let hand_over_s = 1e-4 + spec.gpu.as_ref().map_or(0.0, |_| download_s);
         let has_uneven_items = context.layout.shape.costs != ItemCosts::Even && spec.gpu.is_none();
-        let usual = Supervision { has_uneven_items, ..context.options.supervision() };
+        let joins_when_ready = spec.joins_when_ready;
+        let usual =
+            Supervision { has_uneven_items, joins_when_ready, ..context.options.supervision() };
         let supervision = match (&context.workers, usual) {
             // A thread that hangs cannot be ended.
             (Workers::Threads(_), usual) => {
@@ -115,8 +121,9 @@ impl LocalDevice {
         spec.memory_budget_bytes = memory.as_ref().and_then(MemoryMonitor::share_bytes);
         Ok(Self {
             id,
-            agent: Agent::new(0.0, hand_over_s, supervision),
+            agent: Agent::new(now_s, hand_over_s, supervision),
             worker: None,
+            early_child: None,
             knows_round: false,
             is_handing_over: false,
             probed_unit: None,
@@ -135,6 +142,16 @@ impl LocalDevice {
             totals: DeviceTotals::default(),
             recorder: Recorder::new(id, context.options),
         })
+    }
+
+    pub(super) fn spec(&self) -> &DeviceSpec {
+        &self.spec
+    }
+
+    /// Goes on with the cores of `spec`, in a new worker. The old one first hands over what it has.
+    pub(super) fn change_cores(&mut self, now_s: f64, spec: DeviceSpec) {
+        self.spec = DeviceSpec { memory_budget_bytes: self.spec.memory_budget_bytes, ..spec };
+        self.agent.renew_worker(now_s, false);
     }
 
     fn trace(&mut self, note: impl FnOnce(&mut Recorder)) {
@@ -411,8 +428,8 @@ impl LocalDevice {
         let restarts = incarnation - self.agent.renewals();
         (self.incarnation, self.totals.restarts) = (incarnation, restarts);
         (self.order_pairs, self.suspended_at_pairs) = (None, None);
-        let start =
-            WorkerStart { id: self.id, spec: &self.spec, incarnation, status: &self.status_file };
+        let (status, child) = (&self.status_file, self.early_child.take());
+        let start = WorkerStart { id: self.id, spec: &self.spec, incarnation, status, child };
         match context.workers.start(start, context.options) {
             Ok(worker) => {
                 let (pid, kind) = (worker.pid(), self.spec.kind());
@@ -482,7 +499,7 @@ impl LocalDevice {
         is_saving
     }
 
-    /// Kills the worker, and returns it. Dropping it waits for its end.
+    /// Kills the worker, and returns it. Dropping it waits for its end, unless it has a GPU.
     pub(super) fn end_worker(
         &mut self,
         now_s: f64,
@@ -491,7 +508,8 @@ impl LocalDevice {
         comm: &mut Comm,
     ) -> Option<Box<dyn Handle>> {
         self.totals.discarded_s.get_or_insert(self.agent.discarded_s(now_s));
-        let worker = self.take_worker()?;
+        let mut worker = self.take_worker()?;
+        worker.set_awaited(self.spec.gpu.is_none());
         self.trace(Recorder::lose_work);
         // A thread cannot be killed, but it can be asked to hurry.
         self.status.progress.is_cancelled.store(true, Relaxed);

@@ -7,8 +7,10 @@ use hetrun_core::{Agent, DeviceId, Error, Layout, WorkerState};
 use hetrun_device::{DeviceSpec, Keep};
 
 use super::device::{LocalDevice, RankContext};
+use super::gpu_start::GpuStart;
 use super::mirror::Mirror;
 use super::workers::Workers;
+use crate::checkpoint::saver::SaveLocation;
 use crate::comm::backoff::SLEEP_MAX;
 use crate::comm::launcher;
 use crate::job::options::RunOptions;
@@ -45,6 +47,9 @@ enum Phase {
 pub struct LocalDevices<'a> {
     context: RankContext<'a>,
     devices: Vec<LocalDevice>,
+    /// While GPUs may yet join: the search for them, and where they are to save.
+    late_gpus: Option<GpuStart>,
+    save_location: Option<SaveLocation>,
     watched: Watchlist,
     checked_s: f64,
     phase: Phase,
@@ -68,12 +73,15 @@ impl<'a> LocalDevices<'a> {
     ) -> Result<Self, Error> {
         let context =
             RankContext { layout, round: None, workers, options, events: Emitter::new(options) };
-        let devices = devices.into_iter().map(|(id, spec)| LocalDevice::new(id, spec, &context));
+        let devices =
+            devices.into_iter().map(|(id, spec)| LocalDevice::new(id, spec, 0.0, &context));
         let (devices, now) = (devices.collect::<Result<_, Error>>()?, Instant::now());
         let (phase, clock) = (Phase::Running, Clock::start());
         Ok(Self {
             context,
             devices,
+            late_gpus: None,
+            save_location: None,
             watched: Watchlist::default(),
             checked_s: 0.0,
             phase,
@@ -89,6 +97,40 @@ impl<'a> LocalDevices<'a> {
     /// The devices commit nothing once one of the `watched` files has changed.
     pub(crate) fn watching(self, watched: Watchlist) -> Self {
         Self { watched, ..self }
+    }
+
+    /// Gives the devices the children that have begun to open their GPUs. If the rank `awaits_gpus`,
+    /// it goes on looking for those.
+    pub(super) fn starting_from(mut self, mut gpus: GpuStart, awaits_gpus: bool) -> Self {
+        self.devices.iter_mut().for_each(|it| it.early_child = gpus.take_child(it.spec()));
+        gpus.go_on_looking();
+        Self { late_gpus: awaits_gpus.then_some(gpus), ..self }
+    }
+
+    /// Whether a worker of this rank may come to read the round's state.
+    pub(super) fn needs_state(&self) -> bool {
+        !self.devices.is_empty() || self.late_gpus.is_some()
+    }
+
+    /// Adds the GPUs among `specs` to the current round, and gives the CPU devices their new cores.
+    fn join(&mut self, now_s: f64, specs: Vec<(DeviceId, DeviceSpec)>) -> Result<(), Error> {
+        let mut gpus = self.late_gpus.take().unwrap_or_default();
+        let round = self.context.round.as_ref().map_or(0, |(header, _)| header.number);
+        for (id, spec) in specs {
+            if let Some(known) = self.devices.iter_mut().find(|device| device.id == id) {
+                known.change_cores(now_s, spec);
+                continue;
+            }
+            let mut device = LocalDevice::new(id, spec, now_s, &self.context)?;
+            device.early_child = gpus.take_child(device.spec());
+            device.recorder.iter_mut().for_each(|recorder| recorder.begin_round(round));
+            self.save_location.iter().for_each(|place| device.save_to(place, now_s));
+            if self.phase != Phase::Running {
+                device.agent.handle_stop(now_s);
+            }
+            self.devices.push(device);
+        }
+        Ok(())
     }
 
     pub(crate) fn check_input(&mut self) -> Result<(), Error> {
@@ -153,19 +195,20 @@ impl<'a> LocalDevices<'a> {
                     self.dismiss(WorkerState::Stopped, comm);
                     None
                 }
-                Down::SaveTo(_) | Down::Agent(..) => None,
+                Down::SaveTo(_) | Down::Agent(..) | Down::Join(_) => None,
                 packet => Some(packet),
             };
         }
         let now_s = self.clock.now_s();
         if let Err(change) = self.observe(now_s, comm) {
-            comm.send_up(Up::InputChanged(change));
+            comm.send_up(Up::CannotGoOn(change));
             self.begin_last_save(WorkerState::Stopped, comm);
         }
         if let Some(name) = signals::take() {
             comm.send_up(Up::Signalled(name.into()));
             self.stop(now_s, launcher::signal_patience_s());
         }
+        self.late_gpus.iter_mut().for_each(|gpus| gpus.poll(comm));
         while let Some(packet) = comm.take_down() {
             match packet {
                 Down::Round(..) | Down::Reduce | Down::AskTime | Down::Leave => {
@@ -175,11 +218,19 @@ impl<'a> LocalDevices<'a> {
                 _ if self.phase == Phase::Over => {}
                 Down::Agent(id, message) => {
                     let device = self.devices.iter_mut().find(|device| device.id == id);
-                    let device = device.expect("the master knows where each device is");
+                    // Only a GPU that has failed to join is missing, and that has ended the job.
+                    let Some(device) = device else { continue };
                     device.agent.handle_message(now_s, message);
                 }
                 Down::SaveTo(place) => {
-                    self.devices.iter_mut().for_each(|s| s.save_to(&place, now_s))
+                    self.devices.iter_mut().for_each(|s| s.save_to(&place, now_s));
+                    self.save_location = Some(place);
+                }
+                Down::Join(specs) => {
+                    if let Err(error) = self.join(now_s, specs) {
+                        comm.send_up(Up::CannotGoOn(error.at(comm.place())));
+                        self.begin_last_save(WorkerState::Stopped, comm);
+                    }
                 }
                 Down::Stop(patience_s) => self.stop(now_s, patience_s),
                 Down::Dismiss => self.dismiss(WorkerState::Succeeded, comm),
@@ -259,10 +310,8 @@ impl<'a> LocalDevices<'a> {
         let until = |at_s: f64| Duration::from_secs_f64((at_s - now_s).clamp(0.0, 1.0));
         let wakes = self.devices.iter().filter(|s| s.worker.is_some()).map(|s| s.agent.wake_at_s());
         let timeout = wakes.flatten().map(until).fold(for_packets, Ord::min);
-        wait_for_any(
-            self.devices.iter().flat_map(|device| &device.worker).map(|w| w.socket()),
-            timeout,
-        );
+        let workers = self.devices.iter().flat_map(|device| &device.worker).map(|w| w.socket());
+        wait_for_any(workers.chain(self.late_gpus.iter().flat_map(GpuStart::sockets)), timeout);
     }
 
     fn agents(&self) -> impl Iterator<Item = &Agent> {
@@ -295,6 +344,7 @@ impl<'a> LocalDevices<'a> {
             let pids = self.devices.iter().flat_map(|s| &s.worker).map(|worker| worker.pid());
             comm.send_up(Up::Footprint(Footprint::take(pids)));
         }
+        self.late_gpus = None;
         // All are killed before any is waited for.
         let now_s = self.clock.now_s();
         let ending =

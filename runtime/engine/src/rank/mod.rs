@@ -2,6 +2,7 @@
 
 pub mod device;
 pub mod devices;
+pub mod gpu_start;
 pub mod input;
 mod keeper;
 pub mod library_options;

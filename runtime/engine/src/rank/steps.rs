@@ -4,11 +4,11 @@ use hetrun_core::DeviceId;
 use hetrun_device::Keep;
 
 use super::devices::LocalDevices;
+use super::gpu_start::GpuStart;
 use super::input::share_bytes;
 use super::mirror::Mirror;
 use super::reduce;
 use super::workers::Workers;
-use crate::cluster::survey;
 use crate::job::input::JobInput;
 use crate::job::options::RunOptions;
 use crate::job::round::RoundHeader;
@@ -21,8 +21,8 @@ use crate::records::trace::recorder::Recorder;
 
 /// Does as the master says, from the survey to the job's end.
 pub fn follow(comm: &mut Comm, options: &RunOptions) -> Result<(), Halt> {
-    answer_survey(comm)?;
-    let mut local = start_devices(comm, options, None, None)?;
+    let gpus = GpuStart::begin(comm)?;
+    let mut local = start_devices(comm, options, gpus, None, None)?;
     obey(comm, &mut local)
 }
 
@@ -55,17 +55,16 @@ pub fn obey(comm: &mut Comm, local: &mut LocalDevices<'_>) -> Result<(), Halt> {
     }
 }
 
+/// Looks at the node and its GPUs, for a command that starts no workers on them.
 pub fn answer_survey(comm: &mut Comm) -> Result<(), Halt> {
-    let Down::Survey(search) = comm.wait(Comm::take_down)? else { unreachable!("out of turn") };
-    let survey = survey::take(&mut || comm.pump(), search)?;
-    comm.send_up(Up::Survey(survey));
-    Ok(())
+    GpuStart::begin(comm)?.finish(comm)
 }
 
 /// Takes this rank's assignment, the input and the store, which the master passes in.
 pub(crate) fn start_devices<'a>(
     comm: &mut Comm,
     options: &'a RunOptions,
+    mut gpus: GpuStart,
     input: Option<JobInput>,
     store: Option<&Store>,
 ) -> Result<LocalDevices<'a>, Halt> {
@@ -76,18 +75,31 @@ pub(crate) fn start_devices<'a>(
             comm.send_up(Up::Signalled(name.into()));
             has_told = true;
         }
-        comm.take_down()
+        gpus.poll(comm);
+        match comm.take_down()? {
+            Down::Open(specs) => {
+                gpus.open(specs);
+                None
+            }
+            order => Some(order),
+        }
     })?;
     let Down::Assign(assignment) = order else { unreachable!("out of turn") };
+    // The master runs a GPU beside other ranks only if none of them sees it, and then it has looked.
+    let awaits_gpus = assignment.awaits_gpus
+        && (!comm.is_master() || gpus.has_search() || !assignment.devices.is_empty());
     let (is_needed, is_on_disk) =
-        (!assignment.devices.is_empty(), assignment.layout.shape.is_on_disk);
+        (!assignment.devices.is_empty() || awaits_gpus, assignment.layout.shape.is_on_disk);
     let (input, watched) = assignment.input.take(comm, input, is_needed)?;
     let mirror =
         assignment.store.map(|offer| Mirror::take(comm, &offer, store, is_needed, is_on_disk));
     let workers =
         Workers::Processes { input, store: mirror.transpose()?, neighbours: assignment.neighbours };
     let local = LocalDevices::new(assignment.layout, assignment.devices, workers, options);
-    Ok(local.map_err(|error| error.at(comm.place()))?.watching(watched))
+    Ok(local
+        .map_err(|error| error.at(comm.place()))?
+        .watching(watched)
+        .starting_from(gpus, awaits_gpus))
 }
 
 /// Takes a round's state, which the master passes in.
@@ -98,8 +110,7 @@ pub(crate) fn begin_round(
     keeper: Option<(DeviceId, Keep)>,
     state: Option<&[u8]>,
 ) -> Result<(), Halt> {
-    let state =
-        share_bytes(comm, state, header.state_bytes, local.local_outputs().next().is_some())?;
+    let state = share_bytes(comm, state, header.state_bytes, local.needs_state())?;
     let has_new_weights = keeper.is_none_or(|(_, keep)| !keep.follows_on);
     local.store().filter(|_| has_new_weights).map(|store| store.renew(comm)).transpose()?;
     local.entrust(keeper);

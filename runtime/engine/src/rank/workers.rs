@@ -47,6 +47,8 @@ pub(super) struct WorkerStart<'a> {
     pub(super) incarnation: u32,
     /// The file from [`Workers::status`].
     pub(super) status: &'a File,
+    /// A child that has begun to open the device.
+    pub(super) child: Option<Process>,
 }
 
 impl Workers<'_> {
@@ -67,7 +69,7 @@ impl Workers<'_> {
         start: WorkerStart<'_>,
         options: &RunOptions,
     ) -> io::Result<Box<dyn Handle>> {
-        let WorkerStart { id, spec, incarnation, status } = start;
+        let WorkerStart { id, spec, incarnation, status, child } = start;
         match self {
             Self::Threads(start) => start(id, SharedStatus::map(status)?),
             Self::Lasting { pool, cluster, program, kernel } => {
@@ -78,16 +80,18 @@ impl Workers<'_> {
                 Ok(Box::new(device.worker.lease(program, spec, *kernel)?))
             }
             Self::Processes { input, store, .. } => {
-                let worker = Process::spawn_without(
-                    &hetrun_device::PRECISION_VARIABLES,
-                    WorkerSpec {
-                        visible_devices: spec
-                            .gpu
-                            .as_ref()
-                            .and_then(|gpu| gpu.visible_devices.as_deref()),
-                        logs: Logs::new(options, incarnation, id, &format!("device{id}")),
-                    },
-                )?;
+                let visible_devices =
+                    spec.gpu.as_ref().and_then(|it| it.visible_devices.as_deref());
+                let logs = Logs::new(options, incarnation, id, &format!("device{id}"));
+                // The output of a child that is running already cannot be sent to a log.
+                let mut worker = match child.filter(|_| logs.is_none()) {
+                    Some(child) => child,
+                    None => Process::spawn_without(
+                        &hetrun_device::PRECISION_VARIABLES,
+                        WorkerSpec { visible_devices, logs },
+                    )?,
+                };
+                worker.set_awaited(true);
                 let extents = input.extents.iter().map(|extent| extent.bytes.clone()).collect();
                 let files = input.extents.iter().map(|extent| &*extent.file);
                 let files =

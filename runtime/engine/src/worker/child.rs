@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, io};
 
 use hetrun_core::Error;
-use hetrun_device::{DeviceSpec, Inventory, Kernel, Workload, bind_thread};
+use hetrun_device::{DeviceSpec, Kernel, Workload, bind_thread};
 use rustix::process::Signal;
 
 use super::channel::Channel;
 use super::orders::{Order, PARENT_VARIABLE, Reply};
 use super::serve::{self, failed};
-use super::stop_signals;
+use super::{early, stop_signals};
 use crate::job::app::App;
 use crate::job::options::RunOptions;
 use crate::os::halt::{self, describe_panic};
@@ -31,14 +31,12 @@ pub(crate) struct Worker {
 
 impl Worker {
     /// Takes up the part of a child, if this process was started as one. It must have no other
-    /// thread yet. A child that has to list the GPUs does so, and exits here.
+    /// thread yet. A child that is to list GPUs, or to open one, does that here and waits for its job.
     pub(crate) fn attach() -> Option<Self> {
-        let worker = Self::connect(PARENT_VARIABLE)?;
-        if let Order::Probe { scope, needs_compiler } = worker.first_order {
-            let discover =
-                if needs_compiler { Inventory::discover } else { Inventory::discover_hardware };
-            let _ = worker.channel.send(&Reply::Inventory(discover(scope)), &[]);
-            exit();
+        let mut worker = Self::connect(PARENT_VARIABLE)?;
+        while early::obey(&worker.channel, &worker.first_order) {
+            (worker.first_order, worker.files) =
+                worker.channel.receive().unwrap_or_else(|_| exit());
         }
         Some(worker)
     }

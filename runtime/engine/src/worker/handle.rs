@@ -23,6 +23,8 @@ pub trait Handle {
     fn kill_because(&mut self, death: Death);
     /// Kills the worker without waiting for it.
     fn kill(&self);
+    /// Says whether a drop is to wait until the worker has gone, as it does at first.
+    fn set_awaited(&mut self, _is_awaited: bool) {}
 }
 
 /// Sleeps until one of the workers' `sockets` has news, or for `timeout`. Tells which it was.

@@ -3,6 +3,7 @@
 pub mod channel;
 pub mod child;
 pub mod death;
+pub mod early;
 pub mod footprint;
 pub mod handle;
 pub mod input;

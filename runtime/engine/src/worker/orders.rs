@@ -19,8 +19,10 @@ pub(crate) const PARENT_VARIABLE: &str = "HETRUN_WORKER_OF";
 /// From a rank to its child, which answers each with one [`Reply`] unless it says otherwise here.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// List the GPUs, and exit.
+    /// List the GPUs. [`Reply::SlowDrivers`] may come before the answer.
     Probe { scope: DriverScope, needs_compiler: bool },
+    /// Make a context on this device's GPU, for a start that is to follow. Not answered.
+    Open(Box<DeviceSpec>),
     /// Open the device for an app's kernel. A file for each of these extents, the rest of the input,
     /// the worker's status and any store come with this. The first round follows, and one answer
     /// serves for both.
@@ -49,6 +51,8 @@ pub enum Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Inventory(Inventory),
+    /// The drivers have not listed their GPUs at once.
+    SlowDrivers,
     Done,
     /// The same for an order in a round: what is left of it, and under `--trace` its chunks and copies.
     Worked(Unfinished, Vec<(Activity, Span)>),

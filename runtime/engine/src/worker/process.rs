@@ -8,7 +8,8 @@ use std::{env, io};
 
 use hetrun_core::Error;
 use hetrun_device::{VISIBLE_DEVICES, repeated_gpu_list};
-use rustix::process::{Pid, Signal};
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 use serde::Serialize;
 
 use super::channel::Channel;
@@ -40,6 +41,8 @@ pub struct Process {
     is_reaped: bool,
     /// The process that started it. A fork of a library's caller must leave the worker alone.
     parent: u32,
+    /// Whether a drop waits for its end. A driver may take a second to let a killed process go.
+    is_awaited: bool,
 }
 
 impl Process {
@@ -60,7 +63,15 @@ impl Process {
         Self::spawn_as(command, PARENT_VARIABLE, spec)
     }
 
-    /// The same for any `command`, which finds this process's ID in `variable`.
+    /// Starts a child that may become a GPU's worker. Until it does, its end is not waited for.
+    pub(crate) fn spawn_early(visible_devices: Option<&str>) -> io::Result<Self> {
+        let spec = WorkerSpec { visible_devices, logs: None };
+        let mut child = Self::spawn_without(&hetrun_device::PRECISION_VARIABLES, spec)?;
+        child.is_awaited = false;
+        Ok(child)
+    }
+
+    /// Starts any `command`, which finds this process's ID in `variable`.
     pub(super) fn spawn_as(
         mut command: Command,
         variable: &str,
@@ -84,6 +95,7 @@ impl Process {
             known_cause: None,
             is_reaped: false,
             parent: std::process::id(),
+            is_awaited: true,
         })
     }
 
@@ -149,12 +161,21 @@ impl Handle for Process {
             let _ = rustix::process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         }
     }
+
+    fn set_awaited(&mut self, is_awaited: bool) {
+        self.is_awaited = is_awaited;
+    }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
         self.is_reaped |= self.parent != std::process::id();
         self.kill();
+        if !self.is_reaped && !self.is_awaited {
+            let pid = Some(Pid::from_child(&self.child));
+            let reap = move || retry_on_intr(|| waitpid(pid, WaitOptions::empty()));
+            self.is_reaped = std::thread::Builder::new().spawn(reap).is_ok();
+        }
         while !self.is_reaped && wait_for_any([self.socket()], EXIT_TIMEOUT) {
             let _ = self.poll();
         }

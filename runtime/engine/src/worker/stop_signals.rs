@@ -7,7 +7,7 @@
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -18,8 +18,12 @@ use crate::os::signals::SIGNALS;
 /// If its rank has not ended a worker by then, the signal was meant for the worker alone.
 const DELAY: Duration = Duration::from_secs(3);
 
-/// Lets the signals end this process only after a while.
+/// Lets the signals end this process only after a while. A second call does nothing.
 pub(super) fn put_off() -> io::Result<()> {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if IS_DONE.swap(true, Ordering::SeqCst) {
+        return Ok(());
+    }
     let ((mut reader, writer), latest) = (UnixStream::pair()?, Arc::new(AtomicUsize::new(0)));
     for signal in SIGNALS {
         flag::register_usize(signal, Arc::clone(&latest), signal as usize)?;

@@ -75,6 +75,9 @@ fn times(run: &Run, id: usize) -> Times {
     let computing_s = (working_s - waiting_s).max(0.01 * working_s);
     let first = run.track(Some(id), Activity::WorkerStart).first().filter(|_| is_recorded);
     let first_start_s = first.map_or(0.0, |span| span.busy_s / span.count as f64);
+    // A GPU whose driver was slow has had no worker for a part of the job.
+    let began_s = run.track(None, Activity::StartUp).first().map(|span| span.end_s);
+    let late_s = first.zip(began_s).map_or(0.0, |(span, began_s)| span.start_s - began_s).max(0.0);
     let end_s = |device, activity| run.track(device, activity).last().map(|span| span.end_s);
     let last_failure_s = end_s(Some(id), Activity::Failure).filter(|_| device.is_retired());
     let retired_s =
@@ -86,7 +89,15 @@ fn times(run: &Run, id: usize) -> Times {
     };
     let share = device.share.unwrap_or_default().0;
     let rate = if computing_s > 0.0 { share / computing_s } else { 0.0 };
-    Times { computing_s, rate, layer_wait_s, host_wait_s, bus_wait_s, first_start_s, faults_s }
+    Times {
+        computing_s,
+        rate,
+        layer_wait_s,
+        host_wait_s,
+        bus_wait_s,
+        first_start_s: first_start_s + late_s,
+        faults_s,
+    }
 }
 
 /// For each device, the fastest of its like, if that is much faster. One that was timed only briefly

@@ -63,7 +63,9 @@ pub(crate) fn make(
     }
     let Rank { comm, hellos, .. } = rank;
     // The app's context holds memory in a real run, and so it does in the probe.
-    let (mut job, mut prepared) = setup::prepare(comm, hellos, app, options)?;
+    let (mut job, mut prepared) = setup::prepare(comm, app, options, |comm, _| {
+        survey::start_survey(comm, hellos, options.devices.scope())
+    })?;
     job.objection
         .iter()
         .for_each(|why| stdio::warning(&format!("the job would be refused: {why}")));

@@ -15,6 +15,7 @@ use opencl3::context::Context;
 use opencl3::device::{
     CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, CL_FP_DENORM, Device,
 };
+use opencl3::error_codes::ClError;
 use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::kernel::Kernel;
 use opencl3::memory::{
@@ -37,13 +38,13 @@ const CPU_GROUP_ARRAY_BYTES: usize = 1 << 20;
 /// Some drivers fail to fill 2 GiB at once.
 const FILL_BYTES_MAX: usize = 1 << 30;
 
-/// The context from [`open_early`], and its device's ordinal.
-static EARLY_CONTEXT: Mutex<Option<(usize, Context)>> = Mutex::new(None);
+/// What has come of [`open_early`], and for which device.
+static EARLY_CONTEXT: Mutex<Option<(usize, Result<Context, ClError>)>> = Mutex::new(None);
 
 /// See [`Gpu::open_early`](crate::Gpu::open_early).
 pub(crate) fn open_early(ordinal: usize) {
     let device = discovery::all_devices().ok().and_then(|all| all.get(ordinal).copied());
-    let context = device.and_then(|device| Context::from_device(&device).ok());
+    let context = device.map(|device| Context::from_device(&device));
     *EARLY_CONTEXT.lock().unwrap_or_else(PoisonError::into_inner) = Some(ordinal).zip(context);
 }
 
@@ -155,8 +156,9 @@ impl Driver for OpenClDriver {
         let early = EARLY_CONTEXT.lock().unwrap_or_else(PoisonError::into_inner).take();
         let context = match early {
             Some((own, context)) if own == ordinal => context,
-            _ => Context::from_device(&device).map_err(failed("creating a context"))?,
+            _ => Context::from_device(&device),
         };
+        let context = context.map_err(failed("creating a context"))?;
         let properties = if have_timers { CL_QUEUE_PROFILING_ENABLE } else { 0 };
         let queue = || {
             CommandQueue::create_default(&context, properties).map_err(failed("creating a queue"))

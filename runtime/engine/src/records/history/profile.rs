@@ -162,9 +162,12 @@ impl Hardware {
             threads: spec.threads,
             is_gpu: spec.gpu.as_ref().is_some_and(|gpu| !gpu.is_cpu),
         };
-        let hosts = cluster.devices.chunk_by(|a, b| a.host == b.host);
-        let places = hosts.flat_map(|devices| devices.iter().enumerate());
-        places.map(|(place, device)| one(cluster.host_name(device), place, &device.spec)).collect()
+        let mut counts = vec![0; cluster.hosts.len()];
+        let places = cluster.devices.iter().map(|device| {
+            counts[device.host] += 1;
+            one(cluster.host_name(device), counts[device.host] - 1, &device.spec)
+        });
+        places.collect()
     }
 
     pub fn processor(&self) -> Processor {

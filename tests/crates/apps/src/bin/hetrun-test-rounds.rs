@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use hetrun::{App, Error, Job, Kernel, Reduction, Round, RoundResult, RunOptions, Tile};
+use hetrun::{
+    App, Error, GpuKernel, Job, Kernel, Launch, Reduction, Round, RoundResult, RunOptions, Tile,
+};
 use serde_json::{Value, json};
 
 #[derive(clap::Parser)]
@@ -23,6 +25,9 @@ struct Chain {
     /// Sleep this long for each item, so that a job takes time but no CPU
     #[arg(long, default_value = "0")]
     item_ms: f64,
+    /// Have a GPU kernel, which does not sleep
+    #[arg(long)]
+    gpu: bool,
     /// Watch this file too
     #[arg(long)]
     watch: Option<PathBuf>,
@@ -63,7 +68,8 @@ impl App for Chain {
     }
 
     fn kernel<'a>(&'a self, bytes: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
-        Ok(Terms { bytes, state: f64::NAN, item: Duration::from_secs_f64(self.item_ms / 1e3) })
+        let item = Duration::from_secs_f64(self.item_ms / 1e3);
+        Ok(Terms { bytes, state: f64::NAN, item, has_gpu_kernel: self.gpu })
     }
 
     fn next_round(
@@ -84,6 +90,7 @@ struct Terms<'a> {
     bytes: &'a [u8],
     state: f64,
     item: Duration,
+    has_gpu_kernel: bool,
 }
 
 impl Kernel for Terms<'_> {
@@ -99,6 +106,40 @@ impl Kernel for Terms<'_> {
             tile.add(0, &[1, 2].map(|j| value * (item % 3 + j) as f64));
             tile.set_item(item, &[value]);
         }
+    }
+
+    fn gpu(&self) -> Option<&dyn GpuKernel> {
+        self.has_gpu_kernel.then_some(self)
+    }
+}
+
+const SOURCE: &str = "
+KERNEL void add_items(GLOBAL sum_t *sums, GLOBAL const double *state, GLOBAL const unsigned char *bytes,
+                      i64 first_output, i64 output_count, i64 item_count,
+                      i64 first_item, i64 copies, GLOBAL term_t *item_outputs) {
+    const i64 j = GROUP_INDEX * GROUP_THREADS + THREAD_INDEX;
+    for (i64 i = 0; i < item_count && j < output_count; i++) {
+        const double value = bytes[i] + *state;
+        sums[j] = add_wide_term(sums[j], value * ((first_item + i) % 3 + j + 1));
+        if (ITEM_OUTPUTS && j == 0) item_outputs[i] = value;
+    }
+}";
+
+impl GpuKernel for Terms<'_> {
+    fn source(&self) -> String {
+        SOURCE.into()
+    }
+
+    fn params(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.state)
+    }
+
+    fn items(&self, items: Range<usize>) -> &[u8] {
+        &self.bytes[items]
+    }
+
+    fn launch(&self, _: usize) -> Launch {
+        Launch::new(1, 32)
     }
 }
 
