@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-CASES = 16
+CASES = 19
 
 
 def conform(run, *arguments, **options):
@@ -36,7 +36,6 @@ def test_a_real_gpu(run_once):
 @pytest.mark.parametrize(
     "case,fault,kind",
     [
-        ("shapes", "oom:0:1:", "OutOfMemory"),
         ("shapes", "sticky:0:1:", "DeviceFault"),
         ("model", "oom:0:1:", "OutOfMemory"),
         ("model", "sticky:0:1:", "DeviceFault"),
@@ -53,9 +52,9 @@ def test_a_lack_of_memory_is_told_from_a_lost_context(run_once, stand_in, case, 
 def test_kernels_that_take_turns_are_loaded_and_given_memory_once(run_once, stand_in):
     conform(run_once, "cuda:0", "repeats", env={**stand_in, "STAND_IN_LOG": "log"})
     calls = [line.split()[2] for line in (run_once.folder / "log").read_text().splitlines()]
-    launches = [index for index, call in enumerate(calls) if call == "cuLaunchKernel"]
+    ends = [index for index, call in enumerate(calls) if call == "cuMemcpyDtoHAsync"]
     # From the second of the four turns on.
-    later = calls[launches[len(launches) // 4] : launches[-1]]
+    later = calls[ends[len(ends) // 4 - 1] : ends[-1]]
     assert calls.count("cuModuleLoadData") == 3
     assert not {"cuMemAlloc", "cuMemHostAlloc", "cuModuleLoadData"} & set(later)
 

@@ -46,10 +46,10 @@ def test_the_next_upload_is_queued_while_a_kernel_is(run_once, stand_in, coulomb
     run_once(*coulomb[0], "--devices", "cuda:0", env={**stand_in, "STAND_IN_LOG": "log"})
     names = ["cuMemcpyHtoDAsync", "cuLaunchKernel", "cuEventSynchronize"]
     calls = [words[2:4] for words in log_of(run_once) if words[2] in names]
-    assert any(
-        [first[0], second[0]] == ["cuLaunchKernel", "cuMemcpyHtoDAsync"] and first[1] != second[1]
-        for first, second in zip(calls, calls[1:], strict=False)
-    )
+    # One launch is waited for while the next is queued, and the upload after that comes at once.
+    overlap = ["cuLaunchKernel", "cuEventSynchronize", "cuMemcpyHtoDAsync", "cuLaunchKernel"]
+    found = [calls[at : at + 4] for at in range(len(calls))]
+    assert any([it[0] for it in four] == overlap and four[2][1] != four[3][1] for four in found)
 
 
 @pytest.mark.quick

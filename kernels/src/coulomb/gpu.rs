@@ -30,6 +30,10 @@ impl GpuKernel for System<'_> {
         bytemuck::cast_slice(&self.atoms[items])
     }
 
+    fn resident_item_bytes(&self) -> Option<usize> {
+        self.atoms.first().map(size_of_val)
+    }
+
     fn launch(&self, outputs: usize) -> Launch {
         let row_points = self.params.row_points as usize;
         let squares = (outputs / row_points).div_ceil(SIDE) * row_points.div_ceil(SIDE);

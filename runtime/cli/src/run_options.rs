@@ -7,12 +7,8 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command};
 use hetrun::RunOptions;
 
-const OFFLOAD: [&str; 4] = [
-    "enable-tensor-offload",
-    "tensor-offload-pin-memory",
-    "tensor-offload-num-prefetch-layers",
-    "device-memory",
-];
+const OFFLOAD: [&str; 3] =
+    ["enable-tensor-offload", "tensor-offload-pin-memory", "tensor-offload-num-prefetch-layers"];
 
 /// `exec` has no sums, so it takes only what concerns its workers and its end. `launch` takes
 /// `--quiet` from its job.
@@ -69,7 +65,8 @@ fn takes(command: &str, option: &Arg) -> bool {
     let is_in = |names: &[&str]| names.contains(&long(option));
     match command {
         "coulomb" | "kernel" | "kirchhoff" => !is_in(&OFFLOAD),
-        "ep" | "kmeans" => !is_in(&OFFLOAD) && !is_in(&["partition"]),
+        "ep" => !is_in(&OFFLOAD) && !is_in(&["partition", "device-memory"]),
+        "kmeans" => !is_in(&OFFLOAD) && !is_in(&["partition"]),
         "gpt2" => !is_in(&["partition", "cpu-schedule"]),
         "exec" => is_in(&OF_EXEC),
         "map" => is_in(&OF_MAP),

@@ -13,7 +13,7 @@
 //!
 //! ```
 //! use hetrun_compiler::{Request, Rows, check};
-//! use hetrun_device::{Kernel, Tile};
+//! use hetrun_device::{Identity, Kernel, Tile};
 //!
 //! let request = Request {
 //!     name: "powers.c".into(),
@@ -27,7 +27,8 @@
 //! let program = check(&request, items, &[])?.program;
 //! let constants = program.bind(&request.run_time, [("the input", items), ("", &[])])?.constants;
 //! let loaded = program.load()?;
-//! let (kernel, mut sums) = (loaded.kernel([items, &[], &constants])?, [0.0; 3]);
+//! let kernel = loaded.kernel([items, &[], &constants], [Identity::ONLY; 2])?;
+//! let mut sums = [0.0; 3];
 //! kernel.prepare_cpu()?;
 //! kernel.add(0..2, &mut Tile::new(0, &mut sums));
 //! assert_eq!(sums, [1.0, 3.0, 10.0]);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use hetrun_core::Error;
-use hetrun_device::{Arithmetic, GpuKernel, Kernel, Launch, Tile};
+use hetrun_device::{Arithmetic, GpuKernel, Identity, Kernel, Launch, Tile};
 
 use crate::generate;
 use crate::gpu::rows::{self, RowLoops};
@@ -51,14 +51,23 @@ impl Loaded {
     ///
     /// The constants must be those that this program has made, and with a cut-off so must the rows:
     /// see [`Program::bind`]. The rows must be aligned as `real` is. A round's state, if there is
-    /// one, is [`Program::peaks`].
-    pub fn kernel<'a>(&'a self, operands: [&'a [u8]; 3]) -> Result<impl Kernel + 'a, Error> {
-        Ok(WithRows { operands: Operands::new(self.program(), operands)?, loaded: self })
+    /// one, is [`Program::peaks`]. The `identities` tell a GPU whether it has the two tables already.
+    pub fn kernel<'a>(
+        &'a self,
+        operands: [&'a [u8]; 3],
+        identities: [Identity; 2],
+    ) -> Result<impl Kernel + 'a, Error> {
+        Ok(WithRows {
+            operands: Operands::new(self.program(), operands)?,
+            loaded: self,
+            identities,
+        })
     }
 
-    /// As [`Self::kernel`], for a kernel that owns its code.
+    /// As [`Self::kernel`], for the one kernel of a job, which owns its code.
     pub fn into_kernel(self, operands: [&[u8]; 3]) -> Result<impl Kernel + '_, Error> {
-        Ok(WithRows { operands: Operands::new(self.program(), operands)?, loaded: self })
+        let operands = Operands::new(self.program(), operands)?;
+        Ok(WithRows { operands, loaded: self, identities: [Identity::ONLY; 2] })
     }
 }
 
@@ -66,6 +75,7 @@ struct WithRows<'a, L> {
     loaded: L,
     /// Checked against the program of `loaded`.
     operands: Operands<'a>,
+    identities: [Identity; 2],
 }
 
 impl<L: Borrow<Loaded>> WithRows<'_, L> {
@@ -116,7 +126,19 @@ impl<L: Borrow<Loaded>> GpuKernel for WithRows<'_, L> {
     }
 
     fn params(&self) -> &[u8] {
-        self.operands.constants_and_resident()
+        self.operands.constants()
+    }
+
+    fn targets(&self) -> &[u8] {
+        self.operands.resident()
+    }
+
+    fn identities(&self) -> [Identity; 2] {
+        self.identities
+    }
+
+    fn resident_item_bytes(&self) -> Option<usize> {
+        Some(self.operands.item_bytes())
     }
 
     fn items(&self, items: Range<usize>) -> &[u8] {

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use hetrun_core::Error;
 
@@ -18,8 +17,6 @@ pub struct Operands<'a> {
     first_constants: &'a [u8],
     /// Those of this round.
     constants: Cow<'a, [u64]>,
-    /// The constants and the resident rows, once a GPU has asked for them.
-    joined: OnceLock<Vec<u8>>,
 }
 
 fn aligned(bytes: &[u8]) -> Cow<'_, [u64]> {
@@ -59,7 +56,6 @@ impl<'a> Operands<'a> {
             resident,
             first_constants: constants,
             constants: aligned(constants),
-            joined: OnceLock::new(),
         })
     }
 
@@ -69,7 +65,7 @@ impl<'a> Operands<'a> {
             return Err("the round's state is not that of this kernel".into());
         }
         let constants = program.with_peaks(self.first_constants, peaks);
-        (self.constants, self.joined) = (aligned(&constants).into_owned().into(), OnceLock::new());
+        self.constants = aligned(&constants).into_owned().into();
         Ok(())
     }
 
@@ -83,6 +79,11 @@ impl<'a> Operands<'a> {
         &self.items[items.start * self.item_bytes..items.end * self.item_bytes]
     }
 
+    /// The size of one of those.
+    pub fn item_bytes(&self) -> usize {
+        self.item_bytes
+    }
+
     /// The other table.
     pub fn resident(&self) -> &'a [u8] {
         self.resident
@@ -90,9 +91,5 @@ impl<'a> Operands<'a> {
 
     pub fn constants(&self) -> &[u8] {
         bytemuck::cast_slice(&self.constants)
-    }
-
-    pub fn constants_and_resident(&self) -> &[u8] {
-        self.joined.get_or_init(|| [self.constants(), self.resident].concat())
     }
 }

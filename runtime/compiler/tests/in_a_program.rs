@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use hetrun_compiler::{Caller, Loaded, Request, Rows, RunTime, check};
-use hetrun_device::{Kernel, Tile};
+use hetrun_device::{Identity, Kernel, Tile};
 
 const ITEMS: [f64; 4] = [1.0, 2.0, 3.0, 4.0];
 const FIRST: &str = "real term(const real *item, long j) { return item[0]; }";
@@ -39,7 +39,8 @@ fn constants(loaded: &Loaded) -> Vec<u8> {
 
 fn sum(loaded: &Loaded) -> f64 {
     let constants = constants(loaded);
-    let (kernel, mut sums) = (loaded.kernel([bytes(&ITEMS), &[], &constants]).unwrap(), [0.0]);
+    let (kernel, mut sums) =
+        (loaded.kernel([bytes(&ITEMS), &[], &constants], [Identity::ONLY; 2]).unwrap(), [0.0]);
     kernel.prepare_cpu().unwrap();
     kernel.add(0..2, &mut Tile::new(0, &mut sums));
     sums[0]
@@ -95,7 +96,7 @@ fn rows_of_another_shape_are_refused() {
     assert_eq!(refusal(&shaped(3, 2)), "the input has 32 bytes, which are not 3 x 2 reals");
     let (loaded, all) = (load(&request(FIRST)), bytes(&ITEMS));
     for (items, targets) in [(&all[..24], &[][..]), (&all[4..20], &[]), (all, all)] {
-        assert!(loaded.kernel([items, targets, &constants(&loaded)]).is_err());
+        assert!(loaded.kernel([items, targets, &constants(&loaded)], [Identity::ONLY; 2]).is_err());
     }
 }
 

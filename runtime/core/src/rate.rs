@@ -11,6 +11,9 @@ const SAMPLE_MIN_S: f64 = 0.05;
 const SHORT_MEMORY_S: f64 = 0.06;
 const SLOWED_PART: f64 = 0.6;
 
+/// A round that is this many times faster than the usual rate replaces that rate.
+const SPED_UP: f64 = 1.25;
+
 /// Work and time, with old samples fading away.
 #[derive(Clone, Copy, Debug, Default)]
 struct DecayingSums {
@@ -46,6 +49,15 @@ impl RateEstimator {
         self.recent.record(units, time_s, SHORT_MEMORY_S);
         if time_s >= SAMPLE_MIN_S {
             self.latest_rate = units / time_s;
+        }
+    }
+
+    /// Records that a round of so many `units` took `time_s` in all. If that is clearly faster than
+    /// the rounds before it, those had a cost that has passed, such as a GPU's uploads.
+    pub fn end_round(&mut self, units: f64, time_s: f64) {
+        if time_s > 0.0 && self.rate().is_some_and(|rate| units / time_s > SPED_UP * rate) {
+            *self = Self::default();
+            self.record(units, time_s);
         }
     }
 

@@ -63,6 +63,6 @@ pub use sum::cpu::{CpuDevice, add_on_this_thread};
 pub use sum::device::Device;
 pub use sum::kernel::{Contents, GpuKernel, Identity, Kernel};
 pub use sum::layered::layered;
-pub use sum::pipeline::open_gpu;
+pub use sum::pipeline::{GpuAllowance, open_gpu};
 pub use sum::tile::Tile;
 pub use workload::Workload;

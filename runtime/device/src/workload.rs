@@ -1,5 +1,7 @@
 //! What a worker computes, paired with the kind of device that can compute it.
 
+use std::ops::Range;
+
 use hetrun_core::{Chunk, Error, Layout};
 
 use crate::offload::device::LayerDevice;
@@ -34,7 +36,7 @@ impl Workload<'_> {
         }
     }
 
-    /// As [`Device::add`].
+    /// As [`Device::add_ahead`].
     pub fn add(
         &mut self,
         chunk: &Chunk,
@@ -42,11 +44,23 @@ impl Workload<'_> {
         progress: &Progress,
     ) -> Result<Chunk, Error> {
         match self {
-            Self::Sum(kernel, device) => device.add(*kernel, chunk, partial, progress),
+            Self::Sum(kernel, device) => device.add_ahead(*kernel, chunk, partial, progress),
             Self::Model(model, device) => {
                 device.add(*model, chunk, partial, progress).map(|()| chunk.clone())
             }
         }
+    }
+
+    /// As [`Device::items_under_way`].
+    pub fn items_under_way(&self) -> Option<Range<usize>> {
+        let Self::Sum(_, device) = self else { return None };
+        device.items_under_way()
+    }
+
+    /// As [`Device::finish`].
+    pub fn finish(&mut self, partial: &mut Partial<'_>, progress: &Progress) -> Result<(), Error> {
+        let Self::Sum(kernel, device) = self else { return Ok(()) };
+        device.finish(*kernel, partial, progress)
     }
 
     /// Whether this round's items go through a [`Queue`], and not through [`Self::add`].
@@ -72,10 +86,16 @@ impl Workload<'_> {
         matches!(self, Self::Sum(_, device) if device.cuts_chunks())
     }
 
-    /// As [`Device::hand_over`]. A GPU that could keep a job's store says what it has handed over.
-    pub fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<Option<Receipt>, Error> {
+    /// As [`Device::finish_and_hand_over`]. A GPU that could keep a job's store says what it has handed over.
+    pub fn hand_over(
+        &mut self,
+        partial: &mut Partial<'_>,
+        progress: &Progress,
+    ) -> Result<Option<Receipt>, Error> {
         match self {
-            Self::Sum(_, device) => device.hand_over(partial).map(|()| None),
+            Self::Sum(kernel, device) => {
+                device.finish_and_hand_over(*kernel, partial, progress).map(|()| None)
+            }
             Self::Model(_, device) => device.hand_over(partial),
         }
     }

@@ -1,8 +1,9 @@
 //! The dialect of the library's `gpu_term` and `gpu_scatter`.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
-use hetrun_device::{GpuKernel, Launch};
+use hetrun_device::{Contents, GpuKernel, Identity, Launch};
 
 const LOOPS: &str = include_str!("function.c");
 /// The threads that share one copy of the output in a scatter.
@@ -50,6 +51,16 @@ impl GpuKernel for GpuFunction<'_> {
 
     fn items(&self, items: Range<usize>) -> &[u8] {
         &self.items[items.start * self.item_bytes..items.end * self.item_bytes]
+    }
+
+    fn resident_item_bytes(&self) -> Option<usize> {
+        Some(self.item_bytes)
+    }
+
+    /// The caller may have changed anything since its last sum of this source.
+    fn identities(&self) -> [Identity; 2] {
+        let id = BuildHasherDefault::<DefaultHasher>::new().hash_one(self.source);
+        [Identity { id, contents: Contents::Unknown }; 2]
     }
 
     fn launch(&self, outputs: usize) -> Launch {

@@ -158,6 +158,7 @@ impl Agent {
         }
         if round > self.report.round {
             assert!(self.owns_nothing(), "round {round} began while this agent owned units");
+            self.estimator.end_round(self.computed, self.busy_s);
             (self.report.round, self.granted, self.computed, self.busy_s) = (round, 0, 0.0, 0.0);
         }
         match directive {
@@ -411,7 +412,10 @@ impl Agent {
         let age_max_s = self.supervisor.rules.partial_age_max_s;
         let worthwhile_s = (WORK_PER_HAND_OVER * self.hand_over_s).min(age_max_s);
         let is_ripe = self.is_renewing || now_s - self.partial_started_s >= worthwhile_s;
-        if !partial.is_empty() && (is_last || is_ripe) {
+        // With even items only a GPU's last launch is under way, which a hand-over waits for.
+        let has_sums =
+            !partial.is_empty() || (must_wait && !self.supervisor.rules.has_uneven_items);
+        if has_sums && (is_last || is_ripe) {
             self.worker = Worker::HandingOver;
             self.actions.push_back(Action::HandOver);
         } else if must_wait {
@@ -433,7 +437,10 @@ impl Agent {
 
     /// Has the worker compute `grant`, or else go on with the units that are under way.
     fn order(&mut self, now_s: f64, grant: Option<Grant>) {
-        let is_first = self.holding.partial.is_empty();
+        // A GPU has the terms of a launch that is under way among its sums already.
+        let has_begun =
+            !self.holding.under_way.is_empty() && !self.supervisor.rules.has_uneven_items;
+        let is_first = self.holding.partial.is_empty() && !has_begun;
         if is_first {
             self.partial_started_s = now_s;
         }

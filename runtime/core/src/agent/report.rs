@@ -70,7 +70,10 @@ impl Agent {
             Worker::Computing { seen, .. } => {
                 time_for(count_units(&self.holding.given()) as f64 - seen)
             }
-            Worker::HandingOver => self.hand_over_s,
+            Worker::HandingOver if self.supervisor.rules.has_uneven_items => self.hand_over_s,
+            Worker::HandingOver => {
+                self.hand_over_s + time_for(count_units(&self.holding.under_way) as f64)
+            }
             _ => 0.0,
         };
         let silent_s = if self.is_waiting_for_worker() { now_s - self.progress_s } else { 0.0 };

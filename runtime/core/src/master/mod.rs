@@ -2,6 +2,7 @@
 
 mod bisection;
 mod device;
+mod homes;
 mod joining;
 mod recall;
 mod reserved;
@@ -13,6 +14,7 @@ use rangemap::RangeMap;
 
 use self::bisection::Bisection;
 use self::device::DeviceState;
+use self::homes::{Homes, Pace};
 use self::recall::Donors;
 use self::reserved::Reservation;
 use crate::ledger::Ledger;
@@ -64,6 +66,7 @@ pub struct Master {
     /// Those of them that are ready and own nothing.
     idle: BTreeSet<DeviceId>,
     donors: Donors,
+    homes: Homes,
     bisection: Bisection,
     recalls: RangeMap<u64, u8>,
     fatal_failure: Option<FatalFailure>,
@@ -88,6 +91,7 @@ impl Master {
             drained: BTreeSet::new(),
             idle: BTreeSet::new(),
             donors: Donors::default(),
+            homes: Homes::default(),
             bisection: Bisection::default(),
             recalls: RangeMap::new(),
             fatal_failure: None,
@@ -107,11 +111,17 @@ impl Master {
         self.ledger = Ledger::new(self.units, inherited);
         self.recalls.clear();
         (self.donors, self.bisection) = Default::default();
+        let is_ready = |device: DeviceId| self.states[device].readiness == Readiness::Ready;
+        self.homes.end_round(self.units, |id| is_ready(id).then(|| self.scheduler.status(id)));
         self.scheduler.start_round(now_s, self.ledger.pending_units());
         self.reservation = self.next_reservation.take();
         if self.reservation.is_some() {
             self.scheduler.abandon_split();
         }
+        let rate = |device| self.scheduler.rate(device).filter(|_| is_ready(device));
+        let rates: Vec<_> = (0..self.states.len()).map(rate).collect();
+        self.homes.start_round(now_s, self.ledger.pending_units(), &rates);
+        self.drained.clear();
         for (device, state) in self.states.iter().enumerate() {
             if !state.readiness.takes_grants() {
                 self.scheduler.withdraw(device);
@@ -145,6 +155,9 @@ impl Master {
             }
         }
         self.note_idleness(device);
+        if has_changed && !matches!(readiness, Readiness::Ready | Readiness::Away) {
+            self.homes.forget(device);
+        }
         if has_changed && !readiness.takes_grants() {
             self.scheduler.withdraw(device);
             self.check_devices(device);
@@ -153,7 +166,11 @@ impl Master {
             return;
         }
         // Idle devices come first, since the one that failed has yet to start its next worker.
-        if has_changed || frees_work {
+        let is_behind = |rate| self.homes.is_behind(now_s, device, rate, self.ledger.pending());
+        if has_changed
+            || frees_work
+            || (!self.idle.is_empty() && status.rate.is_some_and(is_behind))
+        {
             self.offer(now_s);
         }
         if is_current && request {
@@ -203,6 +220,19 @@ impl Master {
     /// Says that `device` runs a user's items on a CPU, so that its rate foretells little.
     pub fn expect_uneven_items(&mut self, device: DeviceId) {
         self.scheduler.expect_uneven_items(device);
+    }
+
+    /// Says that `device` is a GPU that keeps its items for later rounds. It is then given the same
+    /// units again, as far as the balance allows.
+    pub fn expect_resident_items(&mut self, device: DeviceId) {
+        self.homes.add_gpu(device);
+    }
+
+    /// Says that `device` is a GPU that may hold some items from an earlier job like this one. It
+    /// begins where it began then, and helps other GPUs as freely as a CPU does.
+    pub fn expect_earlier_items(&mut self, device: DeviceId) {
+        self.homes.add_gpu(device);
+        self.homes.are_open = true;
     }
 
     /// Takes each device's units a second, and the units in its chunks, from an earlier job.
@@ -344,13 +374,16 @@ impl Master {
             suspect.map(|suspect| self.bisection.cut(suspect, device, piece)).or_else(|| {
                 let held = self.bisection.held();
                 let free = self.ledger.pending_outside(&held);
-                let wanted = self.scheduler.next_units(now_s, device, free).min(most);
+                let rate = self.scheduler.rate(device).filter(|_| !self.scheduler.is_split());
+                let rest =
+                    rate.map_or(0, |it| self.homes.short_rest(device, it, self.ledger.pending()));
+                let wanted = self.scheduler.next_units(now_s, device, free).max(rest).min(most);
                 let most = wanted.min(self.states[device].most_units.unwrap_or(u64::MAX));
-                Some(Grant {
-                    units: self.ledger.first_pending(most, &held)?,
-                    is_trial: false,
-                    is_suspect: false,
-                })
+                let units = match self.homes.is_empty() || !held.is_empty() || most == 0 {
+                    true => self.ledger.first_pending(most, &held),
+                    false => self.choose_by_homes(now_s, device, most),
+                };
+                Some(Grant { units: units?, is_trial: false, is_suspect: false })
             });
         let count = grant.as_ref().map_or(0, Grant::count);
         self.scheduler.record_grant(now_s, device, count);
@@ -358,6 +391,7 @@ impl Master {
             return false;
         };
         self.ledger.grant(device, grant.units.clone());
+        self.homes.record_grant(device, &grant.units);
         let state = &mut self.states[device];
         state.owned += count;
         let recalls = self.recalls.overlapping(&grant.units).map(|(_, times)| *times);
@@ -366,6 +400,19 @@ impl Master {
         self.note_idleness(device);
         self.send(device, Directive::Grant(grant));
         true
+    }
+
+    /// A device is turned away only for a GPU that will ask again, so some device does the rest.
+    fn choose_by_homes(&mut self, now_s: f64, device: DeviceId, most: u64) -> Option<Range<u64>> {
+        let Self { states, scheduler, drained, .. } = self;
+        let pace = |id: DeviceId| Pace {
+            rate: scheduler.rate(id),
+            is_working: states[id].readiness == Readiness::Ready
+                && !scheduler.status(id).is_overrun
+                && !drained.contains(&id),
+        };
+        self.homes.settle(self.units, pace);
+        self.homes.choose(now_s, (device, most, !scheduler.is_split()), self.ledger.pending(), pace)
     }
 
     /// Acts on the latest report of `device`, before which it `was_idle` or not.

@@ -23,10 +23,6 @@ impl<D: Driver> Modules<D> {
         Self(Vec::new())
     }
 
-    pub(crate) fn is_current(&self, source: &str) -> bool {
-        self.0.last().is_some_and(|(current, _)| current == source)
-    }
-
     /// Makes `source` the current one. No launch may be queued, since a module may be unloaded.
     pub(crate) fn load(&mut self, driver: &D, source: String) -> Result<(), Error> {
         let module = match self.0.iter().rposition(|(known, _)| *known == source) {

@@ -1,5 +1,7 @@
 //! Pinned host memory that the host cannot touch while a copy uses it.
 
+use std::ops::Range;
+
 use hetrun_core::Error;
 
 use super::driver::{Driver, Stream};
@@ -34,6 +36,15 @@ impl<D: Driver> Staging<D> {
         Ok(&mut self.memory[..self.bytes])
     }
 
+    /// Spares the next [`Self::wait`] its call of the driver.
+    ///
+    /// # Safety
+    ///
+    /// The host must have waited for something that comes after all the queued work.
+    pub(crate) unsafe fn assume_done(&mut self) {
+        self.busy_in = None;
+    }
+
     /// Makes all that `stream` gets from now on wait for the queued copies.
     pub(crate) fn precede(&mut self, driver: &D, stream: Stream) -> Result<(), Error> {
         if self.busy_in.is_some_and(|busy_in| busy_in != stream) {
@@ -56,9 +67,21 @@ impl<D: Driver> Staging<D> {
         to: &mut D::Buffer,
         offset_bytes: usize,
     ) -> Result<(), Error> {
+        self.upload_part(driver, stream, 0..bytes, to, offset_bytes)
+    }
+
+    /// The same for any `part`.
+    pub(crate) fn upload_part(
+        &mut self,
+        driver: &D,
+        stream: Stream,
+        part: Range<usize>,
+        to: &mut D::Buffer,
+        offset_bytes: usize,
+    ) -> Result<(), Error> {
         self.occupy(driver, stream)?;
         // SAFETY: the memory is pinned, and stays busy until the host has waited for `done`.
-        unsafe { driver.upload(stream, &self.memory[..bytes], to, offset_bytes, &mut self.done) }
+        unsafe { driver.upload(stream, &self.memory[part], to, offset_bytes, &mut self.done) }
     }
 
     /// Queues a copy from `from` into the first `bytes`, on the compute stream.

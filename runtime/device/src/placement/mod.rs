@@ -17,6 +17,9 @@ use self::request::{DeviceEntry, DeviceRequest};
 use crate::gpu::identity::{Api, Gpu};
 use crate::gpu::inventory::Inventory;
 
+/// So many threads pack items faster than any bus takes them.
+const PACKING_THREADS_MAX: usize = 8;
+
 /// One device of the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceSpec {
@@ -26,6 +29,8 @@ pub struct DeviceSpec {
     pub name: String,
     /// The threads of a CPU device; 1 for a GPU, whose worker only feeds it.
     pub threads: usize,
+    /// The threads that pack a GPU's items.
+    pub packing_threads: usize,
     /// The CPUs on which its worker may run.
     pub cpus: Vec<u32>,
     /// Whether each thread has one of those CPUs to itself.
@@ -118,6 +123,7 @@ pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Place
                     gpu: None,
                     name: node.cpu_name.clone(),
                     threads: share.threads,
+                    packing_threads: 0,
                     pinned: share.is_exclusive && share.threads == share.cpus.len(),
                     memory_budget_bytes: None,
                     joins_when_ready: false,
@@ -126,14 +132,18 @@ pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Place
             }
             ChosenDevice::Gpu(gpu) => {
                 let feeder = feeders.next().filter(|_| limit.is_none());
+                let spare = if asked.is_empty() { budget / gpus.len() } else { 1 };
+                let cpus = feeder.clone().unwrap_or_else(|| cpus::near(&node.cpus, gpu));
+                let packing_threads = feeder.map_or(spare, |own| own.len()).min(cpus.len());
                 devices.push(DeviceSpec {
                     gpu: Some(gpu.clone()),
                     name: gpu.name.clone(),
                     threads: 1,
+                    packing_threads: packing_threads.clamp(1, PACKING_THREADS_MAX),
                     pinned: false,
                     memory_budget_bytes: None,
                     joins_when_ready: false,
-                    cpus: feeder.unwrap_or_else(|| cpus::near(&node.cpus, gpu)),
+                    cpus,
                 });
             }
         }

@@ -1,5 +1,7 @@
 //! What a worker asks of a device that computes sums.
 
+use std::ops::Range;
+
 use hetrun_core::{Chunk, Error, Layout};
 use rayon::ThreadPool;
 
@@ -25,6 +27,28 @@ pub trait Device: Send {
         progress: &Progress,
     ) -> Result<Chunk, Error>;
 
+    /// As [`Self::add`], but the device may still be computing the last items when this returns. The
+    /// next chunk then follows them without a pause. Call [`Self::finish`] before a hand-over.
+    fn add_ahead(
+        &mut self,
+        kernel: &dyn Kernel,
+        chunk: &Chunk,
+        partial: &mut Partial<'_>,
+        progress: &Progress,
+    ) -> Result<Chunk, Error> {
+        self.add(kernel, chunk, partial, progress)
+    }
+
+    /// Those last items.
+    fn items_under_way(&self) -> Option<Range<usize>> {
+        None
+    }
+
+    /// Waits for them.
+    fn finish(&mut self, _: &dyn Kernel, _: &mut Partial<'_>, _: &Progress) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// The threads for a [`Queue`](crate::Queue), if that is to compute this round's items.
     fn queue_pool(&self) -> Option<&ThreadPool> {
         None
@@ -37,6 +61,16 @@ pub trait Device: Send {
 
     /// Adds to `partial` the sums that the device holds.
     fn hand_over(&mut self, partial: &mut Partial<'_>) -> Result<(), Error>;
+
+    /// Both [`Self::finish`] and [`Self::hand_over`].
+    fn finish_and_hand_over(
+        &mut self,
+        kernel: &dyn Kernel,
+        partial: &mut Partial<'_>,
+        progress: &Progress,
+    ) -> Result<(), Error> {
+        self.finish(kernel, partial, progress).and_then(|()| self.hand_over(partial))
+    }
 
     /// Forgets the sums that the device holds.
     fn discard(&mut self);

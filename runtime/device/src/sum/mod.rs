@@ -1,6 +1,5 @@
 //! Kernels, and the CPU and GPU devices that add up their terms.
 
-mod copies;
 pub(crate) mod cpu;
 pub(crate) mod device;
 pub(crate) mod kernel;

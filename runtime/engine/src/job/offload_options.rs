@@ -22,14 +22,15 @@ pub(crate) struct OffloadOptions {
     #[arg(long, global = true, value_name = "N|auto", value_parser = depth)]
     tensor_offload_num_prefetch_layers: Option<Depth>,
 
-    /// The most memory that a model may take on each device, as in 200MiB or 4gb
+    /// The most memory that the job may take on each GPU, and a model on each CPU device, as in 200MiB or 4gb
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
     device_memory: Option<u64>,
 }
 
 impl OffloadOptions {
-    /// The name of one of these that the user has given.
-    pub(crate) fn any_given(&self) -> Option<&'static str> {
+    /// The name of one of these that the user has given, and that only a model has a use for. A job
+    /// that `may_have_gpus` has one for their budget.
+    pub(crate) fn given_for_model(&self, may_have_gpus: bool) -> Option<&'static str> {
         let options = [
             ("--enable-tensor-offload", self.enable_tensor_offload),
             ("--tensor-offload-pin-memory", self.tensor_offload_pin_memory.is_some()),
@@ -37,7 +38,7 @@ impl OffloadOptions {
                 "--tensor-offload-num-prefetch-layers",
                 self.tensor_offload_num_prefetch_layers.is_some(),
             ),
-            ("--device-memory", self.device_memory.is_some()),
+            ("--device-memory", self.device_memory.is_some() && !may_have_gpus),
         ];
         options.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
     }

@@ -209,6 +209,11 @@ impl RunOptions {
         self.attempt.as_ref().is_some_and(|attempt| attempt.takes_over)
     }
 
+    pub(crate) fn for_sums(&self) -> SumOptions {
+        let memory_bytes = self.offload.settings().budget_bytes;
+        SumOptions { schedule: self.cpu_schedule(), memory_bytes }
+    }
+
     pub(crate) fn cpu_schedule(&self) -> CpuSchedule {
         match self.cpu_schedule {
             CpuScheduleName::Static => CpuSchedule::Static,
@@ -234,6 +239,14 @@ pub(crate) enum ScheduleName {
     Dynamic,
     Static,
     Learned,
+}
+
+/// The options with which a device is opened for sums.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct SumOptions {
+    pub(crate) schedule: CpuSchedule,
+    /// `--device-memory`.
+    pub(crate) memory_bytes: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

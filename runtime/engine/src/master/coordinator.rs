@@ -157,6 +157,10 @@ impl<'a, 'b> Coordinator<'a, 'b> {
         }
         if spec.gpu.is_some() {
             self.master.set_pass_units(device, layout.gpu_pass_units());
+            // A model that is trained gets new items in each round.
+            if self.local.store().is_none() && !self.round.header.is_last {
+                self.master.expect_resident_items(device);
+            }
         } else if layout.shape.costs != ItemCosts::Even {
             self.master.expect_uneven_items(device);
         }

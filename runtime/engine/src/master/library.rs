@@ -63,6 +63,9 @@ fn compute(
     for (device, rate) in sum.rates.iter().enumerate().filter(|known| *known.1 > 0.0) {
         coordinator.master.assume_rate(device, rate * units / items);
     }
+    let devices = coordinator.cluster.devices.iter().enumerate();
+    let gpus = devices.filter(|(_, device)| device.spec.gpu.is_some());
+    gpus.for_each(|(id, _)| coordinator.master.expect_earlier_items(id));
     history.iter_mut().for_each(|(history, subject)| coordinator.warm_up(history, subject));
     sum.checkpoint
         .map(|checkpoint| coordinator.adopt(checkpoint))

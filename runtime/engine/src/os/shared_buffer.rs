@@ -29,18 +29,25 @@ pub struct BufferInfo {
     pub(crate) id: u64,
     /// How much of the file is in use.
     pub(crate) bytes: usize,
+    /// The same for as long as the contents are, if the rank has [sealed](SharedBuffer::seal) them.
+    pub(crate) version: Option<u64>,
+}
+
+/// Gives each buffer, and each version, a number of its own.
+fn next_number() -> u64 {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    COUNT.fetch_add(1, Relaxed)
 }
 
 impl SharedBuffer {
     /// So many zeros, with room to grow by a quarter. Pages take no memory until they are written.
     pub fn new(bytes: usize) -> io::Result<Self> {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
         let file = memory_file("hetrun-buffer", bytes.saturating_add(bytes / 4).max(4096))?;
         // SAFETY: the file has no name. A worker writes to it only while it carries out an order,
         // and the rank reads what it wrote only after the answer.
         let map = unsafe { MmapMut::map_mut(&file) }?;
         Ok(Self {
-            info: BufferInfo { id: COUNT.fetch_add(1, Relaxed), bytes },
+            info: BufferInfo { id: next_number(), bytes, version: None },
             file,
             map,
             owner: std::process::id(),
@@ -50,7 +57,9 @@ impl SharedBuffer {
     /// Changes the length, if the file has the room. Tells whether it had.
     pub fn try_resize(&mut self, bytes: usize) -> bool {
         let has_room = bytes <= self.map.len();
-        self.info.bytes = if has_room { bytes } else { self.info.bytes };
+        if has_room {
+            (self.info.bytes, self.info.version) = (bytes, None);
+        }
         has_room
     }
 
@@ -59,7 +68,13 @@ impl SharedBuffer {
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.info.version = None;
         &mut self.map[..self.info.bytes]
+    }
+
+    /// Lets a GPU trust its copy of the contents, until they are next borrowed to be changed.
+    pub fn seal(&mut self) {
+        self.info.version = Some(next_number());
     }
 
     pub(crate) fn info(&self) -> BufferInfo {

@@ -6,13 +6,14 @@ use hetrun_core::Error;
 use crate::job::options::RunOptions;
 use crate::protocol::Comm;
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
     "devices",
     "schedule",
     "weights",
     "cpu-schedule",
     "partition",
     "chunk",
+    "device-memory",
     "reproducible",
     "max-restarts",
     "stall-timeout",

@@ -56,7 +56,7 @@ impl PooledDevice {
             Some(device) => work(&mut **device),
             closed => work(
                 &mut **closed.insert(
-                    serve::open(&self.spec, options.cpu_schedule())
+                    serve::open(&self.spec, options.for_sums())
                         .inspect_err(|_| self.worker.end_worker())?,
                 ),
             ),
@@ -134,7 +134,7 @@ impl DevicePool {
         let here = all.devices.iter().filter(|device| device.rank == comm.rank());
         let pooled = |device: &Placed| {
             let worker =
-                WorkerSlot::new(options.cpu_schedule()).map_err(cannot("create shared memory"))?;
+                WorkerSlot::new(options.for_sums()).map_err(cannot("create shared memory"))?;
             Ok(PooledDevice {
                 index: device.index,
                 spec: device.spec.clone(),

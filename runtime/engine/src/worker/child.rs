@@ -112,14 +112,16 @@ impl Worker {
             }
             None => {
                 // Only the kernel shows whether an app has a model.
-                if let Some(option) = options.offload.any_given() {
+                if let Some(option) =
+                    options.offload.given_for_model(options.devices.scope().is_some())
+                {
                     return Err(Error::unsupported(format!(
                         "{option} has no effect on an app with no model"
                     )));
                 } else if !store.is_empty() {
                     return Err(Error::unsupported("the app has a store, but no model"));
                 }
-                Workload::Sum(&mut *kernel, Box::leak(serve::open(spec, options.cpu_schedule())?))
+                Workload::Sum(&mut *kernel, Box::leak(serve::open(spec, options.for_sums())?))
             }
         };
         serve::serve(&self.channel, workload, &status.progress)

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use hetrun_core::Fault;
-use hetrun_device::{CpuSchedule, DeviceSpec};
+use hetrun_device::DeviceSpec;
 
 use super::death::Death;
 use super::handle::{Handle, wait_for_any};
@@ -24,6 +24,7 @@ use super::process::{Process, WorkerSpec};
 use super::program::WorkerProgram;
 use super::source_kernel::{KernelInfo, SourceKernel};
 use super::sources::PARENT_VARIABLE;
+use crate::job::options::SumOptions;
 use crate::os::shared_buffer::SharedBuffer;
 use crate::os::shared_memory::SharedStatus;
 
@@ -57,14 +58,14 @@ fn lock(place: &SharedSlot) -> MutexGuard<'_, Option<Lasting>> {
 /// One device's worker, if it has one.
 pub struct WorkerSlot {
     place: SharedSlot,
-    schedule: CpuSchedule,
+    options: SumOptions,
     /// The file of the status that the device's workers show, one after another.
     pub(crate) status: File,
 }
 
 impl WorkerSlot {
-    pub(crate) fn new(schedule: CpuSchedule) -> io::Result<Self> {
-        Ok(Self { place: SharedSlot::default(), schedule, status: SharedStatus::create()?.1 })
+    pub(crate) fn new(options: SumOptions) -> io::Result<Self> {
+        Ok(Self { place: SharedSlot::default(), options, status: SharedStatus::create()?.1 })
     }
 
     /// Ends the worker, and waits until it has let go of its device.
@@ -94,7 +95,7 @@ impl WorkerSlot {
             WorkerSpec { visible_devices, logs: None },
         )?;
         process.order(
-            &Order::StartLasting(Box::new(spec.clone()), self.schedule),
+            &Order::StartLasting(Box::new(spec.clone()), self.options),
             &[self.status.as_fd()],
         );
         Ok(Lasting {

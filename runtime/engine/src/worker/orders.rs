@@ -2,12 +2,13 @@
 
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{Compute, Error, Layout, Unfinished};
-use hetrun_device::{CpuSchedule, DeviceSpec, DriverScope, Inventory, Keep, Receipt};
+use hetrun_device::{DeviceSpec, DriverScope, Inventory, Keep, Receipt};
 use serde::{Deserialize, Serialize};
 
 use super::local_output::PartialSlots;
 use super::part::Part;
 use super::source_kernel::KernelInfo;
+use crate::job::options::SumOptions;
 use crate::os::shared_buffer::BufferInfo;
 
 /// A compiler's log is cut to this, so that it fits one message.
@@ -28,7 +29,7 @@ pub enum Order {
     /// serves for both.
     Start(Box<DeviceSpec>, Vec<std::ops::Range<usize>>),
     /// Open the device for one kernel after another. The worker's status comes with this. Not answered.
-    StartLasting(Box<DeviceSpec>, CpuSchedule),
+    StartLasting(Box<DeviceSpec>, SumOptions),
     /// From now on, compute with this kernel, whose files come with it. Not answered.
     Load(KernelInfo),
     /// Compute this at once, into the buffer that comes with it.

@@ -49,8 +49,9 @@ impl Part {
             }
         }
         device.begin(kernel, *layout)?;
-        device.add(kernel, &layout.span(units), &mut partial, &Progress::default())?;
-        device.hand_over(&mut partial)
+        let progress = &Progress::default();
+        device.add_ahead(kernel, &layout.span(units), &mut partial, progress)?;
+        device.finish_and_hand_over(kernel, &mut partial, progress)
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use hetrun_core::timeline::{Activity, Span};
 use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, Unfinished};
 use hetrun_device::{
-    CpuDevice, CpuSchedule, Device, DeviceSpec, LayerDevice, Model, OffloadSettings, Partial,
+    CpuDevice, Device, DeviceSpec, GpuAllowance, LayerDevice, Model, OffloadSettings, Partial,
     Progress, Queue, SlowTier, ThreadPool, Workload, bind_thread, journal, meter, open_gpu,
     start_pool,
 };
@@ -17,7 +17,7 @@ use hetrun_device::{
 use super::channel::Channel;
 use super::orders::{Order, Reply};
 use super::sums::Sums;
-use crate::job::options::RunOptions;
+use crate::job::options::{RunOptions, SumOptions};
 use crate::os::clock;
 use crate::os::isolation::stack_bytes;
 
@@ -26,9 +26,12 @@ pub(crate) fn failed(cause: impl ToString) -> Error {
 }
 
 /// Opens a device whose threads run where `spec` says. The calling thread must be bound there too.
-pub(crate) fn open(spec: &DeviceSpec, schedule: CpuSchedule) -> Result<Box<dyn Device>, Error> {
+pub(crate) fn open(spec: &DeviceSpec, options: SumOptions) -> Result<Box<dyn Device>, Error> {
+    let SumOptions { schedule, memory_bytes } = options;
     match &spec.gpu {
-        Some(gpu) => open_gpu(gpu),
+        Some(gpu) => {
+            open_gpu(gpu, GpuAllowance { packing_threads: spec.packing_threads, memory_bytes })
+        }
         None => Ok(Box::new(CpuDevice::new(schedule, start_threads(spec)?))),
     }
 }
@@ -120,14 +123,20 @@ fn serve_round(
         let mut partial = sums.partial(*slots, outputs, workload).map_err(failed)?;
         while let Order::Compute(order, _) = &message.0 {
             let returned = compute(order.units.clone(), workload, &mut partial, layout, progress)?;
-            message = reply_with(channel, Unfinished { returned, ..Unfinished::default() })?;
+            // A crash must show whether suspect units were to blame.
+            if order.is_suspect || order.is_trial {
+                workload.finish(&mut partial, progress)?;
+            }
+            let units = |items| layout.units_in(&Chunk { items, outputs: 0..0 });
+            let under_way = workload.items_under_way().map(units).into_iter().collect();
+            message = reply_with(channel, Unfinished { returned, under_way, is_full: false })?;
             if let Order::Compute(_, Some(_)) = message.0 {
                 workload.discard();
                 break;
             }
         }
         if let Order::HandOver = message.0 {
-            message = match workload.hand_over(&mut partial)? {
+            message = match workload.hand_over(&mut partial, progress)? {
                 None => reply_with(channel, Unfinished::default())?,
                 Some(receipt) => {
                     let has_store = workload.layers().is_some_and(|it| it.owes_store())
@@ -170,7 +179,10 @@ fn compute(
     {
         let start_s = journal::now_s();
         let added = meter::in_chunk(|| workload.add(&chunk, partial, progress))?;
-        if let Some((start_s, end_s)) = start_s.zip(journal::now_s()) {
+        if let Some(start_s) = start_s {
+            // A trace shows when each chunk has ended.
+            workload.finish(partial, progress)?;
+            let end_s = journal::now_s().unwrap_or(start_s);
             let span = Span::new(start_s, end_s, added.pairs() as f64);
             journal::record(Activity::Chunk, Span { range: range_of(&added, layout), ..span });
         }

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use hetrun_device::{Contents, Identity};
 use serde::{Deserialize, Serialize};
 
 use crate::os::shared_buffer::{BufferInfo, SharedBuffer};
@@ -24,6 +25,17 @@ pub struct KernelInfo {
     pub(super) constants: BufferInfo,
     pub(super) items: BufferInfo,
     pub(super) targets: Option<BufferInfo>,
+}
+
+impl KernelInfo {
+    /// Those of the items and of the targets. Rows that are not registered come in any buffer, so they
+    /// take the place of those that the program had last.
+    pub(super) fn identities(self) -> [Identity; 2] {
+        [Some(self.items), self.targets].map(|rows| match rows.map(|it| (it.id, it.version)) {
+            Some((id, Some(version))) => Identity { id, contents: Contents::Version(version) },
+            _ => Identity { id: self.program.id, contents: Contents::Unknown },
+        })
+    }
 }
 
 impl<'a> SourceKernel<'a> {

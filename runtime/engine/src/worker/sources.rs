@@ -32,13 +32,13 @@ pub extern "C" fn serve_if_worker() {
 }
 
 fn serve(worker: &Worker) -> Result<Infallible, Error> {
-    let (Order::StartLasting(spec, schedule), [status]) = (&worker.first_order, &worker.files[..])
+    let (Order::StartLasting(spec, options), [status]) = (&worker.first_order, &worker.files[..])
     else {
         return Err(failed("its first order was not a start"));
     };
     let (channel, progress) = (&worker.channel, &child::settle(spec, status)?.progress);
     // It is never dropped: a GPU driver could hang, and the rank must hear the cause first.
-    let device = Box::leak(serve::open(spec, *schedule)?);
+    let device = Box::leak(serve::open(spec, *options)?);
     let mut kernels = ManuallyDrop::new(Kernels::default());
     let mut result: Option<(u64, MmapMut)> = None;
     let mut message = channel.receive().map_err(failed)?;
@@ -122,7 +122,8 @@ impl Kernels {
         };
         let operands = [Some(info.items), info.targets, Some(info.constants)]
             .map(|buffer| buffer.and_then(|it| self.buffers.get(it.id)?.get(..it.bytes)));
-        let kernel = compiled.code.kernel(operands.map(Option::unwrap_or_default))?;
+        let kernel =
+            compiled.code.kernel(operands.map(Option::unwrap_or_default), info.identities())?;
         let usage = Usage::default();
         let outcome =
             work(Timed { kernel: &kernel as &dyn Kernel, usage: &usage }, compiled.pair_s);

@@ -158,6 +158,9 @@ impl Transfers {
             },
         };
         transfer.fill(comm, Some(buffer.bytes_mut()))?;
+        if registration.is_some() {
+            buffer.seal();
+        }
         let buffer = Arc::new(buffer);
         if let Some(registration) = registration {
             self.count += 1;

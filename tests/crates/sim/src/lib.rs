@@ -7,6 +7,7 @@ pub mod campaign;
 mod costs;
 mod disk;
 mod faults;
+mod gpu;
 mod queue_worker;
 mod random;
 mod scenario;

@@ -26,6 +26,8 @@ pub struct Device {
     pub shows_progress: bool,
     /// The threads of a CPU that takes a user's items from a queue. They share the device's rate.
     pub queue_threads: Option<usize>,
+    /// For a GPU that keeps its items: the units a second that it uploads.
+    pub upload_rate: Option<f64>,
 }
 
 impl Device {
@@ -39,12 +41,18 @@ impl Device {
             hand_over_s: 1e-5,
             shows_progress: true,
             queue_threads: None,
+            upload_rate: None,
         }
     }
 
     /// The same with a queue, and so many `threads` of one rate each.
     pub fn queued(threads: usize, thread_rate: f64) -> Self {
         Self { queue_threads: Some(threads), ..Self::steady(thread_rate * threads as f64) }
+    }
+
+    /// The same as a GPU that keeps its items, and replies while its last launch runs.
+    pub fn into_gpu(self, upload_rate: f64) -> Self {
+        Self { upload_rate: Some(upload_rate), shows_progress: false, queue_threads: None, ..self }
     }
 
     /// The device's rates as `(from_s, until_s, rate)`.
@@ -221,6 +229,7 @@ impl Scenario {
                 hand_over_s: if is_gpu { 0.03 } else { 1e-4 },
                 shows_progress: !is_gpu,
                 queue_threads: None,
+                upload_rate: None,
             }
         });
         let devices: Vec<Device> = devices.collect();
@@ -241,6 +250,17 @@ impl Scenario {
         }
     }
 
+    /// The same job in more rounds, with GPUs for some of its devices.
+    pub fn with_gpus(self) -> Self {
+        let rng = &mut SmallRng::seed_from_u64(!self.seed);
+        let device = |device: Device| match (rng.random_bool(0.7), log_uniform(rng, 0.02..10.0)) {
+            (true, factor) => device.clone().into_gpu(factor * device.rate),
+            (false, _) => device,
+        };
+        let devices = self.devices.into_iter().map(device).collect();
+        Self { devices, rounds: 3 * self.rounds, ..self }
+    }
+
     fn random_cluster(rng: &mut SmallRng, units: u64, count: usize, length_s: f64) -> Self {
         let mean_rate = units as f64 / length_s / count as f64;
         let devices = (0..count).map(|_| {
@@ -258,6 +278,7 @@ impl Scenario {
                 hand_over_s: log_uniform(rng, 1e-6..0.1),
                 shows_progress: rng.random(),
                 queue_threads: None,
+                upload_rate: None,
             }
         });
         let devices = devices.collect();

@@ -37,6 +37,8 @@ pub struct Round {
     pub failures: Vec<u64>,
     /// The messages that the master took or sent, and the heartbeats if they cost anything.
     pub messages: u64,
+    /// The units that GPUs uploaded.
+    pub uploads: u64,
     /// The orders that were recalled, and whose work was thrown away.
     pub recalls: u64,
     /// The units that the user was told are slow.
@@ -253,6 +255,8 @@ impl<'a> Simulation<'a> {
         // The first device is like a CPU, which begins at once.
         let joins = |id: &DeviceId| supervision.joins_when_ready && *id > 0;
         (0..count).filter(joins).for_each(|id| self.master.expect_joining(id));
+        let is_gpu = |id: &DeviceId| devices[*id].upload_rate.is_some();
+        (0..count).filter(is_gpu).for_each(|id| self.master.expect_resident_items(id));
         self.master.start_round(self.now_s, self.round, &units);
         let rules = |id| Supervision {
             has_uneven_items: is_queued(&id),
@@ -440,6 +444,7 @@ impl<'a> Simulation<'a> {
                 Action::Compute(order) => {
                     rank.worker.compute(now_s, order);
                     rank.order_round = self.round;
+                    self.record.uploads += std::mem::take(&mut rank.worker.uploads);
                     self.record.chunks[device] += 1;
                 }
                 Action::HandOver => rank.worker.hand_over(now_s),

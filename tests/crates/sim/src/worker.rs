@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use hetrun_core::{Compute, DeviceId, Fault, Unfinished};
 
+use crate::gpu::Gpu;
 use crate::queue_worker::QueueWorker;
 use crate::{Device, Scenario};
 
@@ -23,6 +24,9 @@ pub(crate) struct Worker<'a> {
     computing: Option<(f64, Compute)>,
     returned: Range<u64>,
     queue: Option<QueueWorker>,
+    gpu: Option<Gpu>,
+    /// The units that it has uploaded, and that have yet to be counted.
+    pub(crate) uploads: u64,
     /// When the order ends if it is a start or a hand-over, or is bound to fail.
     fixed_end: Option<(f64, Option<Fault>)>,
     frozen_s: Range<f64>,
@@ -47,6 +51,8 @@ impl<'a> Worker<'a> {
             computing: None,
             returned: 0..0,
             queue: model.queue_threads.map(QueueWorker::new),
+            gpu: model.upload_rate.map(|_| Gpu::default()),
+            uploads: 0,
             fixed_end: ends,
             frozen_s: 0.0..0.0,
         }
@@ -97,6 +103,7 @@ impl<'a> Worker<'a> {
                 return self
                     .change_queue(now_s, |queue, timing| queue.compute(from_s, order, timing));
             }
+            _ if self.gpu.is_some() => return self.compute_on_gpu(from_s, &order),
             Some(unit) => (unit - units.start, Some(Fault::Own)),
             None => (count, None),
         };
@@ -104,8 +111,18 @@ impl<'a> Worker<'a> {
         self.partial.push(units);
     }
 
+    fn compute_on_gpu(&mut self, from_s: f64, order: &Compute) {
+        let gpu = self.gpu.as_mut().expect("it is a GPU");
+        let ((end_s, fault), uploads) =
+            gpu.compute(from_s, order, self.model, self.scenario.faults.poison);
+        self.uploads += uploads;
+        self.take_order(end_s, fault);
+        self.partial.push(order.units.clone());
+    }
+
     pub(crate) fn hand_over(&mut self, now_s: f64) {
-        self.take_order(now_s + self.model.hand_over_s, None);
+        let (from_s, fault) = self.gpu.as_mut().map_or((now_s, None), |gpu| gpu.finish(now_s));
+        self.take_order(from_s + self.model.hand_over_s, fault);
         self.computing = None;
         self.change_queue(now_s, |_, _| {});
     }
@@ -114,6 +131,8 @@ impl<'a> Worker<'a> {
     pub(crate) fn reply(&mut self, now_s: f64) -> Unfinished {
         let mut unfinished =
             Unfinished { returned: std::mem::take(&mut self.returned), ..Unfinished::default() };
+        let queued = self.gpu.iter().flat_map(|gpu| &gpu.queued);
+        unfinished.under_way.extend(queued.map(|(units, _)| units.clone()));
         let (is_hand_over, mut finished) = (self.computing.is_none(), Vec::new());
         (self.ends, self.fixed_end) = (None, None);
         self.change_queue(now_s, |queue, _| {

@@ -63,7 +63,10 @@ impl RowLoops {
         }
     }
 
-    pub fn macros(&self, program: &Program) -> [(&'static str, usize); 6] {
+    pub fn macros(&self, program: &Program) -> [(&'static str, usize); 7] {
+        // A launch may begin at any of the job's items, which with a cut-off are the targets.
+        let row_bytes =
+            if program.has_cutoff() { program.target_bytes() } else { program.item_bytes() };
         let columns = (BINS_MAX / program.outputs().max(1)).min(WARP_THREADS);
         let bin_columns = columns.checked_ilog2().filter(|_| program.is_scatter());
         [
@@ -75,6 +78,7 @@ impl RowLoops {
             ("HETRUN_PATCH_LANES", if self.is_wide { PATCH_LANES } else { 0 }),
             ("HETRUN_ROWS_STAY", (!self.staying_rows.is_empty()).into()),
             ("HETRUN_BIN_COLUMNS", bin_columns.map_or(0, |power| 1 << power)),
+            ("HETRUN_ITEM_ALIGNMENT", 1 << row_bytes.trailing_zeros().min(4)),
             ("HETRUN_MAY_FAIL", may_fail(program).into()),
         ]
     }

@@ -12,10 +12,10 @@
 
 #ifdef __OPENCL_VERSION__
 #define HETRUN_RESTRICT restrict
-#define HETRUN_ALIGNED_ROWS(rows) (rows)
+#define HETRUN_ALIGNED_ROWS(rows, bytes) (rows)
 #else
 #define HETRUN_RESTRICT __restrict__
-#define HETRUN_ALIGNED_ROWS(rows) ((const real *)__builtin_assume_aligned(rows, 16))
+#define HETRUN_ALIGNED_ROWS(rows, bytes) ((const real *)__builtin_assume_aligned(rows, bytes))
 #endif
 
 // Declares a row for the user's function. Under OpenCL its plain pointers cannot point into device
@@ -99,8 +99,8 @@ FUNCTION h_Segment h_segment_at(const h_Work *h_work, i64 h_index) {
     h_Work work;                                                                                                \
     work.h_context = h_open(h_params, &h_failures), work.h_failed_row = 0;                                      \
     work.h_sums = h_sums, work.h_copy_words = h_words, work.h_shares = h_copies;                                \
-    work.h_items = HETRUN_ALIGNED_ROWS(h_items), work.h_item_count = h_count;                                   \
-    work.h_resident = HETRUN_ALIGNED_ROWS(HETRUN_TABLE(real, h_params, h_bytes));                               \
+    work.h_items = HETRUN_ALIGNED_ROWS(h_items, HETRUN_ITEM_ALIGNMENT), work.h_item_count = h_count;            \
+    work.h_resident = HETRUN_ALIGNED_ROWS(HETRUN_TABLE(real, h_params, h_bytes), 16);                           \
     work.h_resident_rows = h_params->h_rows;                                                                    \
     HETRUN_OPEN_LANES(work)
 // The failure comes last: before the barrier that closes the bins, PoCL 3.1 loses it.

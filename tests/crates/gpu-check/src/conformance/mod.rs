@@ -2,6 +2,7 @@
 
 mod model;
 mod probe;
+mod resident;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,8 +11,8 @@ use hetrun_core::{
     Chunk, Error, ErrorKind, Fold, Layout, Number, Partition, Reduction, Shape, cut,
 };
 use hetrun_device::{
-    CpuDevice, CpuSchedule, Device, DriverScope, Gpu, Inventory, Partial, Progress, open_gpu,
-    start_pool,
+    CpuDevice, CpuSchedule, Device, DriverScope, Gpu, GpuAllowance, Inventory, Partial, Progress,
+    open_gpu, start_pool,
 };
 
 use self::probe::{POISON, Probe, Style};
@@ -19,7 +20,7 @@ use crate::outcome::Outcome;
 
 type Case = fn(&mut Subject) -> Outcome;
 
-const CASES: [(&str, Case); 16] = [
+const CASES: [(&str, Case); 19] = [
     ("shapes", any_shape_and_any_chunks_add_up),
     ("partials", a_partial_starts_from_its_base_and_is_handed_over_once),
     ("discard", discarded_and_cancelled_work_leaves_no_trace),
@@ -34,6 +35,9 @@ const CASES: [(&str, Case); 16] = [
     ("item-outputs", each_item_gets_its_own_outputs),
     ("rounds", one_kernel_follows_another),
     ("repeats", a_few_kernels_take_turns),
+    ("resident", resident::items_that_have_changed_are_never_reused),
+    ("resident-part", resident::items_that_do_not_fit_are_streamed),
+    ("ahead", resident::a_chunk_may_begin_while_the_last_is_under_way),
     ("refusal", a_bad_source_is_refused_and_does_no_harm),
     ("model", |subject| model::a_pass_multiplies_by_its_layer(subject.gpu.as_ref())),
 ];
@@ -47,7 +51,7 @@ struct Subject {
 
 fn open(gpu: Option<&Gpu>) -> Outcome<Box<dyn Device>> {
     Ok(match gpu {
-        Some(gpu) => open_gpu(gpu)?,
+        Some(gpu) => open_gpu(gpu, GpuAllowance { packing_threads: 3, memory_bytes: None })?,
         None => Box::new(CpuDevice::new(CpuSchedule::Guided, start_pool(3, 1 << 20, |_| {})?)),
     })
 }
@@ -223,11 +227,15 @@ fn discarded_and_cancelled_work_leaves_no_trace(subject: &mut Subject) -> Outcom
 }
 
 fn a_chunk_that_ends_early_keeps_its_first_units(subject: &mut Subject) -> Outcome {
-    let (probe, shape) = (Probe::new(90, 1), Shape { granule_outputs: 3, ..Shape::new(90, 70) });
+    let shape = Shape { granule_outputs: 3, ..Shape::new(90, 70) };
     let progress = Progress::default();
     progress.may_end_early.store(true, Relaxed);
     progress.is_ending.store(true, Relaxed);
-    for partition in [Partition::Both, Partition::Input, Partition::Output] {
+    for (partition, preamble) in
+        [(Partition::Both, "//"), (Partition::Input, "///"), (Partition::Output, "")]
+    {
+        // A GPU begins a new source without copies with a launch of one block.
+        let probe = Probe { style: Style::Fixed, preamble, ..Probe::new(90, 1) };
         let (layout, mut sums) = (layout(shape, partition), [-1e99; 70]);
         subject.begin(&probe, layout)?;
         let (mut partial, mut next, mut chunks) = (Partial::new(&mut sums, None), 0, 0);

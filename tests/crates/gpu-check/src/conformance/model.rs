@@ -62,7 +62,7 @@ pub fn a_pass_multiplies_by_its_layer(gpu: Option<&Gpu>) -> Outcome {
     let mut partial = Partial::new(&mut sums, None);
     workload.begin(&[], layout)?;
     workload.add(&Chunk { items: 0..ITEMS, outputs: 0..3 }, &mut partial, &Progress::default())?;
-    workload.hand_over(&mut partial)?;
+    workload.hand_over(&mut partial, &Progress::default())?;
     // The items' numbers add up to 10, so the sum is [10, 5] times the weights.
     match sums {
         [60.0, 120.0, 180.0] => Ok(()),

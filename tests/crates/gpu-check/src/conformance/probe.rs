@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hetrun_core::Number;
-use hetrun_device::{GpuKernel, Kernel, Launch, Tile};
+use hetrun_device::{GpuKernel, Identity, Kernel, Launch, Tile};
 
 /// An item of this value gives NaN.
 pub const POISON: i32 = 9999;
@@ -26,6 +26,8 @@ pub struct Probe {
     pub params: Vec<i32>,
     /// Put before the GPU source.
     pub preamble: &'static str,
+    /// That of the items, if they may stay on a GPU.
+    pub identity: Option<Identity>,
 }
 
 impl Probe {
@@ -39,6 +41,7 @@ impl Probe {
             items: words,
             params: vec![2, 5],
             preamble: "",
+            identity: None,
         }
     }
 
@@ -90,6 +93,14 @@ impl GpuKernel for Probe {
         bytemuck::cast_slice(
             &self.items[items.start * self.item_words..items.end * self.item_words],
         )
+    }
+
+    fn resident_item_bytes(&self) -> Option<usize> {
+        self.identity.map(|_| self.item_words * size_of::<i32>())
+    }
+
+    fn identities(&self) -> [Identity; 2] {
+        [self.identity.unwrap_or(Identity::ONLY); 2]
     }
 
     fn launch(&self, outputs: usize) -> Launch {

@@ -1,0 +1,224 @@
+//! The arrays that stay in device memory between rounds, and between a library's calls.
+//!
+//! Items are kept as they arrive, until the room is used up, and the rest are streamed. None of them
+//! makes way for another of the same table: in rounds over all items, the one that was used least
+//! recently is the one that is needed next.
+
+use std::ops::Range;
+
+use hetrun_core::{Error, ErrorKind, Shape, cut};
+
+use super::bus::Bus;
+use super::memory::{Budget, GrowingBuffer};
+use super::rows::{Pages, Rows};
+use crate::gpu::driver::{Driver, Stream};
+use crate::sum::kernel::{Contents, GpuKernel, Identity};
+
+/// So many tables of items are kept, and as many of parameters.
+const TABLES_MAX: usize = 8;
+/// Resident items take no more than this part of the memory that is free, so that others can start.
+const FREE_PART: f64 = 0.75;
+
+/// In each list the last is the current round's, and the first was used least recently.
+pub(super) struct Resident<D: Driver> {
+    items: Vec<ItemTable<D>>,
+    /// Whether the current round's items may be resident.
+    has_items: bool,
+    params: Vec<ParamTable<D>>,
+    /// The most bytes in all tables.
+    room_bytes: usize,
+}
+
+struct ItemTable<D: Driver> {
+    id: u64,
+    /// The number of items, the size of one, and the items in a block.
+    shape: [usize; 3],
+    segment_items: usize,
+    segments: Vec<Segment<D>>,
+}
+
+/// Consecutive items in one buffer. No launch takes items of two segments.
+pub(super) struct Segment<D: Driver> {
+    pub(super) buffer: GrowingBuffer<D>,
+    pub(super) pages: Pages,
+    /// Whether the device has lacked the memory for it in this round.
+    is_refused: bool,
+}
+
+/// A kernel's parameters, and then its targets.
+struct ParamTable<D: Driver> {
+    /// The targets' identity, and where they start.
+    key: (u64, usize),
+    buffer: GrowingBuffer<D>,
+    parts: [Pages; 2],
+}
+
+impl<D: Driver> ItemTable<D> {
+    fn new(identity: Identity, shape: [usize; 3], budget: Budget) -> Self {
+        let [items, item_bytes, block_items] = shape;
+        let segment_items =
+            (budget.segment_bytes() / item_bytes / block_items).max(1) * block_items;
+        let segment = |items: Range<usize>| Segment {
+            buffer: GrowingBuffer::default(),
+            pages: Pages::new(items, item_bytes, identity.contents),
+            is_refused: false,
+        };
+        let segments = cut(0..items, segment_items).map(segment).collect();
+        Self { id: identity.id, shape, segment_items, segments }
+    }
+
+    fn bytes(&self) -> usize {
+        self.segments.iter().map(|segment| segment.buffer.bytes()).sum()
+    }
+}
+
+/// Takes the table that `is_wanted` out of `tables`, or else makes room for a new one.
+fn take<T>(tables: &mut Vec<T>, is_wanted: impl Fn(&T) -> bool) -> Option<T> {
+    let found = tables.iter().position(is_wanted).map(|place| tables.remove(place));
+    tables.drain(..(tables.len() + 1).saturating_sub(TABLES_MAX));
+    found
+}
+
+impl<D: Driver> Resident<D> {
+    pub(super) fn new() -> Self {
+        Self { items: Vec::new(), has_items: false, params: Vec::new(), room_bytes: 0 }
+    }
+
+    fn bytes(&self) -> usize {
+        let params = self.params.iter().map(|table| table.buffer.bytes());
+        params.chain(self.items.iter().map(ItemTable::bytes)).sum()
+    }
+
+    /// Keeps all tables to so many bytes from now on. The latest parameters stay in any case.
+    pub(super) fn keep_within(&mut self, room_bytes: usize) {
+        self.room_bytes = room_bytes;
+        self.make_room(0);
+    }
+
+    fn make_room(&mut self, bytes: usize) {
+        while self.bytes() + bytes > self.room_bytes
+            && (self.free_another() || self.free_a_segment())
+        {}
+    }
+
+    /// Brings the device's copy of the kernel's parameters and targets up to date.
+    pub(super) fn upload_params(
+        &mut self,
+        driver: &D,
+        bus: &mut Bus<D>,
+        kernel: &dyn GpuKernel,
+    ) -> Result<(), Error> {
+        let ([_, identity], params, targets) =
+            (kernel.identities(), kernel.params(), kernel.targets());
+        let key = (identity.id, if targets.is_empty() { 0 } else { params.len() });
+        let parts = [(params, Contents::Unknown, 0), (targets, identity.contents, params.len())];
+        let empty = || {
+            parts.map(|(bytes, contents, offset_bytes)| {
+                let mut pages = Pages::new(0..bytes.len(), 1, contents);
+                pages.offset_bytes = offset_bytes;
+                pages
+            })
+        };
+        let mut table = take(&mut self.params, |table| table.key == key).unwrap_or_else(|| {
+            ParamTable { key, buffer: GrowingBuffer::default(), parts: empty() }
+        });
+        if table.parts.iter().zip(parts).any(|(pages, part)| pages.rows.len() != part.0.len()) {
+            table.parts = empty();
+        }
+        let bytes = params.len() + targets.len();
+        self.make_room(bytes.max(table.buffer.bytes()));
+        let buffer = table.buffer.reserve(driver, bytes)?;
+        for (copy, (bytes, contents, _)) in table.parts.iter_mut().zip(parts) {
+            copy.renew(contents);
+            let from = (&Rows::of_bytes(bytes), 0..bytes.len());
+            bus.upload(driver, Stream::Copy, from, (buffer, copy))?;
+        }
+        self.params.push(table);
+        Ok(())
+    }
+
+    /// Finds the table of the kernel's items.
+    pub(super) fn begin_items(&mut self, kernel: &dyn GpuKernel, shape: &Shape, budget: Budget) {
+        let item_bytes = kernel.resident_item_bytes().filter(|bytes| *bytes > 0);
+        self.has_items = item_bytes.is_some();
+        if let Some(item_bytes) = item_bytes {
+            let [identity, _] = kernel.identities();
+            let shape = [shape.items, item_bytes, shape.block_items];
+            let fits = |table: &ItemTable<D>| {
+                table.shape[..2] == shape[..2]
+                    && (table.segments.len() == 1 || table.segment_items.is_multiple_of(shape[2]))
+            };
+            let table = take(&mut self.items, |table| table.id == identity.id).filter(fits);
+            let mut table = table.unwrap_or_else(|| ItemTable::new(identity, shape, budget));
+            for segment in &mut table.segments {
+                segment.pages.renew(identity.contents);
+                segment.is_refused = false;
+            }
+            self.items.push(table);
+        }
+    }
+
+    /// Frees the oldest table that this round does not use. Tells whether there was one.
+    fn free_another(&mut self) -> bool {
+        if self.items.len() > self.has_items.into() {
+            self.items.remove(0);
+        } else if self.params.len() > 1 {
+            self.params.remove(0);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn free_a_segment(&mut self) -> bool {
+        let mut segments = self.items.iter_mut().flat_map(|table| &mut table.segments);
+        let Some(segment) = segments.rfind(|segment| segment.buffer.bytes() > 0) else {
+            return false;
+        };
+        segment.buffer = GrowingBuffer::default();
+        segment.pages.pages.fill(Default::default());
+        true
+    }
+
+    /// Gives the segment of `item` its memory, if there is room. Tells which items it has, and
+    /// whether they are resident.
+    pub(super) fn admit(
+        &mut self,
+        driver: &D,
+        item: usize,
+    ) -> Result<Option<(&Pages, bool)>, Error> {
+        let Some(table) = self.items.last().filter(|_| self.has_items) else { return Ok(None) };
+        let index = item / table.segment_items;
+        let segment = &table.segments[index];
+        let bytes = segment.pages.rows.len() * table.shape[1];
+        if segment.buffer.bytes() == 0 && !segment.is_refused {
+            let is_admitted = loop {
+                let fits = self.bytes() + bytes <= self.room_bytes
+                    && bytes as f64 <= FREE_PART * driver.free_bytes()? as f64;
+                match fits.then(|| self.segment(item).0.buffer.reserve(driver, bytes).map(drop)) {
+                    Some(Ok(())) => break true,
+                    Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => {
+                        return Err(error);
+                    }
+                    _ if self.free_another() => {}
+                    _ => break false,
+                }
+            };
+            self.segment(item).0.is_refused = !is_admitted;
+        }
+        let segment = self.segment(item).0;
+        Ok(Some((&segment.pages, !segment.is_refused)))
+    }
+
+    /// The segment of `item` in the current round's table, and the round's parameters.
+    pub(super) fn segment(&mut self, item: usize) -> (&mut Segment<D>, &D::Buffer) {
+        let table = self.items.last_mut().expect("the round's items may be resident");
+        let params = self.params.last_mut().expect("a round has begun").buffer.get();
+        (&mut table.segments[item / table.segment_items], params)
+    }
+
+    /// The current round's parameters.
+    pub(super) fn params(&mut self) -> &D::Buffer {
+        self.params.last_mut().expect("a round has begun").buffer.get()
+    }
+}
