@@ -105,13 +105,21 @@ def test_no_round_waits_for_a_gpu_that_never_gets_ready(run_once, held, step, ra
         assert "ended before the GPU drivers had started" in job.stderr
 
 
-def test_a_job_does_not_wait_for_the_driver_to_free_its_gpu(run_once, held):
+def test_a_job_does_not_wait_for_the_driver_to_free_a_gpu_that_did_not_help(run_once, held):
+    job = start_chain(run_once, 1, 1, env=held("module:go,exit"))
+    wait_for(lambda: run_once.events("job_finished"))
+    # A rank that waited would give up only after 5 s.
+    assert job.process.wait(4) == 0 and is_chain_right(run_once, 1) and job.pids()
+    (run_once.folder / "go").touch()
+    job.finish()
+
+
+def test_a_gpu_that_did_the_work_is_freed_after_the_result_and_before_the_exit(run_once, held):
     job = start_chain(run_once, 1, 0, "--devices=gpu", env=held("exit"))
     wait_for(lambda: run_once.events("job_finished"))
-    # A rank that waited would give up only after seconds, and would report those.
-    [last] = [e for e in run_once.events("worker_state") if e["to"] == "SUCCEEDED"]
-    assert run_once.events("job_finished")[0]["time"] < last["time"] + 4.5
-    assert job.process.wait(60) == 0 and is_chain_right(run_once, 1) and job.pids()
+    with pytest.raises(AssertionError, match="timed out"):
+        wait_for(job.has_ended, 0.3)
+    assert is_chain_right(run_once, 1)
     (run_once.folder / "go").touch()
     job.finish()
 

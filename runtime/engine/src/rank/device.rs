@@ -37,6 +37,10 @@ use crate::worker::serve;
 /// A first guess at how fast a GPU's sums reach the host.
 const DOWNLOAD_BYTES_PER_S: f64 = 2e9;
 
+/// A driver takes less than this to free a GPU. A job waits for that, so that the next program finds the
+/// GPU free, unless the GPU has computed for a shorter time: the CPU alone would then have been quicker.
+const GPU_RELEASE_S: f64 = 1.0;
+
 /// What all devices of a rank share.
 pub(super) struct RankContext<'a> {
     pub(super) layout: Layout,
@@ -72,6 +76,8 @@ pub(super) struct LocalDevice {
     pub(super) keeper: Keeper,
     /// The pairs in the worker's current order; none before its first.
     order_pairs: Option<u64>,
+    /// When the device was first given work.
+    first_order_s: Option<f64>,
     /// Whether the worker was found stopped at the last look, without progress since then.
     suspended_at_pairs: Option<u64>,
     /// Since when the worker's time is lost if it fails.
@@ -137,6 +143,7 @@ impl LocalDevice {
             output,
             keeper: Keeper::default(),
             order_pairs: None,
+            first_order_s: None,
             suspended_at_pairs: None,
             at_risk_since_s: None,
             totals: DeviceTotals::default(),
@@ -347,6 +354,7 @@ impl LocalDevice {
 
     fn compute(&mut self, now_s: f64, order: Compute, context: &RankContext<'_>, comm: &mut Comm) {
         self.tell_round(context);
+        self.first_order_s.get_or_insert(now_s);
         let (layout, units) = (&context.layout, order.units.clone());
         let (pairs, range) = pairs_and_range(units.clone(), layout);
         self.trace(|recorder| recorder.begin(Activity::Chunk, pairs, range));
@@ -499,7 +507,7 @@ impl LocalDevice {
         is_saving
     }
 
-    /// Kills the worker, and returns it. Dropping it waits for its end, unless it has a GPU.
+    /// Kills the worker, and returns it. Dropping it waits for its end, unless its GPU has hardly helped.
     pub(super) fn end_worker(
         &mut self,
         now_s: f64,
@@ -509,7 +517,8 @@ impl LocalDevice {
     ) -> Option<Box<dyn Handle>> {
         self.totals.discarded_s.get_or_insert(self.agent.discarded_s(now_s));
         let mut worker = self.take_worker()?;
-        worker.set_awaited(self.spec.gpu.is_none());
+        let has_helped = self.first_order_s.is_some_and(|at_s| now_s - at_s >= GPU_RELEASE_S);
+        worker.set_awaited(has_helped || !self.spec.joins_when_ready);
         self.trace(Recorder::lose_work);
         // A thread cannot be killed, but it can be asked to hurry.
         self.status.progress.is_cancelled.store(true, Relaxed);

@@ -22,7 +22,7 @@ use crate::protocol::{Comm, Down, Up};
 use crate::records::events::Emitter;
 use crate::records::trace::recorder::Recorder;
 use crate::worker::footprint::Footprint;
-use crate::worker::handle::wait_for_any;
+use crate::worker::handle::{Handle, wait_for_any};
 use crate::worker::local_output::LocalOutput;
 
 /// How long a rank sleeps while it expects nothing from the master.
@@ -47,6 +47,8 @@ enum Phase {
 pub struct LocalDevices<'a> {
     context: RankContext<'a>,
     devices: Vec<LocalDevice>,
+    /// The killed workers of GPUs, which their drivers free while the result is joined and written.
+    ending: Vec<Box<dyn Handle>>,
     /// While GPUs may yet join: the search for them, and where they are to save.
     late_gpus: Option<GpuStart>,
     save_location: Option<SaveLocation>,
@@ -80,6 +82,7 @@ impl<'a> LocalDevices<'a> {
         Ok(Self {
             context,
             devices,
+            ending: Vec::new(),
             late_gpus: None,
             save_location: None,
             watched: Watchlist::default(),
@@ -340,16 +343,20 @@ impl<'a> LocalDevices<'a> {
     }
 
     fn end_workers(&mut self, state: WorkerState, comm: &mut Comm) {
-        if matches!(self.context.workers, Workers::Processes { .. }) {
+        let is_app = matches!(self.context.workers, Workers::Processes { .. });
+        if is_app {
             let pids = self.devices.iter().flat_map(|s| &s.worker).map(|worker| worker.pid());
             comm.send_up(Up::Footprint(Footprint::take(pids)));
         }
         self.late_gpus = None;
         // All are killed before any is waited for.
         let now_s = self.clock.now_s();
-        let ending =
-            self.devices.iter_mut().map(|s| s.end_worker(now_s, state, &self.context, comm));
-        drop(ending.collect::<Vec<_>>());
+        let mut awaited = Vec::new();
+        for device in &mut self.devices {
+            let ending =
+                if is_app && device.spec().gpu.is_some() { &mut self.ending } else { &mut awaited };
+            ending.extend(device.end_worker(now_s, state, &self.context, comm));
+        }
     }
 
     fn dismiss(&mut self, state: WorkerState, comm: &mut Comm) {
