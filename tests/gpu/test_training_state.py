@@ -1,18 +1,25 @@
-"""Where `gpt2 train` keeps its state when the model fits a GPU, and what a fault or a stop costs."""
+"""Where `gpt2 train` keeps its state if the model fits a GPU, and what a fault or stop costs."""
 
+import contextlib
+import itertools
+import os
 import re
 import shutil
 import signal
 import statistics
+from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from support.gpt2 import OFFLOAD, RECIPE, result, trained_bytes
+from support.gpt2 import OFFLOAD, RECIPE, configure, result, trained_bytes
 from support.harness import wait_for
 
 EVENTS = ["--events", "events.jsonl"]
 LONG = ["--steps=30", "--global-batch-size=2", "--reproducible"]
 SHORT = ["--steps=4", "--global-batch-size=2", "--micro-batch-size=1"]
+ALONE = ["--devices=cuda:0", "--max-restarts=0"]
 LAYER_BYTES = 4 * (12 * 18**2 + 13 * 18)
 MODEL_BYTES = 4 * LAYER_BYTES + 4 * 18 * (331 + 64 + 2)
 UP, DOWN = "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync"
@@ -22,7 +29,9 @@ def calls_of(run):
     """The stand-in's log: each call's name and details."""
     lines = [line.split() for line in (run.folder / "log").read_text().splitlines()]
     details = [dict(word.split("=", 1) for word in line if "=" in word) for line in lines]
-    return [{"gpu": line[1], "call": line[2], **own} for line, own in zip(lines, details, strict=True)]
+    return [
+        {"gpu": line[1], "call": line[2], **own} for line, own in zip(lines, details, strict=True)
+    ]
 
 
 def moved(calls, *directions):
@@ -41,6 +50,12 @@ def await_round(run, job, number):
     wait_for(lambda: job.has_ended() or number in rounds(run))
 
 
+def thread_name(task):
+    with contextlib.suppress(OSError):
+        return (task / "comm").read_text()
+    return ""
+
+
 def worker_of(run, kind):
     return [event["pid"] for event in run.events("worker_started") if event["kind"] == kind][-1]
 
@@ -52,7 +67,7 @@ def test_a_step_on_a_model_that_fits_moves_under_a_twentieth_of_it(run_once, tin
         assert result(run_once)[name] == pytest.approx(values, rel=1e-4)
     calls = calls_of(run_once)
     starts = [index for index, call in enumerate(calls) if call.get("name") == "adamw"]
-    steps = [moved(calls[a:b], UP, DOWN) for a, b in zip(starts, starts[1:], strict=False)]
+    steps = [moved(calls[a:b], UP, DOWN) for a, b in itertools.pairwise(starts)]
     # On a busy machine the job may take 10 s, and one step then returns the store.
     assert len(steps) == 4 and statistics.median_low(steps) < 0.05 * MODEL_BYTES
     assert 3 * MODEL_BYTES <= moved(calls, UP) < 3.2 * MODEL_BYTES
@@ -64,15 +79,30 @@ def test_scoring_looks_its_tokens_up_on_the_device(run_once, tiny, with_cublas):
     assert moved(calls_of(run_once), UP) < MODEL_BYTES + 12 * result(run_once)["tokens"]
 
 
-@pytest.mark.parametrize("kind", ["f32", "own-head"])
-def test_steps_on_the_stand_in_have_the_masters_bits(run_once, tiny, stand_in, kind):
+def test_steps_on_the_stand_in_have_the_masters_bits(run_once, tiny, stand_in):
     options = [*SHORT, "--reproducible", "--weight-decay=0.1", "--devices=cuda:0"]
-    job = tiny.train(*options, model=tiny.folder / kind, context=3)
+    job = tiny.train(*options, model=tiny.folder / "own-head", context=3)
     run_once(*job, OFFLOAD, env=stand_in)
     expected = outcome(run_once)
     run_once(*job, env={**stand_in, "STAND_IN_LOG": "log"})
     assert outcome(run_once) == expected
     assert sum(call.get("name") == "adamw" for call in calls_of(run_once)) == 3
+
+
+def test_a_model_of_several_pieces_keeps_the_masters_bits(run_once, tiny, opencl):
+    # Copies are cut after 2^21 values and the norm after 2^15. This puts both cuts into a block.
+    model = shutil.copytree(tiny.model, run_once.folder / "long")
+    tensors, positions = load_file(model / "model.safetensors"), 2**21 // 18 - 400
+    table = np.resize(tensors["transformer.wpe.weight"], (positions, 18))
+    save_file(tensors | {"transformer.wpe.weight": table}, model / "model.safetensors")
+    configure(n_positions=positions)(model)
+    job = tiny.train(
+        *SHORT, "--reproducible", "--weight-decay=0.1", f"--devices={opencl}", model=model
+    )
+    run_once(*job, OFFLOAD)
+    expected = outcome(run_once)
+    run_once(*job)
+    assert outcome(run_once) == expected
 
 
 def test_a_gpu_fault_or_taken_memory_changes_no_bit(run_once, tiny, with_cublas):
@@ -111,7 +141,6 @@ def test_a_gpu_without_room_for_adamw_still_sums_the_gradient(run_once, tiny, wi
 def test_two_gpus_send_each_layers_gradient_once_behind_the_backward_pass(
     run_once, tiny, with_cublas
 ):
-    # Each GPU takes its windows in several passes.
     devices = ["--devices=cuda:0,cuda:1", "--weights=3,2"]
     env = {**with_cublas, "STAND_IN_GPUS": "2", "STAND_IN_LOG": "log"}
     run_once(*tiny.train(*RECIPE, *devices), env=env)
@@ -131,6 +160,80 @@ def test_two_gpus_send_each_layers_gradient_once_behind_the_backward_pass(
             for call in last_step
         )
         assert re.sub("P+", "P", order) == "PDPDPDPD"
+
+
+def waits_on_copies(calls):
+    """The sites at which a stream waits, or the host waits for a download."""
+    downloaded, sites = set(), set()
+    for before, call in itertools.pairwise(calls):
+        if call["call"] == "cuEventRecord":
+            (downloaded.add if before["call"] == DOWN else downloaded.discard)(call["event"])
+        elif call["call"] == "cuStreamWaitEvent" or (
+            "site" in call and call["event"] in downloaded
+        ):
+            sites.add(call["site"])
+    return sites
+
+
+def needed_sites(run, job, env, sites, outcome_of):
+    expected, needed = outcome_of(run), set()
+    for site in sites:
+        without = run.start(*job, env={**env, "STAND_IN_SKIP_WAIT": site})
+        if without.process.wait(60) != 0 or outcome_of(run) != expected:
+            needed.add(site)
+    return needed
+
+
+def test_each_wait_for_the_loss_the_norm_the_gradient_and_the_store_is_needed(
+    run_once, tiny, with_cublas
+):
+    job = tiny.train("--steps=3", "--global-batch-size=1", *ALONE, context=2)
+    run_once(*job, env={**with_cublas, "STAND_IN_LOG": "log"})
+    sites = waits_on_copies(calls_of(run_once))
+    assert len(sites) >= 4 and needed_sites(run_once, job, with_cublas, sites, outcome) == sites
+
+
+def test_the_gradients_stream_and_the_computing_wait_for_each_other(run_once, tiny, stand_in):
+    # A reproducible job sends a gradient for each micro-batch, and so soon reuses its tensor.
+    batches = ["--steps=1", "--global-batch-size=3", "--micro-batch-size=1", "--reproducible"]
+    job = tiny.train(*batches, *ALONE, OFFLOAD, context=2)
+    run_once(*job, env={**stand_in, "STAND_IN_LOG": "log"})
+    calls = calls_of(run_once)
+    leaving = next(
+        c["stream"] for c in calls if c["call"] == DOWN and c["bytes"] == str(LAYER_BYTES)
+    )
+    sites, recorded_in = set(), {}
+    for call in calls:
+        if call["call"] == "cuEventRecord":
+            recorded_in[call["event"]] = call["stream"]
+        elif call["call"] == "cuStreamWaitEvent":
+            sites |= (
+                {call["site"]} if leaving in (call["stream"], recorded_in[call["event"]]) else set()
+            )
+    assert len(sites) >= 2 and needed_sites(run_once, job, stand_in, sites, outcome) == sites
+
+
+def test_a_models_upload_waits_for_the_pinned_memory_that_it_reuses(run_once, tiny, with_cublas):
+    (run_once.folder / "short").write_text("abc ab")
+    job = tiny.score(*ALONE, model=tiny.folder / "own-head", text="short")
+    run_once(*job, env={**with_cublas, "STAND_IN_LOG": "log"})
+    first = next(call["site"] for call in calls_of(run_once) if "site" in call)
+    assert needed_sites(run_once, job, with_cublas, {first}, result) == {first}
+
+
+def test_the_step_and_a_gpus_sums_use_all_cores_though_mpirun_binds_ranks(run, tiny, stand_in):
+    job = run.start(
+        *tiny.train("--steps=999", *ALONE, OFFLOAD, *EVENTS, context=2), ranks=2, env=stand_in
+    )
+    await_round(run, job, 1)
+    master = next(event["pid"] for event in run.events("rank_started") if event["rank"] == 0)
+    cpus = os.sched_getaffinity(0)
+    for pid, name in [(master, "hetrun-step"), (worker_of(run, "cuda"), "hetrun-cpu")]:
+        tasks = Path(f"/proc/{pid}/task").iterdir()
+        threads = [int(task.name) for task in tasks if thread_name(task).startswith(name)]
+        assert len(threads) >= min(len(cpus), 2)
+        assert all(os.sched_getaffinity(thread) == cpus for thread in threads)
+    job.end()
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +269,10 @@ def test_a_killed_worker_takes_the_job_back_to_the_masters_store(
 def test_a_stop_brings_the_store_back_and_loses_no_finished_step(
     run_once, tiny, opencl, is_as_with_offload, ranks
 ):
-    run, training = run_once, tiny.train(*LONG, f"--devices={opencl}", "--checkpoint=saved", *EVENTS)
+    run, training = (
+        run_once,
+        tiny.train(*LONG, f"--devices={opencl}", "--checkpoint=saved", *EVENTS),
+    )
     job = run.start(*training, ranks=ranks)
     await_round(run, job, 3)
     (run.folder / "saved" / "stop").touch()
@@ -194,14 +300,22 @@ def test_a_crash_leaves_a_checkpoint_that_continues_with_offload(
     assert run_once.events("generation_started")[-1]["round"] > 4 and is_as_with_offload(run_once)
 
 
-def test_a_gpu_that_is_left_alone_keeps_the_store(run_once, tiny, with_cublas):
-    devices = ["--devices=cpu:1,cuda:0", "--max-restarts=0", *EVENTS]
-    job = run_once.start(*tiny.train(*RECIPE, *devices), env={**with_cublas, "STAND_IN_LOG": "log"})
-    wait_for(lambda: any(event["kind"] == "cpu" for event in run_once.events("worker_started")))
-    job.signal(worker_of(run_once, "cpu"), signal.SIGKILL)
-    job.finish()
-    assert result(run_once)["losses"] == pytest.approx(tiny.expected["train"]["losses"], rel=1e-4)
-    assert any(call.get("name") == "adamw" for call in calls_of(run_once))
+def test_a_gpu_takes_the_job_from_a_slow_cpu_which_goes_on_when_the_gpu_is_lost(
+    run_once, tiny, with_cublas
+):
+    training = tiny.train("--steps=1000", "--global-batch-size=2", "--lr=1e-5", context=3)
+    run_once(*training, "--devices=cpu:1")
+    expected = result(run_once)["losses"]
+    options = ["--devices=cpu:1,cuda:0", "--max-restarts=0", "--stall-timeout=999", *EVENTS]
+    job = run_once.start(*training, *options, env={**with_cublas, "STAND_IN_LOG": "log"})
+    await_round(run_once, job, 1)
+    job.signal(worker_of(run_once, "cpu"), signal.SIGSTOP)
+    log = run_once.folder / "log"
+    wait_for(lambda: log.exists() and "name=adamw" in log.read_text())
+    job.signal(worker_of(run_once, "cuda"), signal.SIGKILL)
+    job.signal(worker_of(run_once, "cpu"), signal.SIGCONT)
+    assert "lost the training state" in job.finish().stderr
+    assert result(run_once)["losses"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("interval", [0.001, 600])

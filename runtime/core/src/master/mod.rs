@@ -16,7 +16,6 @@ use self::bisection::Bisection;
 use self::device::DeviceState;
 use self::homes::{Homes, Pace};
 use self::recall::Donors;
-use self::reserved::Reservation;
 use crate::ledger::Ledger;
 use crate::pacing::interval_scale;
 use crate::schedule::Scheduler;
@@ -46,6 +45,13 @@ pub enum FatalFailure {
         /// A device for each worker that it killed when it was tried alone.
         failed_on: Vec<DeviceId>,
     },
+}
+
+/// A round that only one device may compute, and whether that has lost any of its work.
+#[derive(Clone, Copy, Debug)]
+struct Reservation {
+    device: DeviceId,
+    is_lost: bool,
 }
 
 /// The master's state machine.

@@ -1,13 +1,7 @@
 //! Rounds that one device must compute whole, since only it has their data.
 
-use super::Master;
+use super::{Master, Reservation};
 use crate::{DeviceId, Directive, Grant, Readiness, ToMaster, UnitSet};
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Reservation {
-    device: DeviceId,
-    is_lost: bool,
-}
 
 impl Master {
     /// Has the next round go to `device` alone, in one grant. If the device loses any work, the round

@@ -15,7 +15,7 @@ use super::files::SlowTier;
 use super::gpu::GpuExecutor;
 use super::keeping::{Keep, Receipt};
 use super::manager::{Manager, OffloadSettings};
-use super::model::Model;
+use super::model::{Model, Optimiser};
 use super::pass::Pass;
 use super::resident::{Extent, Resident};
 use crate::gpu::cuda::Cuda;
@@ -109,8 +109,9 @@ impl LayerDevice {
             let resident = |blueprint: &Blueprint| Resident::new(blueprint, &layout, extent?);
             let on_device =
                 |own: &Blueprint| resident(own).map_or_else(|| own.clone(), |it| it.blueprint);
-            self.manager.fit(model, &least, &layout, on_device);
-            let resident = resident(model.blueprint()).map(|it| it.with_kernels(model.optimiser()));
+            self.manager.fit(&least, &layout, on_device, |room| model.fit(room));
+            let step = model.optimiser().map(Optimiser::gpu_source);
+            let resident = resident(model.blueprint()).map(|it| it.with_kernels(step));
             match self.take_up(model, resident, state, &layout) {
                 Err(error)
                     if error.kind() == ErrorKind::OutOfMemory

@@ -71,6 +71,8 @@ struct ModelMemory<D: Driver> {
     leaving: VecDeque<(Tensor, D::Event)>,
     /// The ends of the layers that may still be computing, oldest first.
     queued: VecDeque<D::Event>,
+    /// Whether the compute stream has been given work that the host has not waited for.
+    is_computing: bool,
     /// The saved activations that have left the device.
     saved: Vec<f32>,
     /// The start and end of each copy of a layer in this pass, and of each wait for one.
@@ -91,6 +93,7 @@ impl<D: Driver> ModelMemory<D> {
             released: HashMap::new(),
             leaving: VecDeque::new(),
             queued: VecDeque::new(),
+            is_computing: false,
             saved: Vec::new(),
             copies: Vec::new(),
             stalls: Vec::new(),
@@ -205,8 +208,9 @@ impl<D: Driver> GpuExecutor<D> {
         Ok(staging)
     }
 
-    /// Has the computing wait for any download of `tensors` that runs beside it.
+    /// Call this before the compute stream is given work on `tensors`. It waits for their downloads.
     fn reclaim(&mut self, tensors: impl Iterator<Item = Tensor> + Clone) -> Result<(), Error> {
+        self.memory.is_computing = true;
         let leaving = &mut self.memory.leaving;
         let is_wanted = |(own, _): &(Tensor, _)| tensors.clone().any(|it| it.overlaps(*own));
         let last =
@@ -252,16 +256,20 @@ impl<D: Driver> GpuExecutor<D> {
     }
 
     /// Waits until all uploads and launches are over.
-    fn drain(&self) -> Result<(), Error> {
-        [Stream::Copy, Stream::Compute]
-            .into_iter()
-            .try_for_each(|stream| D::wait(&self.driver.mark(stream)?))
+    fn drain(&mut self) -> Result<(), Error> {
+        let is_computing = std::mem::take(&mut self.memory.is_computing);
+        let streams =
+            [(Stream::Copy, !self.memory.copies.is_empty()), (Stream::Compute, is_computing)];
+        let mut busy = streams.into_iter().filter(|(_, is_busy)| *is_busy);
+        busy.try_for_each(|(stream, _)| D::wait(&self.driver.mark(stream)?))
     }
 }
 
 impl<D: Driver> Executor for GpuExecutor<D> {
     fn enter(&mut self) -> Result<(), Error> {
         self.driver.enter()?;
+        // Some copies are made outside a pass.
+        self.stopwatch.finish()?;
         self.stopwatch.start(&self.driver)
     }
 
@@ -343,6 +351,7 @@ impl<D: Driver> Executor for GpuExecutor<D> {
             memory.queued.pop_front().map_or(Ok(()), |end| D::wait(&end))?;
         }
         if let Some(arrived) = memory.arrived.remove(&buffer) {
+            memory.is_computing = true;
             let idle = driver.mark(Stream::Compute)?;
             let lap = Lap::new(Activity::LayerWait, Stream::Compute, 0);
             stopwatch.time(driver, lap, || driver.stream_wait(Stream::Compute, &arrived))?;
@@ -399,6 +408,7 @@ impl<D: Driver> Executor for GpuExecutor<D> {
             under_way = next(self, sums)?;
             copy(&mut values[part.clone()], &wait_for_values(&mut staging)?[..part.len()]);
             self.memory.downloads.push_back(Download { staging, pending: None });
+            self.memory.is_computing = false;
         }
         Ok(())
     }
@@ -412,7 +422,7 @@ impl<D: Driver> Executor for GpuExecutor<D> {
         // Activations are changed again at once, so the computing would wait for them anyway.
         let is_apart = !matches!(to, SendTarget::Saved(_));
         let stream = if is_apart { Stream::Download } else { Stream::Compute };
-        if is_apart {
+        if is_apart && self.memory.is_computing {
             self.driver.stream_wait(stream, &self.driver.mark(Stream::Compute)?)?;
         }
         for part in cut(0..from.values, self.memory.piece_values()) {

@@ -6,7 +6,6 @@ use hetrun_core::{Error, ErrorKind, Layout};
 use super::blueprint::{Blueprint, Saved};
 use super::executor::{CopyTimes, Executor};
 use super::files::SlowTier;
-use super::model::Model;
 use super::room::Room;
 use super::tensor::Tensor;
 use crate::gpu::precision::{Precision, lacks_tf32};
@@ -81,14 +80,14 @@ impl Manager {
         })
     }
 
-    /// Lets `model` choose among the blueprints that may take the place of its `least` one. Each
+    /// Lets a model `choose` among the blueprints that may take the place of its `least` one. Each
     /// counts as what it would be `on_device`.
     pub(super) fn fit(
         &self,
-        model: &mut dyn Model,
         least: &Blueprint,
         layout: &Layout,
         on_device: impl Fn(&Blueprint) -> Blueprint,
+        choose: impl FnOnce(&Room<'_>),
     ) {
         let (is_gpu, depth) = (self.executor.is_gpu(), self.settings.depth.unwrap_or(1));
         // Whether offload is on, and the bytes on the device, with the fewest layers, and on the host.
@@ -117,7 +116,7 @@ impl Manager {
             )
         };
         let is_offloaded = own.is_none_or(|(is_on, ..)| is_on);
-        model.fit(&Room {
+        choose(&Room {
             is_gpu,
             is_reproducible: layout.reproducible,
             is_offloaded,

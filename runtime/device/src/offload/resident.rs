@@ -9,7 +9,6 @@ use super::accumulator::Accumulator;
 use super::blueprint::{Blueprint, Format, Weights};
 use super::executor::Executor;
 use super::gradient::Gradient;
-use super::model::Optimiser;
 use super::tensor::Tensor;
 use crate::partial::Partial;
 
@@ -67,9 +66,9 @@ impl Resident {
         Some(own)
     }
 
-    /// Adds the kernels that it needs to its blueprint.
-    pub(super) fn with_kernels(mut self, optimiser: Option<&dyn Optimiser>) -> Self {
-        let step = optimiser.filter(|_| !self.store.is_empty()).map(Optimiser::gpu_source);
+    /// Adds the kernels that it needs to its blueprint, which may include an optimiser's `step`.
+    pub(super) fn with_kernels(mut self, step: Option<String>) -> Self {
+        let step = step.filter(|_| !self.store.is_empty());
         let model = std::mem::take(&mut self.blueprint.gpu_source);
         let sources = [include_str!("resident.c"), &step.unwrap_or_default(), &model];
         self.blueprint.gpu_source = sources.join("\n#line 1\n");
@@ -122,8 +121,7 @@ impl Resident {
             executor.upload(*part, &[Weights::new(start_byte, part.values, Format::F32)])?;
         }
         let untouched = self.gradient.as_ref().filter(|_| are_new);
-        untouched.map(|gradient| executor.set(gradient.tensor(), None)).transpose()?;
-        executor.finish(&mut Accumulator::new(&mut Partial::new(&mut [], None), None)).map(drop)
+        untouched.map_or(Ok(()), |gradient| executor.set(gradient.tensor(), None))
     }
 
     /// Copies the store to the host.

@@ -19,6 +19,8 @@ use crate::gpu::inventory::Inventory;
 
 /// So many threads pack items faster than any bus takes them.
 const PACKING_THREADS_MAX: usize = 8;
+/// More threads than this add nothing to the speed of the host's memory.
+const HELPERS_MAX: usize = 32;
 
 /// One device of the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +35,9 @@ pub struct DeviceSpec {
     pub packing_threads: usize,
     /// The CPUs on which its worker may run.
     pub cpus: Vec<u32>,
+    /// For a GPU that runs a model: the threads that copy its weights and add up its gradients, and
+    /// their CPUs. They work in short bursts, so they share those with any CPU device.
+    pub helpers: Option<(usize, Vec<u32>)>,
     /// Whether each thread has one of those CPUs to itself.
     pub pinned: bool,
     /// A model offloads as much as it can to stay under this.
@@ -127,6 +132,7 @@ pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Place
                     pinned: share.is_exclusive && share.threads == share.cpus.len(),
                     memory_budget_bytes: None,
                     joins_when_ready: false,
+                    helpers: None,
                     cpus: share.cpus,
                 }));
             }
@@ -135,7 +141,11 @@ pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Place
                 let spare = if asked.is_empty() { budget / gpus.len() } else { 1 };
                 let cpus = feeder.clone().unwrap_or_else(|| cpus::near(&node.cpus, gpu));
                 let packing_threads = feeder.map_or(spare, |own| own.len()).min(cpus.len());
+                let near = cpus::near(&node.cpus, gpu);
+                let allowed = limit.map_or(node.cpus.len(), |limit| limit.threads) / gpus.len();
+                let helpers = Some((allowed.min(near.len()).clamp(1, HELPERS_MAX), near));
                 devices.push(DeviceSpec {
+                    helpers,
                     gpu: Some(gpu.clone()),
                     name: gpu.name.clone(),
                     threads: 1,

@@ -215,7 +215,7 @@ impl<'a, 'b> Coordinator<'a, 'b> {
     pub(super) fn begin_next(&mut self, round: Round) -> Result<(), Halt> {
         let round = Arc::new(round.after(&self.round));
         // A checkpoint's round is that of the master's store.
-        if !self.keeping.order.is_some_and(|(_, keep)| keep.follows_on) {
+        if !self.keeping.follows_on() {
             self.checkpoint.iter_mut().for_each(|checkpoint| checkpoint.begin_round(&round));
         }
         self.begin(round)

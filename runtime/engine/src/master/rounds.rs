@@ -148,7 +148,8 @@ fn threads<'a>(
     coordinator: &Coordinator<'_, '_>,
 ) -> Result<&'a ThreadPool, Error> {
     let start = || {
-        let builder = rayon::ThreadPoolBuilder::new();
+        let builder =
+            rayon::ThreadPoolBuilder::new().thread_name(|index| format!("hetrun-step-{index}"));
         builder.num_threads(coordinator.cluster.hosts[0].threads()).build()
     };
     let started = pool.take().map_or_else(start, Ok).map_err(cannot("start threads"))?;

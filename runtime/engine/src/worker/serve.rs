@@ -48,7 +48,11 @@ pub(crate) fn open_for_model(
     let weights = model.slow_tier().map_or_else(of_job, Ok).map_err(failed)?;
     let soft_limit_bytes = spec.memory_budget_bytes.map(|bytes| bytes as usize);
     let settings = OffloadSettings { soft_limit_bytes, ..options.offload.settings() };
-    LayerDevice::open(start_threads(spec)?, spec.gpu.as_ref(), weights, store.is_some(), settings)
+    let pool = match &spec.helpers {
+        Some((threads, cpus)) => start_pool(*threads, stack_bytes(), |_| bind_thread(cpus)),
+        None => start_threads(spec),
+    };
+    LayerDevice::open(pool?, spec.gpu.as_ref(), weights, store.is_some(), settings)
 }
 
 fn start_threads(spec: &DeviceSpec) -> Result<ThreadPool, Error> {

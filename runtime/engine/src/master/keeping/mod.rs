@@ -80,11 +80,16 @@ impl Keeping {
         self.stored.round.header.number != self.latest[1].round.header.number
     }
 
+    /// Whether the round that has been planned last begins with a step on the GPU.
+    pub(super) fn follows_on(&self) -> bool {
+        self.order.is_some_and(|(_, keep)| keep.follows_on)
+    }
+
     /// Call this as `round` is announced.
     pub(super) fn begin(&mut self, round: &Arc<Round>) {
         let begun = Begun { round: Arc::clone(round), at: Instant::now() };
-        if !self.order.is_some_and(|(_, keep)| keep.follows_on) {
-            self.stored = begun.clone();
+        if !self.follows_on() {
+            (self.stored, self.latest[1]) = (begun.clone(), begun.clone());
             // The master takes the last step.
             self.order = self.order.filter(|_| !round.header.is_last);
         }
@@ -115,12 +120,11 @@ impl Keeping {
 
     /// Of a round whose units are all committed.
     pub(super) fn verdict(&self) -> Verdict {
-        let follows_on = self.order.is_some_and(|(_, keep)| keep.follows_on);
         match self.keepers_receipt().map(|receipt| &receipt.handed) {
             Some(Handed::Summary(summary)) => Verdict::Kept(summary.clone()),
             Some(Handed::KeptSums) => Verdict::Summed,
             // A new worker had neither the store nor the first part of the gradient.
-            _ if follows_on || self.has_held_back => Verdict::Lost,
+            _ if self.follows_on() || self.has_held_back => Verdict::Lost,
             _ => Verdict::Summed,
         }
     }
@@ -132,17 +136,16 @@ impl Keeping {
         (number > self.stored.round.header.number).then(|| (begun.clone(), place))
     }
 
-    /// Of the GPUs that `are_near`, the one that would have computed this round soonest, and its time.
-    pub(super) fn fastest(&self, is_near: impl Fn(DeviceId) -> bool) -> Option<(DeviceId, f64)> {
+    /// Of the GPUs that `may_keep` the store, the one that would have computed this round soonest, and its time.
+    pub(super) fn fastest(&self, may_keep: impl Fn(DeviceId) -> bool) -> Option<(DeviceId, f64)> {
         let timed = self.receipts.iter().filter_map(|(device, it)| Some((*device, it.round_s?)));
-        timed.filter(|(device, _)| is_near(*device)).min_by(|a, b| a.1.total_cmp(&b.1))
+        timed.filter(|(device, _)| may_keep(*device)).min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
     /// Plans the round after one whose step the master has taken.
     pub(super) fn after_shared(&mut self, round: SharedRound) {
         // A GPU that has just given up the store has shown nothing about sharing.
-        let has_returned = self.order.is_some_and(|(_, keep)| keep.follows_on);
-        let keeper = if has_returned { None } else { self.policy.after_shared(round) };
+        let keeper = if self.follows_on() { None } else { self.policy.after_shared(round) };
         self.entrust(keeper);
     }
 
