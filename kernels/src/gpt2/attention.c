@@ -103,13 +103,17 @@ FUNCTION void load_tile(Task task, LOCAL Quad *tile, Matrix from, int first, int
     }
 }
 
+// Whether the step before has used the same other rows. Unless there are slices, they are still in place.
+enum { NEW_ROWS, SAME_ROWS };
+#define MUST_LOAD(which) ((which) == NEW_ROWS || SLICES > 1)
+
 // The products of the group's rows of `own` with the rows of `others` from `first` on.
-FUNCTION void compare(Task task, float products[4][8], Matrix own, Matrix others, int first) {
+FUNCTION void compare(Task task, float products[4][8], Matrix own, Matrix others, int first, int which) {
     EACH_OWN(r, c) products[r][c] = 0.0f;
     for (int slice = 0; slice < SLICES; slice++) {
         BARRIER();
         load_tile(task, task.left, own, task.own, slice);
-        load_tile(task, task.right, others, first, slice);
+        if (MUST_LOAD(which)) load_tile(task, task.right, others, first, slice);
         BARRIER();
 #pragma unroll 2
         for (int quad = 0; quad < min(QUADS, (HEAD + 3) / 4); quad++) {
@@ -126,14 +130,14 @@ FUNCTION void compare(Task task, float products[4][8], Matrix own, Matrix others
 }
 
 // Adds the group's slice of the rows of `others` from `first` on, each times its column of `weights`.
-FUNCTION void add_weighted(Task task, float sums[4][8], float weights[4][8], Matrix others, int first) {
+FUNCTION void add_weighted(Task task, float sums[4][8], float weights[4][8], Matrix others, int first, int which) {
     BARRIER();
     UNROLLED(r, 4) UNROLLED(h, 2) {
         Quad quad;
         UNROLLED(i, 4) quad.at[i] = weights[r][4 * h + i];
         task.left[IN_TILE(OWN_ROW(r), OWN_QUAD(h))] = quad;
     }
-    load_tile(task, task.right, others, first, task.slice);
+    if (MUST_LOAD(which)) load_tile(task, task.right, others, first, task.slice);
     BARRIER();
 #pragma unroll 1
     for (int start = 0; 4 * start < min(TILE, task.rows - first); start += 2) UNROLLED(step, 2) {
@@ -209,7 +213,7 @@ KERNEL void attend(TENSOR(qkv), TENSOR(softmax_stats), TENSOR(bias), TENSOR(outp
     Quad most = all_four(LOWEST), sums = all_four(0.0f);
     EACH_OWN(r, c) mixed[r][c] = 0.0f;
     for (int first = 0; first <= task.own; first += TILE) {
-        compare(task, weights, queries, keys, first);
+        compare(task, weights, queries, keys, first, NEW_ROWS);
         EACH_OWN(r, c) weights[r][c] *= SCORE_SCALE;
         if (first == task.own) EACH_OWN(r, c) weights[r][c] = OWN_COLUMN(c) <= OWN_ROW(r) ? weights[r][c] : LOWEST;
         Quad higher = most;
@@ -225,7 +229,7 @@ KERNEL void attend(TENSOR(qkv), TENSOR(softmax_stats), TENSOR(bias), TENSOR(outp
             }
         }
         most = higher;
-        add_weighted(task, mixed, weights, values, first);
+        add_weighted(task, mixed, weights, values, first, NEW_ROWS);
     }
     sums = join_rows(task, sums, false);
     UNROLLED(r, 4) most.at[r] += log2f(sums.at[r]), sums.at[r] = 1.0f / sums.at[r];
@@ -252,11 +256,11 @@ KERNEL void query_gradient(TENSOR(qkv), TENSOR(softmax_stats), TENSOR(bias), TEN
     float sums[4][8], scores[4][8], of_scores[4][8];
     EACH_OWN(r, c) sums[r][c] = 0.0f;
     for (int first = 0; first <= task.own; first += TILE) {
-        compare(task, scores, queries, keys, first);
-        compare(task, of_scores, upstreams, values, first);
+        compare(task, of_scores, upstreams, values, first, NEW_ROWS);
+        compare(task, scores, queries, keys, first, NEW_ROWS);
         EACH_OWN(r, c) of_scores[r][c] = exp2f(scores[r][c] * SCORE_SCALE - log_sum.at[r]) * (of_scores[r][c] - levels.at[r]);
         if (first == task.own) EACH_OWN(r, c) of_scores[r][c] = OWN_COLUMN(c) <= OWN_ROW(r) ? of_scores[r][c] : 0.0f;
-        add_weighted(task, sums, of_scores, keys, first);
+        add_weighted(task, sums, of_scores, keys, first, SAME_ROWS);
     }
     store_tile(task, part_of(task, gradient, bias, QUERIES), sums, all_four(SCALE));
 }
@@ -269,7 +273,7 @@ KERNEL void key_value_gradient(TENSOR(qkv), TENSOR(softmax_stats), TENSOR(bias),
     float of_keys[4][8], of_values[4][8], weights[4][8], of_scores[4][8];
     EACH_OWN(r, c) of_keys[r][c] = of_values[r][c] = 0.0f;
     for (int first = task.own; first < task.rows; first += TILE) {
-        compare(task, weights, keys, queries, first);
+        compare(task, weights, keys, queries, first, NEW_ROWS);
         UNROLLED(c, 8) {
             const float log_sum = read_stat(task, log_sums, first, c);
             UNROLLED(r, 4) weights[r][c] = exp2f(weights[r][c] * SCORE_SCALE - log_sum);
@@ -278,13 +282,13 @@ KERNEL void key_value_gradient(TENSOR(qkv), TENSOR(softmax_stats), TENSOR(bias),
             const int query = first + OWN_COLUMN(c);
             weights[r][c] = task.own + OWN_ROW(r) <= query && query < task.rows ? weights[r][c] : 0.0f;
         }
-        add_weighted(task, of_values, weights, upstreams, first);
-        compare(task, of_scores, values, upstreams, first);
+        add_weighted(task, of_values, weights, upstreams, first, NEW_ROWS);
+        compare(task, of_scores, values, upstreams, first, SAME_ROWS);
         UNROLLED(c, 8) {
             const float level = read_stat(task, log_sums + task.rows, first, c);
             UNROLLED(r, 4) of_scores[r][c] = weights[r][c] * (of_scores[r][c] - level);
         }
-        add_weighted(task, of_keys, of_scores, queries, first);
+        add_weighted(task, of_keys, of_scores, queries, first, NEW_ROWS);
     }
     store_tile(task, part_of(task, gradient, bias, KEYS), of_keys, all_four(SCALE));
     store_tile(task, part_of(task, gradient, bias, VALUES), of_values, all_four(1.0f));
