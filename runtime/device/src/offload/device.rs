@@ -57,7 +57,8 @@ impl LayerDevice {
             }
             None => Box::new(CpuExecutor::new(tier)?),
         };
-        let manager = Manager::new(executor, weights, weights_change, settings)?;
+        let threads = pool.current_num_threads();
+        let manager = Manager::new(executor, weights, weights_change, settings, threads)?;
         Ok(Self {
             pool,
             manager,

@@ -32,6 +32,27 @@ pub struct OffloadSettings {
     pub soft_limit_bytes: Option<usize>,
 }
 
+/// What a blueprint would take.
+#[derive(Clone, Copy)]
+struct Footprint {
+    is_offloaded: bool,
+    /// With as few resident layers as it can have.
+    device_bytes: usize,
+    host_bytes: usize,
+}
+
+/// What a worker of so many `threads` may take of the host's memory.
+fn host_bytes(settings: &OffloadSettings, threads: usize) -> usize {
+    let available_bytes = available_memory_bytes().map_or(usize::MAX, |bytes| bytes as usize);
+    // Under `--memory-limit off` nobody has divided the memory, and all workers see the same.
+    let by_threads = || {
+        // SAFETY: the call only returns a number.
+        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
+        (available_bytes / cpus).saturating_mul(threads)
+    };
+    settings.soft_limit_bytes.unwrap_or_else(by_threads).min(available_bytes)
+}
+
 /// A blueprint's buffers: its tensors, then its saved activations, its layers, and the slots. Those
 /// that are not on the device are empty.
 pub(super) struct Manager {
@@ -60,12 +81,11 @@ impl Manager {
         weights: SlowTier,
         weights_change: bool,
         settings: OffloadSettings,
+        threads: usize,
     ) -> Result<Self, Error> {
-        let available_bytes = available_memory_bytes().map(|bytes| bytes as usize);
-        let host_bytes = available_bytes.into_iter().chain(settings.soft_limit_bytes).min();
         Ok(Self {
             device_bytes: executor.free_bytes()?,
-            host_bytes: host_bytes.unwrap_or(usize::MAX),
+            host_bytes: host_bytes(&settings, threads),
             asked_bytes: 0,
             executor,
             weights,
@@ -89,39 +109,38 @@ impl Manager {
         on_device: impl Fn(&Blueprint) -> Blueprint,
         choose: impl FnOnce(&Room<'_>),
     ) {
-        let (is_gpu, depth) = (self.executor.is_gpu(), self.settings.depth.unwrap_or(1));
-        // Whether offload is on, and the bytes on the device, with the fewest layers, and on the host.
-        let measure = |blueprint: &Blueprint| {
-            let blueprint = on_device(blueprint);
-            let layer_bytes = blueprint.layer_bytes();
-            let needs = blueprint.needs(&layer_bytes);
-            let plan = self.plan_for(needs, depth).ok()?;
-            let host_bytes = match is_gpu {
-                true => needs.saved_bytes * usize::from(!plan.keeps_saved),
-                false => needs.bytes(&plan),
-            };
-            Some((plan.is_on, needs.bytes(&needs.least(depth)), host_bytes))
-        };
-        let own = measure(least);
+        let measure = |blueprint: &Blueprint| self.measure(&on_device(blueprint));
+        let least = measure(least);
         let device_bytes = self.device_bytes.min(self.settings.budget_bytes.unwrap_or(usize::MAX));
         let training_bytes =
             TRAINING_BYTES * layout.shape.outputs * usize::from(self.weights_change);
         let allows = |larger: &Blueprint| {
-            own.zip(measure(larger)).is_some_and(
-                |((was_on, _, before), (is_on, bytes, on_host))| {
-                    let spare_bytes = self.host_bytes.saturating_sub(training_bytes + before);
-                    (!is_on || was_on && bytes <= device_bytes / 2)
-                        && on_host <= before + spare_bytes / 2
-                },
-            )
+            let Some((least, larger)) = least.zip(measure(larger)) else { return false };
+            let spare_bytes = self.host_bytes.saturating_sub(training_bytes + least.host_bytes);
+            let leaves_layers = least.is_offloaded && larger.device_bytes <= device_bytes / 2;
+            (!larger.is_offloaded || leaves_layers)
+                && larger.host_bytes <= least.host_bytes + spare_bytes / 2
         };
-        let is_offloaded = own.is_none_or(|(is_on, ..)| is_on);
+        let is_offloaded = least.is_none_or(|least| least.is_offloaded);
         choose(&Room {
-            is_gpu,
+            is_gpu: self.executor.is_gpu(),
             is_reproducible: layout.reproducible,
             is_offloaded,
             allows: &allows,
         });
+    }
+
+    /// None if the device has no room for it at all.
+    fn measure(&self, blueprint: &Blueprint) -> Option<Footprint> {
+        let (layer_bytes, depth) = (blueprint.layer_bytes(), self.settings.depth.unwrap_or(1));
+        let needs = blueprint.needs(&layer_bytes);
+        let plan = self.plan_for(needs, depth).ok()?;
+        let host_bytes = match self.executor.is_gpu() {
+            true => needs.saved_bytes * usize::from(!plan.keeps_saved),
+            false => needs.bytes(&plan),
+        };
+        let device_bytes = needs.bytes(&needs.least(depth));
+        Some(Footprint { is_offloaded: plan.is_on, device_bytes, host_bytes })
     }
 
     /// The device had no room for the latest plan, since another process has taken memory. Counts on
