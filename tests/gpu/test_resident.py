@@ -148,3 +148,12 @@ def test_changed_arrays_reach_every_device(run_once, stand_in, opencl, ranks):
     options = [f"devices=cpu:1,cuda:0,cuda:1,{opencl}", "device-memory=100kb"]
     env = {**stand_in, "STAND_IN_GPUS": "2"}
     assert run_once(*options, program="hetrun-test-resident", env=env, ranks=ranks).stderr == ""
+
+
+def test_library_calls_go_on_while_a_gpu_starts_and_it_joins_later_ones(run_once, stand_in):
+    env = {**stand_in, "STAND_IN_LOG": "log", "STAND_IN_HOLD": "context:go"}
+    run_once("late-gpu", "events=events.jsonl", program="hetrun-test-resident", env=env)
+    # No call gave the GPU units to take back.
+    assert not run_once.events("chunk_recalled")
+    assert [it["shares"] for it in run_once.events("sum_finished")[:2]] == [[1, 0]] * 2
+    assert len({it["pid"] for it in run_once.events("worker_started") if it["kind"] == "cuda"}) == 1

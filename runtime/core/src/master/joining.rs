@@ -11,6 +11,11 @@ impl Master {
         self.states[device].readiness = Readiness::Joining;
     }
 
+    /// Whether the worker of such a device has yet to come up.
+    pub fn is_joining(&self, device: DeviceId) -> bool {
+        self.states[device].readiness == Readiness::Joining
+    }
+
     /// Adds such a device to a job with a dynamic schedule, at any time.
     pub fn add_device(&mut self, now_s: f64) -> DeviceId {
         let device = self.states.len();

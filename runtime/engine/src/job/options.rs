@@ -209,6 +209,11 @@ impl RunOptions {
         self.attempt.as_ref().is_some_and(|attempt| attempt.takes_over)
     }
 
+    /// Whether the schedule is the dynamic one, in which devices may come and go.
+    pub(crate) fn is_dynamic(&self) -> bool {
+        matches!((self.schedule, &self.weights), (None | Some(ScheduleName::Dynamic), None))
+    }
+
     pub(crate) fn for_sums(&self) -> SumOptions {
         let memory_bytes = self.offload.settings().budget_bytes;
         SumOptions { schedule: self.cpu_schedule(), memory_bytes }

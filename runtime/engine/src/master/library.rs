@@ -102,7 +102,8 @@ fn compute(
     finished
 }
 
-/// A device that had no turn is taken to be like the others, until a short sum measures it.
+/// A device that had no turn is taken to be like the others, until a short sum measures it. A GPU that
+/// is still starting gets a rate that earns it no unit, and creeps up to one in some twenty short sums.
 fn measure_rates(coordinator: &Coordinator<'_, '_>, items: f64) -> Vec<f64> {
     let measure = |id: usize| {
         let share = coordinator.records[id].totals.share;
@@ -111,8 +112,10 @@ fn measure_rates(coordinator: &Coordinator<'_, '_>, items: f64) -> Vec<f64> {
     let measured: Vec<_> = (0..coordinator.records.len()).map(measure).collect();
     let mean =
         measured.iter().flatten().sum::<f64>() / measured.iter().flatten().count().max(1) as f64;
-    let rate = |(id, rate): (usize, Option<f64>)| {
-        if coordinator.is_retired(id) { 0.0 } else { rate.unwrap_or(mean) }
+    let rate = |(id, rate): (usize, Option<f64>)| match rate {
+        _ if coordinator.is_retired(id) => 0.0,
+        None if coordinator.master.is_joining(id) => 0.4 * mean / items,
+        _ => rate.unwrap_or(mean),
     };
     let rates: Vec<f64> = measured.into_iter().enumerate().map(rate).collect();
     // Devices that had only cheap items would promise a short sum, although one item was long.

@@ -17,11 +17,6 @@ const QUEUED_SLICES: usize = 8;
 /// With so many granules for each thread, tiles keep the threads about as busy as a queue does.
 const TILED_GRANULES: usize = 64;
 
-/// Whether the schedule is the dynamic one, in which devices may come and go.
-pub(super) fn is_dynamic(options: &RunOptions) -> bool {
-    matches!((options.schedule, &options.weights), (None | Some(ScheduleName::Dynamic), None))
-}
-
 /// Whether `job` can begin on a `cluster` of which some hosts have yet to list their GPUs. It cannot
 /// if the GPUs may decide how it is split, where its sums lie, or which bits it gives.
 pub(super) fn can_begin_without_gpus(job: &Job, options: &RunOptions, cluster: &Cluster) -> bool {
@@ -35,7 +30,7 @@ pub(super) fn can_begin_without_gpus(job: &Job, options: &RunOptions, cluster: &
         && layout(job, options, foreseen, None).is_ok();
     let keeps_one_kind = job.needs_one_kind && options.is_reproducible();
     // A job that takes over starts all its workers before it stops the old one.
-    is_dynamic(options) && has_room && !keeps_one_kind && !options.takes_over()
+    options.is_dynamic() && has_room && !keeps_one_kind && !options.takes_over()
 }
 
 pub fn schedule(options: &RunOptions, cluster: &Cluster) -> Result<Schedule, Error> {

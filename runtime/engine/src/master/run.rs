@@ -49,7 +49,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     checkpoint::match_saved_size(&mut job, options.checkpoint.as_deref());
     job.shape.is_on_disk = plan::needs_disk(&job, options, &cluster);
     let schedule = plan::schedule(options, &cluster)?;
-    if plan::is_dynamic(options) {
+    if options.is_dynamic() {
         cluster.let_gpus_join_when_ready();
     }
     let examine = || {

@@ -126,7 +126,10 @@ impl DevicePool {
         let mut hosts = placement::join_surveys(&hellos, all_views, comm.exchange(&survey)?);
         hosts.iter_mut().for_each(|host| grants.confine(&mut host.node));
         hosts.iter_mut().for_each(|host| host.prepare_for_library(&hellos));
-        let all = Cluster::place(hosts, &options.devices)?;
+        let mut all = Cluster::place(hosts, &options.devices)?;
+        if options.is_dynamic() {
+            all.let_gpus_join_when_ready();
+        }
         let (mut cpus, mut one_kind) = (all.clone(), all.clone());
         cpus.devices.retain(|device| device.spec.gpu.is_none());
         one_kind.keep_one_kind();

@@ -46,6 +46,19 @@ struct Lasting {
     death: Option<Death>,
 }
 
+impl Lasting {
+    /// Whether it can take an order. One that an earlier call has left starting may be up by now.
+    fn is_idle(&mut self) -> bool {
+        if self.state.get() == WorkerActivity::Starting && self.death.is_none() {
+            match self.process.poll() {
+                Ok(reply) => reply.iter().for_each(|_| self.state.set(WorkerActivity::Idle)),
+                Err(death) => self.death = Some(death),
+            }
+        }
+        self.state.get() == WorkerActivity::Idle && self.death.is_none()
+    }
+}
+
 /// An order with its files.
 type HeldOrder = (Order, Vec<OwnedFd>);
 
@@ -109,9 +122,7 @@ impl WorkerSlot {
 
     /// Has the worker begin its `part` of a short sum. None unless it is there and idle.
     pub fn begin_part(&self, kernel: SourceKernel<'_>, part: Part) -> Option<PartInFlight> {
-        let is_idle =
-            |it: &mut Lasting| it.state.get() == WorkerActivity::Idle && it.death.is_none();
-        let mut worker = lock(&self.place).take_if(is_idle)?;
+        let mut worker = lock(&self.place).take_if(Lasting::is_idle)?;
         let bytes = part.layout.shape.values() * size_of::<f64>();
         let mut kept = worker.result.take();
         kept.take_if(|buffer| !buffer.try_resize(bytes));

@@ -1,7 +1,7 @@
 //! A program that repeats library sums, and changes their arrays in between. It checks each result
 //! against a plain loop, and before each call appends the call's name to the file `log`.
 //!
-//! Usage: `hetrun-test-resident [NAME=VALUE]...`
+//! Usage: `hetrun-test-resident [late-gpu] [NAME=VALUE]...`
 
 use std::fs::File;
 use std::io::Write;
@@ -101,10 +101,27 @@ fn callback(runtime: &mut Runtime) {
     }
 }
 
+/// Short sums while the GPU's context is held back, and then until the GPU has had a part of one.
+fn late_gpu(runtime: &mut Runtime) {
+    let items = Array::everywhere(table(3 * ITEMS, 0)).width(3);
+    let mut call = || {
+        let found = runtime.run(&Sum::from_source(items.input(), 3, COLUMN_SUMS)).unwrap();
+        assert_eq!(found.outputs, column_sums(items.values()));
+    };
+    (0..100).for_each(|_| call());
+    File::create("go").unwrap();
+    while !std::fs::read_to_string("log").unwrap().contains("cuLaunchKernel") {
+        call();
+    }
+}
+
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).collect();
     let options: Vec<_> = words.iter().filter_map(|word| word.split_once('=')).collect();
     let mut runtime = Runtime::new(&options).unwrap();
+    if words[0] == "late-gpu" {
+        return late_gpu(&mut runtime);
+    }
     registered(&mut runtime);
     plain(&mut runtime);
     callback(&mut runtime);
