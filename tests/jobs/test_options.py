@@ -11,7 +11,7 @@ EP = ["ep", "--class", "S"]
 GPT2 = ["gpt2", "score", "--model", "none", "--text", "none"]
 # A command, an option that it ignores, and one that it uses.
 COMMANDS = [
-    (["coulomb", "in.pqr"], "--device-memory=1gb", "--partition"),
+    (["coulomb", "in.pqr"], "--tensor-offload-pin-memory=true", "--device-memory"),
     (
         ["kernel", "a.c", "--input=a", "--outputs=1", "-ob"],
         "--tensor-offload-pin-memory=true",
@@ -67,6 +67,7 @@ def test_only_options_with_an_effect_are_offered(command, ignored, used):
     "words,cause",
     [
         ([*EP, "--checkpoint-interval", "5"], "needs --checkpoint"),
+        ([*EP, "--device-memory", "1gb"], "has no effect on ep"),
         (["launch", "--node-timeout", "5", "--", *EP], "needs --hostfile"),
         (["plan", "--nodes", "2", "--max-nodes", "3", "--", *EP], "cannot be used with"),
         (["pbs", "--deadline", "60", "--", "exec", "--", "true"], "--deadline has no effect"),

@@ -251,9 +251,12 @@ def test_the_copies_of_a_gpu_lie_in_the_orders_that_made_them(run_once, device):
     run(*job, "--chunk", "1000", device[0], *FILES, env=device[1])
     assert np.load(run.folder / "out.npy").tolist() == [3000] * 10
     trace = Trace(run.folder / "trace.json")
-    for chunk in trace.find("chunk"):
-        uploads = [it for it in trace.find("upload") if is_within(it, [chunk])]
-        assert sum(it.args["bytes"] for it in uploads) == 1000 * 2 * 8
+    uploaded = [
+        sum(it.args["bytes"] for it in trace.find("upload") if is_within(it, [chunk]))
+        for chunk in trace.find("chunk")
+    ]
+    # Items go up in pages of 1 KiB.
+    assert sum(uploaded) == 3000 * 2 * 8 and all(abs(it - 1000 * 2 * 8) < 1024 for it in uploaded)
     downloads, hand_overs = trace.find("download"), trace.find("hand-over")
     assert len(trace.find("chunk")) == 3 and len(downloads) == len(hand_overs) > 0
     assert all(is_within(it, hand_overs) and it.args["bytes"] % 80 == 0 for it in downloads)

@@ -24,13 +24,13 @@ pub(crate) struct OffloadOptions {
 
     /// The most memory that the job may take on each GPU, and a model on each CPU device, as in 200MiB or 4gb
     #[arg(long, global = true, value_name = "SIZE", value_parser = size)]
+    #[arg(help_heading = "Run options")]
     device_memory: Option<u64>,
 }
 
 impl OffloadOptions {
-    /// The name of one of these that the user has given, and that only a model has a use for. A job
-    /// that `may_have_gpus` has one for their budget.
-    pub(crate) fn given_for_model(&self, may_have_gpus: bool) -> Option<&'static str> {
+    /// Why an app with no model has no use for one of these that the user has given.
+    pub(crate) fn objection_without_model(&self, may_have_gpus: bool) -> Option<String> {
         let options = [
             ("--enable-tensor-offload", self.enable_tensor_offload),
             ("--tensor-offload-pin-memory", self.tensor_offload_pin_memory.is_some()),
@@ -38,9 +38,10 @@ impl OffloadOptions {
                 "--tensor-offload-num-prefetch-layers",
                 self.tensor_offload_num_prefetch_layers.is_some(),
             ),
-            ("--device-memory", self.device_memory.is_some() && !may_have_gpus),
+            ("--device-memory without GPUs", self.device_memory.is_some() && !may_have_gpus),
         ];
-        options.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+        let (name, _) = options.into_iter().find(|(_, is_given)| *is_given)?;
+        Some(format!("{name} has no effect on an app with no model"))
     }
 
     pub(crate) fn settings(&self) -> OffloadSettings {

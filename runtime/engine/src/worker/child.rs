@@ -112,12 +112,9 @@ impl Worker {
             }
             None => {
                 // Only the kernel shows whether an app has a model.
-                if let Some(option) =
-                    options.offload.given_for_model(options.devices.scope().is_some())
-                {
-                    return Err(Error::unsupported(format!(
-                        "{option} has no effect on an app with no model"
-                    )));
+                let may_have_gpus = options.devices.scope().is_some();
+                if let Some(objection) = options.offload.objection_without_model(may_have_gpus) {
+                    return Err(Error::unsupported(objection));
                 } else if !store.is_empty() {
                     return Err(Error::unsupported("the app has a store, but no model"));
                 }
