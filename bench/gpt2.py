@@ -17,6 +17,8 @@ from overhead import family
 from tokenizers import Tokenizer
 
 OFFLOAD = "--enable-tensor-offload"
+# Room for the model, its sums and its optimiser, but not to keep activations too.
+TIGHT = "--memory-limit=5gb"
 # The peers' fastest number of windows at once, of 2, 4, 8 and 16.
 AT_ONCE = 4
 REPEATS_MAX = 3
@@ -136,12 +138,17 @@ def run_train(bench: Bench) -> None:
     path = text(4096)
     trials = {
         "a step of hetrun": partial(ours, "train", path),
+        "a step of hetrun with no room for activations": partial(ours, "train", path, TIGHT),
         "a step of hetrun with offload": partial(ours, "train", path, OFFLOAD),
         "a step of PyTorch": partial(theirs, "train", path),
     }
-    plain, offload, pytorch = compare(bench, trials)
+    plain, tight, offload, pytorch = compare(bench, trials)
     bench.check("speed over PyTorch's", pytorch.seconds / plain.seconds, 1)
-    bench.check("time with offload over that without", offload.seconds / plain.seconds, most=1.03)
+    bench.show("time with offload over that without", f"{offload.seconds / plain.seconds:.3f}")
+    # Both of these compute the activations again, so they differ only in the copies.
+    bench.check(
+        "the same, with no room for activations", offload.seconds / tight.seconds, most=1.03
+    )
 
 
 def run_cold(bench: Bench) -> None:

@@ -23,8 +23,8 @@ SHAPES = {
     "usual": (128, 2, 131, 2),
     # Two squares of rows, and two of columns, which start at no multiple of four.
     "wide": (70, 1, 67, 2),
-    # Just one square of rows. More heads than are under way together.
-    "narrow": (20, 5, 65, 7),
+    # Two squares of rows, the last with one. More heads than are under way together.
+    "narrow": (20, 5, 66, 7),
 }
 ON_STAND_IN = ["--devices=cuda:0", "--max-restarts=0"]
 
