@@ -89,7 +89,7 @@ pub enum Down {
     /// The node has listed its GPUs late. These devices are new, or have other cores from now on.
     Join(Vec<(DeviceId, DeviceSpec)>),
     /// The input follows, and then the first round.
-    Assign(Assignment),
+    Assign(Box<Assignment>),
     /// Whether the broadcast of the input file follows.
     SendsInput(bool),
     /// The broadcast of this round's state follows. The local outputs of the last one are spent.

@@ -110,7 +110,7 @@ pub(crate) fn assign<'a>(
             awaits_gpus: awaiting.contains(&rank),
             neighbours,
         };
-        comm.send_down(rank, Down::Assign(assignment));
+        comm.send_down(rank, Down::Assign(Box::new(assignment)));
     }
     let input = std::mem::take(&mut job.input);
     let input_bytes = input.memory_bytes();

@@ -82,9 +82,9 @@ impl<'a> Start<'a> {
         self.wait(comm, Surveys::have_all_come)?;
         let mut cluster = Cluster::place(self.surveys.hosts(), &options.devices);
         let can_begin = |cluster: &Cluster| plan::can_begin_without_gpus(job, options, cluster);
-        if !self.surveys.are_complete()
-            && !(options.devices == DeviceRequest::Auto && cluster.as_ref().is_ok_and(can_begin))
-        {
+        let is_ready = self.surveys.are_complete()
+            || (options.devices == DeviceRequest::Auto && cluster.as_ref().is_ok_and(can_begin));
+        if !is_ready {
             self.wait(comm, Surveys::are_complete)?;
             cluster = Cluster::place(self.surveys.hosts(), &options.devices);
         }
