@@ -59,6 +59,10 @@ impl Clusters {
         let (sums, factors) = (&state.sums, state.factors());
         let mut totals = Vec::with_capacity(state.centres.len());
         for cluster in sum[..sums.sizes_at()].chunks(sums.stride()) {
+            if !sums.is_exact {
+                totals.extend_from_slice(cluster);
+                continue;
+            }
             totals.extend(factors.iter().enumerate().map(|(column, &factor)| {
                 sums.value(cluster[column..].iter().copied().step_by(sums.width), factor)
             }));

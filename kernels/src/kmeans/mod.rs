@@ -316,7 +316,13 @@ impl App for Kmeans {
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
         let (rows, isa) = (self.rows(input)?, Isa::choose()?);
-        Ok(Assignment { rows, isa, plan: None, gpu_params: OnceLock::new() })
+        Ok(Assignment {
+            rows,
+            isa,
+            state: None,
+            cpu_plan: OnceLock::new(),
+            gpu_params: OnceLock::new(),
+        })
     }
 
     fn next_round(&self, fit: &mut Fit, result: RoundResult<'_>) -> Result<Option<Round>, Error> {
@@ -360,25 +366,29 @@ impl App for Kmeans {
 struct Assignment<'a> {
     rows: Rows<'a>,
     isa: Isa,
-    plan: Option<Plan>,
+    state: Option<State>,
+    /// A device works out only its own of these two, at its first need in a round.
+    cpu_plan: OnceLock<Plan>,
     gpu_params: OnceLock<Vec<u8>>,
 }
 
 impl Assignment<'_> {
-    fn plan(&self) -> &Plan {
-        self.plan.as_ref().expect("a round has started")
+    fn state(&self) -> &State {
+        self.state.as_ref().expect("a round has started")
     }
 }
 
 impl Kernel for Assignment<'_> {
     fn start_round(&mut self, state: &[u8]) -> Result<(), String> {
-        self.plan = Some(Plan::new(State::from_bytes(state).map_err(|error| error.to_string())?));
+        self.state = Some(State::from_bytes(state).map_err(|error| error.to_string())?);
+        self.cpu_plan.take();
         self.gpu_params.take();
         Ok(())
     }
 
     fn add(&self, items: Range<usize>, tile: &mut Tile<'_>) {
-        self.plan().add(self.isa, &self.rows, items, tile);
+        let plan = self.cpu_plan.get_or_init(|| Plan::new(self.state().clone()));
+        plan.add(self.isa, &self.rows, items, tile);
     }
 
     fn gpu(&self) -> Option<&dyn GpuKernel> {

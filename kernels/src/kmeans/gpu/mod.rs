@@ -83,7 +83,7 @@ impl Assignment<'_> {
 impl GpuKernel for Assignment<'_> {
     /// The text does not name the round's centres, so that it is compiled once.
     fn source(&self) -> String {
-        let state = &self.plan().state;
+        let state = self.state();
         let sums = state.sums;
         let constants = [
             ("WIDTH", sums.width),
@@ -107,7 +107,7 @@ impl GpuKernel for Assignment<'_> {
     }
 
     fn params(&self) -> &[u8] {
-        self.gpu_params.get_or_init(|| params(&self.plan().state))
+        self.gpu_params.get_or_init(|| params(self.state()))
     }
 
     fn pack(&self, items: Range<usize>) -> Cow<'_, [u8]> {

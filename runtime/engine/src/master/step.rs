@@ -44,9 +44,9 @@ impl Step<'_> {
     ) -> Result<T, Error> {
         let (sender, results) = mpsc::channel();
         let started = Instant::now();
-        thread::scope(|scope| {
-            let pool = self.pool;
-            scope.spawn(move || drop(sender.send(pool.install(work))));
+        // A thread of its own would take longer to start than a short step takes.
+        self.pool.in_place_scope(|scope| {
+            scope.spawn(move |_| drop(sender.send(work())));
             let mut save = Save::default();
             let (mut result, mut asked) = (None, None::<(Stop, Instant)>);
             let mut ended = started;
