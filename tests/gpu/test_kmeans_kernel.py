@@ -29,7 +29,7 @@ def nearest(rows, centres):
 @pytest.mark.parametrize(
     ("count", "width", "k", "dtype", "size"),
     [
-        pytest.param(150_001, 2, 3, "f4", 1, id="many batches in a group"),
+        pytest.param(20_001, 2, 3, "f4", 1, id="one lane, several tiles in a batch"),
         pytest.param(1500, 3, 1100, "f4", 1, id="more clusters than buckets"),
         pytest.param(300, 70, 12, "f8", 1, id="three slabs, two lanes"),
         pytest.param(700, 9, 30, "f4", 1e-30, id="a scale beyond f32, four lanes"),
@@ -47,6 +47,16 @@ def test_an_iteration_gives_the_means_and_the_bytes_of_the_cpu(
     np.testing.assert_allclose(centres, means, rtol=0, atol=1e-12 * size)
     run_once(*words, "--devices=cpu")
     assert found == outcome(run_once)
+
+
+def test_a_group_takes_many_batches(run_once, opencl):
+    """Launches are sized by time, so the stand-in's never have rows enough for this."""
+    rows = np.random.default_rng(0).normal(size=(1_000_003, 2)).astype("f4")
+    words = [*job(run_once, rows, rows[:3]), "--iterations=4", "--reproducible"]
+    run_once(*words, f"--devices={opencl}")
+    found = outcome(run_once)
+    run_once(*words, "--devices=cpu")
+    assert found == outcome(run_once) and sum(found[1]["sizes"]) == len(rows)
 
 
 def test_ties_go_to_the_first_centre_in_any_lane_and_panel(run_once, stand_in):
