@@ -11,6 +11,7 @@ import cutoff
 import ep
 import forms
 import gpt2
+import gpu_start
 import kirchhoff
 import kmeans
 import library
@@ -55,6 +56,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "gpt2-score": gpt2.run_score,
     "gpt2-train": gpt2.run_train,
     "gpt2-cold": gpt2.run_cold,
+    "gpu-start": gpu_start.run,
     "plan": plan.run,
     "plan-gpt2": plan.run_gpt2,
     "warm-start": warm_start.run,

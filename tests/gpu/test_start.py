@@ -76,20 +76,17 @@ def test_each_worker_starts_the_driver_once_and_has_its_context_before_the_input
 
 
 def test_nvrtc_is_loaded_only_for_a_kernel_that_is_not_cached(run_once, stand_in_with, tmp_path):
-    np.save(run_once.folder / "rows.npy", [[1.0], [2.0], [3.0]])
+    """A job with several rounds has two kernels, and one of them is that of a job with one."""
 
-    def loads_nvrtc(factor, major=13):
-        source = f"real term(const real *item, long j) {{ return {factor} * item[0]; }}\n"
-        (run_once.folder / "term.c").write_text(source)
-        words = ["term.c", "--input=rows.npy", "--outputs=1", "-o", "out.npy", "--devices=gpu"]
+    def loads_nvrtc(rounds, major=13):
         env = {**stand_in_with(major), "HETRUN_CACHE": str(tmp_path / "cache"), "LD_DEBUG": "files"}
-        said = run_once("kernel", *words, env=env).stderr
-        assert np.load(run_once.folder / "out.npy").item() == 6 * factor
+        said = start_chain(run_once, rounds, 0, "--devices=gpu", env=env).finish().stderr
+        assert is_chain_right(run_once, rounds)
         return "libnvrtc" in said
 
-    assert [loads_nvrtc(factor) for factor in [2, 2, 7, 2]] == [True, False, True, False]
+    assert [loads_nvrtc(rounds) for rounds in [1, 1, 2, 2]] == [True, False, True, False]
     # What is known of one NVRTC is not taken for true of another.
-    assert [loads_nvrtc(2, major) for major in [12, 12, 13]] == [True, False, False]
+    assert [loads_nvrtc(1, major) for major in [12, 12, 13]] == [True, False, False]
 
 
 @pytest.mark.parametrize(
