@@ -8,7 +8,7 @@ impl Master {
     /// Says that `device` takes no grants until its worker is up, as its agent's
     /// [`Supervision::joins_when_ready`](crate::Supervision) does. Call it before its first grant.
     pub fn expect_joining(&mut self, device: DeviceId) {
-        self.states[device].readiness = Readiness::Joining;
+        self.set_readiness(device, Readiness::Joining);
     }
 
     /// Whether the worker of such a device has yet to come up.
@@ -19,8 +19,9 @@ impl Master {
     /// Adds such a device to a job with a dynamic schedule, at any time.
     pub fn add_device(&mut self, now_s: f64) -> DeviceId {
         let device = self.states.len();
-        self.states.push(DeviceState { readiness: Readiness::Joining, ..DeviceState::default() });
+        self.states.push(DeviceState::default());
         self.scheduler.add_device();
+        self.expect_joining(device);
         // The answer tells the agent which round it is.
         self.answer(now_s, device);
         device
@@ -29,7 +30,17 @@ impl Master {
     /// Says whether devices may yet be added. While they may, a job outlasts the last of its others.
     pub fn await_devices(&mut self, are_awaited: bool) {
         self.awaits_devices = are_awaited;
+        self.scheduler.expects_device = are_awaited || self.joining > 0;
         self.check_devices(0);
+    }
+
+    /// Returns the readiness that `device` had.
+    pub(super) fn set_readiness(&mut self, device: DeviceId, readiness: Readiness) -> Readiness {
+        let before = std::mem::replace(&mut self.states[device].readiness, readiness);
+        self.joining += usize::from(readiness == Readiness::Joining);
+        self.joining -= usize::from(before == Readiness::Joining);
+        self.scheduler.expects_device = self.awaits_devices || self.joining > 0;
+        before
     }
 }
 
@@ -71,6 +82,22 @@ mod tests {
             master.handle_message(0.2, device, report(Readiness::Ready));
             assert_eq!(granted(&mut master), [device]);
         }
+    }
+
+    #[test]
+    fn chunks_are_short_while_a_device_is_about_to_join() {
+        let first_grant = |awaits_devices| {
+            let mut master = master(1);
+            master.await_devices(awaits_devices);
+            master.assume_rate(0, 400.0);
+            master.start_round(0.0, 1, &UnitSet::new());
+            match master.poll_message().map(|(_, message)| message.directive) {
+                Some(Directive::Grant(grant)) => grant.count(),
+                other => panic!("{other:?}"),
+            }
+        };
+        // A quarter of a second, and a twentieth.
+        assert_eq!([false, true].map(first_grant), [100, 20]);
     }
 
     #[test]

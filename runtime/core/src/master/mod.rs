@@ -78,6 +78,8 @@ pub struct Master {
     fatal_failure: Option<FatalFailure>,
     /// Whether [`Self::add_device`] may yet be called.
     awaits_devices: bool,
+    /// How many devices are [`Readiness::Joining`].
+    joining: usize,
     reservation: Option<Reservation>,
     next_reservation: Option<Reservation>,
     outbox: VecDeque<(DeviceId, ToAgent)>,
@@ -102,6 +104,7 @@ impl Master {
             recalls: RangeMap::new(),
             fatal_failure: None,
             awaits_devices: false,
+            joining: 0,
             reservation: None,
             next_reservation: None,
             outbox: VecDeque::new(),
@@ -140,7 +143,7 @@ impl Master {
     /// Takes in a message from the agent of `device`.
     pub fn handle_message(&mut self, now_s: f64, device: DeviceId, message: ToMaster) {
         let ToMaster { round, readiness, status, request, .. } = message;
-        let before = std::mem::replace(&mut self.states[device].readiness, readiness);
+        let before = self.set_readiness(device, readiness);
         // A worker that comes up changes nothing for the others, and all come up at once.
         let has_changed =
             before != readiness && (before, readiness) != (Readiness::Starting, Readiness::Ready);

@@ -12,6 +12,8 @@ use crate::{DeviceId, Status, Work};
 
 /// The length of a chunk in mid-job. It bounds the work that a wrong rate can misplace.
 const STEADY_CHUNK_S: f64 = 0.25;
+/// The same while a device is about to join, which may be so fast that it would soon wait for such a chunk.
+const BEFORE_JOIN_CHUNK_S: f64 = 0.05;
 /// A large output makes chunks longer, up to this, which is as much as a failure may cost.
 const LONGEST_CHUNK_S: f64 = 10.0;
 /// A grant is at most this many times the device's earlier work: early rates are rough.
@@ -94,6 +96,8 @@ pub struct Scheduler {
     forecast: Forecast,
     /// For each device, whether it runs a user's items on a CPU.
     has_uneven_items: Vec<bool>,
+    /// Whether a device is about to join.
+    pub(crate) expects_device: bool,
     is_warm: bool,
     /// Whether anything was granted in the round before.
     follows_work: bool,
@@ -119,6 +123,7 @@ impl Scheduler {
             accounts: vec![Account::default(); devices],
             forecast: Forecast::new(&vec![None; devices], 0.0),
             has_uneven_items: vec![false; devices],
+            expects_device: false,
             is_warm: false,
             follows_work: false,
             warm_units: BTreeMap::new(),
@@ -347,8 +352,12 @@ impl Scheduler {
     }
 
     fn steady_units(&self, device: DeviceId, rate: f64) -> u64 {
-        let steady_s = self.scaled(STEADY_CHUNK_S).max(self.least_s.min(LONGEST_CHUNK_S));
-        let steady = ((rate * steady_s) as u64).max(self.least_units);
+        let (usual_s, least_units) = match self.expects_device {
+            true => (BEFORE_JOIN_CHUNK_S, self.least_units.min(self.grain_units)),
+            false => (STEADY_CHUNK_S, self.least_units),
+        };
+        let steady_s = self.scaled(usual_s).max(self.least_s.min(LONGEST_CHUNK_S));
+        let steady = ((rate * steady_s) as u64).max(least_units);
         let Account { granted, granted_before, .. } = self.accounts[device];
         let experience = granted.max(granted_before).max(self.first_units());
         let warm = self.warm_units.get(&device).copied();
