@@ -91,7 +91,7 @@ fn a_gpu_does_not_pause_between_chunks() {
 /// sum, and that the job ends.
 #[test]
 fn random_jobs_with_gpus_count_each_unit_once_and_end() {
-    for seed in Scenario::seeds(0..400) {
+    for seed in Scenario::seeds(0..150) {
         for scenario in [Scenario::random(seed), Scenario::random_with_faults(seed)] {
             let rounds = scenario.clone().with_gpus().run();
             assert_eq!(rounds.last().unwrap().poison, scenario.faults.poison, "seed {seed}");

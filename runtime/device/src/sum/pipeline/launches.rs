@@ -10,13 +10,12 @@ use hetrun_core::{Chunk, Error, ErrorKind};
 use super::bus::TRANSFER_BYTES;
 use super::memory::LAUNCH_BYTES_MAX;
 use super::rows::{Pages, Rows};
+use super::state::{Pipeline, Queued, SLOTS};
 use super::sums::SUM_BYTES;
-use super::{Pipeline, SLOTS};
 use crate::gpu::driver::{Driver, LaunchArgument, Stream};
 use crate::partial::Partial;
 use crate::progress::Progress;
 use crate::sum::kernel::{Contents, GpuKernel, Kernel};
-use crate::sum::slicer::Slice;
 
 /// The word in which a kernel reports a bad item; see [`GpuKernel::may_fail`].
 const FAILURE_BYTES: usize = size_of::<u64>();
@@ -39,16 +38,6 @@ impl<'a> Kernels<'a> {
         let pack = move |items| kernel.gpu().map_or(Cow::default(), |gpu| gpu.pack(items));
         (row_bytes > 0).then(|| Rows { row_bytes, pack: Box::new(pack) })
     }
-}
-
-/// A launch whose end the host has yet to see.
-pub(super) struct Queued {
-    pub(super) slice: Slice,
-    slot: usize,
-    /// The bus's uploads that it has waited for.
-    uploads: usize,
-    /// When the host began it, or saw the launch before it end.
-    started: Instant,
 }
 
 /// How far the next launch may go.

@@ -18,6 +18,7 @@ mod memory;
 mod resident;
 mod rows;
 mod slot;
+mod state;
 mod sums;
 
 use std::collections::VecDeque;
@@ -28,10 +29,11 @@ use hetrun_core::{Chunk, Error, ErrorKind, Layout, Partition, cut};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::bus::Bus;
-use self::launches::{Kernels, Queued, failure_bytes};
+use self::launches::{Kernels, failure_bytes};
 use self::memory::{Budget, GrowingBuffer};
 use self::resident::Resident;
 use self::slot::Slot;
+use self::state::{Pipeline, RoundPlan, SLOTS};
 use self::sums::{DeviceSums, SUM_BYTES};
 use super::device::Device;
 use super::kernel::{GpuKernel, Kernel};
@@ -48,8 +50,6 @@ use crate::partial::Partial;
 use crate::pool::start_pool;
 use crate::progress::Progress;
 
-/// The most launches that are queued at once.
-const SLOTS: usize = 2;
 /// How long one launch should take.
 const LAUNCH_S: f64 = 0.05;
 /// Kernels may count the items of a launch in an `int`.
@@ -73,39 +73,6 @@ pub fn open_gpu(gpu: &Gpu, allowance: GpuAllowance) -> Result<Box<dyn Device>, E
         Api::Cuda => Box::new(Pipeline::<Cuda>::open(gpu, allowance)?),
         Api::OpenCl => Box::new(Pipeline::<OpenCl>::open(gpu, allowance)?),
     })
-}
-
-/// Its buffers only grow and its modules stay loaded, so a kernel that it has run before costs neither
-/// an allocation nor a compilation.
-struct Pipeline<D: Driver> {
-    slots: [Slot<D>; SLOTS],
-    bus: Bus<D>,
-    resident: Resident<D>,
-    /// What `prepare_items` has made for the launch that follows it.
-    prepared: GrowingBuffer<D>,
-    sums: DeviceSums<D>,
-    modules: Modules<D>,
-    driver: D,
-    budget: Budget,
-    /// The launches whose end the host has yet to see, oldest first.
-    queued: VecDeque<Queued>,
-    round: Option<RoundPlan>,
-    /// The slicers of earlier rounds, by the hashes of their sources. The latest is at the end.
-    paces: Vec<(u64, Slicer)>,
-}
-
-/// How the current round is cut into launches.
-struct RoundPlan {
-    layout: Layout,
-    source_hash: u64,
-    slicer: Slicer,
-    /// The most outputs that the device holds at once: whole granules.
-    window_outputs: usize,
-    /// The most items in a launch, by the room for their outputs and for preparing them.
-    items_max: usize,
-    /// For a kernel that does not state the size of an item: that of the items that were packed last,
-    /// and the most bytes to pack at once.
-    packing: Option<(usize, usize)>,
 }
 
 impl<D: Driver> Pipeline<D> {
@@ -132,10 +99,6 @@ impl<D: Driver> Pipeline<D> {
     fn enter(&mut self) -> Result<(), Error> {
         self.driver.enter()?;
         self.bus.stopwatch.start(&self.driver)
-    }
-
-    fn round(&self) -> &RoundPlan {
-        self.round.as_ref().expect("a round has begun")
     }
 
     /// What the device allows the kernel's function for so many `outputs`.
@@ -346,12 +309,5 @@ impl<D: Driver> Device for Pipeline<D> {
         self.slots.iter_mut().for_each(|slot| _ = slot.wait());
         self.queued.clear();
         self.sums.window = None;
-    }
-}
-
-impl<D: Driver> Drop for Pipeline<D> {
-    fn drop(&mut self) {
-        // The fields are freed next, which needs the context. The slots and the bus go first, and wait.
-        let _ = self.driver.enter();
     }
 }

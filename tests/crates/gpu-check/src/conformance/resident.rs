@@ -4,7 +4,7 @@ use hetrun_core::{Chunk, Partition, Shape};
 use hetrun_device::{Contents, GpuAllowance, Identity, Partial, Progress, open_gpu};
 
 use super::probe::Probe;
-use super::{Subject, compare, expected, layout};
+use super::subject::{Subject, compare, expected, layout};
 use crate::outcome::Outcome;
 
 fn probe(items: usize, item_words: usize, id: u64, contents: Contents) -> Probe {
