@@ -144,11 +144,9 @@ def run_train(bench: Bench) -> None:
     }
     plain, tight, offload, pytorch = compare(bench, trials)
     bench.check("speed over PyTorch's", pytorch.seconds / plain.seconds, 1)
-    bench.show("time with offload over that without", f"{offload.seconds / plain.seconds:.3f}")
+    bench.check("time with offload over that without", offload.seconds / plain.seconds, most=1.03)
     # Both of these compute the activations again, so they differ only in the copies.
-    bench.check(
-        "the same, with no room for activations", offload.seconds / tight.seconds, most=1.03
-    )
+    bench.show("the same, with no room for activations", f"{offload.seconds / tight.seconds:.3f}")
 
 
 def run_cold(bench: Bench) -> None:
