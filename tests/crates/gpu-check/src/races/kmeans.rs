@@ -11,20 +11,13 @@ use crate::machine::Machine;
 use crate::npy;
 use crate::outcome::{Outcome, median, numbers};
 
-struct Case {
-    /// Rows, columns and clusters, on a GPU and on the stand-in.
-    sizes: [[usize; 3]; 2],
-    /// hetrun's speed over PyTorch's.
-    target: f64,
-}
+/// How many times as fast as PyTorch an iteration is to be.
+const TARGET: f64 = 2.0;
+/// The rows, the columns and the clusters: for a GPU, and for a trial of the check itself.
+const CASES: [[[usize; 3]; 2]; 2] =
+    [[[10_000_000, 32, 64], [600, 32, 64]], [[1_000_000, 128, 1024], [200, 40, 70]]];
 
-const CASES: [Case; 2] = [
-    Case { sizes: [[10_000_000, 32, 64], [600, 32, 64]], target: 2.0 },
-    // Here most of PyTorch's time is the product in f32, which hetrun has to compute too.
-    Case { sizes: [[1_000_000, 128, 1024], [200, 40, 70]], target: 1.0 },
-];
-
-fn race(machine: &Machine, gpu: &Gpu, size: [usize; 3], target: f64) -> Outcome<String> {
+fn race(machine: &Machine, gpu: &Gpu, size: [usize; 3]) -> Outcome<String> {
     let [rows, width, clusters] = size;
     let mut random = SmallRng::seed_from_u64(1);
     let values: Vec<f32> = (0..rows * width).map(|_| random.random()).collect();
@@ -47,19 +40,19 @@ fn race(machine: &Machine, gpu: &Gpu, size: [usize; 3], target: f64) -> Outcome<
     let peer_s = number(&peer["seconds"])?;
     let finding = format!(
         "{:.2} ms an iteration, and PyTorch {:.2} ms: {:.2} times its speed, where the target is \
-         {target}",
+         {TARGET}",
         1e3 * own_s,
         1e3 * peer_s,
         peer_s / own_s
     );
-    machine.judge(finding, peer_s / own_s >= target)
+    machine.judge(finding, peer_s / own_s >= TARGET)
 }
 
 pub fn run(machine: &mut Machine) {
     let Some(gpu) = gpu_with(machine, "torch") else { return };
-    for Case { sizes: [real, tiny], target } in CASES {
+    for [real, tiny] in CASES {
         let size @ [rows, width, clusters] = machine.size(real, tiny);
         let name = format!("{rows} x {width}, k {clusters}, beside PyTorch");
-        machine.check(&name, |machine| race(machine, &gpu, size, target));
+        machine.check(&name, |machine| race(machine, &gpu, size));
     }
 }
