@@ -126,14 +126,14 @@ impl<D: Driver> Pipeline<D> {
         let stated = kernels.rows().map(|rows| rows.row_bytes);
         let (end, item_bytes, most_bytes) =
             match self.resident.admit(&self.driver, items.start)?.zip(stated) {
-                Some(((pages, true), item_bytes)) => {
+                Some(((_, Some(pages)), item_bytes)) => {
                     // Uploads overlap the computing only if they too come in parts.
                     let end = pages.reach(items.start, LAUNCH_BYTES_MAX / item_bytes);
                     let items_max =
                         if end == pages.rows.end { usize::MAX } else { end - items.start };
                     return Ok(Reach { end: pages.rows.end, items_max, is_resident: true });
                 }
-                Some(((pages, false), item_bytes)) => (pages.rows.end, item_bytes, usize::MAX),
+                Some(((end, None), item_bytes)) => (end, item_bytes, usize::MAX),
                 None => {
                     let (item_bytes, most_bytes) = match self.round().packing {
                         Some(known) => known,

@@ -4,9 +4,9 @@
 //! makes way for another of the same table: in rounds over all items, the one that was used least
 //! recently is the one that is needed next.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
 
-use hetrun_core::{Error, ErrorKind, Shape, cut};
+use hetrun_core::{Error, ErrorKind, Shape};
 
 use super::bus::Bus;
 use super::memory::{Budget, GrowingBuffer};
@@ -31,18 +31,20 @@ pub(super) struct Resident<D: Driver> {
 
 struct ItemTable<D: Driver> {
     id: u64,
-    /// The number of items, the size of one, and the items in a block.
-    shape: [usize; 3],
+    contents: Contents,
+    items: usize,
+    item_bytes: usize,
     segment_items: usize,
-    segments: Vec<Segment<D>>,
+    /// Those that have memory, by their number.
+    segments: BTreeMap<usize, Segment<D>>,
+    /// Whether the device has lacked the memory for a further segment in this round.
+    is_full: bool,
 }
 
 /// Consecutive items in one buffer. No launch takes items of two segments.
 pub(super) struct Segment<D: Driver> {
     pub(super) buffer: GrowingBuffer<D>,
     pub(super) pages: Pages,
-    /// Whether the device has lacked the memory for it in this round.
-    is_refused: bool,
 }
 
 /// A kernel's parameters, and then its targets.
@@ -54,21 +56,8 @@ struct ParamTable<D: Driver> {
 }
 
 impl<D: Driver> ItemTable<D> {
-    fn new(identity: Identity, shape: [usize; 3], budget: Budget) -> Self {
-        let [items, item_bytes, block_items] = shape;
-        let segment_items =
-            (budget.segment_bytes() / item_bytes / block_items).max(1) * block_items;
-        let segment = |items: Range<usize>| Segment {
-            buffer: GrowingBuffer::default(),
-            pages: Pages::new(items, item_bytes, identity.contents),
-            is_refused: false,
-        };
-        let segments = cut(0..items, segment_items).map(segment).collect();
-        Self { id: identity.id, shape, segment_items, segments }
-    }
-
     fn bytes(&self) -> usize {
-        self.segments.iter().map(|segment| segment.buffer.bytes()).sum()
+        self.segments.values().map(|segment| segment.buffer.bytes()).sum()
     }
 }
 
@@ -141,21 +130,33 @@ impl<D: Driver> Resident<D> {
     pub(super) fn begin_items(&mut self, kernel: &dyn GpuKernel, shape: &Shape, budget: Budget) {
         let item_bytes = kernel.resident_item_bytes().filter(|bytes| *bytes > 0);
         self.has_items = item_bytes.is_some();
-        if let Some(item_bytes) = item_bytes {
-            let [identity, _] = kernel.identities();
-            let shape = [shape.items, item_bytes, shape.block_items];
-            let fits = |table: &ItemTable<D>| {
-                table.shape[..2] == shape[..2]
-                    && (table.segments.len() == 1 || table.segment_items.is_multiple_of(shape[2]))
+        let Some(item_bytes) = item_bytes else { return };
+        let ([Identity { id, contents }, _], &Shape { items, block_items, .. }) =
+            (kernel.identities(), shape);
+        // No block may lie in two segments.
+        let suits = |table: &ItemTable<D>| {
+            (table.items, table.item_bytes) == (items, item_bytes)
+                && (table.segment_items >= items || table.segment_items.is_multiple_of(block_items))
+        };
+        let (segment_items, mut segments) =
+            match take(&mut self.items, |it| it.id == id).filter(suits) {
+                Some(earlier) => (earlier.segment_items, earlier.segments),
+                None => {
+                    let blocks = (budget.segment_bytes() / item_bytes / block_items).max(1);
+                    (blocks * block_items, BTreeMap::new())
+                }
             };
-            let table = take(&mut self.items, |table| table.id == identity.id).filter(fits);
-            let mut table = table.unwrap_or_else(|| ItemTable::new(identity, shape, budget));
-            for segment in &mut table.segments {
-                segment.pages.renew(identity.contents);
-                segment.is_refused = false;
-            }
-            self.items.push(table);
-        }
+        segments.values_mut().for_each(|segment| segment.pages.renew(contents));
+        let is_full = false;
+        self.items.push(ItemTable {
+            id,
+            contents,
+            items,
+            item_bytes,
+            segment_items,
+            segments,
+            is_full,
+        });
     }
 
     /// Frees the oldest table that this round does not use. Tells whether there was one.
@@ -171,50 +172,53 @@ impl<D: Driver> Resident<D> {
     }
 
     fn free_a_segment(&mut self) -> bool {
-        let mut segments = self.items.iter_mut().flat_map(|table| &mut table.segments);
-        let Some(segment) = segments.rfind(|segment| segment.buffer.bytes() > 0) else {
-            return false;
-        };
-        segment.buffer = GrowingBuffer::default();
-        segment.pages.pages.fill(Default::default());
-        true
+        self.items.iter_mut().any(|table| table.segments.pop_last().is_some())
     }
 
-    /// Gives the segment of `item` its memory, if there is room. Tells which items it has, and
-    /// whether they are resident.
+    /// Gives the segment of `item` its memory, if there is room. Tells where the segment ends, and what
+    /// the device holds of it if it is resident. None if the round's items are all streamed.
     pub(super) fn admit(
         &mut self,
         driver: &D,
         item: usize,
-    ) -> Result<Option<(&Pages, bool)>, Error> {
+    ) -> Result<Option<(usize, Option<&Pages>)>, Error> {
         let Some(table) = self.items.last().filter(|_| self.has_items) else { return Ok(None) };
-        let index = item / table.segment_items;
-        let segment = &table.segments[index];
-        let bytes = segment.pages.rows.len() * table.shape[1];
-        if segment.buffer.bytes() == 0 && !segment.is_refused {
-            let is_admitted = loop {
-                let fits = self.bytes() + bytes <= self.room_bytes
-                    && bytes as f64 <= FREE_PART * driver.free_bytes()? as f64;
-                match fits.then(|| self.segment(item).0.buffer.reserve(driver, bytes).map(drop)) {
-                    Some(Ok(())) => break true,
-                    Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => {
-                        return Err(error);
-                    }
-                    _ if self.free_another() => {}
-                    _ => break false,
-                }
-            };
-            self.segment(item).0.is_refused = !is_admitted;
+        let number = item / table.segment_items;
+        let items =
+            number * table.segment_items..((number + 1) * table.segment_items).min(table.items);
+        let (end, bytes) = (items.end, items.len() * table.item_bytes);
+        let is_new = !table.is_full && !table.segments.contains_key(&number);
+        let buffer = if is_new { self.allocate(driver, bytes)? } else { None };
+        let table = self.items.last_mut().expect("the current table is never freed");
+        table.is_full |= is_new && buffer.is_none();
+        if let Some(buffer) = buffer {
+            let pages = Pages::new(items, table.item_bytes, table.contents);
+            table.segments.insert(number, Segment { buffer, pages });
         }
-        let segment = self.segment(item).0;
-        Ok(Some((&segment.pages, !segment.is_refused)))
+        Ok(Some((end, table.segments.get(&number).map(|segment| &segment.pages))))
+    }
+
+    /// Memory for a segment, if need be in place of other tables.
+    fn allocate(&mut self, driver: &D, bytes: usize) -> Result<Option<GrowingBuffer<D>>, Error> {
+        let mut buffer = GrowingBuffer::default();
+        loop {
+            let fits = self.bytes() + bytes <= self.room_bytes
+                && bytes as f64 <= FREE_PART * driver.free_bytes()? as f64;
+            match fits.then(|| buffer.reserve(driver, bytes).map(drop)) {
+                Some(Ok(())) => return Ok(Some(buffer)),
+                Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+                _ if self.free_another() => {}
+                _ => return Ok(None),
+            }
+        }
     }
 
     /// The segment of `item` in the current round's table, and the round's parameters.
     pub(super) fn segment(&mut self, item: usize) -> (&mut Segment<D>, &D::Buffer) {
         let table = self.items.last_mut().expect("the round's items may be resident");
         let params = self.params.last_mut().expect("a round has begun").buffer.get();
-        (&mut table.segments[item / table.segment_items], params)
+        let segment = table.segments.get_mut(&(item / table.segment_items));
+        (segment.expect("the item is resident"), params)
     }
 
     /// The current round's parameters.
