@@ -164,6 +164,33 @@ def test_a_late_gpu_that_only_the_master_sees_joins(run_once, held):
     assert gpu["rank"] == 0 and gpu["share"] > 0.5 and is_chain_right(run, 50)
 
 
+def test_the_gpus_of_one_host_join_while_anothers_driver_is_held(run, network, held):
+    (run.folder / "h2.sh").write_text("export STAND_IN_HOLD=init:go\n")
+    (run.folder / "bytes").write_bytes(bytes(n % 251 for n in range(ITEMS)))
+    words = ["bytes", "--gpu", "--rounds=50", "--item-ms=4", *RECORDS]
+    env = {**held("init"), "STAND_IN_HOLD": "init:never"}
+    job = network.start([1, 2], *words, program="hetrun-test-rounds", env=env)
+    wait_for(lambda: run.events("round_finished"))
+    (run.folder / "go").touch()
+    assert "had started on 1 node" in job.finish().stderr and is_chain_right(run, 50)
+    [gpu] = [device for device in devices(run) if device["kind"] == "cuda"]
+    assert gpu["host"] == "h2" and gpu["share"] > 0.5
+
+
+def test_a_gpu_joins_a_model_that_is_being_trained(run_once, with_cublas, tiny):
+    run, words = run_once, ["--events=events.jsonl", "--global-batch-size=2", "--lr=0.001"]
+    env = {**with_cublas, "STAND_IN_HOLD": "init:go", "STAND_IN_LOG": "log"}
+    endless = tiny.train("--steps=1000000", "--checkpoint=saved", *words)
+    job = run.start(*endless, env=env)
+    wait_for(lambda: run.events("round_finished"))
+    (run.folder / "go").touch()
+    wait_for(lambda: job.has_ended() or pids(run, "cublasSgemm"))
+    joined = len(run.events("round_finished"))
+    wait_for(lambda: job.has_ended() or len(run.events("round_finished")) > joined + 3)
+    job.signal(job.process.pid, signal.SIGTERM)
+    assert "warning" not in job.finish(STOPPED).stderr and devices(run)[-1]["launches"] > 0
+
+
 def test_a_late_gpu_takes_over_from_a_cpu_that_is_out_of_restarts(run_once, held):
     job = start_chain(run_once, 1, 100, "--max-restarts=0", env=held("init"))
     wait_for(lambda: run_once.events("worker_computing"))

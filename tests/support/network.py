@@ -55,12 +55,12 @@ class Network:
         on_first += ["sh", "-c", 'hostname h1; exec "$@"', "sh"]
         return words, on_first
 
-    def start(self, hosts, *arguments, mpirun=(), env=None):
+    def start(self, hosts, *arguments, mpirun=(), env=None, program="hetrun"):
         """Starts hetrun with one rank on each of the hosts."""
         words, on_first = self.reach()
         listing = ["-host", ",".join(f"10.77.0.{n}" for n in hosts)]
         launcher = self.run.mpi.launcher(len(hosts), *words, *listing, *mpirun)
-        return self.run.spawn([*on_first, *launcher, self.run.program(), *arguments], env)
+        return self.run.spawn([*on_first, *launcher, self.run.program(program), *arguments], env)
 
     def launch(self, *arguments):
         words, on_first = self.reach()
