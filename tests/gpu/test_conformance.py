@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-CASES = 19
+CASES = 20
 
 
 def conform(run, *arguments, **options):

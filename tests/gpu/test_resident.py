@@ -95,6 +95,23 @@ def test_memory_that_is_taken_meanwhile_costs_no_restart(run_once, stand_in, kme
     assert 2 * TABLE_BYTES <= uploaded_bytes(run_once) <= 2.1 * TABLE_BYTES
 
 
+def test_items_that_have_gone_to_another_gpu_make_way(run_once, stand_in):
+    env = {**stand_in, "STAND_IN_LOG": "log"}
+    run_once("conform", "cuda:0", "resident-moves", program="hetrun-gpu-check", env=env)
+    # Each half has 50,000 bytes. Part of the second is streamed once, while the first may still be needed.
+    assert 100_000 < uploaded_bytes(run_once) < 150_000
+
+
+def test_a_job_of_one_round_keeps_no_items(run_once, stand_in):
+    (run_once.folder / "k.c").write_text("real term(const real *x, long j) { return x[0]; }")
+    np.save(run_once.folder / "in.npy", np.ones((20000, 50)))
+    env = {**stand_in, "STAND_IN_LOG": "log", "STAND_IN_MEMORY": "16000000"}
+    words = ["kernel", "k.c", "--input", "in.npy", "--outputs", "1", "-o", "out.npy"]
+    run_once(*words, "--devices", "gpu", env=env)
+    assert np.load(run_once.folder / "out.npy").tolist() == [20000]
+    assert peak_device_bytes(run_once) < 20000 * 50 * 8 / 2
+
+
 def test_a_new_worker_fetches_the_table_again(run_once, stand_in, kmeans):
     (run_once.folder / "token").touch()
     report = kmeans("--devices", "gpu", env={**stand_in, "STAND_IN_FAULT": "sticky:0:12:token"})

@@ -30,6 +30,10 @@ impl GpuKernel for System<'_> {
         bytemuck::cast_slice(&self.atoms[items])
     }
 
+    fn has_one_round(&self) -> bool {
+        true
+    }
+
     fn resident_item_bytes(&self) -> Option<usize> {
         self.atoms.first().map(size_of_val)
     }

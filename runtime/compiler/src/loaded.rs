@@ -137,6 +137,10 @@ impl<L: Borrow<Loaded>> GpuKernel for WithRows<'_, L> {
         self.identities
     }
 
+    fn has_one_round(&self) -> bool {
+        self.identities[0] == Identity::ONLY && self.loaded.borrow().rounds.len() == 1
+    }
+
     fn resident_item_bytes(&self) -> Option<usize> {
         Some(self.operands.item_bytes())
     }

@@ -112,6 +112,10 @@ impl GpuKernel for Migration<'_> {
         bytes.into()
     }
 
+    fn has_one_round(&self) -> bool {
+        true
+    }
+
     fn resident_item_bytes(&self) -> Option<usize> {
         Some(self.raw_bytes())
     }

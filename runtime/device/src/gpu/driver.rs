@@ -137,6 +137,9 @@ pub(crate) trait Driver: Send + Sized + 'static {
         arguments: &[LaunchArgument<'_, Self>],
     ) -> Result<(), Error>;
 
+    /// Whether the device's memory is the host's, as with an integrated GPU.
+    fn has_host_memory(&self) -> bool;
+
     /// Whether kernels have `double`, keep subnormal `float`s, and divide and take roots as a CPU does.
     fn has_ieee_floats(&self) -> bool {
         true

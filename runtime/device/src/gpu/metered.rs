@@ -194,6 +194,10 @@ impl<D: Driver> Driver for Metered<D> {
         Ok(())
     }
 
+    fn has_host_memory(&self) -> bool {
+        self.driver.has_host_memory()
+    }
+
     fn has_ieee_floats(&self) -> bool {
         self.driver.has_ieee_floats()
     }

@@ -103,6 +103,12 @@ pub trait GpuKernel {
     /// The threads that cover this many outputs.
     fn launch(&self, outputs: usize) -> Launch;
 
+    /// Whether no later round has these items, so that they stay only for further tiles of the output.
+    #[doc(hidden)]
+    fn has_one_round(&self) -> bool {
+        false
+    }
+
     /// Bytes that follow [`Self::params`] in the same buffer, and change apart from them.
     #[doc(hidden)]
     fn targets(&self) -> &[u8] {

@@ -33,8 +33,9 @@ pub(super) fn describe_bus_waits(run: &Run) -> Description {
     } else if down > up {
         "The results are large for the work in them; give each job more items for its outputs."
     } else if run.rounds.is_some_and(|rounds| rounds > 1) {
-        "Items that do not fit in the GPU's free memory cross the bus in each round; add GPUs, or \
-         end other programs that use this one."
+        "If that is several times the input, then items that do not fit the GPU cross the bus in \
+         each round; raise any --device-memory, add GPUs, or end other programs that use this one. \
+         If not, the items take little work for their size, and --devices cpu may be as fast."
     } else {
         "The items take little work for their size; more GPUs bring more buses, and --devices cpu \
          may be as fast."

@@ -135,6 +135,11 @@ impl Driver for CudaDriver {
         fetch("querying the memory", 0, |free| unsafe { sys::cuMemGetInfo_v2(free, &mut 0) })
     }
 
+    fn has_host_memory(&self) -> bool {
+        let integrated = Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
+        discovery::attribute(self.context.device, integrated).is_ok_and(|value| value != 0)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<CudaBuffer, Error> {
         // SAFETY: the driver writes one address, of device memory.
         let allocate = || unsafe {

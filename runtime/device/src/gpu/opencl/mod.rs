@@ -275,6 +275,10 @@ impl Driver for OpenClDriver {
         }
     }
 
+    fn has_host_memory(&self) -> bool {
+        self.device.host_unified_memory().unwrap_or(false)
+    }
+
     fn has_ieee_floats(&self) -> bool {
         let wanted = CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT | CL_FP_DENORM;
         self.device.single_fp_config().is_ok_and(|config| config & wanted == wanted)

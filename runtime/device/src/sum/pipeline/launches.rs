@@ -124,24 +124,19 @@ impl<D: Driver> Pipeline<D> {
     ) -> Result<Reach, Error> {
         let block_items = self.round().layout.shape.block_items.min(items.len());
         let stated = kernels.rows().map(|rows| rows.row_bytes);
-        let (end, item_bytes, most_bytes) =
-            match self.resident.admit(&self.driver, items.start)?.zip(stated) {
-                Some(((_, Some(pages)), item_bytes)) => {
-                    // Uploads overlap the computing only if they too come in parts.
-                    let end = pages.reach(items.start, LAUNCH_BYTES_MAX / item_bytes);
-                    let items_max =
-                        if end == pages.rows.end { usize::MAX } else { end - items.start };
-                    return Ok(Reach { end: pages.rows.end, items_max, is_resident: true });
-                }
-                Some(((end, None), item_bytes)) => (end, item_bytes, usize::MAX),
-                None => {
-                    let (item_bytes, most_bytes) = match self.round().packing {
-                        Some(known) => known,
-                        None => self.pack(kernels.gpu, items.start..items.start + block_items).1,
-                    };
-                    (items.end, item_bytes, most_bytes)
-                }
-            };
+        let (end, pages) =
+            self.resident.admit(&self.driver, items.start)?.unwrap_or((items.end, None));
+        if let Some((pages, item_bytes)) = pages.zip(stated) {
+            // Uploads overlap the computing only if they too come in parts.
+            let reach = pages.reach(items.start, LAUNCH_BYTES_MAX / item_bytes);
+            let items_max = if reach == end { usize::MAX } else { reach - items.start };
+            return Ok(Reach { end, items_max, is_resident: true });
+        }
+        let (item_bytes, most_bytes) = match (stated, self.round().packing) {
+            (Some(item_bytes), _) => (item_bytes, usize::MAX),
+            (None, Some(known)) => known,
+            (None, None) => self.pack(kernels.gpu, items.start..items.start + block_items).1,
+        };
         let all_bytes = item_bytes.saturating_mul(self.round().layout.shape.items);
         let wanted = all_bytes.min(most_bytes).min(self.budget.launch_bytes());
         if !std::mem::replace(&mut self.slots[slot].is_sized, true) {

@@ -66,16 +66,21 @@ pub(super) struct Budget {
     bytes: usize,
     /// The largest buffer that the device allows.
     buffer_bytes: usize,
-    /// Whether its memory is the host's, where a second copy of the items gains nothing.
-    is_cpu: bool,
+    /// Whether its memory is the host's, which a second copy of a large table could use up.
+    is_hosts: bool,
 }
 
 impl Budget {
-    /// For a `gpu` that has so many `free_bytes`, of which the user may have allowed fewer.
-    pub(super) fn new(gpu: &Gpu, free_bytes: usize, allowed_bytes: Option<usize>) -> Self {
+    /// For a `gpu` whose free memory the user may have limited to so many `allowed_bytes`.
+    pub(super) fn new(
+        gpu: &Gpu,
+        driver: &impl Driver,
+        allowed_bytes: Option<usize>,
+    ) -> Result<Self, Error> {
         // The rest is for the driver, and for displays.
-        let bytes = (free_bytes / 10 * 9).min(allowed_bytes.unwrap_or(usize::MAX));
-        Self { bytes, buffer_bytes: gpu.buffer_bytes as usize, is_cpu: gpu.is_cpu }
+        let bytes = (driver.free_bytes()? / 10 * 9).min(allowed_bytes.unwrap_or(usize::MAX));
+        let is_hosts = driver.has_host_memory();
+        Ok(Self { bytes, buffer_bytes: gpu.buffer_bytes as usize, is_hosts })
     }
 
     /// For the sums. The other half is left for items.
@@ -100,12 +105,16 @@ impl Budget {
 
     /// Resident items are allocated in parts of this size, as they arrive.
     pub(super) fn segment_bytes(self) -> usize {
-        (self.bytes / 16).min(self.buffer_bytes).min(if self.is_cpu { 8 << 20 } else { usize::MAX })
+        (self.bytes / 16).min(self.buffer_bytes).min(if self.is_hosts {
+            8 << 20
+        } else {
+            usize::MAX
+        })
     }
 
     /// For resident arrays, beside buffers of so many `working_bytes`.
     pub(super) fn resident_bytes(self, working_bytes: usize) -> usize {
         let left = self.bytes.saturating_sub(working_bytes + 2 * self.launch_bytes());
-        left.min(if self.is_cpu { 4 * self.segment_bytes() } else { usize::MAX })
+        left.min(if self.is_hosts { 4 * self.segment_bytes() } else { usize::MAX })
     }
 }

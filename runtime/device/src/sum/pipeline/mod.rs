@@ -87,7 +87,7 @@ impl<D: Driver> Pipeline<D> {
             prepared: GrowingBuffer::default(),
             sums: DeviceSums::new(),
             modules: Modules::new(),
-            budget: Budget::new(gpu, driver.free_bytes()?, allowance.memory_bytes),
+            budget: Budget::new(gpu, &driver, allowance.memory_bytes)?,
             driver,
             queued: VecDeque::new(),
             round: None,
@@ -162,7 +162,8 @@ impl<D: Driver> Pipeline<D> {
             items_max = items_max.min(items_in(self.prepared.bytes(), item_bytes));
         }
         resident.keep_within(budget.resident_bytes(other_bytes + self.sums.buffer.bytes()));
-        resident.begin_items(kernel, shape, budget);
+        let has_tiles = layout.partition == Partition::Output || window_outputs < shape.outputs;
+        resident.begin_items(kernel, shape, budget, has_tiles || !kernel.has_one_round());
         // No launch needs a limit that all items keep to.
         Ok([window_outputs, if items_max == shape.items { LAUNCH_ITEMS_MAX } else { items_max }])
     }

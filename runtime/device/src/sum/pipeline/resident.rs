@@ -1,8 +1,8 @@
 //! The arrays that stay in device memory between rounds, and between a library's calls.
 //!
-//! Items are kept as they arrive, until the room is used up, and the rest are streamed. None of them
-//! makes way for another of the same table: in rounds over all items, the one that was used least
-//! recently is the one that is needed next.
+//! Items are kept as they arrive, until the room is used up, and the rest are streamed. In rounds
+//! over all items, the one that was used least recently is the one that is needed next. So an item makes
+//! way for another of the same table only if a whole round has passed without it.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ use crate::sum::kernel::{Contents, GpuKernel, Identity};
 
 /// So many tables of items are kept, and as many of parameters.
 const TABLES_MAX: usize = 8;
-/// Resident items take no more than this part of the memory that is free, so that others can start.
+/// A segment takes no more than this part of the memory that is still free, in case others have taken some.
 const FREE_PART: f64 = 0.75;
 
 /// In each list the last is the current round's, and the first was used least recently.
@@ -37,6 +37,8 @@ struct ItemTable<D: Driver> {
     segment_items: usize,
     /// Those that have memory, by their number.
     segments: BTreeMap<usize, Segment<D>>,
+    /// Counts the rounds on this table.
+    round: u64,
     /// Whether the device has lacked the memory for a further segment in this round.
     is_full: bool,
 }
@@ -45,6 +47,8 @@ struct ItemTable<D: Driver> {
 pub(super) struct Segment<D: Driver> {
     pub(super) buffer: GrowingBuffer<D>,
     pub(super) pages: Pages,
+    /// The latest round that has used it.
+    round: u64,
 }
 
 /// A kernel's parameters, and then its targets.
@@ -126,9 +130,15 @@ impl<D: Driver> Resident<D> {
         Ok(())
     }
 
-    /// Finds the table of the kernel's items.
-    pub(super) fn begin_items(&mut self, kernel: &dyn GpuKernel, shape: &Shape, budget: Budget) {
-        let item_bytes = kernel.resident_item_bytes().filter(|bytes| *bytes > 0);
+    /// Finds the table of the kernel's items, if they `are_reused`.
+    pub(super) fn begin_items(
+        &mut self,
+        kernel: &dyn GpuKernel,
+        shape: &Shape,
+        budget: Budget,
+        are_reused: bool,
+    ) {
+        let item_bytes = kernel.resident_item_bytes().filter(|bytes| *bytes > 0 && are_reused);
         self.has_items = item_bytes.is_some();
         let Some(item_bytes) = item_bytes else { return };
         let ([Identity { id, contents }, _], &Shape { items, block_items, .. }) =
@@ -138,12 +148,12 @@ impl<D: Driver> Resident<D> {
             (table.items, table.item_bytes) == (items, item_bytes)
                 && (table.segment_items >= items || table.segment_items.is_multiple_of(block_items))
         };
-        let (segment_items, mut segments) =
+        let (segment_items, mut segments, round) =
             match take(&mut self.items, |it| it.id == id).filter(suits) {
-                Some(earlier) => (earlier.segment_items, earlier.segments),
+                Some(earlier) => (earlier.segment_items, earlier.segments, earlier.round + 1),
                 None => {
                     let blocks = (budget.segment_bytes() / item_bytes / block_items).max(1);
-                    (blocks * block_items, BTreeMap::new())
+                    (blocks * block_items, BTreeMap::new(), 0)
                 }
             };
         segments.values_mut().for_each(|segment| segment.pages.renew(contents));
@@ -155,6 +165,7 @@ impl<D: Driver> Resident<D> {
             item_bytes,
             segment_items,
             segments,
+            round,
             is_full,
         });
     }
@@ -169,6 +180,13 @@ impl<D: Driver> Resident<D> {
             return false;
         }
         true
+    }
+
+    /// Frees a segment whose items have gone to another device. Tells whether there was one.
+    fn free_an_unused_segment(&mut self) -> bool {
+        let Some(ItemTable { segments, round, .. }) = self.items.last_mut() else { return false };
+        let unused = segments.iter().find(|(_, segment)| segment.round + 1 < *round);
+        unused.map(|(number, _)| *number).is_some_and(|number| segments.remove(&number).is_some())
     }
 
     fn free_a_segment(&mut self) -> bool {
@@ -193,12 +211,14 @@ impl<D: Driver> Resident<D> {
         table.is_full |= is_new && buffer.is_none();
         if let Some(buffer) = buffer {
             let pages = Pages::new(items, table.item_bytes, table.contents);
-            table.segments.insert(number, Segment { buffer, pages });
+            table.segments.insert(number, Segment { buffer, pages, round: table.round });
         }
-        Ok(Some((end, table.segments.get(&number).map(|segment| &segment.pages))))
+        let Some(segment) = table.segments.get_mut(&number) else { return Ok(Some((end, None))) };
+        segment.round = table.round;
+        Ok(Some((end, Some(&segment.pages))))
     }
 
-    /// Memory for a segment, if need be in place of other tables.
+    /// Memory for a segment, if need be in place of what this round has no use for.
     fn allocate(&mut self, driver: &D, bytes: usize) -> Result<Option<GrowingBuffer<D>>, Error> {
         let mut buffer = GrowingBuffer::default();
         loop {
@@ -207,7 +227,7 @@ impl<D: Driver> Resident<D> {
             match fits.then(|| buffer.reserve(driver, bytes).map(drop)) {
                 Some(Ok(())) => return Ok(Some(buffer)),
                 Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
-                _ if self.free_another() => {}
+                _ if self.free_another() || self.free_an_unused_segment() => {}
                 _ => return Ok(None),
             }
         }

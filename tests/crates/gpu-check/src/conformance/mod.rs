@@ -16,7 +16,7 @@ use crate::outcome::Outcome;
 
 type Case = fn(&mut Subject) -> Outcome;
 
-const CASES: [(&str, Case); 19] = [
+const CASES: [(&str, Case); 20] = [
     ("shapes", any_shape_and_any_chunks_add_up),
     ("partials", a_partial_starts_from_its_base_and_is_handed_over_once),
     ("discard", discarded_and_cancelled_work_leaves_no_trace),
@@ -33,6 +33,7 @@ const CASES: [(&str, Case); 19] = [
     ("repeats", a_few_kernels_take_turns),
     ("resident", resident::items_that_have_changed_are_never_reused),
     ("resident-part", resident::items_that_do_not_fit_are_streamed),
+    ("resident-moves", resident::items_make_way_for_a_new_share),
     ("ahead", resident::a_chunk_may_begin_while_the_last_is_under_way),
     ("refusal", a_bad_source_is_refused_and_does_no_harm),
     ("model", |subject| model::a_pass_multiplies_by_its_layer(subject.gpu.as_ref())),

@@ -11,6 +11,13 @@ fn probe(items: usize, item_words: usize, id: u64, contents: Contents) -> Probe 
     Probe { identity: Some(Identity { id, contents }), ..Probe::new(items, item_words) }
 }
 
+/// The same GPU with a budget of so many `bytes`.
+fn with_memory(subject: &Subject, bytes: usize) -> Outcome<Option<Subject>> {
+    let Some(gpu) = subject.gpu.clone() else { return Ok(None) };
+    let device = open_gpu(&gpu, GpuAllowance { packing_threads: 1, memory_bytes: Some(bytes) })?;
+    Ok(Some(Subject { device, gpu: Some(gpu), progress: Progress::default() }))
+}
+
 /// Items of 12 bytes in chunks of odd sizes start at every alignment. More tables than a GPU keeps
 /// take turns, and under one identity the items change in value, in number and in size.
 pub(super) fn items_that_have_changed_are_never_reused(subject: &mut Subject) -> Outcome {
@@ -35,9 +42,7 @@ pub(super) fn items_that_have_changed_are_never_reused(subject: &mut Subject) ->
 
 /// The second sum needs the room of the first for its outputs.
 pub(super) fn items_that_do_not_fit_are_streamed(subject: &mut Subject) -> Outcome {
-    let Some(gpu) = subject.gpu.clone() else { return Ok(()) };
-    let device = open_gpu(&gpu, GpuAllowance { packing_threads: 1, memory_bytes: Some(50_000) })?;
-    let mut small = Subject { device, gpu: Some(gpu), progress: Progress::default() };
+    let Some(mut small) = with_memory(subject, 50_000)? else { return Ok(()) };
     for (id, items, outputs) in [(1, 1000, 3), (2, 20, 4000), (1, 1000, 3)] {
         let probe = probe(items, 25, id, Contents::Fixed);
         for (block_items, partition) in [(7, Partition::Both), (5, Partition::Output)] {
@@ -46,6 +51,22 @@ pub(super) fn items_that_do_not_fit_are_streamed(subject: &mut Subject) -> Outco
         }
     }
     Ok(())
+}
+
+/// The device has room for two thirds of the items. It gets one half for two rounds, and the other for eight.
+pub(super) fn items_make_way_for_a_new_share(subject: &mut Subject) -> Outcome {
+    let Some(mut small) = with_memory(subject, 80_000)? else { return Ok(()) };
+    let (probe, shape) = (probe(1000, 25, 1, Contents::Fixed), Shape::new(1000, 3));
+    (0..10).try_for_each(|round| {
+        let items = if round < 2 { 0..500 } else { 500..1000 };
+        small.begin(&probe, layout(shape, Partition::Both))?;
+        let chunk = Chunk { items: items.clone(), outputs: 0..3 };
+        compare(
+            &shape,
+            &small.partial(&probe, &shape, None, [chunk])?,
+            &expected(&probe, &shape, items),
+        )
+    })
 }
 
 pub(super) fn a_chunk_may_begin_while_the_last_is_under_way(subject: &mut Subject) -> Outcome {
