@@ -127,6 +127,14 @@ def test_a_gpu_fault_or_taken_memory_changes_no_bit(run_once, tiny, with_cublas)
         assert report["devices"][0]["share"] == pytest.approx(1)
 
 
+def test_a_worker_that_leaks_returns_the_store_before_it_is_replaced(run_once, tiny, with_cublas):
+    job = tiny.train("--steps=40", "--global-batch-size=1", *ALONE, *EVENTS, context=2)
+    env = {**with_cublas, "STAND_IN_LEAK": "100000"}
+    run_once(*job, "--memory-limit=400MiB", env=env)
+    assert "replace_worker" in [event["action"] for event in run_once.events("memory_low")]
+    assert len(run_once.events("worker_started")) > 1 and rounds(run_once) == list(range(1, 41))
+
+
 def test_a_gpu_without_room_for_adamw_still_sums_the_gradient(run_once, tiny, with_cublas):
     job = tiny.train(*SHORT, "--devices=cuda:0", context=3)
     run_once(*job, env=with_cublas)

@@ -89,7 +89,8 @@ impl LayerDevice {
             (Extent::Weights, executor.is_gpu() && !least.tables.is_empty()),
         ];
         let fits = |extent: &Extent| {
-            Resident::new(least, layout, *extent).is_some_and(|it| self.manager.fits(&it.blueprint))
+            Resident::new(least, layout, *extent)
+                .is_some_and(|it| self.manager.fits(&it.blueprint, layout))
         };
         extents.into_iter().filter_map(|(extent, suits)| suits.then_some(extent)).find(fits)
     }

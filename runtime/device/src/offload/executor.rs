@@ -98,6 +98,10 @@ pub(super) trait Executor: Send {
     /// until the next call of another method.
     fn address(&mut self, tensor: Tensor) -> Result<*mut f32, Error>;
     fn is_gpu(&self) -> bool;
+    /// Whether its buffers lie in the host's memory, as a CPU's and an integrated GPU's do.
+    fn has_host_memory(&self) -> bool {
+        true
+    }
     /// Whether it is a GPU that can sum a gradient and take a step as the host does.
     fn can_train(&self) -> bool {
         false

@@ -513,6 +513,10 @@ impl<D: Driver> Executor for GpuExecutor<D> {
         Err(Error::failure("the model has no GPU kernel for one of its steps"))
     }
 
+    fn has_host_memory(&self) -> bool {
+        self.driver.has_host_memory()
+    }
+
     fn is_gpu(&self) -> bool {
         true
     }

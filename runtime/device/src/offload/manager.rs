@@ -112,8 +112,7 @@ impl Manager {
         let measure = |blueprint: &Blueprint| self.measure(&on_device(blueprint));
         let least = measure(least);
         let device_bytes = self.device_bytes.min(self.settings.budget_bytes.unwrap_or(usize::MAX));
-        let training_bytes =
-            TRAINING_BYTES * layout.shape.outputs * usize::from(self.weights_change);
+        let training_bytes = self.training_bytes(layout);
         let allows = |larger: &Blueprint| {
             let Some((least, larger)) = least.zip(measure(larger)) else { return false };
             let spare_bytes = self.host_bytes.saturating_sub(training_bytes + least.host_bytes);
@@ -130,15 +129,18 @@ impl Manager {
         });
     }
 
+    fn training_bytes(&self, layout: &Layout) -> usize {
+        TRAINING_BYTES * layout.shape.outputs * usize::from(self.weights_change)
+    }
+
     /// None if the device has no room for it at all.
     fn measure(&self, blueprint: &Blueprint) -> Option<Footprint> {
         let (layer_bytes, depth) = (blueprint.layer_bytes(), self.settings.depth.unwrap_or(1));
         let needs = blueprint.needs(&layer_bytes);
         let plan = self.plan_for(needs, depth).ok()?;
-        let host_bytes = match self.executor.is_gpu() {
-            true => needs.saved_bytes * usize::from(!plan.keeps_saved),
-            false => needs.bytes(&plan),
-        };
+        let has_saved = self.executor.is_gpu() && !plan.keeps_saved;
+        let host_bytes = needs.saved_bytes * usize::from(has_saved)
+            + needs.bytes(&plan) * usize::from(self.executor.has_host_memory());
         let device_bytes = needs.bytes(&needs.least(depth));
         Some(Footprint { is_offloaded: plan.is_on, device_bytes, host_bytes })
     }
@@ -182,8 +184,13 @@ impl Manager {
     }
 
     /// Whether all of a `blueprint` without layers stays on the device, with offload off.
-    pub(super) fn fits(&self, blueprint: &Blueprint) -> bool {
-        self.plan_for(blueprint.needs(&[]), 0).is_ok_and(|plan| !plan.is_on)
+    pub(super) fn fits(&self, blueprint: &Blueprint, layout: &Layout) -> bool {
+        let needs = blueprint.needs(&[]);
+        let spare_bytes = match self.executor.has_host_memory() {
+            true => self.host_bytes.saturating_sub(self.training_bytes(layout)) / 2,
+            false => usize::MAX,
+        };
+        self.plan_for(needs, 0).is_ok_and(|plan| !plan.is_on && needs.bytes(&plan) <= spare_bytes)
     }
 
     fn needs(&self) -> Needs<'_> {

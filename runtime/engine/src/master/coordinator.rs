@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hetrun_core::memory_guard::Remedy;
 use hetrun_core::timeline::Activity;
 use hetrun_core::{DeviceId, Error, ItemCosts, Layout, Master, Readiness, Schedule, UnitSet};
 use serde_json::json;
@@ -510,7 +511,12 @@ impl<'a, 'b> Coordinator<'a, 'b> {
                     time_s,
                 ),
                 Up::Saved(device, round, outcome) => self.note_save(device, round, outcome),
-                Up::Memory(device, alarm) => self.handle_alarm(device, alarm),
+                Up::Memory(device, alarm) => {
+                    if !matches!(alarm.remedy, Remedy::Shrink(_)) {
+                        self.keeping.recall(device);
+                    }
+                    self.handle_alarm(device, alarm)
+                }
                 Up::Committed(device, address) => self.records[device].committed = Some(address),
                 Up::Receipt(device, receipt) => self.keeping.note_receipt(device, receipt),
                 Up::Returned(round, place) => self.keeping.note_return(round, place),

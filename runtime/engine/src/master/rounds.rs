@@ -36,8 +36,10 @@ pub(super) fn run(
     let mut round_started = Instant::now();
     loop {
         coordinator.enter(Activity::Round);
-        if store.is_some() && coordinator.round.header.is_last {
-            // Once the last step has begun to write the result, the store can no longer be saved.
+        // Once the last step has begun to write the result, the store can no longer be saved.
+        let is_last_store = store.is_some() && coordinator.round.header.is_last;
+        let must_return = coordinator.keeping.lags();
+        if is_last_store && !must_return {
             coordinator.poll_state_save(coordinator.saving_s);
         }
         let were_all_up = coordinator.master.has_all_started();
@@ -60,6 +62,10 @@ pub(super) fn run(
                 continue;
             }
         };
+        if is_last_store && must_return {
+            coordinator.await_state().map_err(into_error)?;
+            coordinator.poll_state_save(coordinator.saving_s);
+        }
         // What the app may change. The GPU that keeps a store takes the step itself.
         let store = store.filter(|_| kept.is_none());
         let (round, layout) = (coordinator.round.clone(), coordinator.local.layout());

@@ -181,6 +181,9 @@ impl LocalDevice {
         watched: &mut Watchlist,
         comm: &mut Comm,
     ) -> Result<(), Error> {
+        if self.keeper.order.is_none() && std::mem::take(&mut self.keeper.awaits_renewal) {
+            self.agent.renew_worker(now_s, false);
+        }
         let Some(worker) = &mut self.worker else {
             return Ok(());
         };
@@ -247,7 +250,8 @@ impl LocalDevice {
 
     /// Looks at the memory if it is time, and does this device's part of any remedy.
     fn guard_memory(&mut self, now_s: f64, pid: u32, moment: Moment, comm: &mut Comm) {
-        let Some(memory) = &mut self.memory else {
+        let is_settled = self.keeper.awaits_renewal && matches!(moment, Moment::Idle(_));
+        let Some(memory) = self.memory.as_mut().filter(|_| !is_settled) else {
             return;
         };
         if self.spec.gpu.is_none() && self.status.has_layers.load(Relaxed) {
@@ -262,6 +266,9 @@ impl LocalDevice {
             match (alarm.remedy, moment) {
                 (Remedy::Shrink(_), _) | (_, Moment::Killed) => {}
                 (Remedy::AskForMore(shortage), _) if !shortage.is_of_workers() => {}
+                (_, Moment::Idle(_)) if self.keeper.order.is_some() => {
+                    self.keeper.awaits_renewal = true
+                }
                 (_, Moment::Idle(_)) => self.agent.renew_worker(now_s, false),
                 (_, Moment::Busy(_)) => self.agent.renew_worker(now_s, true),
             }
@@ -430,6 +437,7 @@ impl LocalDevice {
         comm: &mut Comm,
     ) {
         self.trace(Recorder::start_worker);
+        self.keeper.awaits_renewal = false;
         // A worker that has not failed is still there. It must be gone before the next one starts.
         drop(self.take_worker());
         self.memory.iter_mut().for_each(|memory| memory.guard.handle_start(now_s));

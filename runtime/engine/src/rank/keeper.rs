@@ -23,6 +23,8 @@ pub(super) struct Keeper {
     /// That of the hand-over which is about to be committed, and whether the store has come with it.
     pub(super) receipt: Option<(Receipt, bool)>,
     pub(super) last_return: LastReturn,
+    /// Whether the worker is to be replaced for its memory, once it has given up the store.
+    pub(super) awaits_renewal: bool,
 }
 
 impl Keeper {

@@ -389,6 +389,7 @@ export! {
                  block={block_x},{block_y},{block_z}",
                 kernel.name
             ));
+            std::hint::black_box(vec![1_u8; call.settings.leak_bytes].leak());
             let is_struck = call.is_struck(FaultKind::Sticky);
             let work = if is_struck { Work::InjectedFault } else { Work::Launch(kernel, launch) };
             call.context.streams.push(stream, work).map(drop)

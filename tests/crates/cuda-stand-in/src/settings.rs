@@ -26,6 +26,7 @@ pub struct Settings {
     pub multiprocessors: Option<i32>,
     /// Whether work is only checked and logged.
     pub is_dry: bool,
+    pub leak_bytes: usize,
     pub exclusive: Option<PathBuf>,
     pub fault: Option<Fault>,
     pub holds: Holds,
@@ -61,6 +62,7 @@ impl Settings {
             threads_max: variable("STAND_IN_THREADS_MAX")?.unwrap_or(1024),
             multiprocessors: variable("STAND_IN_MULTIPROCESSORS")?,
             is_dry: variable::<u8>("STAND_IN_DRY")?.is_some_and(|flag| flag > 0),
+            leak_bytes: variable("STAND_IN_LEAK")?.unwrap_or(0),
             exclusive: variable("STAND_IN_EXCLUSIVE")?,
             fault: variable("STAND_IN_FAULT")?,
             holds: variable("STAND_IN_HOLD")?.unwrap_or_default(),

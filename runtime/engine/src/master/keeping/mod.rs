@@ -52,6 +52,8 @@ pub(super) struct Keeping {
     pub(super) repeated_rounds: u32,
     /// Set if the master cannot read what a GPU returns.
     pub(super) is_off: bool,
+    /// Whether the keeper is to give up the store, so that its worker can be replaced.
+    is_recalled: bool,
     policy: Policy,
 }
 
@@ -68,6 +70,7 @@ impl Keeping {
             returned: None,
             repeated_rounds: 0,
             is_off: false,
+            is_recalled: false,
             policy: Policy::new(
                 longest_s(Supervision::default()),
                 longest_s(options.supervision()),
@@ -101,6 +104,11 @@ impl Keeping {
     pub(super) fn entrust(&mut self, device: Option<DeviceId>) {
         let keep = Keep { follows_on: false, returns: Returns::Summary };
         self.order = device.filter(|_| !self.is_off).map(|device| (device, keep));
+    }
+
+    /// Takes the store from `device` after this round, if that keeps it.
+    pub(super) fn recall(&mut self, device: DeviceId) {
+        self.is_recalled |= self.order.is_some_and(|(keeper, _)| keeper == device);
     }
 
     pub(super) fn note_receipt(&mut self, device: DeviceId, receipt: Receipt) {
@@ -146,7 +154,8 @@ impl Keeping {
     pub(super) fn after_shared(&mut self, round: SharedRound) {
         // A GPU that has just given up the store has shown nothing about sharing.
         let keeper = if self.follows_on() { None } else { self.policy.after_shared(round) };
-        self.entrust(keeper);
+        let is_recalled = std::mem::take(&mut self.is_recalled);
+        self.entrust(keeper.filter(|_| !is_recalled));
     }
 
     /// Plans the round after one whose step is left to the GPU. That round may be the `last`.
@@ -157,7 +166,8 @@ impl Keeping {
             age_s: self.stored.at.elapsed().as_secs_f64(),
             has_help,
         };
-        let returns = if is_last { Returns::All } else { self.policy.after_kept(round) };
+        let returns =
+            if is_last || self.is_recalled { Returns::All } else { self.policy.after_kept(round) };
         self.order = self.order.map(|(device, _)| (device, Keep { follows_on: true, returns }));
     }
 
