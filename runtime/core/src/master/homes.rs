@@ -21,6 +21,13 @@ const SHARED_BEHIND_S: f64 = 0.005;
 /// Homes are unequal if a round takes this much longer than it would with equal ones, so many times in a row.
 const UNEQUAL_PART: f64 = 0.05;
 const UNEQUAL_ROUNDS: u32 = 3;
+/// A move costs this time besides its upload, since the rates that it rests on may be wrong.
+const MOVE_S: f64 = 0.05;
+/// Noise would in time bring every unit to every GPU. So for each whole table that has been uploaded twice,
+/// a further upload must gain this many times more.
+const RELUCTANCE: f64 = 10.0;
+/// Noise only slows a round, so a GPU's rate is its best one, which fades by this much in each round.
+const FADING: f64 = 0.95;
 /// A GPU is timed only on this part of an equal share, or more.
 const TIMED_PART: f64 = 0.1;
 /// CPUs that would save a round less than this time, and less than this part of it, cost more than that:
@@ -34,7 +41,7 @@ const HOME_SAMPLE: usize = 64;
 #[derive(Clone, Copy)]
 pub(super) struct Pace {
     pub(super) rate: Option<f64>,
-    /// Whether its worker is up and keeps to its time, and it will ask for more.
+    /// Whether it takes grants and keeps to its time, and it will ask for more.
     pub(super) is_working: bool,
 }
 
@@ -45,7 +52,7 @@ struct Gpu {
     held: UnitSet,
     /// Whether that has grown in this round.
     has_uploaded: bool,
-    /// Its rate in the latest round without uploads, and its lowest in any.
+    /// Its rate in rounds without uploads, and its lowest in any.
     resident_rate: Option<f64>,
     lowest_rate: Option<f64>,
 }
@@ -60,6 +67,8 @@ impl Gpu {
 pub(super) struct Homes {
     gpus: BTreeMap<DeviceId, Gpu>,
     owners: RangeMap<u64, DeviceId>,
+    /// The part of the units that lay on more than one GPU when this round began.
+    doubled: f64,
     started_s: f64,
     /// Whether any GPU may take from any home.
     pub(super) are_open: bool,
@@ -97,8 +106,12 @@ impl Homes {
             let timed = status(*device).filter(|it| it.computed >= least && it.busy_s > 0.0);
             let Some(rate) = timed.map(|it| it.computed / it.busy_s) else { continue };
             gpu.lowest_rate = Some(gpu.lowest_rate.map_or(rate, |lowest| lowest.min(rate)));
-            gpu.resident_rate = if has_uploaded { gpu.resident_rate } else { Some(rate) };
+            if !has_uploaded {
+                gpu.resident_rate = Some(rate.max(FADING * gpu.resident_rate.unwrap_or(0.0)));
+            }
         }
+        let held: u64 = self.gpus.values().map(|gpu| count_units(&gpu.held)).sum();
+        self.doubled = held.saturating_sub(units) as f64 / units as f64;
         let known: Vec<f64> = self.gpus.values().filter_map(|gpu| gpu.resident_rate).collect();
         let mean = known.iter().sum::<f64>() / known.len() as f64;
         let weight = |(device, gpu): (&DeviceId, &Gpu)| {
@@ -124,7 +137,9 @@ impl Homes {
             true => (self.unequal_rounds + 1, self.lost_s + longest_s - equal_s),
             false => (0, 0.0),
         };
-        if self.unequal_rounds >= UNEQUAL_ROUNDS && self.lost_s >= move_s {
+        if self.unequal_rounds >= UNEQUAL_ROUNDS
+            && self.lost_s >= (move_s + MOVE_S) * self.reluctance()
+        {
             (self.unequal_rounds, self.lost_s) = (0, 0.0);
             self.resize(UnitSet::new(), &shares);
         }
@@ -200,6 +215,7 @@ impl Homes {
         let offers = homes.filter_map(|(Range { start, end }, owner)| {
             let Pace { rate, is_working } = pace(owner);
             let count = end - start;
+            let rate = rate.or(pace(device).rate);
             let left_s = rate.filter(|_| is_working).map_or(f64::MAX, |rate| count as f64 / rate);
             let Some(gpu) = gpu.filter(|_| may_wait && is_working && !self.are_open) else {
                 return Some(((false, left_s, count), start..end));
@@ -215,8 +231,13 @@ impl Homes {
         best.map(|(_, units)| units.end - most.min(units.end - units.start)..units.end)
     }
 
+    fn reluctance(&self) -> f64 {
+        1.0 + RELUCTANCE * self.doubled
+    }
+
     fn behind_s(&self, now_s: f64) -> f64 {
         (BEHIND_PART * (now_s - self.started_s)).clamp(BEHIND_MIN_S, BEHIND_MAX_S)
+            * self.reluctance()
     }
 
     /// Whether `device` is a GPU that needs help with its home, at this `rate`.

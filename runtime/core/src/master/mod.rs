@@ -416,7 +416,7 @@ impl Master {
         let Self { states, scheduler, drained, .. } = self;
         let pace = |id: DeviceId| Pace {
             rate: scheduler.rate(id),
-            is_working: states[id].readiness == Readiness::Ready
+            is_working: states[id].readiness.takes_grants()
                 && !scheduler.status(id).is_overrun
                 && !drained.contains(&id),
         };
