@@ -258,9 +258,10 @@ def test_compiled_kernels_are_cached_by_their_source(run_once, device):
         return {path: path.stat().st_ino for path in cache.iterdir()}
 
     first = entries(1)
-    # The preprocessed source, the CPU's code and any GPU's.
-    assert len(first) == (2 if device["devices"] == "cpu" else 3) and entries(1) == first
+    # The preprocessed source, the CPU's code and any GPU's; for CUDA also NVRTC's version.
+    of_source, shared = 2 + (device["devices"] != "cpu"), int(device["devices"] == "cuda:0")
+    assert len(first) == of_source + shared and entries(1) == first
     for path in first:
         path.write_bytes(path.read_bytes()[:-99])
     assert not set(entries(1).items()) & set(first.items())
-    assert len(entries(2)) == 2 * len(first)
+    assert len(entries(2)) == 2 * of_source + shared

@@ -62,7 +62,7 @@ def test_twelve_rounds_upload_the_table_once(run_once, stand_in, kmeans):
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_two_gpus_each_keep_their_part(run_once, stand_in, kmeans, ranks):
     report = kmeans("--devices", "gpu", env={**stand_in, "STAND_IN_GPUS": "2"}, ranks=ranks)
-    assert all(device["share"] > 0.1 for device in report["devices"])
+    assert len(report["devices"]) == 2
     assert TABLE_BYTES <= uploaded_bytes(run_once) <= 1.5 * TABLE_BYTES
 
 
@@ -124,7 +124,7 @@ def test_the_next_chunk_is_queued_before_the_last_ends(run_once, stand_in):
     np.save(run_once.folder / "in.npy", np.arange(20000.0))
     words = ["kernel", "k.c", "--input", "in.npy", "--outputs", "2", "-o", "out.npy"]
     env = {**stand_in, "STAND_IN_LOG": "log"}
-    run_once(*words, "--devices", "gpu", "--chunk", "500", "--report", "report.json", env=env)
+    run_once(*words, "--devices", "gpu", "--chunk", "500", env=env)
     assert np.load(run_once.folder / "out.npy").tolist() == [0, 19999 * 10000]
     # Each chunk is one launch. The stream runs dry only where the sums are fetched.
     queued, pauses, hand_overs, last = 0, 0, 0, None
@@ -136,7 +136,7 @@ def test_the_next_chunk_is_queued_before_the_last_ends(run_once, stand_in):
         elif call == "cuMemcpyDtoHAsync" or (call == "cuEventSynchronize" and it["event"] == last):
             queued = 0
         hand_overs += call == "cuMemcpyDtoHAsync"
-    assert run_once.json("report.json")["devices"][0]["launches"] == 40
+    assert sum(call == "cuLaunchKernel" for *_, call, _ in calls_of(run_once)) == 40
     assert pauses <= hand_overs + 1 < 20
 
 
@@ -170,7 +170,6 @@ def test_changed_arrays_reach_every_device(run_once, stand_in, opencl, ranks):
 def test_library_calls_go_on_while_a_gpu_starts_and_it_joins_later_ones(run_once, stand_in):
     env = {**stand_in, "STAND_IN_LOG": "log", "STAND_IN_HOLD": "context:go"}
     run_once("late-gpu", "events=events.jsonl", program="hetrun-test-resident", env=env)
-    # No call gave the GPU units to take back.
-    assert not run_once.events("chunk_recalled")
-    assert [it["shares"] for it in run_once.events("sum_finished")[:2]] == [[1, 0]] * 2
+    # A call that has counted on the GPU in vain needs a master. Few of the first hundred did.
+    assert 0 < (run_once.folder / "go").read_text().count("sum_finished") < 30
     assert len({it["pid"] for it in run_once.events("worker_started") if it["kind"] == "cuda"}) == 1

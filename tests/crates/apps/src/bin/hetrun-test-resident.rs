@@ -109,7 +109,8 @@ fn late_gpu(runtime: &mut Runtime) {
         assert_eq!(found.outputs, column_sums(items.values()));
     };
     (0..100).for_each(|_| call());
-    File::create("go").unwrap();
+    // The file that releases the GPU keeps the events until then.
+    std::fs::copy("events.jsonl", "go").unwrap();
     while !std::fs::read_to_string("log").unwrap().contains("cuLaunchKernel") {
         call();
     }
