@@ -98,7 +98,7 @@ def test_memory_that_is_taken_meanwhile_costs_no_restart(run_once, stand_in, kme
 def test_items_that_have_gone_to_another_gpu_make_way(run_once, stand_in):
     env = {**stand_in, "STAND_IN_LOG": "log"}
     run_once("conform", "cuda:0", "resident-moves", program="hetrun-gpu-check", env=env)
-    # Each half has 50,000 bytes. Part of the second is streamed once, while the first may still be needed.
+    # Each half has 50,000 bytes. Part of the second is streamed once, before the first makes way.
     assert 100_000 < uploaded_bytes(run_once) < 150_000
 
 
