@@ -169,7 +169,9 @@ def test_the_gpus_of_one_host_join_while_anothers_driver_is_held(run, network, h
     (run.folder / "bytes").write_bytes(bytes(n % 251 for n in range(ITEMS)))
     words = ["bytes", "--gpu", "--rounds=50", "--item-ms=4", *RECORDS]
     env = {**held("init"), "STAND_IN_HOLD": "init:never"}
-    job = network.start([1, 2], *words, program="hetrun-test-rounds", env=env)
+    # MPICH would put the first host's setting in place of the second's.
+    own = ["-genvnone"] if run.mpi.name == "mpich" else []
+    job = network.start([1, 2], *words, mpirun=own, program="hetrun-test-rounds", env=env)
     wait_for(lambda: run.events("round_finished"))
     (run.folder / "go").touch()
     assert "had started on 1 node" in job.finish().stderr and is_chain_right(run, 50)

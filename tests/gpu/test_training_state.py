@@ -236,11 +236,15 @@ def test_the_step_and_a_gpus_sums_use_all_cores_though_mpirun_binds_ranks(run, t
     await_round(run, job, 1)
     master = next(event["pid"] for event in run.events("rank_started") if event["rank"] == 0)
     cpus = os.sched_getaffinity(0)
-    for pid, name in [(master, "hetrun-step"), (worker_of(run, "cuda"), "hetrun-cpu")]:
+
+    def threads(pid, name):
         tasks = Path(f"/proc/{pid}/task").iterdir()
-        threads = [int(task.name) for task in tasks if thread_name(task).startswith(name)]
-        assert len(threads) >= min(len(cpus), 2)
-        assert all(os.sched_getaffinity(thread) == cpus for thread in threads)
+        return [int(task.name) for task in tasks if thread_name(task).startswith(name)]
+
+    pools = [(master, "hetrun-step"), (worker_of(run, "cuda"), "hetrun-cpu")]
+    # A thread takes its name only when it first runs.
+    wait_for(lambda: all(len(threads(*pool)) >= min(len(cpus), 2) for pool in pools))
+    assert all(os.sched_getaffinity(it) == cpus for pool in pools for it in threads(*pool))
     job.end()
 
 

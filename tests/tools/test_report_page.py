@@ -280,7 +280,7 @@ DIAGNOSES = {
         "for the bus held this run back most, by 4.00 s",
         "--devices cpu may be as fast",
     ),
-    "bus in each round": (on_gpus(12, bus_wait_s=8), "copied 3.00 GB up", "free memory"),
+    "bus in each round": (on_gpus(12, bus_wait_s=8), "copied 3.00 GB up", "--device-memory"),
     "computing": (made_up([half(chunk=9.5)] * 2), "95% of its 10.0 s went into computing", "add"),
     # At 0.08 a second each, the two would have taken 6.25 s.
     "slow": (
