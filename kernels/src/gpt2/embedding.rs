@@ -18,8 +18,8 @@ pub struct Embedding {
 }
 
 impl Embedding {
-    /// For micro-batches and passes of so many windows.
-    pub fn new(batch: &Batch, [_, pass]: [usize; 2], blueprint: &mut Blueprint) -> Self {
+    /// For passes of up to `pass` windows.
+    pub fn new(batch: &Batch, pass: usize, blueprint: &mut Blueprint) -> Self {
         let window_rows = batch.context - 1;
         let tables = [batch.tensors[0], batch.tensors[1].part(0, window_rows * batch.sizes.width)];
         tables.into_iter().for_each(|table| blueprint.table(table));

@@ -156,7 +156,7 @@ impl Network {
         let (table, spare) =
             (own_head.first().unwrap_or(&body[0]), (!keeps_activations).then_some(passing.hidden));
         let head = Head::new(sizes, *table, pass_rows, spare, blueprint);
-        let embedding = Embedding::new(&batch, [micro_batch, pass], blueprint);
+        let embedding = Embedding::new(&batch, pass, blueprint);
         Self { batch, ops, embedding, head, micro_batch, stream, kept, passing, training }
     }
 

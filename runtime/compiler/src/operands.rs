@@ -52,7 +52,7 @@ impl<'a> Operands<'a> {
         }
         Ok(Self {
             items,
-            item_bytes: if program.has_cutoff() { target_bytes } else { item_bytes },
+            item_bytes: program.job_item_bytes(),
             resident,
             first_constants: constants,
             constants: aligned(constants),

@@ -233,6 +233,11 @@ impl Program {
         self.target_columns * self.precision.bytes()
     }
 
+    /// The size of one of the job's items, which with a cut-off are the targets.
+    pub(crate) fn job_item_bytes(&self) -> usize {
+        if self.has_cutoff() { self.target_bytes() } else { self.item_bytes() }
+    }
+
     /// The number of targets.
     pub fn targets(&self) -> usize {
         self.targets

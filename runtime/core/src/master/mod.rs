@@ -394,17 +394,23 @@ impl Master {
                 };
                 Some(Grant { units: units?, is_trial: false, is_suspect: false })
             });
+        if let Some(Grant { units, .. }) = &grant {
+            self.homes.record_grant(device, units);
+            let recalls = self.recalls.overlapping(units).map(|(_, times)| *times);
+            self.states[device].recalls = recalls.fold(self.states[device].recalls, u8::max);
+        }
+        self.hand_out(now_s, device, grant)
+    }
+
+    /// Records `grant` and sends it to `device`. Tells whether there was one.
+    fn hand_out(&mut self, now_s: f64, device: DeviceId, grant: Option<Grant>) -> bool {
         let count = grant.as_ref().map_or(0, Grant::count);
         self.scheduler.record_grant(now_s, device, count);
         let Some(grant) = grant else {
             return false;
         };
         self.ledger.grant(device, grant.units.clone());
-        self.homes.record_grant(device, &grant.units);
-        let state = &mut self.states[device];
-        state.owned += count;
-        let recalls = self.recalls.overlapping(&grant.units).map(|(_, times)| *times);
-        state.recalls = recalls.fold(state.recalls, u8::max);
+        self.states[device].owned += count;
         self.drained.remove(&device);
         self.note_idleness(device);
         self.send(device, Directive::Grant(grant));

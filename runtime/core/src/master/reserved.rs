@@ -1,7 +1,7 @@
 //! Rounds that one device must compute whole, since only it has their data.
 
 use super::{Master, Reservation};
-use crate::{DeviceId, Directive, Grant, Readiness, ToMaster, UnitSet};
+use crate::{DeviceId, Grant, Readiness, ToMaster, UnitSet};
 
 impl Master {
     /// Has the next round go to `device` alone, in one grant. If the device loses any work, the round
@@ -35,21 +35,14 @@ impl Master {
         let units = self.ledger.first_pending(u64::MAX, &UnitSet::new());
         let units = units.filter(|_| reservation.device == device && !reservation.is_lost);
         let grant = units.map(|units| Grant { units, is_trial: false, is_suspect: false });
-        self.scheduler.record_grant(now_s, device, grant.as_ref().map_or(0, Grant::count));
-        let Some(grant) = grant else { return false };
-        self.ledger.grant(device, grant.units.clone());
-        self.states[device].owned += grant.count();
-        self.drained.remove(&device);
-        self.note_idleness(device);
-        self.send(device, Directive::Grant(grant));
-        true
+        self.hand_out(now_s, device, grant)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Fault, Layout, Partition, Schedule, Shape};
+    use crate::{Directive, Fault, Layout, Partition, Schedule, Shape};
 
     fn grants(master: &mut Master) -> Vec<(DeviceId, u64)> {
         let granted = |(device, message): (DeviceId, crate::ToAgent)| match message.directive {

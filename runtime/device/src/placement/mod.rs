@@ -139,9 +139,9 @@ pub fn place(node: &Node, request: &DeviceRequest, ranks: usize) -> Result<Place
             ChosenDevice::Gpu(gpu) => {
                 let feeder = feeders.next().filter(|_| limit.is_none());
                 let spare = if asked.is_empty() { budget / gpus.len() } else { 1 };
-                let cpus = feeder.clone().unwrap_or_else(|| cpus::near(&node.cpus, gpu));
-                let packing_threads = feeder.map_or(spare, |own| own.len()).min(cpus.len());
                 let near = cpus::near(&node.cpus, gpu);
+                let cpus = feeder.clone().unwrap_or_else(|| near.clone());
+                let packing_threads = feeder.map_or(spare, |own| own.len()).min(cpus.len());
                 let allowed = limit.map_or(node.cpus.len(), |limit| limit.threads) / gpus.len();
                 let helpers = Some((allowed.min(near.len()).clamp(1, HELPERS_MAX), near));
                 devices.push(DeviceSpec {

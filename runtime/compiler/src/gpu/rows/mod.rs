@@ -64,9 +64,8 @@ impl RowLoops {
     }
 
     pub fn macros(&self, program: &Program) -> [(&'static str, usize); 7] {
-        // A launch may begin at any of the job's items, which with a cut-off are the targets.
-        let row_bytes =
-            if program.has_cutoff() { program.target_bytes() } else { program.item_bytes() };
+        // A launch may begin at any of the job's items.
+        let row_bytes = program.job_item_bytes();
         let columns = (BINS_MAX / program.outputs().max(1)).min(WARP_THREADS);
         let bin_columns = columns.checked_ilog2().filter(|_| program.is_scatter());
         [
