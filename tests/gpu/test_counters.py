@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.harness import ROOT
+from support.stand_in import calls_of
 
 COUNTERS = ["uploaded_bytes", "downloaded_bytes", "launches", "waits"]
 COULOMB = ["--origin=-20,-20,-20", "--counts=12,12,20", "--spacing=2", "-o", "map.npy"]
@@ -11,11 +12,10 @@ COULOMB = ["--origin=-20,-20,-20", "--counts=12,12,20", "--spacing=2", "-o", "ma
 
 def logged(run, gpu):
     """The four counters, by what the stand-in was asked to do on that physical device."""
-    lines = [line.split() for line in (run.folder / "log").read_text().splitlines()]
+    own = [call for call in calls_of(run) if call["gpu"] == str(gpu)]
 
     def calls(*names):
-        own = [words for words in lines if words[1] == str(gpu) and words[2] in names]
-        return [dict(word.split("=") for word in words[3:]) for words in own]
+        return [call for call in own if call["call"] in names]
 
     return [
         sum(int(call["bytes"]) for call in calls("cuMemcpyHtoDAsync", "cuMemcpyHtoD")),

@@ -16,6 +16,7 @@ from support.gpt2 import (
     trained_bytes,
 )
 from support.sass import Function
+from support.stand_in import calls_of
 
 # A model's width and heads, and a step's context and windows. Attention works in squares of 64.
 SHAPES = {
@@ -43,9 +44,9 @@ def shaped(tiny, tmp_path_factory):
 
 def calls(run, name):
     """The details of each such call in the stand-in's log, which is then removed."""
-    lines = [line.split() for line in (run.folder / "log").read_text().splitlines()]
+    found = [call for call in calls_of(run) if call["call"] == name]
     (run.folder / "log").unlink()
-    return [dict(word.split("=") for word in line[3:]) for line in lines if line[2] == name]
+    return found
 
 
 @pytest.mark.parametrize(

@@ -5,26 +5,22 @@ import collections
 import numpy as np
 import pytest
 
+from support.stand_in import calls_of
+
 ROWS, COLUMNS, ROUNDS = 6000, 8, 12
 TABLE_BYTES = ROWS * COLUMNS * 8
 
 
-def calls_of(run):
-    """The process, the device, the call and its named details, for each line of the log."""
-    for words in map(str.split, (run.folder / "log").read_text().splitlines()):
-        yield *words[:3], dict(word.partition("=")[::2] for word in words[3:])
-
-
 def uploaded_bytes(run):
-    return sum(int(it["bytes"]) for *_, call, it in calls_of(run) if call == "cuMemcpyHtoDAsync")
+    return sum(int(it["bytes"]) for it in calls_of(run) if it["call"] == "cuMemcpyHtoDAsync")
 
 
 def peak_device_bytes(run):
     held, peak = {}, 0
-    for *_, call, it in calls_of(run):
-        if call == "cuMemAlloc":
+    for it in calls_of(run):
+        if it["call"] == "cuMemAlloc":
             held[it["address"]] = int(it["bytes"])
-        elif call == "cuMemFree":
+        elif it["call"] == "cuMemFree":
             del held[it["address"]]
         peak = max(peak, sum(held.values()))
     return peak
@@ -85,7 +81,7 @@ def test_what_does_not_fit_is_streamed(run_once, stand_in, kmeans, cause):
 
 def test_memory_that_is_taken_meanwhile_costs_no_restart(run_once, stand_in, kmeans):
     kmeans("--devices", "gpu", env=stand_in)
-    sizes = [int(it["bytes"]) for *_, call, it in calls_of(run_once) if call == "cuMemAlloc"]
+    sizes = [int(it["bytes"]) for it in calls_of(run_once) if it["call"] == "cuMemAlloc"]
     (run_once.folder / "log").unlink()
     (run_once.folder / "token").touch()
     fault = f"oom:0:{sizes.index(TABLE_BYTES) + 1}:token"
@@ -128,15 +124,17 @@ def test_the_next_chunk_is_queued_before_the_last_ends(run_once, stand_in):
     assert np.load(run_once.folder / "out.npy").tolist() == [0, 19999 * 10000]
     # Each chunk is one launch. The stream runs dry only where the sums are fetched.
     queued, pauses, hand_overs, last = 0, 0, 0, None
-    for *_, call, it in calls_of(run_once):
-        if call == "cuLaunchKernel":
+    for it in calls_of(run_once):
+        if it["call"] == "cuLaunchKernel":
             pauses, queued, last = pauses + (queued == 0), 1, None
-        elif call == "cuEventRecord" and queued and last is None:
+        elif it["call"] == "cuEventRecord" and queued and last is None:
             last = it["event"]
-        elif call == "cuMemcpyDtoHAsync" or (call == "cuEventSynchronize" and it["event"] == last):
+        elif it["call"] == "cuMemcpyDtoHAsync" or (
+            it["call"] == "cuEventSynchronize" and it["event"] == last
+        ):
             queued = 0
-        hand_overs += call == "cuMemcpyDtoHAsync"
-    assert sum(call == "cuLaunchKernel" for *_, call, _ in calls_of(run_once)) == 40
+        hand_overs += it["call"] == "cuMemcpyDtoHAsync"
+    assert sum(it["call"] == "cuLaunchKernel" for it in calls_of(run_once)) == 40
     assert pauses <= hand_overs + 1 < 20
 
 
@@ -144,10 +142,10 @@ def test_a_repeated_library_call_uploads_only_what_has_changed(run_once, stand_i
     env = {**stand_in, "STAND_IN_LOG": "log"}
     run_once("devices=gpu", program="hetrun-test-resident", env=env)
     moved = collections.defaultdict(int)
-    for *_, call, it in calls_of(run_once):
-        if call == "call":
-            [name] = it
-        elif call == "cuMemcpyHtoDAsync":
+    for it in calls_of(run_once):
+        if it["call"] == "call":
+            _gpu, _call, name = it
+        elif it["call"] == "cuMemcpyHtoDAsync":
             moved[name] += int(it["bytes"])
     items, targets, page = 3000 * 24, 2 * 3000 * 8, 1100
     for name in ["same", "first-targets", "other-source", "plain-same"]:

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from support.gpt2 import OFFLOAD, RECIPE, configure, result, trained_bytes
 from support.harness import wait_for
+from support.stand_in import calls_of
 
 EVENTS = ["--events", "events.jsonl"]
 LONG = ["--steps=30", "--global-batch-size=2", "--reproducible"]
@@ -23,15 +24,6 @@ ALONE = ["--devices=cuda:0", "--max-restarts=0"]
 LAYER_BYTES = 4 * (12 * 18**2 + 13 * 18)
 MODEL_BYTES = 4 * LAYER_BYTES + 4 * 18 * (331 + 64 + 2)
 UP, DOWN = "cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync"
-
-
-def calls_of(run):
-    """The stand-in's log: each call's name and details."""
-    lines = [line.split() for line in (run.folder / "log").read_text().splitlines()]
-    details = [dict(word.split("=", 1) for word in line if "=" in word) for line in lines]
-    return [
-        {"gpu": line[1], "call": line[2], **own} for line, own in zip(lines, details, strict=True)
-    ]
 
 
 def moved(calls, *directions):
