@@ -8,6 +8,7 @@ import pytest
 
 from support.gpt2 import Tiny
 from support.harness import BUILDS, ROOT, Runner, require
+from support.install import compilers, shell
 from support.network import Network
 from support.reference import random_atoms, write_pqr
 from support.scheduler import Login, Scheduler
@@ -37,6 +38,20 @@ def run(request, tmp_path):
 def run_once(tmp_path):
     """For a test in which the MPI makes no difference."""
     yield from runner(BUILDS[0], tmp_path)
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """Installs one MPI's build, and then moves it, as unpacking an archive elsewhere would."""
+
+    @functools.cache
+    def install(mpi):
+        folder = tmp_path_factory.mktemp("installed")
+        line = '"$ROOT/scripts/install.sh" --prefix first --built "$BUILT"; mv first prefix'
+        shell(line, folder, ROOT=str(ROOT), BUILT=str(mpi.folder), **compilers(mpi))
+        return folder / "prefix"
+
+    return install
 
 
 @pytest.fixture(scope="session")

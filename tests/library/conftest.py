@@ -1,25 +1,10 @@
-import functools
 import os
 import shutil
 
 import pytest
 
-from support.harness import ROOT, require
+from support.harness import require
 from support.install import compilers, shell
-
-
-@pytest.fixture(scope="session")
-def installed(tmp_path_factory):
-    """Installs one MPI's build, and then moves it, as unpacking an archive elsewhere would."""
-
-    @functools.cache
-    def install(mpi):
-        folder = tmp_path_factory.mktemp("installed")
-        line = '"$ROOT/scripts/install.sh" --prefix first --built "$BUILT"; mv first prefix'
-        shell(line, folder, ROOT=str(ROOT), BUILT=str(mpi.folder), **compilers(mpi))
-        return folder / "prefix"
-
-    return install
 
 
 @pytest.fixture
