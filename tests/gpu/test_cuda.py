@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -152,13 +153,34 @@ def test_nvrtc_11_is_passed_over_or_named(run_once, stand_in_with, coulomb):
     assert "NVRTC 11.8 is too old" in message and "pip install nvidia-cuda-nvrtc-cu12" in message
 
 
+def pip_installs_nvrtc(stand_in_with, major, site):
+    stand_in_with(major)
+    package = Path(os.environ[f"HETRUN_TEST_NVRTC_{major}"]).parent
+    (site / "nvidia").mkdir(parents=True)
+    (site / "nvidia" / package.name).symlink_to(package)
+
+
+@pytest.mark.parametrize("mode,is_found", [(0o755, True), (0o1777, False)])
+def test_nvrtc_in_hetruns_own_prefix_is_found_unless_anybody_may_write_there(
+    run_once, stand_in_with, coulomb, mode, is_found
+):
+    prefix = run_once.folder / "venv"
+    pip_installs_nvrtc(stand_in_with, 12, prefix / "lib/python3.12/site-packages")
+    (prefix / "bin").mkdir()
+    program = shutil.copy(run_once.program(), prefix / "bin")
+    prefix.chmod(mode)
+    job = run_once.spawn([program, *coulomb[0], "--devices", "gpu"], stand_in_with())
+    if is_found:
+        assert job.finish() and coulomb[1]()
+    else:
+        assert "NVRTC" in job.finish(2).error()
+
+
 @pytest.mark.parametrize("major,way", [(12, "PATH"), (13, "VIRTUAL_ENV"), (13, "PYTHONPATH")])
 def test_pips_nvrtc_is_found(run_once, stand_in_with, coulomb, major, way):
-    stand_in_with(major)
-    prefix, library = run_once.folder / "venv", Path(os.environ[f"HETRUN_TEST_NVRTC_{major}"])
+    prefix = run_once.folder / "venv"
     site = prefix / "lib" / "python3.12" / "site-packages"
-    (site / "nvidia").mkdir(parents=True)
-    (site / "nvidia" / library.parent.name).symlink_to(library.parent)
+    pip_installs_nvrtc(stand_in_with, major, site)
     value = {
         "PATH": f"{prefix}/bin:{os.environ['PATH']}",
         "VIRTUAL_ENV": prefix,

@@ -3,6 +3,7 @@
 pub(crate) mod cgroup;
 #[cfg(test)]
 pub(crate) mod fixture;
+pub mod mappings;
 pub mod memory;
 pub(crate) mod sysfs;
 pub(crate) mod topology;

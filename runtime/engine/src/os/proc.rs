@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, iter};
 
+pub(crate) use hetrun_device::mappings::file_mapped_at;
 use serde::{Deserialize, Serialize};
 
 /// This process's parent, its parent, and so on.
@@ -117,15 +118,4 @@ pub fn memory_kills() -> u64 {
 pub fn state_of(pid: u32) -> Option<char> {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     stat.rsplit_once(") ")?.1.chars().next()
-}
-
-/// The name of the file whose mapping holds `address`, if it has these `permissions`, such as `r--s`.
-pub(crate) fn file_mapped_at(address: usize, permissions: &str) -> Option<String> {
-    let maps = fs::read("/proc/self/maps").ok()?;
-    String::from_utf8_lossy(&maps).lines().find_map(|line| {
-        let (range, rest) = line.split_once(&format!(" {permissions} "))?;
-        let (start, end) = range.split_once('-')?;
-        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
-        (start?..end?).contains(&address).then_some(rest[rest.find('/')?..].to_owned())
-    })
 }

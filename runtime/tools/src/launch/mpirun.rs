@@ -10,14 +10,14 @@ use std::{env, io};
 use hetrun_core::Error;
 use hetrun_engine::cluster::batch::{allocation, environment};
 use hetrun_engine::cluster::host_file::ListedHost;
-use hetrun_engine::comm::launcher;
 use hetrun_engine::comm::launcher::table::{LAUNCHERS, Launcher, OPEN_MPI_4, SRUN};
+use hetrun_engine::comm::{implementation, launcher};
 use hetrun_engine::os::files::find_program;
 
 use super::LaunchOptions;
 use super::process_group::{ProcessGroup, Query, QueryOutput, ask};
 
-/// Without `--mpirun`, the first of these that is there.
+/// The launchers that are looked for on the `PATH`, in this order.
 const PROGRAMS: [&str; 3] = ["mpirun", "mpiexec", "srun"];
 /// The most hosts that are probed at once.
 const PROBES_MAX: usize = 32;
@@ -90,15 +90,19 @@ fn srun_pmi(srun: &Path, users: &[OsString]) -> Option<String> {
     is_unset.then(|| format!("--mpi={}", launcher::pmi()))
 }
 
+/// Where hetrun and its MPI are installed together, as by the wheel, another MPI's launcher may
+/// come first on the `PATH`. Otherwise the site's choice on the `PATH` wins.
+fn default_launcher() -> Option<PathBuf> {
+    let own = implementation::own_mpirun();
+    let beside = env::current_exe().ok().map(|program| program.with_file_name("mpirun"));
+    let mut names = PROGRAMS.into_iter().map(PathBuf::from);
+    let on_path = names.find(|name| find_program(name, &["PATH"]).is_some());
+    beside.filter(|path| Some(path) == own.as_ref()).or(on_path).or(own)
+}
+
 impl<'a> Mpirun<'a> {
     pub(super) fn find(options: &'a LaunchOptions) -> Result<Self, Error> {
-        let usual = || {
-            PROGRAMS
-                .into_iter()
-                .map(PathBuf::from)
-                .find(|name| find_program(name, &["PATH"]).is_some())
-        };
-        let program = options.mpirun.clone().or_else(usual).ok_or(Error::input(
+        let program = options.mpirun.clone().or_else(default_launcher).ok_or(Error::input(
             "there is no mpirun, mpiexec or srun on the PATH; load your MPI's module, or give --mpirun",
         ))?;
         let QueryOutput { stdout, stderr, .. } = ask(&program, &["--version"])

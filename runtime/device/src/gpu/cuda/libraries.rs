@@ -1,9 +1,12 @@
 //! Finds CUDA's libraries: on the loader's path, in a toolkit, or where conda and pip put them.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, iter};
 
 use libloading::Library;
+
+use crate::host::mappings::file_of_code;
 
 /// The libraries of these `names` in turn, each with its folder. That is empty on the loader's path.
 pub(super) fn load(names: &[&str]) -> impl Iterator<Item = (&'static Library, PathBuf)> {
@@ -63,16 +66,29 @@ fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     paths
 }
 
+/// The folder two levels above hetrun's own file. After `pip install`, that is `site-packages` for the
+/// extension module and the workers, and the environment's prefix for the command.
+fn own_installation() -> Option<PathBuf> {
+    let folder = file_of_code(own_installation as *const ())?.ancestors().nth(2)?.to_owned();
+    // Anybody could put a library into a folder such as /tmp.
+    let is_open_to_all = fs::metadata(&folder).ok()?.mode() & libc::S_IWOTH != 0;
+    (!is_open_to_all).then_some(folder)
+}
+
+/// The folders of packages of each Python that is installed under `prefix`.
+fn sites(prefix: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let pythons = ["lib", "lib64"].map(|name| children(&prefix.join(name), "python3")).concat();
+    pythons.into_iter().flat_map(|it| ["site-packages", "dist-packages"].map(|name| it.join(name)))
+}
+
 /// Conda's `lib`, and each `nvidia/PACKAGE/lib` of the Python installations that the user has at hand.
+/// The installation that holds hetrun comes first, and need not be activated.
 fn python_folders() -> Vec<PathBuf> {
+    let own = own_installation().into_iter().flat_map(|it| iter::once(it.clone()).chain(sites(it)));
     let on_path = search_path("PATH").into_iter().filter_map(|bin| Some(bin.parent()?.into()));
     let of_user = variables(["HOME"]).map(|home| home.join(".local"));
     let prefixes = variables(["VIRTUAL_ENV", "CONDA_PREFIX"]).chain(on_path).chain(of_user);
-    let pythons = prefixes
-        .flat_map(|prefix| ["lib", "lib64"].map(|name| children(&prefix.join(name), "python3")))
-        .flatten();
-    let sites = pythons.flat_map(|it| ["site-packages", "dist-packages"].map(|name| it.join(name)));
-    let sites = search_path("PYTHONPATH").into_iter().chain(sites);
+    let sites = own.chain(search_path("PYTHONPATH")).chain(prefixes.flat_map(sites));
     let packages = sites.flat_map(|site| children(&site.join("nvidia"), ""));
     variables(["CONDA_PREFIX"]).chain(packages).map(|folder| folder.join("lib")).collect()
 }

@@ -113,11 +113,13 @@ pub fn mismatch(world_size: usize) -> Option<Error> {
         None => return None,
     };
     let sign = launcher.signs.iter().find(|name| is_any_set(&[name]))?;
+    let mpirun = implementation::own_mpirun().map(|path| format!(" ({})", path.display()));
     Some(Error::input(format!(
         "{} has started {started} (it has set {sign}), but MPI finds no other rank: this program \
-         was built for {}; {}",
+         was built for {}{}; {}",
         launcher.name,
         implementation::name(),
+        mpirun.unwrap_or_default(),
         launcher.remedy
     )))
 }
