@@ -5,7 +5,11 @@ Each function fills the page's folder. `request.getfixturevalue` gives it the te
 
 import shutil
 
+import numpy as np
+from segyio import TraceField
+
 from support.harness import ROOT
+from support.seismic import Survey, on_x
 
 INPUTS = {}
 
@@ -23,3 +27,21 @@ def for_pages(*names):
 def examples(folder, request):
     """The folder `examples`, as a checkout or an installation has it."""
     shutil.copytree(ROOT / "examples", folder / "examples")
+
+
+@for_pages("kirchhoff.md")
+def streamer(folder, request):
+    """A marine line whose headers have sources and offsets, but no receivers."""
+    shot, channel = (index.ravel() for index in np.indices((20, 24)))
+    sources, offsets = 1000 + 40.0 * shot, 100 + 20 * channel
+    fields = {TraceField.GroupX: 0, TraceField.offset: offsets, TraceField.FieldRecord: shot + 1}
+    survey = Survey(on_x(sources), on_x(sources - offsets)).reflecting(0.4)
+    survey.write(folder / "streamer.sgy", fields=fields)
+
+
+@for_pages("gpt2.md", "offload.md")
+def language_model(folder, request):
+    """A small model with random weights stands in for distilgpt2, which would take minutes."""
+    tiny = request.getfixturevalue("tiny")
+    tiny.other_model(folder / "distilgpt2", width=64, heads=4, positions=128, layers=6)
+    shutil.copy(ROOT / "LICENSE", folder / "book.txt")
