@@ -5,7 +5,7 @@ use std::fmt::Display;
 use hetrun_core::Reduction;
 use serde::{Deserialize, Serialize};
 
-/// Who states the sum. This decides nothing but the spelling of its options.
+/// Who states the sum. This decides the spelling of its options.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Caller {
     /// `hetrun kernel`, whose options are such as `--fast-math`.
@@ -13,6 +13,8 @@ pub enum Caller {
     /// A program that links the library, whose options are such as `fast_math`.
     #[default]
     Library,
+    /// The Python package, whose options are such as `math="fast"`.
+    Python,
 }
 
 impl Caller {
@@ -20,7 +22,10 @@ impl Caller {
     pub(crate) fn option(self, name: &str) -> String {
         match self {
             Self::Command => format!("--{}", name.replace('_', "-")),
-            Self::Library => name.into(),
+            Self::Python if name.ends_with("_math") => {
+                format!("math=\"{}\"", name.trim_end_matches("_math"))
+            }
+            Self::Library | Self::Python => name.into(),
         }
     }
 
@@ -29,6 +34,7 @@ impl Caller {
         match self {
             Self::Command => format!("{} {placeholder}", self.option(name)),
             Self::Library => name.into(),
+            Self::Python => format!("{name}={placeholder}"),
         }
     }
 
@@ -36,9 +42,10 @@ impl Caller {
     pub(crate) fn named(self, option: &str, name: impl Display) -> String {
         match (self, option) {
             (Self::Command, _) => format!("--{option} {name}"),
-            (Self::Library, "param") => format!("parameter {name}"),
-            (Self::Library, "set") => format!("setting {name}"),
-            (Self::Library, _) => format!("{option} {name}"),
+            (Self::Python, "set" | "array") => format!("the keyword {name}"),
+            (_, "param") => format!("parameter {name}"),
+            (_, "set") => format!("setting {name}"),
+            _ => format!("{option} {name}"),
         }
     }
 
@@ -48,10 +55,10 @@ impl Caller {
 
     pub(crate) fn reduction(self, reduction: Reduction) -> String {
         let name = format!("{reduction:?}");
+        let typed = name.to_lowercase().replace('(', ":").replace(')', "");
         match self {
-            Self::Command => {
-                format!("--reduce {}", name.to_lowercase().replace('(', ":").replace(')', ""))
-            }
+            Self::Command => format!("--reduce {typed}"),
+            Self::Python => format!("reduce=\"{typed}\""),
             Self::Library => format!("the reduction {name}"),
         }
     }
@@ -61,6 +68,7 @@ impl Caller {
         match self {
             Self::Command => "; if it is a constant, give it with --param or --set",
             Self::Library => "; if it is a constant, give it as a parameter or a setting",
+            Self::Python => "; if it is a constant, give it as a keyword of the call",
         }
     }
 }

@@ -161,6 +161,8 @@ pub fn check(request: &Request, source: &Source<'_>) -> Result<Vec<String>, Erro
         (Some(unused), Some(default)) => Err(Error::input(format!(
             "{unused}, and would keep its default for {default}; correct the name, or leave it out"
         ))),
+        // Any other Python function refuses a keyword that it does not know.
+        (Some(unused), None) if request.caller == Caller::Python => Err(Error::input(unused)),
         _ => Ok(unused),
     }
 }

@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Stopped,
     /// Anything else. Another try may go better.
     Failure,
+    /// The caller has interrupted a library call, as with Ctrl-C in Python.
+    Interrupted,
 }
 
 /// A message for the user, and the kind of failure that it tells of.

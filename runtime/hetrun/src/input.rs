@@ -1,8 +1,10 @@
 //! The rows that a caller passes.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use bytemuck::Pod;
+use hetrun_engine::os::shared_buffer::SharedBuffer;
 
 use crate::call::resident::Registration;
 use crate::call::settings::{LocalRows, Place};
@@ -44,10 +46,24 @@ impl<'a, I: Pod> Input<'a, I> {
         Self { rows: LocalRows { registration: Some(registration), ..self.rows }, ..self }
     }
 
+    /// For Python: every rank has all the rows in `buffer`, where its workers read them.
+    #[doc(hidden)]
+    pub fn shared(buffer: &'a Arc<SharedBuffer>) -> Self {
+        let all = Self::everywhere(bytemuck::cast_slice(buffer.bytes()));
+        Self { rows: LocalRows { shared: Some(buffer), ..all.rows }, ..all }
+    }
+
     pub(crate) fn at(place: Place, values: &'a [I]) -> Self {
         let (bytes, value_bytes) = (bytemuck::cast_slice(values), size_of::<I>());
-        let rows =
-            LocalRows { place, bytes, value_bytes, width: 1, indices: None, registration: None };
+        let rows = LocalRows {
+            place,
+            bytes,
+            value_bytes,
+            width: 1,
+            indices: None,
+            registration: None,
+            shared: None,
+        };
         Self { rows, values: PhantomData }
     }
 }

@@ -19,6 +19,8 @@ mod totals;
 
 pub use array::Array;
 #[doc(hidden)]
+pub use call::context::CallContext;
+#[doc(hidden)]
 pub use call::resident::Registration;
 pub use chunk::{Chunk, Real, Terms, Value};
 #[doc(hidden)]

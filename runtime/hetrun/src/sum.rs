@@ -4,7 +4,7 @@ use std::any::type_name;
 use std::fmt::Debug;
 
 use bytemuck::Pod;
-use hetrun_compiler::{Array, Rows, Setting};
+use hetrun_compiler::{Array, Caller, Rows, Setting};
 use hetrun_core::{Fold, Reduction};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -271,6 +271,13 @@ impl<'a, T: Real> Sum<'a, T, T> {
     /// there are several, and otherwise 3.
     pub fn dimensions(mut self, count: usize) -> Self {
         self.settings.source_options.dimensions = Some(count);
+        self
+    }
+
+    /// Messages use Python's words, and a sum of 0 outputs has one for each target.
+    #[doc(hidden)]
+    pub fn from_python(mut self) -> Self {
+        self.settings.source_options.caller = Caller::Python;
         self
     }
 

@@ -17,6 +17,14 @@ pub trait Packet: Serialize + DeserializeOwned {
     }
 }
 
+/// Word that a rank of a library's caller has failed between two calls, and will make no more.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Departure {
+    /// The calls that the rank has completed.
+    pub(super) calls: u64,
+    pub(super) cause: Error,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum UpFrame<P> {
     Packet(P),
@@ -24,6 +32,7 @@ pub(super) enum UpFrame<P> {
     Failed(Error),
     /// The answer to [`DownFrame::Finish`], and the rank's last frame.
     Bye,
+    Departed(Departure),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,4 +42,5 @@ pub(super) enum DownFrame<P> {
     Abandon,
     /// Exit with this status. The master's last frame.
     Finish(u8),
+    Departed(Departure),
 }

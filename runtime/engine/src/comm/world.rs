@@ -151,22 +151,28 @@ impl World {
         }
         // SAFETY: MPI has not been started, and takes null for the arguments.
         unsafe {
-            ffi::MPI_Init_thread(null_mut(), null_mut(), ffi::RSMPI_THREAD_FUNNELED, &mut 0);
+            ffi::MPI_Init_thread(null_mut(), null_mut(), ffi::RSMPI_THREAD_SERIALIZED, &mut 0);
             on_exit(finalise, std::ptr::without_provenance_mut(std::process::id() as usize));
+        }
+    }
+
+    /// Fails if MPI, which must be running, takes no calls from this thread.
+    pub(super) fn check_thread() -> Result<(), Error> {
+        // SAFETY: this is a constant.
+        let funneled = unsafe { ffi::RSMPI_THREAD_FUNNELED };
+        match ask(ffi::MPI_Query_thread) <= funneled && ask(ffi::MPI_Is_thread_main) == 0 {
+            true => Err(Error::input(
+                "at this level of thread support, only the thread that started MPI may call hetrun",
+            )),
+            false => Ok(()),
         }
     }
 
     /// On a duplicate of a caller's communicator, or of the world, so that no messages can mix.
     pub(super) fn duplicate(given: Option<ffi::MPI_Comm>) -> Result<Self, Error> {
+        Self::check_thread()?;
         // SAFETY: MPI runs, and the caller has vouched for the handle. The duplicate is owned here.
         unsafe {
-            if ask(ffi::MPI_Query_thread) <= ffi::RSMPI_THREAD_FUNNELED
-                && ask(ffi::MPI_Is_thread_main) == 0
-            {
-                return Err(Error::input(
-                    "at this level of thread support, only the thread that started MPI may call hetrun",
-                ));
-            }
             let (mut own, mut is_between_groups) = (given.unwrap_or(ffi::RSMPI_COMM_WORLD), 0);
             if own == ffi::RSMPI_COMM_NULL || own == std::mem::zeroed() {
                 return Err(Error::input("the communicator is null"));

@@ -151,6 +151,12 @@ impl RunOptions {
         self.checkpoint.is_some()
     }
 
+    /// Whether a report or a trace is to be written.
+    #[doc(hidden)]
+    pub fn has_records(&self) -> bool {
+        self.report.is_some() || self.trace.is_some()
+    }
+
     /// Refuses options that make no sense together.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Error> {

@@ -115,7 +115,7 @@ impl Closing<'_> {
     }
 }
 
-fn fill_report(
+pub(super) fn fill_report(
     report: &mut Report,
     coordinator: &Coordinator<'_, '_>,
     outcome: &Outcome,

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use hetrun_core::{Error, STOPPED, cannot};
+use hetrun_core::{Error, ErrorKind, STOPPED, cannot};
 use serde_json::{Value, json};
 
 use crate::checkpoint::generation::Checkpoint;
@@ -16,7 +16,7 @@ use crate::comm::launcher;
 use crate::job::attempt::{Attempt, status_after_loss};
 use crate::job::options::RunOptions;
 use crate::os::halt::Halt;
-use crate::os::stdio;
+use crate::os::{caller, stdio};
 use crate::protocol::Comm;
 use crate::records::events::EventLog;
 use crate::records::metrics::Metrics;
@@ -44,6 +44,7 @@ pub enum Stop {
 impl Stop {
     pub fn patience_s(&self) -> f64 {
         match self {
+            Self::Signal(name) if name == caller::INTERRUPT => caller::PATIENCE_S,
             Self::Signal(_) => launcher::signal_patience_s(),
             Self::Memory(_) | Self::HandOver => HURRIED_PATIENCE_S,
             Self::Walltime | Self::File | Self::Pause => PATIENCE_S,
@@ -66,6 +67,17 @@ impl Stop {
         (status.stopped_by, status.handed_over) = (Some(self.kind()), *self == Self::HandOver);
         if let Self::Memory(bytes) = self {
             status.needs_memory_bytes = Some(*bytes);
+        }
+    }
+
+    /// What a library call returns when this has stopped it.
+    pub fn to_error(&self) -> Error {
+        match self.cause() {
+            caller::INTERRUPT => Error::new(ErrorKind::Interrupted, "the call was interrupted"),
+            cause => Error::new(
+                ErrorKind::Stopped,
+                format!("stopped by {cause}; the same call continues"),
+            ),
         }
     }
 

@@ -3,19 +3,23 @@
 use std::time::Instant;
 
 use hetrun_core::Error;
+use hetrun_core::timeline::Activity;
 use serde_json::json;
 
 use super::coordinator::{Coordinator, Setup};
 use super::ending::{Deadline, Stop, status_of};
+use super::library_records;
 use super::profile::Moments;
 use crate::checkpoint::generation::{Checkpoint, JobWork};
 use crate::job::description::Job;
+use crate::job::options::RunOptions;
 use crate::os::halt::into_error;
 use crate::protocol::Down;
 use crate::rank::reduce::StoredResult;
 use crate::records::history::folder::HistoryFolder;
 use crate::records::history::profile::{Profile, Subject};
 use crate::records::history::session::History;
+use crate::records::trace::timeline::Timeline;
 
 /// One sum of a library's caller.
 pub struct LibrarySum<'a> {
@@ -48,7 +52,7 @@ pub fn run(setup: Setup<'_, '_>, sum: LibrarySum<'_>) -> Result<SumOutcome, Erro
     });
     let mut coordinator = Coordinator::new(setup, sum.work);
     coordinator.failures.target_rows = sum.job.target_rows.clone();
-    let finished = compute(&mut coordinator, sum, history);
+    let finished = compute(&mut coordinator, sum, options, history);
     (1..coordinator.comm.size()).for_each(|rank| coordinator.comm.send_down(rank, Down::Leave));
     finished
 }
@@ -56,6 +60,7 @@ pub fn run(setup: Setup<'_, '_>, sum: LibrarySum<'_>) -> Result<SumOutcome, Erro
 fn compute(
     coordinator: &mut Coordinator<'_, '_>,
     sum: LibrarySum<'_>,
+    options: &RunOptions,
     mut history: Option<(History, Subject)>,
 ) -> Result<SumOutcome, Error> {
     let (layout, started) = (sum.work.layout, Instant::now());
@@ -66,16 +71,21 @@ fn compute(
     let devices = coordinator.cluster.devices.iter().enumerate();
     let gpus = devices.filter(|(_, device)| device.spec.gpu.is_some());
     gpus.for_each(|(id, _)| coordinator.master.expect_earlier_items(id));
+    let devices = coordinator.cluster.devices.len();
+    coordinator.timeline =
+        Timeline::begin(coordinator.comm, options, devices, started).map_err(into_error)?;
     history.iter_mut().for_each(|(history, subject)| coordinator.warm_up(history, subject));
     sum.checkpoint
         .map(|checkpoint| coordinator.adopt(checkpoint))
         .transpose()
         .map_err(into_error)?;
+    coordinator.enter(Activity::Round);
     let stop = coordinator.run_round(sum.deadline);
     coordinator.dismiss(&stop).map_err(into_error)?;
     let finished = stop.and_then(|stop| match stop {
         Some(stop) => Ok(SumOutcome::Stopped(stop)),
         None => {
+            coordinator.enter(Activity::Reduce);
             let result = coordinator.collect(false).map_err(into_error)?;
             (sum.check)(result.values())?;
             Ok(SumOutcome::Done(result, measure_rates(coordinator, items)))
@@ -93,6 +103,8 @@ fn compute(
             .record(profile)
             .unwrap_or_else(|cause| coordinator.console.warn(&cause.to_string()));
     }
+    library_records::write(coordinator, options, (sum.name, &layout), started, &outcome)
+        .unwrap_or_else(|cause| coordinator.console.warn(&cause.to_string()));
     let status = status_of(&outcome);
     let shares: Vec<f64> = coordinator.records.iter().map(|record| record.totals.share).collect();
     coordinator

@@ -8,6 +8,7 @@ pub mod failures;
 mod keeping;
 pub mod late_gpus;
 pub mod library;
+mod library_records;
 pub mod memory;
 pub mod pace;
 pub mod plan;

@@ -92,7 +92,8 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     let mut console = Console::new(options, pairs * f64::from(job.rounds));
     introduce(&job, &cluster, &mut console);
     idle::notes(&cluster, options).iter().for_each(|note| console.note(note));
-    let report = Report::new(app.name(), &identity, &layout, &schedule, &hellos[0]);
+    let report =
+        Report::new(app.name(), &identity.input_fingerprint, &layout, &schedule, &hellos[0]);
 
     let (mut local, footprints) = assign(
         comm,

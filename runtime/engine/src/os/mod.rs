@@ -1,5 +1,6 @@
 //! The operating system: clocks, files, signals, shared memory and `/proc`.
 
+pub mod caller;
 pub mod capture;
 pub mod clock;
 pub mod codec;

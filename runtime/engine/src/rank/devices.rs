@@ -17,7 +17,7 @@ use crate::job::options::RunOptions;
 use crate::job::round::RoundHeader;
 use crate::job::watch::Watchlist;
 use crate::os::clock::Clock;
-use crate::os::signals;
+use crate::os::{caller, signals};
 use crate::protocol::{Comm, Down, Up};
 use crate::records::events::Emitter;
 use crate::records::trace::recorder::Recorder;
@@ -210,6 +210,11 @@ impl<'a> LocalDevices<'a> {
         if let Some(name) = signals::take() {
             comm.send_up(Up::Signalled(name.into()));
             self.stop(now_s, launcher::signal_patience_s());
+        }
+        // After its totals this rank must send nothing, since the master would read it in the next call.
+        if self.phase != Phase::Over && caller::take_interrupt() {
+            comm.send_up(Up::Signalled(caller::INTERRUPT.into()));
+            self.stop(now_s, caller::PATIENCE_S);
         }
         self.late_gpus.iter_mut().for_each(|gpus| gpus.poll(comm));
         while let Some(packet) = comm.take_down() {

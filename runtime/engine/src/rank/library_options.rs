@@ -6,7 +6,7 @@ use hetrun_core::Error;
 use crate::job::options::RunOptions;
 use crate::protocol::Comm;
 
-const NAMES: [&str; 16] = [
+const NAMES: [&str; 19] = [
     "devices",
     "schedule",
     "weights",
@@ -16,11 +16,14 @@ const NAMES: [&str; 16] = [
     "device-memory",
     "reproducible",
     "max-restarts",
+    "monitor-interval",
     "stall-timeout",
     "checkpoint",
     "checkpoint-interval",
     "walltime",
     "history",
+    "report",
+    "trace",
     "events",
     "progress",
 ];

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
+use std::rc::Rc;
 
 use crate::comm::launcher;
 use crate::job::options::{ProgressStyle, RunOptions};
+use crate::os::caller::{self, Observer};
 use crate::os::format;
 use crate::os::stdio::{show, warning};
 
@@ -16,6 +18,19 @@ const LINE_INTERVAL_S: (f64, f64) = (2.0, 300.0);
 /// The rate is taken over this many of the latest updates.
 const RATE_SAMPLES: usize = 40;
 const ERASE_LINE: &str = "\r\x1b[K";
+
+/// An observed call shows its progress only after this time, so that a loop of short calls shows none.
+const OBSERVED_DELAY_S: f64 = 1.0;
+
+/// This process's terminal, or that of its launcher.
+fn find_terminal() -> Option<File> {
+    let own = io::stderr().as_fd().try_clone_to_owned().ok().map(File::from);
+    own.filter(File::is_terminal).or_else(launcher::terminal)
+}
+
+fn can_draw_on(terminal: &Option<File>) -> bool {
+    terminal.is_some() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}
 
 /// The master's stderr during a job.
 pub struct Console {
@@ -30,20 +45,18 @@ pub struct Console {
     is_bar_shown: bool,
     /// A library keeps its warnings for the caller.
     kept: Option<Vec<String>>,
+    /// Whether the caller's [`Observer`] is offered the progress first.
+    is_observed: bool,
 }
 
 impl Console {
     /// For a job of so many `pairs`.
     pub(crate) fn new(options: &RunOptions, pairs: f64) -> Self {
         let is_silent = options.quiet && options.progress == ProgressStyle::Auto;
-        let own = || {
-            io::stderr().as_fd().try_clone_to_owned().ok().map(File::from).filter(File::is_terminal)
-        };
-        let terminal = if is_silent { None } else { own().or_else(launcher::terminal) };
-        let can_draw = terminal.is_some() && std::env::var_os("TERM").is_none_or(|t| t != "dumb");
+        let terminal = if is_silent { None } else { find_terminal() };
         let style = match options.progress {
             ProgressStyle::Auto if options.quiet => ProgressStyle::None,
-            ProgressStyle::Auto if can_draw => ProgressStyle::Bar,
+            ProgressStyle::Auto if can_draw_on(&terminal) => ProgressStyle::Bar,
             ProgressStyle::Auto => ProgressStyle::Lines,
             chosen => chosen,
         };
@@ -57,6 +70,7 @@ impl Console {
             next_line_s: if options.progress == style { 0.0 } else { LINE_INTERVAL_S.0 },
             is_bar_shown: false,
             kept: None,
+            is_observed: false,
         }
     }
 
@@ -67,11 +81,16 @@ impl Console {
         console
     }
 
-    /// Shows nothing but the progress that the caller has asked for.
+    /// Shows nothing but the progress that the caller has asked for, or observes.
     pub fn for_library(options: &RunOptions, pairs: f64) -> Self {
-        let mut console = Self::new(options, pairs);
-        console.kept = Some(Vec::new());
-        console
+        Self::new(options, pairs).in_library(options)
+    }
+
+    /// The same console, inside someone else's program.
+    pub fn in_library(mut self, options: &RunOptions) -> Self {
+        self.kept = Some(Vec::new());
+        self.is_observed = options.progress == ProgressStyle::Auto && caller::observer().is_some();
+        self
     }
 
     pub fn take_warnings(&mut self) -> Vec<String> {
@@ -96,7 +115,7 @@ impl Console {
     /// Shows that `done` of the job, from 0 to 1, has been computed after `now_s`, if it is time.
     pub fn progress(&mut self, now_s: f64, done: f64) {
         let is_due = self.samples.back().is_none_or(|last| now_s >= last.0 + BAR_INTERVAL_S);
-        if self.style == ProgressStyle::None || !(is_due || done >= 1.0) {
+        if (self.style == ProgressStyle::None && !self.is_observed) || !(is_due || done >= 1.0) {
             return;
         }
         let (then_s, done_then) = self.samples.front().copied().unwrap_or((now_s, done));
@@ -112,11 +131,25 @@ impl Console {
             let (speed, left) = (format::scaled(rate * size), (1.0 - done) / rate);
             text += &format!("  {speed}{unit}/s  {} left", format::duration(left));
         }
-        if self.style == ProgressStyle::Bar {
+        if self.is_observed {
+            self.offer_to_observer(now_s, done, &text);
+        } else if self.style == ProgressStyle::Bar {
             self.draw_bar(done, &text);
         } else if now_s >= self.next_line_s && rate > 0.0 {
             self.next_line_s = now_s + (now_s / 4.0).clamp(LINE_INTERVAL_S.0, LINE_INTERVAL_S.1);
             show(&format!("progress: {text}\n"));
+        }
+    }
+
+    fn offer_to_observer(&mut self, now_s: f64, done: f64, text: &str) {
+        let is_shown = |observer: Rc<dyn Observer>| observer.show_progress(done, text);
+        if now_s < OBSERVED_DELAY_S || caller::observer().is_some_and(is_shown) {
+            return;
+        }
+        (self.is_observed, self.terminal) = (false, find_terminal());
+        if can_draw_on(&self.terminal) {
+            self.style = ProgressStyle::Bar;
+            self.draw_bar(done, text);
         }
     }
 

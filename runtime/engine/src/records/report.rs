@@ -8,7 +8,6 @@ use serde_json::Value;
 
 use super::metrics::Metrics;
 use super::trace::stored::StoredTimeline;
-use crate::checkpoint::identity::Identity;
 use crate::checkpoint::status::State;
 use crate::cluster::batch::environment::batch_job_id;
 use crate::cluster::hello::Hello;
@@ -24,7 +23,7 @@ pub const VERSION: u32 = 1;
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Report {
     version: u32,
-    app: &'static str,
+    app: String,
     pub(crate) state: State,
     pub(crate) cause: Option<String>,
     items: usize,
@@ -112,15 +111,15 @@ impl DeviceReport {
 impl Report {
     /// All that is known before the work starts.
     pub(crate) fn new(
-        app: &'static str,
-        identity: &Identity,
+        app: &str,
+        input_fingerprint: &str,
         layout: &Layout,
         schedule: &Schedule,
         master: &Hello,
     ) -> Self {
         Self {
             version: VERSION,
-            app,
+            app: app.into(),
             items: layout.shape.items,
             outputs: layout.shape.outputs,
             schedule: schedule_name(schedule),
@@ -132,7 +131,7 @@ impl Report {
             reproducible: layout.reproducible,
             command: std::env::args_os().map(|word| word.to_string_lossy().into()).collect(),
             hetrun_version: master.version.clone(),
-            input_fingerprint: identity.input_fingerprint.clone(),
+            input_fingerprint: input_fingerprint.into(),
             batch_job_id: batch_job_id(),
             ..Self::default()
         }

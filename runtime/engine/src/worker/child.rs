@@ -125,6 +125,29 @@ impl Worker {
     }
 }
 
+/// Lets this process die only with its whole parent. The kernel signals the death of the one thread
+/// that started it, and a library's caller may make its next call from another thread.
+pub(super) fn outlive_starting_thread() {
+    let parent = std::os::unix::process::parent_id();
+    let exit_if_orphan = move || {
+        if std::os::unix::process::parent_id() != parent {
+            signal_hook::low_level::exit(1);
+        }
+    };
+    // SIGCONT also wakes a worker that is stopped.
+    // SAFETY: the handler calls only `getppid` and `_exit`. The set is initialised before it is used.
+    let is_handled = unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigemptyset(&raw mut signals);
+        libc::sigaddset(&raw mut signals, libc::SIGCONT);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const signals, std::ptr::null_mut());
+        signal_hook::low_level::register(libc::SIGCONT, exit_if_orphan).is_ok()
+    };
+    if is_handled {
+        let _ = rustix::process::set_parent_process_death_signal(Some(Signal::CONT));
+    }
+}
+
 /// Gets this process ready to compute on the device `spec`, and maps its `status`.
 pub(super) fn settle(spec: &DeviceSpec, status: &File) -> Result<&'static SharedStatus, Error> {
     let mapped = SharedStatus::map(status).map_err(failed)?;

@@ -26,6 +26,7 @@ const BUFFERS_MAX: usize = 10;
 /// Serves a rank and never returns, if a rank has started this process as a lasting worker.
 pub extern "C" fn serve_if_worker() {
     if let Some(worker) = Worker::connect(PARENT_VARIABLE) {
+        child::outlive_starting_thread();
         let Err(error) = serve(&worker);
         child::fail(&worker.channel, error)
     }

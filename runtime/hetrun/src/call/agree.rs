@@ -5,7 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use hetrun_compiler::RunTime;
-use hetrun_core::{Error, ErrorKind, Join};
+use hetrun_core::{Error, Join};
+use hetrun_engine::master::ending::Stop;
 use hetrun_engine::protocol::Comm;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -104,11 +105,6 @@ fn list_values(sum: &Settings<'_>, facts: &mut impl Facts) {
     facts.add("periods", show(&mut periods.iter()));
 }
 
-/// The error of a call that has saved its work.
-pub(crate) fn stopped(cause: &str) -> Error {
-    Error::new(ErrorKind::Stopped, format!("stopped by {cause}; the same call continues"))
-}
-
 /// Takes one small reduction unless something is wrong, and one more for spread rows that are not
 /// resident. If any rank `is_late`, all stop. `runtime` is the ID of the caller.
 pub(crate) fn on_sum(
@@ -141,7 +137,7 @@ pub(crate) fn on_sum(
         let sum = comm.agree(sum)?;
         return Err(explain_difference(comm, sum)?);
     } else if joined[2] != 0 {
-        return Err(stopped("the walltime"));
+        return Err(Stop::Walltime.to_error());
     }
     let sum = sum?;
     let items = count_rows(comm, &sum.items, &joined[4..])?;

@@ -22,18 +22,19 @@ use super::settings::Settings;
 const WARNINGS_MAX: usize = 100;
 
 /// The ranks and their devices.
-pub(crate) struct CallContext {
-    pub(crate) comm: Comm,
-    pub(crate) options: RunOptions,
-    pub(crate) pool: DevicePool,
-    pub(crate) log: EventLog,
-    pub(crate) opened: Instant,
-    pub(crate) warnings: Vec<String>,
+#[doc(hidden)]
+pub struct CallContext {
+    pub comm: Comm,
+    pub options: RunOptions,
+    pub pool: DevicePool,
+    pub log: EventLog,
+    pub opened: Instant,
+    pub warnings: Vec<String>,
 }
 
 impl CallContext {
     /// Keeps those `warnings` that are new.
-    pub(crate) fn warn(&mut self, warnings: Vec<String>) {
+    pub fn warn(&mut self, warnings: Vec<String>) {
         for warning in warnings {
             if !self.warnings.contains(&warning) && self.warnings.len() < WARNINGS_MAX {
                 self.warnings.push(warning);

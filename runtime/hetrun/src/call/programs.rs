@@ -15,8 +15,14 @@ use super::settings::Settings;
 
 /// Beyond so many programs, all are forgotten. Each holds a file open.
 const PROGRAMS_MAX: usize = 64;
-/// What messages call the items and the targets.
-pub(crate) const TABLE_NAMES: [&str; 2] = ["the input", "the array of targets"];
+
+/// What messages call the items and the targets of `sum`.
+pub(crate) fn table_names(sum: &Settings<'_>) -> [&'static str; 2] {
+    match sum.source_options.caller {
+        Caller::Python => ["items", "targets"],
+        _ => ["the input", "the array of targets"],
+    }
+}
 
 /// A source that has passed its checks.
 pub(crate) struct Ready {
@@ -92,9 +98,10 @@ fn request(
         count: table.count,
         columns: table.row_bytes / precision.bytes(),
     };
-    let targets = agreement.targets.as_ref().map(|table| shape(TABLE_NAMES[1], table));
+    let targets = agreement.targets.as_ref().map(|table| shape(table_names(sum)[1], table));
     // A caller always gives the length of its result, so only the source can tell which form it has.
     let outputs = match &targets {
+        _ if sum.outputs == 0 && sum.source_options.caller == Caller::Python => None,
         Some(rows) if hetrun_compiler::has_output_for_each_target(text) => {
             if sum.outputs != rows.count {
                 return Err(Error::input(format!(
@@ -119,13 +126,13 @@ fn request(
         is_reproducible,
         bound: sum.bound,
         outputs,
-        items: shape(TABLE_NAMES[0], &agreement.items),
+        items: shape(table_names(sum)[0], &agreement.items),
         targets,
         values: sum.source_options.values,
         reduction: sum.fold.reduction,
         has_indices: sum.source_options.has_indices,
         dimensions: sum.source_options.dimensions,
         run_time: sum.source_options.run_time.clone(),
-        caller: Caller::Library,
+        caller: sum.source_options.caller,
     })
 }

@@ -138,7 +138,7 @@ impl Transfers {
         comm: &mut Comm,
         transfer: &Transfer<'_>,
     ) -> Result<Arc<SharedBuffer>, Error> {
-        if let Some(buffer) = transfer.resident() {
+        if let Some(buffer) = transfer.rows.shared.cloned().or_else(|| transfer.resident()) {
             return Ok(buffer);
         }
         let (bytes, registration) = (transfer.bytes(), transfer.rows.registration);

@@ -31,7 +31,6 @@ use hetrun_engine::worker::serve;
 use hetrun_engine::worker::thread::Thread;
 use serde::{Deserialize, Serialize};
 
-use super::agree;
 use super::context::{Call, CallContext, Computation, Deliver, Speed};
 use super::folder::SumFolder;
 use super::settings::Place;
@@ -112,7 +111,7 @@ pub(crate) fn run(
             (call.settings.name, &speed.rates, &|sums: &_| call.check_bound(sums));
         let sum = LibrarySum { name, job: call.job, work, rates, checkpoint, deadline, check };
         let rates = library::run(setup, sum).and_then(|finished| match finished {
-            SumOutcome::Stopped(stop) => Err(agree::stopped(stop.cause())),
+            SumOutcome::Stopped(stop) => Err(stop.to_error()),
             SumOutcome::Done(sum, rates) => {
                 result = Some(sum);
                 let _ = done.send(());

@@ -1,8 +1,11 @@
 //! A sum as one rank describes it, without the types of its values.
 
-use hetrun_compiler::{Precision, RunTime};
+use std::sync::Arc;
+
+use hetrun_compiler::{Caller, Precision, RunTime};
 use hetrun_core::{Error, FixedPoint, Fold};
 use hetrun_engine::job::description::OUTPUTS_MAX;
+use hetrun_engine::os::shared_buffer::SharedBuffer;
 
 use super::resident::Registration;
 
@@ -25,6 +28,8 @@ pub(crate) struct LocalRows<'a> {
     /// The number of rows, if they have no values.
     pub(crate) indices: Option<usize>,
     pub(crate) registration: Option<&'a Registration>,
+    /// The buffer that `bytes` are, if the caller has put them where workers can map them.
+    pub(crate) shared: Option<&'a Arc<SharedBuffer>>,
 }
 
 impl LocalRows<'_> {
@@ -70,6 +75,7 @@ pub(crate) struct SourceOptions {
     pub(crate) has_indices: bool,
     pub(crate) dimensions: Option<usize>,
     pub(crate) run_time: RunTime,
+    pub(crate) caller: Caller,
 }
 
 #[derive(Clone, Debug)]

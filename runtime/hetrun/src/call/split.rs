@@ -43,7 +43,8 @@ pub(crate) fn run(
     let (layout, rates) = (call.layout, &mut speed.rates);
     let (values, join) = (layout.shape.values(), layout.shape.fold.join());
     let expected_s = layout.shape.items as f64 / rates.iter().fold(0.0, |sum, rate| sum + rate);
-    let is_short = expected_s <= SPLIT_S;
+    // Only a master can write a report.
+    let is_short = expected_s <= SPLIT_S && !context.options.has_records();
     if !is_short || values > VALUES_MAX || matches!(call.schedule, Schedule::Static { .. }) {
         return Ok(None);
     }

@@ -16,6 +16,7 @@ use hetrun_engine::job::description::Job;
 use hetrun_engine::job::round::Round;
 use hetrun_engine::master::ending::Deadline;
 use hetrun_engine::master::plan;
+use hetrun_engine::master::setup::check_paths;
 use hetrun_engine::os::halt::describe_payload;
 use hetrun_engine::os::isolation::{self, FloatEnvironment};
 use hetrun_engine::protocol::Comm;
@@ -114,6 +115,8 @@ impl Runtime {
         let pool = DevicePool::open(&mut comm, &options)?;
         let log = EventLog::open(options.events.as_deref().filter(|_| comm.is_master()));
         let log = comm.agree(log)?;
+        let records = comm.is_master().then(|| check_paths(&options, &[])).transpose();
+        comm.agree(records)?;
         let warnings = [&pool.all.warnings[..], &pool.all.notes].concat();
         Ok(Self {
             deadline: comm.is_master().then(|| Deadline::new(&options, opened, 0.0)),
@@ -141,6 +144,12 @@ impl Runtime {
     /// out. hetrun prints none of them.
     pub fn warnings(&self) -> &[String] {
         &self.context.warnings
+    }
+
+    /// For Python, whose other calls than sums use the same ranks and devices.
+    #[doc(hidden)]
+    pub fn context(&mut self) -> &mut CallContext {
+        &mut self.context
     }
 
     /// Computes `sum` on the devices of all ranks.

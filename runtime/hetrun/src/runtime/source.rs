@@ -11,7 +11,7 @@ use hetrun_engine::worker::source_kernel::SourceKernel;
 
 use super::{Agreed, Runtime};
 use crate::call::context::Computation;
-use crate::call::programs::{Ready, TABLE_NAMES};
+use crate::call::programs::{Ready, table_names};
 use crate::call::rows::{BoundBuffers, KEPT_BYTES_MAX, TableRole, Transfer};
 use crate::call::settings::Settings;
 use crate::chunk::Value;
@@ -61,7 +61,7 @@ impl Runtime {
             room::check_nodes(cluster, WHAT, on_node)?;
             self.context.comm.agree(room::check_room(WHAT, bytes))?;
         }
-        let named = [0, 1].map(|table| (TABLE_NAMES[table], rows[table]));
+        let named = [0, 1].map(|table| (table_names(settings)[table], rows[table]));
         // All ranks have the same rows and values, and so the same outcome.
         let bound = ready.program.bind(&settings.source_options.run_time, named)?;
         let is_wanted = self.rank() == 0 || !settings.is_for_root;
