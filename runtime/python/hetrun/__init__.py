@@ -1,0 +1,31 @@
+"""Sums, k-means and task farms on every CPU core and GPU of a laptop or a cluster.
+
+>>> import hetrun
+>>> gauss = hetrun.Kernel('''real term(const real *item, const real *target) {
+...     return exp(-(item[0] - target[0]) * (item[0] - target[0]) / (2 * H * H));
+... }''')
+>>> gauss([0.0, 1.0, 3.0], [0.0, 2.0], H=1.0).round(3)
+array([1.618, 1.348])
+
+The same script runs under ``mpirun``. Every rank then makes the same calls, and gets the result.
+Importing the package starts nothing: the first call opens the devices.
+"""
+
+from ._errors import Error, JobWarning, Stopped
+from ._keep import keep
+from ._kernel import Kernel
+from ._native import __version__
+from ._runtime import Device, Runtime, rank, size
+
+__all__ = [
+    "Device",
+    "Error",
+    "JobWarning",
+    "Kernel",
+    "Runtime",
+    "Stopped",
+    "__version__",
+    "keep",
+    "rank",
+    "size",
+]

@@ -1,0 +1,144 @@
+"""One call that all ranks make together, so that an exception on one of them reaches all."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from . import _native
+from ._errors import Error, JobWarning, Stopped
+from ._progress import Progress
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_turn = threading.RLock()
+
+
+def take_turn() -> threading.RLock:
+    """The lock that a thread holds during a call. A call uses all the cores, and MPI besides."""
+    return _turn
+
+
+def free_turn() -> None:
+    """In the child of a fork, where the thread that held the lock may be gone."""
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=free_turn)
+
+
+class Ranks:
+    """The engine's runtime, and how far this rank has come in its calls."""
+
+    def __init__(self, native: _native.Runtime) -> None:
+        self.native = native
+        self.completed_calls = 0
+        self.is_in_call = False
+        #: What calls keep for the next, such as buffers, each under a name of its own.
+        self.kept: dict[str, Any] = {}
+
+    def depart(self, cause: str) -> None:
+        """Has the other ranks raise `cause` in their next call, which this rank will not join."""
+        self.native.depart(self.completed_calls, cause)
+
+    def close(self) -> None:
+        self.kept.clear()
+        self.native.close()
+
+
+class Call:
+    """Use `agree` for whatever can fail on one rank alone, and then `run` for the engine's work."""
+
+    def __init__(self, ranks: Ranks, name: str) -> None:
+        self.ranks, self.native, self.name = ranks, ranks.native, name
+        self.progress = Progress()
+        #: Whether the other ranks leave the call too, if this one does now.
+        self.is_settled = False
+
+    def __enter__(self) -> Call:
+        self.turn = take_turn()
+        self.turn.acquire()
+        try:
+            if self.ranks.is_in_call:
+                raise Error(f"{self.name} was called during another call of hetrun")
+            self.native.begin_call(self.ranks.completed_calls + 1)
+            self.ranks.is_in_call = True
+        except BaseException:
+            self.turn.release()
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type | None, exception: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if exception is not None and not self.is_settled and self.native.size > 1:
+                self.ranks.depart(f"{exception!r} in {self.name}")
+            self.ranks.completed_calls += 1
+            texts = self.native.take_warnings()
+        finally:
+            self.ranks.is_in_call = False
+            self.turn.release()
+        self.progress.erase()
+        if self.native.rank == 0:
+            for text in texts:
+                warnings.warn(text, JobWarning, stacklevel=3)
+            # Python says nothing of an exit that has a status.
+            if isinstance(exception, Stopped):
+                print(f"hetrun: {exception}", file=sys.stderr)
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which JSON must be able to hold."""
+        return [json.loads(text) for text in self.native.exchange(json.dumps(value))]
+
+    def refuse(self, exception: BaseException) -> BaseException:
+        """Returns an `exception` that every rank is about to raise."""
+        self.is_settled = True
+        return exception
+
+    def agree(self, prepare: Callable[[], T]) -> T:
+        """The result of `prepare`, unless that has raised on any rank. Then all ranks raise."""
+        if self.native.size == 1:
+            return prepare()
+        try:
+            result = prepare()
+        except BaseException as exception:
+            kind = next(it for it in type(exception).__mro__ if it in KINDS.values())
+            text = str(exception) if kind is ValueError else repr(exception)
+            self.exchange([self.name, kind.__name__, text])
+            self.is_settled = True
+            raise
+        answers = self.exchange([self.name, None, ""])
+        for rank, (_, kind_name, text) in enumerate(answers):
+            if kind_name is not None:
+                shared = Error if kind_name == "BaseException" else KINDS[kind_name]
+                raise self.refuse(shared(f"rank {rank}: {text}"))
+        for rank, (name, _, _) in enumerate(answers):
+            if name != answers[0][0]:
+                cause = f"rank 0 calls {answers[0][0]}, but rank {rank} calls {name}"
+                raise self.refuse(ValueError(f"all ranks must make the same calls: {cause}"))
+        return result
+
+    def run(
+        self,
+        function: Callable[Concatenate[_native.Runtime, Progress, P], T],
+        *arguments: P.args,
+        **keywords: P.kwargs,
+    ) -> T:
+        """Calls a `function` of the engine, which ends in the same way on all ranks."""
+        self.is_settled = True
+        return function(self.native, self.progress, *arguments, **keywords)
+
+
+# The exceptions that other ranks raise as they are. Any other becomes an Error there.
+KINDS: dict[str, type[BaseException]] = {
+    kind.__name__: kind for kind in [ValueError, KeyboardInterrupt, BaseException]
+}

@@ -1,0 +1,22 @@
+//! `hetrun._native`: what the Python package in `../hetrun` needs of the engine.
+//!
+//! Python checks the arguments and converts the arrays. This module only makes the calls.
+
+mod buffer;
+mod errors;
+mod observer;
+mod runtime;
+mod sum;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+#[pyo3(name = "_native")]
+fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<buffer::Buffer>()?;
+    module.add_class::<runtime::Runtime>()?;
+    module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
+    module.add_function(wrap_pyfunction!(sum::run_sum, module)?)?;
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! Runs Python's signal handlers and shows progress, during a call that has released the GIL.
+
+use std::cell::{Cell, RefCell};
+use std::time::{Duration, Instant};
+
+use hetrun_engine::os::caller::Observer;
+use pyo3::prelude::*;
+
+/// Taking the GIL can mean a wait for another Python thread, so it is done this seldom.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+pub(crate) struct Interpreter {
+    /// Called with the part that is done and a text. It returns whether it has shown them.
+    progress: Py<PyAny>,
+    /// When to run the signal handlers next. None on any thread but the main one, where they never run.
+    next_check: Cell<Option<Instant>>,
+    /// What a signal handler or `progress` has raised. It interrupts the call.
+    pub(crate) raised: RefCell<Option<PyErr>>,
+}
+
+impl Interpreter {
+    pub(crate) fn new(progress: Py<PyAny>, is_main_thread: bool) -> Self {
+        let next_check = is_main_thread.then(|| Instant::now() + SIGNAL_INTERVAL);
+        Self { progress, next_check: next_check.into(), raised: None.into() }
+    }
+
+    fn attempt<T>(&self, work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
+        let outcome = Python::try_attach(work)?;
+        outcome.map_err(|exception| _ = self.raised.borrow_mut().get_or_insert(exception)).ok()
+    }
+}
+
+impl Observer for Interpreter {
+    fn is_interrupted(&self) -> bool {
+        let is_due = self.next_check.get().is_some_and(|time| Instant::now() >= time);
+        if is_due && self.raised.borrow().is_none() {
+            self.attempt(|py| py.check_signals());
+            self.next_check.set(Some(Instant::now() + SIGNAL_INTERVAL));
+        }
+        self.raised.borrow().is_some()
+    }
+
+    fn show_progress(&self, done: f64, text: &str) -> bool {
+        self.attempt(|py| self.progress.call1(py, (done, text))?.extract(py)).unwrap_or(true)
+    }
+}

@@ -1,0 +1,45 @@
+"""Runs Python scripts against the package in the checkout, with a build's extension module."""
+
+import atexit
+import functools
+import shutil
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from support.harness import ROOT
+
+SOURCES = ROOT / "runtime/python/hetrun"
+
+
+@functools.cache
+def package_path(build_folder):
+    """A folder for PYTHONPATH, in which `hetrun` is made of links."""
+    folder = Path(tempfile.mkdtemp(prefix="hetrun-package-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (folder / "hetrun").mkdir()
+    for source in SOURCES.iterdir():
+        if source.name != "__pycache__" and source.suffix != ".so":
+            (folder / "hetrun" / source.name).symlink_to(source)
+    (folder / "hetrun/_native.abi3.so").symlink_to(build_folder / "libhetrun_python.so")
+    return folder
+
+
+def environment(mpi):
+    """The variables with which Python finds the package for `mpi`, and mpi4py the same library."""
+    library = "libmpi.so.40" if mpi.name == "openmpi" else "libmpich.so.12"
+    return {"PYTHONPATH": str(package_path(mpi.folder)), "MPI4PY_LIBMPI": library}
+
+
+def start(run, text, *arguments, ranks=None, env=None, python=sys.executable):
+    """Saves `text` as script.py in the test's folder and starts it, under mpirun with `ranks`."""
+    (run.folder / "script.py").write_text(textwrap.dedent(text))
+    launcher = run.mpi.launcher(ranks) if ranks else []
+    variables = {**environment(run.mpi), "OPENBLAS_NUM_THREADS": "1", **(env or {})}
+    return run.spawn([*launcher, python, "-u", "script.py", *arguments], variables)
+
+
+def execute(run, text, *arguments, code=0, **options):
+    """The same, to its end. The script's own assertions are the test."""
+    return start(run, text, *arguments, **options).finish(code)
