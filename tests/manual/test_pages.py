@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from inputs import INPUTS
 
+from support import python
 from support.harness import BUILDS, ROOT
 from support.manual import run_page
 
@@ -19,7 +20,7 @@ def test_the_examples_run(page, installed, tmp_path, request):
     folder.mkdir()
     for make in INPUTS.get(page.name, []):
         make(folder, request)
-    env = {
+    env = python.environment(BUILDS[0]) | {
         "PATH": f"{prefix}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig",
         "CMAKE_PREFIX_PATH": str(prefix),
