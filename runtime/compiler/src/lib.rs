@@ -1,5 +1,5 @@
-//! Turns a term's C source into loops for the CPU, CUDA and OpenCL. `docs/kernel.md` describes the
-//! language.
+//! Turns a term's C source into loops for the CPU, CUDA and OpenCL. `docs/kernel-language.md`
+//! describes the language.
 //!
 //! A kernel takes four steps, which may be in several processes:
 //!

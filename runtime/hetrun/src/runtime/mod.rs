@@ -85,7 +85,7 @@ impl Runtime {
     /// it when the process exits. Without `mpirun` it leaves MPI alone.
     ///
     /// `options` are names and values of [run options](crate::RunOptions), such as `("devices", "cpu:4")` or
-    /// `("reproducible", "true")`. `docs/library.md` lists them.
+    /// `("reproducible", "true")`. `docs/reference.md` lists them.
     pub fn new(options: &[(&str, &str)]) -> Result<Self, Error> {
         Self::open(Comm::for_library(None)?, Ok(options))
     }
