@@ -1,6 +1,7 @@
 """Runs Python scripts against the package in the checkout, with a build's extension module."""
 
 import atexit
+import contextlib
 import functools
 import shutil
 import sys
@@ -43,3 +44,12 @@ def start(run, text, *arguments, ranks=None, env=None, python=sys.executable):
 def execute(run, text, *arguments, code=0, **options):
     """The same, to its end. The script's own assertions are the test."""
     return start(run, text, *arguments, **options).finish(code)
+
+
+def workers(job):
+    """The IDs of the job's worker processes."""
+    found = []
+    for pid in job.pids():
+        with contextlib.suppress(OSError):
+            found += [pid] * (Path(f"/proc/{pid}/comm").read_text() == "hetrun-worker\n")
+    return found

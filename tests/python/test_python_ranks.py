@@ -1,0 +1,120 @@
+"""Scripts under mpirun, with and without mpi4py."""
+
+import textwrap
+
+import pytest
+
+from support import python
+from support.harness import every_launcher
+
+PRELUDE = """
+import numpy as np
+import hetrun
+
+scale = hetrun.Kernel("real term(const real *item, const real *target) { return item[0] * target[0]; }")
+x = np.arange(1.0, 1001)
+
+def check():
+    assert scale(x, [1, 2]).tolist() == [500500, 1001000]
+
+def refusal(call):
+    try:
+        call()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+"""  # noqa: E501
+WITH_MPI4PY = "from mpi4py import MPI\n"
+
+
+def script(text, first=""):
+    return first + PRELUDE + textwrap.dedent(text)
+
+
+@every_launcher
+def test_bad_input_on_one_rank_reaches_all(run):
+    text = """
+        is_odd = hetrun.rank() == 1
+        class Broken:
+            def __array__(self, *_, **__):
+                raise OSError("the disk is gone")
+        for items, own, others in [
+            (x[None, None], "ValueError: items must have", "ValueError: rank 1: items must have"),
+            (Broken(), "OSError: the disk", "Error: rank 1: OSError('the disk is gone')"),
+            (x[1:], *["ValueError: rank 0 has items of (1000, 1) float64"] * 2),
+            (x[::-1], *["ValueError: items differs between rank 0 and rank 1"] * 2),
+        ]:
+            message = refusal(lambda: scale(items if is_odd else x, [1]))
+            assert message.startswith(own if is_odd else others), message
+            check()
+        message = refusal(lambda: hetrun.Runtime(checkpoint=3 if is_odd else None))
+        assert "checkpoint must be a path" in message
+        check()
+    """
+    python.execute(run, script(text), ranks=3)
+
+
+def test_ranks_that_differ_by_rounding_compute_on_the_numbers_of_rank_0(run_once):
+    text = """
+        x = hetrun.keep(x * (1 + 1e-13 * hetrun.rank()))
+        for _ in range(30):
+            check()
+    """
+    python.execute(run_once, script(text), ranks=3)
+
+
+@pytest.mark.parametrize("first", ["", WITH_MPI4PY], ids=["alone", "with mpi4py"])
+@pytest.mark.parametrize("rank", [0, 2])
+def test_an_uncaught_exception_on_one_rank_ends_the_job(run, first, rank):
+    text = f"""
+        check()
+        if hetrun.rank() == {rank}:
+            raise KeyError("a mistake")
+        check()
+    """
+    job = python.execute(run, script(text, first), ranks=3, code=None)
+    assert "KeyError: 'a mistake'" in job.stderr
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_an_exception_that_leaves_a_with_block_reaches_the_next_call_of_all(run, rank):
+    text = f"""
+        def block():
+            with hetrun.Runtime():
+                check()
+                if hetrun.rank() == {rank}:
+                    raise KeyError("a mistake")
+                check()
+        assert refusal(block).endswith("KeyError: 'a mistake'")
+        check()
+    """
+    python.execute(run, script(text), ranks=3)
+
+
+def test_the_communicators_of_mpi4py(run):
+    text = """
+        world = MPI.COMM_WORLD
+        half = world.Split(world.rank % 2)
+        pending = half.irecv()
+        with hetrun.Runtime(half, devices="cpu") as runtime:
+            assert (runtime.rank, hetrun.size()) == (half.rank, half.size)
+            assert {device.rank for device in runtime.devices} <= set(range(half.size))
+            for _ in range(1 + world.rank % 2):
+                assert scale(x, [world.rank % 2]) == 500500 * (world.rank % 2)
+        half.send("mine", half.rank)
+        assert pending.wait() == "mine" and world.allreduce(1) == hetrun.size() == 3
+        assert "null" in refusal(lambda: hetrun.Runtime(MPI.COMM_NULL))
+        check()
+    """
+    assert not python.execute(run, script(text, WITH_MPI4PY), ranks=3).stderr
+
+
+def test_mpi4py_may_come_second_or_finalise_first(run):
+    text = """
+        check()
+        from mpi4py import MPI
+        assert MPI.COMM_WORLD.allreduce(1) == 2
+        check()
+        MPI.Finalize()
+        assert refusal(check) == "ValueError: MPI has been finalised"
+    """
+    python.execute(run, script(text), ranks=2)
