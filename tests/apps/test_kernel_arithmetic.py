@@ -216,6 +216,14 @@ def test_a_released_checkpoint_continues_under_fast_math(run_once):
     assert run_once.json("report.json")["resumed_share"] > 0
 
 
+def test_the_folder_of_a_finished_job_is_not_taken_for_a_released_checkpoint(run_once):
+    run_once("ep", "--class", "S", "--checkpoint=saved")
+    source = "void scatter(const real *item, Sums sums) { add(sums, item[0], 1); }"
+    options = ["--outputs=4", "--checkpoint=saved", "--report=report.json"]
+    run_once(*arguments(run_once, source, *options, rows=np.arange(6.0)))
+    assert run_once.json("report.json")["result"]["outside"] == 2
+
+
 def test_a_checkpoint_belongs_to_the_rows_and_not_to_their_files(run_once):
     words = [*stored_job(run_once, "term", SLOW_TERM), "--fast-math", "--input", "rest.npz"]
     np.save(run_once.folder / words[words.index("--input") + 1], np.arange(99))

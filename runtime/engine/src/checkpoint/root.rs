@@ -67,6 +67,13 @@ impl RunOptions {
     /// An app needs them to continue what an earlier release of it has begun.
     #[doc(hidden)]
     pub fn saved_parameters(&self) -> Option<std::collections::BTreeMap<String, String>> {
+        let status = JobStatus::read(self.checkpoint.as_ref()?);
+        self.last_parameters().filter(|_| status.is_none_or(|it| it.state != State::Done))
+    }
+
+    /// The same for the last job in the folder, even if that is done and so cannot be continued.
+    #[doc(hidden)]
+    pub fn last_parameters(&self) -> Option<std::collections::BTreeMap<String, String>> {
         folder::saved_job(self.checkpoint.as_ref()?).map(|job| job.parameters)
     }
 }

@@ -155,7 +155,7 @@ impl Input {
             // A command whose tasks have all failed may be corrected, since nothing is lost.
             let may_differ = state != State::Running && journal::lacks_successes(root)?;
             let mut expected = identity.clone();
-            if may_differ && let Some(saved) = options.saved_parameters() {
+            if may_differ && let Some(saved) = options.last_parameters() {
                 expected.parameters = saved;
             }
             checkpoint::examine(root, &expected)?;
