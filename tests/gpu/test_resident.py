@@ -5,14 +5,10 @@ import collections
 import numpy as np
 import pytest
 
-from support.stand_in import calls_of
+from support.stand_in import calls_of, uploaded_bytes
 
 ROWS, COLUMNS, ROUNDS = 6000, 8, 12
 TABLE_BYTES = ROWS * COLUMNS * 8
-
-
-def uploaded_bytes(run):
-    return sum(int(it["bytes"]) for it in calls_of(run) if it["call"] == "cuMemcpyHtoDAsync")
 
 
 def peak_device_bytes(run):

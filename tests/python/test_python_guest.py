@@ -242,9 +242,9 @@ def test_an_interrupted_call_continues_from_its_checkpoint(run_once):
         with hetrun.Runtime(checkpoint="saved", events="events.jsonl", report="run.json"):
             threading.Thread(target=interrupt_after_some_work).start()
             try:
-                slow(100, spins=1e5)
+                slow(100, spins=2e4)
             except KeyboardInterrupt:
-                slow(100, spins=1e5)
+                slow(100, spins=2e4)
     """  # noqa: E501
     python.execute(run_once, script(text))
     assert 0.1 < run_once.json("run.json")["resumed_share"] < 1

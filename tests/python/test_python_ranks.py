@@ -58,6 +58,9 @@ def test_ranks_that_differ_by_rounding_compute_on_the_numbers_of_rank_0(run_once
         x = hetrun.keep(x * (1 + 1e-13 * hetrun.rank()))
         for _ in range(30):
             check()
+        # As in a solver, whose vectors shrink while their errors stay.
+        x[:] = 1e-9 + 1e-13 * hetrun.rank()
+        assert abs(scale(x, [1]) - 1e-6) < 1e-18
     """
     python.execute(run_once, script(text), ranks=3)
 
@@ -118,3 +121,31 @@ def test_mpi4py_may_come_second_or_finalise_first(run):
         assert refusal(check) == "ValueError: MPI has been finalised"
     """
     python.execute(run, script(text), ranks=2)
+
+
+@every_launcher
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_call_on_one_rank_alone_fails_when_the_others_end(run, rank):
+    text = f"""
+        for _ in range(5):
+            with hetrun.Runtime(devices="cpu"):
+                check()
+        if hetrun.rank() == {rank}:
+            print(refusal(check))
+    """
+    job = python.execute(run, script(text), ranks=3)
+    assert "it has ended without making this call" in job.stdout
+
+
+@every_launcher
+def test_ranks_that_end_at_different_times_leave_no_message_behind(run):
+    text = """
+        import time
+        for late in [0, 2, None]:
+            with hetrun.Runtime(devices="cpu"):
+                check()
+                time.sleep(1 if hetrun.rank() == late else 0)
+        check()
+    """
+    job = python.execute(run, script(text), ranks=3)
+    assert job.stdout + job.stderr == ""

@@ -8,3 +8,7 @@ def calls_of(run):
         {"gpu": gpu, "call": call, **dict(word.partition("=")[::2] for word in details)}
         for _, gpu, call, *details in lines
     ]
+
+
+def uploaded_bytes(run):
+    return sum(int(it["bytes"]) for it in calls_of(run) if it["call"] == "cuMemcpyHtoDAsync")

@@ -10,6 +10,11 @@ use crate::table::Table;
 const CELL_WIDTH: f64 = 0.7;
 /// A vector may read so many values past the end of a column.
 const PADDING_ROWS: usize = 16;
+/// More points than this are sorted in halves, so that no step takes long.
+const SORTED_AT_ONCE_MAX: usize = 1 << 20;
+
+/// Is asked between the steps of a long computation, which ends with its error.
+pub type Proceed<'a> = &'a dyn Fn() -> Result<(), Error>;
 
 /// A row's number, and its place inside the period along the three axes of the cells.
 #[derive(Clone, Copy)]
@@ -30,14 +35,21 @@ pub struct Cells {
 
 impl Cells {
     /// Refuses a position that is not finite.
-    pub fn new(table: &Table<'_>, dimensions: usize, run_time: &RunTime) -> Result<Self, Error> {
+    pub fn new(
+        table: &Table<'_>,
+        dimensions: usize,
+        run_time: &RunTime,
+        proceed: Proceed<'_>,
+    ) -> Result<Self, Error> {
         let mut points = points(table, dimensions, run_time)?;
         let width = CELL_WIDTH * run_time.cutoff.unwrap_or(f64::INFINITY);
         let (mut slabs, mut pillars, mut first_row) = (Vec::new(), Vec::new(), 0);
+        sort(&mut points, 0, proceed)?;
         for ([low, high], slab) in cut(&mut points, 0, width) {
             let first_pillar = pillars.len();
+            sort(slab, 1, proceed)?;
             for ([low, high], pillar) in cut(slab, 1, width) {
-                sort(pillar, 2);
+                sort(pillar, 2, proceed)?;
                 let (floor, top) = (pillar[0].at[2], pillar[pillar.len() - 1].at[2]);
                 let scale = table.precision.round(pillar.len() as f64 / (top - floor));
                 let scale = if scale.is_finite() { scale } else { 0.0 };
@@ -134,18 +146,25 @@ fn points(table: &Table<'_>, dimensions: usize, run_time: &RunTime) -> Result<Ve
     Ok(points)
 }
 
-fn sort(points: &mut [Point], axis: usize) {
-    points.sort_unstable_by(|a, b| a.at[axis].total_cmp(&b.at[axis]));
+fn sort(points: &mut [Point], axis: usize, proceed: Proceed<'_>) -> Result<(), Error> {
+    let order = |a: &Point, b: &Point| a.at[axis].total_cmp(&b.at[axis]);
+    proceed()?;
+    if points.len() <= SORTED_AT_ONCE_MAX {
+        points.sort_unstable_by(order);
+        return Ok(());
+    }
+    let (lower, _, upper) = points.select_nth_unstable_by(points.len() / 2, order);
+    sort(lower, axis, proceed)?;
+    sort(upper, axis, proceed)
 }
 
-/// Cuts along an `axis`, into cells that begin at a point and end within `width` of it. So empty
+/// Cuts points that are sorted along an `axis` into cells that begin at a point and end within `width` of it. So empty
 /// space takes no cells. Gives each with its least and greatest coordinate.
 fn cut(
     mut points: &mut [Point],
     axis: usize,
     width: f64,
 ) -> impl Iterator<Item = ([f64; 2], &mut [Point])> {
-    sort(points, axis);
     std::iter::from_fn(move || {
         let low = points.first()?.at[axis];
         let count = points.partition_point(|point| point.at[axis] - low < width);

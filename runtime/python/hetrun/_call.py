@@ -50,6 +50,7 @@ class Ranks:
         self.native.depart(self.completed_calls, cause)
 
     def close(self) -> None:
+        self.depart("it has ended without making this call, which all ranks must make together")
         self.kept.clear()
         self.native.close()
 

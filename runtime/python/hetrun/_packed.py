@@ -21,6 +21,7 @@ class Packed:
         #: Whether the buffer has a version, which GPUs take as proof that it has not changed.
         self.is_sealed = False
         self._digest: int | None = None
+        self._scale = np.zeros(table.columns)
 
     def fill(self, table: Table) -> None:
         self._digest = None
@@ -50,7 +51,9 @@ class Packed:
     def take_from_first_rank(self, call: Call) -> bool:
         """Replaces the values with rank 0's. Returns whether they were equal but for rounding."""
         was_sealed, self.is_sealed, self._digest = self.is_sealed, False, None
-        difference, scale = np.zeros((2, self.values.shape[1]))
+        difference = np.zeros_like(self._scale)
+        # A solver's vectors shrink as it converges, but the rounding errors in them do not.
+        scale = self._scale if was_sealed else difference
         step = max(BLOCK_VALUES // self.values.shape[1], 1)
         for start in range(0, len(self.values), step):
             own = self.values[start : start + step]
@@ -59,6 +62,7 @@ class Packed:
             difference = np.maximum(difference, distance(own, first).max(axis=0))
             scale = np.maximum(scale, np.where(np.isfinite(first), abs(first), 0).max(axis=0))
             own[:] = first
+        self._scale = scale
         if was_sealed:
             self.buffer.seal()
             self.is_sealed = True

@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import traceback
-import weakref
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -89,15 +88,21 @@ class Runtime:
             return [Device(*device) for device in self._ranks.native.devices()]
 
     def make_default(self) -> Runtime:
-        """Has all calls outside a ``with`` block use this runtime, as suits a notebook."""
+        """Has all calls outside a ``with`` block use this runtime, as suits a notebook.
+
+        The runtime that was the default until now is closed.
+        """
+        if _state.default is not None and _state.default is not self:
+            _state.default.close()
         _state.default = self
         return self
 
     def close(self) -> None:
         """Ends the runtime's workers. Closing it again does nothing."""
         with take_turn():
-            self._ranks.close()
-        _state.open.discard(self)
+            if self in _state.open:
+                self._ranks.close()
+            _state.open.discard(self)
         if _state.default is self:
             _state.default = None
 
@@ -120,7 +125,7 @@ class Runtime:
     def _tell_of(self, exception: BaseException | None) -> None:
         """Keeps the other ranks from waiting for this one, which `exception` takes away."""
         is_orderly = isinstance(exception, SystemExit) and exception.code in (None, 0, 75)
-        if exception is not None and not is_orderly:
+        if exception is not None and not is_orderly and self in _state.open:
             self._ranks.depart(traceback.format_exception_only(exception)[-1].strip())
 
 
@@ -130,7 +135,7 @@ class State:
     def __init__(self, is_fork_of_rank: bool = False) -> None:
         self.is_fork_of_rank = is_fork_of_rank
         self.default: Runtime | None = None
-        self.open: weakref.WeakSet[Runtime] = weakref.WeakSet()
+        self.open: set[Runtime] = set()
         #: The `with` blocks under way, oldest first.
         self.entered: list[tuple[threading.Thread, Runtime]] = []
 

@@ -149,9 +149,9 @@ impl Runtime {
         sent.map(|()| bytes.into_pyarray(py)).map_err(to_exception)
     }
 
-    /// Lets any call of the other ranks after the first so many `calls` fail with this `cause`.
-    fn depart(&self, calls: u64, cause: &str) {
-        let _ = self.lend(|runtime| {
+    /// Has any call of the other ranks after the first so many `calls` fail with this `cause`.
+    fn depart(&self, py: Python<'_>, calls: u64, cause: &str) {
+        let _ = self.with(py, |runtime| {
             runtime.context().comm.depart(calls, Error::failure(cause));
             Ok(())
         });

@@ -1,5 +1,7 @@
 //! What travels between the master and another rank: a packet, or a word about the link itself.
 
+use std::collections::BTreeSet;
+
 use hetrun_core::Error;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,12 +19,35 @@ pub trait Packet: Serialize + DeserializeOwned {
     }
 }
 
-/// Word that a rank of a library's caller has failed between two calls, and will make no more.
+/// Word that a rank of a library's caller will make no more calls.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Departure {
     /// The calls that the rank has completed.
     pub(super) calls: u64,
     pub(super) cause: Error,
+}
+
+/// What one rank has heard of them.
+#[derive(Default)]
+pub(super) struct Departures {
+    /// The number of the call under way, from 1, if the caller counts its calls.
+    pub(super) call: u64,
+    pub(super) earliest: Option<Departure>,
+    /// On the master, the ranks that have departed or been told.
+    pub(super) informed: BTreeSet<usize>,
+}
+
+impl Departures {
+    pub(super) fn note(&mut self, sender: usize, departure: Departure) {
+        self.informed.insert(sender);
+        self.earliest.take_if(|earliest| departure.calls < earliest.calls);
+        self.earliest.get_or_insert(departure);
+    }
+
+    /// Why the call under way cannot be completed, if it cannot.
+    pub(super) fn missed(&self) -> Option<Error> {
+        self.earliest.as_ref().filter(|it| it.calls < self.call).map(|it| it.cause.clone())
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use hetrun_core::{Error, Join};
 
 use super::backoff::{Backoff, SLEEP_MAX, Yielder};
-use super::frame::{Departure, DownFrame, Packet, UpFrame};
+use super::frame::{Departures, DownFrame, Packet, UpFrame};
 use super::heartbeat::Heartbeat;
 use super::launcher;
 use super::operation::toggle_order;
@@ -48,7 +48,7 @@ pub struct Link<Up, Down> {
     /// The ranks that have reported an error, after which they only wait for the job's end.
     failed: Vec<usize>,
     /// On the master, a signal that another rank has reported.
-    signal: Option<String>,
+    pub(super) signal: Option<String>,
     interrupt: Option<Interrupt<Up, Down>>,
     pub(crate) heartbeat: Heartbeat,
     /// Whether this rank has sent its last packet, so that no heartbeat may follow.
@@ -58,10 +58,7 @@ pub struct Link<Up, Down> {
     pub(crate) loss: Option<String>,
     /// Each rank's host, on the master, for messages.
     hosts: Vec<String>,
-    /// The number of the library call under way, from 1, if the caller counts its calls.
-    call: u64,
-    /// The first that was heard of. No later call than its last can be completed.
-    departure: Option<Departure>,
+    pub(super) departures: Departures,
 }
 
 impl<Up: Packet, Down: Packet> Link<Up, Down> {
@@ -107,8 +104,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
             lost: Vec::new(),
             loss: None,
             hosts: vec![String::new(); size],
-            call: 0,
-            departure: None,
+            departures: Departures::default(),
         }
     }
 
@@ -170,39 +166,6 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
         self.interrupt = interrupt;
     }
 
-    /// Begins a library's call with this `number`, from 1. Fails if the call cannot be made.
-    pub fn begin_call(&mut self, number: u64) -> Result<(), Error> {
-        (self.call, self.signal) = (number, None);
-        if self.world.is_some() {
-            World::is_started()?;
-            World::check_thread()?;
-        }
-        self.missed_rank().map_or(Ok(()), Err)
-    }
-
-    /// Tells the other ranks that this one makes no call after so many `calls`, without waiting for them.
-    pub fn depart(&mut self, calls: u64, cause: Error) {
-        if self.world.is_some() && World::is_started().and_then(|_| World::check_thread()).is_ok() {
-            let departure = Departure { calls, cause: cause.at(self.place()) };
-            if !self.is_master() && self.departure.is_none() {
-                self.tell_master(&UpFrame::Departed(departure.clone()));
-            }
-            self.note_departure(departure);
-        }
-    }
-
-    fn note_departure(&mut self, departure: Departure) {
-        if self.is_master() && self.departure.is_none() {
-            self.tell_others(&DownFrame::Departed(departure.clone()));
-        }
-        self.departure.get_or_insert(departure);
-    }
-
-    /// The error of the call under way, if a rank has departed before it.
-    fn missed_rank(&self) -> Option<Error> {
-        self.departure.as_ref().filter(|it| it.calls < self.call).map(|it| it.cause.clone())
-    }
-
     /// Whether a packet waits to be taken.
     pub fn has_packets(&self) -> bool {
         !self.for_master.is_empty() || !self.for_rank.is_empty()
@@ -248,7 +211,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
             }
         }
         self.beat();
-        self.halt = self.halt.take().or_else(|| self.missed_rank().map(Halt::from));
+        self.halt = self.halt.take().or_else(|| self.check_departures().err().map(Halt::from));
         if self.halt.is_none() {
             self.halt = self.interrupt.as_ref().and_then(|interrupt| interrupt(self));
         }
@@ -304,7 +267,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
                     self.abandon_collectives();
                 }
                 UpFrame::Bye => self.heartbeat.forget(sender),
-                UpFrame::Departed(departure) => self.note_departure(departure),
+                UpFrame::Departed(departure) => self.departures.note(sender, departure),
                 UpFrame::Packet(packet) => {
                     packet.host().inspect(|host| self.hosts[sender] = (*host).into());
                     self.signal = packet.signal().map(String::from).or(self.signal.take());
@@ -318,7 +281,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
                     self.heartbeat.forget(sender);
                 }
                 DownFrame::Abandon => self.is_abandoned = true,
-                DownFrame::Departed(departure) => self.note_departure(departure),
+                DownFrame::Departed(departure) => self.departures.note(sender, departure),
                 DownFrame::Packet(packet) => self.for_rank.push_back(packet),
             }
         }

@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod collectives;
+mod departure;
 pub mod frame;
 pub mod heartbeat;
 pub mod implementation;

@@ -108,6 +108,8 @@ pub(crate) struct World {
     /// Dropping this finalises MPI, which waits for every rank. Only `finish` may do that. A library call
     /// has none.
     universe: Option<ManuallyDrop<Universe>>,
+    /// Whether a library call's duplicate is never to be freed.
+    is_kept: bool,
 }
 
 impl World {
@@ -123,6 +125,7 @@ impl World {
             receives: Vec::new(),
             unlinked: Vec::new(),
             universe: Some(ManuallyDrop::new(universe)),
+            is_kept: false,
         })
     }
 
@@ -188,8 +191,14 @@ impl World {
                 receives: Vec::new(),
                 unlinked: Vec::new(),
                 universe: None,
+                is_kept: false,
             })
         }
+    }
+
+    /// Keeps any later communicator from getting this one's ID.
+    pub(super) fn keep_communicator(&mut self) {
+        self.is_kept = true;
     }
 
     pub(super) fn rank(&self) -> usize {
@@ -374,8 +383,10 @@ impl Drop for World {
     fn drop(&mut self) {
         if self.universe.is_none() && !is_finalised() {
             while !self.flush() {}
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.communicator) };
+            if !self.is_kept {
+                // SAFETY: it is not used again.
+                unsafe { ManuallyDrop::drop(&mut self.communicator) };
+            }
         }
     }
 }

@@ -73,7 +73,7 @@ impl Stop {
     /// What a library call returns when this has stopped it.
     pub fn to_error(&self) -> Error {
         match self.cause() {
-            caller::INTERRUPT => Error::new(ErrorKind::Interrupted, "the call was interrupted"),
+            caller::INTERRUPT => caller::interruption(),
             cause => Error::new(
                 ErrorKind::Stopped,
                 format!("stopped by {cause}; the same call continues"),

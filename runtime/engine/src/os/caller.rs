@@ -6,6 +6,8 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use hetrun_core::{Error, ErrorKind};
+
 /// What stands for an interrupt where a signal's name would.
 pub const INTERRUPT: &str = "an interrupt";
 /// How long a chunk may take to finish after an interrupt.
@@ -24,6 +26,16 @@ pub trait Observer {
 thread_local! {
     static OBSERVER: RefCell<Option<Rc<dyn Observer>>> = const { RefCell::new(None) };
     static IS_TAKEN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// What an interrupted call returns.
+pub(crate) fn interruption() -> Error {
+    Error::new(ErrorKind::Interrupted, "the call was interrupted")
+}
+
+/// Fails if the caller wants this thread's call to stop.
+pub fn check_interrupt() -> Result<(), Error> {
+    if is_interrupted() { Err(interruption()) } else { Ok(()) }
 }
 
 /// Does `work`, which must not panic, while `observer` watches.

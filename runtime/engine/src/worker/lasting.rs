@@ -86,6 +86,11 @@ impl WorkerSlot {
         lock(&self.place).take();
     }
 
+    /// Ends a worker that is still getting ready for a kernel whose data is about to be freed.
+    pub fn end_late_worker(&self) {
+        lock(&self.place).take_if(|worker| !worker.is_idle());
+    }
+
     /// The worker for an agent, with `kernel` loaded. If the slot is empty, `program` is started.
     pub(crate) fn lease(
         &self,

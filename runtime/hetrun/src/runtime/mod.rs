@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use bytemuck::Pod;
-use hetrun_compiler::GpuFunction;
+use hetrun_compiler::{Caller, GpuFunction};
 use hetrun_core::{Error, ItemCosts, Layout};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::job::description::Job;
@@ -189,7 +189,9 @@ impl Runtime {
             options.checkpoint.is_some() && self.deadline.as_ref().is_some_and(Deadline::is_near);
         let agreement =
             agree::on_sum(comm, checked.map(|()| settings), self.transfers.runtime, is_late)?;
-        let number = count_call(settings.step);
+        // A notebook's cell that is run again must find its checkpoint, whatever was called in between.
+        let is_counted = settings.source_options.caller != Caller::Python;
+        let number = if is_counted { count_call(settings.step) } else { 0 };
         if agreement.is_empty() && settings.source.is_none() {
             let all = std::rc::Rc::clone(&pool.all);
             return self.make_room(settings, &agreement, &all, None).map(Collector::close);

@@ -5,6 +5,7 @@ use hetrun_core::{Error, Fold, cannot};
 use hetrun_engine::job::description::Job;
 use hetrun_engine::job::round;
 use hetrun_engine::master::plan;
+use hetrun_engine::os::caller;
 use hetrun_engine::os::shared_buffer::SharedBuffer;
 use hetrun_engine::rank::room;
 use hetrun_engine::worker::source_kernel::SourceKernel;
@@ -62,8 +63,11 @@ impl Runtime {
             self.context.comm.agree(room::check_room(WHAT, bytes))?;
         }
         let named = [0, 1].map(|table| (table_names(settings)[table], rows[table]));
-        // All ranks have the same rows and values, and so the same outcome.
-        let bound = ready.program.bind(&settings.source_options.run_time, named)?;
+        let run_time = &settings.source_options.run_time;
+        let bound = ready.program.bind_while(run_time, named, &caller::check_interrupt);
+        // All ranks have the same rows and values. Only the sorting is long enough to be interrupted.
+        let bound =
+            if ready.program.has_cutoff() { self.context.comm.agree(bound) } else { bound }?;
         let is_wanted = self.rank() == 0 || !settings.is_for_root;
         let values = ready.program.outputs() * ready.program.columns();
         if !ready.program.is_plain_sum() && room::is_checked(values) {
@@ -92,6 +96,8 @@ impl Runtime {
         if result.is_ok() {
             self.bound =
                 buffers.map(|buffer| buffer.filter(|it| it.bytes().len() <= KEPT_BYTES_MAX));
+        } else {
+            self.context.pool.own.iter().for_each(|device| device.worker.end_late_worker());
         }
         result
     }
