@@ -17,6 +17,7 @@ import kmeans
 import library
 import overhead
 import plan
+import python_sums
 import race
 import recovery
 import release
@@ -38,6 +39,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "kernel-forms": forms.run,
     "kernel-cutoff": cutoff.run,
     "library": library.run,
+    "python-sums": python_sums.run,
     "release": release.run,
     **race.PARTS,
     "ep": ep.run,
@@ -81,6 +83,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
     self_contained = {*race.PARTS, "map", "map-million", "kernel-forms", "kernel-cutoff"}
+    self_contained |= {name for name in BENCHMARKS if name.startswith("python")}
     needs_molecule = set(arguments.names or BENCHMARKS) - self_contained
     if needs_molecule and not arguments.molecule.exists():
         parser.error(f"{arguments.molecule} is absent; give APBS's achbp.pqr with --molecule")

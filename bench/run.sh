@@ -12,7 +12,7 @@ if [[ $# = 0 || $* = *peers* ]]; then
     need_python_packages mpi4py distributed
     pkg-config --list-all 2>/dev/null | grep '^starpu-' >/dev/null || apt_install pkg-config libstarpu-dev || true
 fi
-if [[ $# = 0 || $* = *kernel-forms* ]]; then
+if [[ $# = 0 || $* = *kernel-forms* || $* = *python-sums* ]]; then
     # KeOps compiles each formula into a Python module.
     want g++ g++ --version
     need_python_packages pykeops numba
