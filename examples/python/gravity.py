@@ -6,11 +6,10 @@ Run it as `python gravity.py [STARS]`, alone or under mpirun.
 import sys
 from collections.abc import Callable
 
+import hetrun
 import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
-
-import hetrun
 
 Array = NDArray[np.float64]
 SOFT, STEP, STEPS = 0.05, 0.005, 40

@@ -5,12 +5,11 @@ Run it as `python ridge.py [POINTS]`, alone or under mpirun.
 
 import sys
 
+import hetrun
 import numpy as np
 from scipy.sparse import identity
 from scipy.sparse.linalg import aslinearoperator, cg
 from scipy.spatial.distance import cdist
-
-import hetrun
 
 WIDTH, RIDGE = 0.2, 0.1
 

@@ -5,10 +5,9 @@ Run it as `python transport.py [POINTS]`, alone or under mpirun.
 
 import sys
 
+import hetrun
 import numpy as np
 from scipy.spatial.distance import cdist
-
-import hetrun
 
 BLUR, ITERATIONS = 0.05, 100
 
