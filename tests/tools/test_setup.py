@@ -112,3 +112,27 @@ def test_nvrtc_that_was_half_installed_is_installed_again(machine):
 def test_a_machine_that_has_everything_installs_nothing(machine, libclang):
     done = machine.run("need_build_tools", LIBCLANG_PATH=str(libclang))
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_the_bindings_are_rebuilt_whenever_the_mpi_may_have_changed(machine):
+    machine.fake("cargo", 'echo "$1"; [ -z "$FAIL" ] || [ "$1" = clean ]')
+    for name in ["first", "second"]:
+        machine.fake(name, f"echo cc -l{name}")
+    (machine.folder / "out/release").mkdir(parents=True)
+
+    def cleans(mpicc, **env):
+        return "clean" in machine.run(f"build out {mpicc}", **env).stdout
+
+    # Plain cargo has left the folder, for an unknown MPI.
+    assert cleans("first") and not cleans("first")
+    assert cleans("second", FAIL="1") and cleans("first")
+
+
+def test_hwloc_is_found_in_an_mpi_outside_the_loaders_path(machine):
+    machine.library("libhwloc.so.15")
+    options = f"-L{machine.folder}/lib -Wl,--no-as-needed,--allow-shlib-undefined -l:libhwloc.so.15"
+    machine.fake(
+        "sitecc", f'[ "$1" != -show ] || exec echo cc {options}; exec mpicc "$@" {options}'
+    )
+    done = machine.run("find_hwloc", MPICC="sitecc")
+    assert done.stdout == f"{machine.folder}/lib/libhwloc.so.15\n"
