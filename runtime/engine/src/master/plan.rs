@@ -196,12 +196,14 @@ fn check_memory(
         let free = host.node.memory_bytes.filter(|_| !options.takes_over());
         let free = within_limit(free, options).unwrap_or(u64::MAX);
         if needed > free.into() || outputs > OUTPUTS_MAX {
+            let is_limited = options.memory_limit.stated_bytes() == Some(free);
             return Err(Error::input(format!(
-                "{} needs {} of memory on {}, which has {} free",
+                "{} needs {} of memory on {}, which has {} free{}",
                 job.output_description,
                 format::bytes(needed as f64),
                 host.node.host,
-                format::bytes(free as f64)
+                format::bytes(free as f64),
+                if is_limited { " under --memory-limit" } else { "" }
             )));
         }
     }

@@ -161,7 +161,8 @@ impl Runtime {
 
 /// Each round is a job of its own here.
 fn job(program: &Program, items: usize, bound: &Bound) -> Job {
-    let mut job = Job::new(items, 1, Vec::new()).for_program(program, &bound.constants);
+    let mut job = Job::new(items, program.outputs() * program.columns(), Vec::new())
+        .for_program(program, &bound.constants);
     job.first_round = job.first_round.last();
     bound.identity.iter().fold(job, |job, (name, value)| job.parameter(name, value))
 }
