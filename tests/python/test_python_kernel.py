@@ -79,6 +79,8 @@ def test_a_periodic_cutoff(hetrun):
     count = hetrun.Kernel(f"{PAIR} {{ return 1; }}", cutoff=0.2, periodic=[1, 1])
     expected = cKDTree(X, boxsize=1).query_ball_point(Y, 0.2, return_length=True)
     assert_array_equal(count(X, Y), expected)
+    with pytest.raises(ValueError, match=r"items\[0\] has 2; give dimensions=2"):
+        hetrun.Kernel(GAUSS, cutoff=0.2)((X, W), (X, W), H=1.0)
 
 
 def test_arrays_and_parameters(hetrun):
@@ -135,6 +137,7 @@ def test_a_bad_definition_names_its_argument(hetrun, options, message):
         (((X, W), Y), {"h": 1}, "does not use the keyword h"),
         (((X, W), Y), {}, r"(?s):5: 'H' undeclared.*keyword of the call.*5 \| real term"),
         (((X, W), Y), {"H": "wide"}, "the keyword H has the dtype"),
+        (((X, W), Y), {"H": [1]}, r"the keyword H has rows, so the source must read it as H\(i\)"),
         (((X, W), Y), {"H": 1j}, "the keyword H must be a real number"),
         (((X, W), Y), {"H": np.nan}, "the keyword H is NaN"),
         (((X, W), Y), {"H": 1, "outputs": 0}, "outputs must be from 1"),
@@ -149,6 +152,8 @@ def test_a_bad_call_names_its_argument(hetrun, arguments, keywords, message):
         hetrun.Kernel(GAUSS)(*arguments, **keywords)
 
 
+@pytest.mark.filterwarnings("ignore:the worker of device .* passed NaN")
+@pytest.mark.filterwarnings("error:.*lack the size")
 def test_a_failed_job_leaves_the_runtime_usable(hetrun):
     with pytest.raises(hetrun.Error, match="item 1"):
         hetrun.Kernel(HISTOGRAM)([0.5, np.nan], outputs=2)

@@ -94,6 +94,9 @@ impl Form {
         let given = given.map(|(name, _)| caller.option(name)).collect::<Vec<_>>().join(" and ");
         let hint = match lacks_values && !is_scatter {
             true => format!("; to fill out, give {}", caller.option_with("values", "V")),
+            false if !has_outputs && found_kinds.contains(&value) => {
+                format!("; for a term that takes j, give {}", caller.option_with("outputs", "N"))
+            }
             false => String::new(),
         };
         let (line, signature) = (found.line, form.signature());

@@ -151,6 +151,14 @@ pub fn check(request: &Request, source: &Source<'_>) -> Result<Vec<String>, Erro
             None if option != "param" && source.declares_anywhere(name) => {
                 format!("{file} declares {name} itself, so {given} needs another name")
             }
+            // A macro could take the name alone, and add the brackets.
+            None if option == "array"
+                && source.has_word(name)
+                && !source.has_after(&[name], "(")
+                && !source.has_word("define") =>
+            {
+                format!("{given} has rows, so {file} must read it as {name}(i) or {name}(i, j)")
+            }
             None => continue,
         };
         return Err(Error::input(cause));

@@ -159,7 +159,9 @@ class Kernel:
         """
         with begin("a Kernel") as call:
             tables, copies, arguments = call.agree(
-                lambda: prepare(call, items, targets, outputs, (indices, outside), names)
+                lambda: prepare(
+                    call, self._definition, items, targets, outputs, (indices, outside), names
+                )
             )
             match_ranks(call, copies)
             values, rows, misses = call.run(_native.run_sum, self._definition, arguments)
@@ -237,6 +239,7 @@ def count_complex_values(reduction: str, values: int | None) -> int:
 
 def prepare(
     call: Call,
+    definition: Definition,
     items: Any,
     targets: Any,
     outputs: Any,
@@ -249,6 +252,10 @@ def prepare(
     outputs = None if outputs is None else to_count("outputs", outputs)
     indices, _ = to_flag("indices", flags[0]), to_flag("outside", flags[1])
     tables = [Table("items", items), *([] if targets is None else [Table("targets", targets)])]
+    has_positions = definition.cutoff is not None or definition.periods
+    if has_positions and definition.dimensions is None and len(definition.periods) <= 1:
+        for table in tables:
+            check_position(table)
     dtype = SINGLE if tables[0].is_single and tables[-1].is_single else DOUBLE
     settings, arrays = read_names(names, dtype)
     copies = [("items", pack(call, tables[0], dtype))]
@@ -263,6 +270,15 @@ def prepare(
         copies,
         Arguments(rows[0], of_targets, dtype is SINGLE, outputs, indices, settings, arrays),
     )
+
+
+def check_position(table: Table) -> None:
+    """Refuses `(xy, weights)`, whose weights would pass for the third coordinate by default."""
+    if len(table.arrays) > 1 and Table(table.name, table.arrays[0]).columns == 2:
+        raise ValueError(
+            f"a position is the first 3 columns of a row, but {table.name}[0] has 2; "
+            "give dimensions=2, or dimensions=3 if the next column is a coordinate too"
+        )
 
 
 def read_names(
@@ -281,9 +297,9 @@ def read_names(
                 f"{keyword} must be a real number, or an array of them with one or two dimensions, "
                 f"but has the dtype {array.dtype} and the shape {array.shape}"
             )
-        table = convert(keyword, array if array.ndim == 2 else array.reshape(-1, 1), dtype)
         if array.ndim == 0:
-            settings.append((name, float(array)))
+            settings.append((name, convert(keyword, array.reshape(1), DOUBLE).item()))
         else:
+            table = convert(keyword, array if array.ndim == 2 else array[:, None], dtype)
             arrays.append((name, np.require(table, requirements=["C", "A"])))
     return settings, arrays

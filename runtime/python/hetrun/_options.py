@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from . import _native
 
 # These are made absolute, since a script may change its folder after it has opened the runtime.
@@ -26,8 +28,8 @@ def to_text(name: str, value: object) -> str:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise ValueError(f"{name} must be a path, not {value!r}")
         return os.path.abspath(os.path.expanduser(value))
-    if isinstance(value, bool):
-        return ("none", "auto")[value] if name == "progress" else str(value).lower()
+    if isinstance(value, bool | np.bool_):
+        return ("none", "auto")[bool(value)] if name == "progress" else str(value).lower()
     if isinstance(value, datetime.timedelta):
         return str(value.total_seconds())
     if isinstance(value, Iterable) and not isinstance(value, str):
@@ -35,15 +37,15 @@ def to_text(name: str, value: object) -> str:
     return str(value)
 
 
-def respell(message: str) -> str:
-    """Turns `--max-restarts <N>` in a message about the options into `max_restarts`."""
-
-    def keyword(found: re.Match[str]) -> str:
-        return (found[1] or found[0]).replace("-", "_")
+def respell(message: str, names: Iterable[str]) -> str:
+    """Turns `--max-restarts <N>` into `max_restarts`, in a message about these options."""
 
     if message.startswith("there is no option"):
         return message.replace("-", "_")
-    return re.sub(r"(?<![\w/-])--([a-z][a-z-]+)(?: <[^>]*>| DIR)?", keyword, message)
+    for name in [*names, "checkpoint"]:
+        flag = re.escape("--" + name.replace("_", "-"))
+        message = re.sub(rf"{flag}(?![\w-])( <[^>]*>| DIR)?", name, message)
+    return message
 
 
 def to_handle(comm: Any) -> int | None:

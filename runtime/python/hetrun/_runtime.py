@@ -68,7 +68,7 @@ class Runtime:
             try:
                 self._ranks = Ranks(_native.Runtime(handle, words, refusal))
             except ValueError as error:
-                raise ValueError(_options.respell(str(error))) from None
+                raise ValueError(_options.respell(str(error), ["devices", *options])) from None
         _state.open.add(self)
 
     @property
