@@ -35,7 +35,7 @@ pub use gpu::meter;
 pub use gpu::precision::{PRECISION_VARIABLES, Precision};
 pub use gpu::visibility::{VISIBLE_DEVICES, gpu_access, repeated_gpu_list};
 pub use gpu_stats::{GpuCounters, GpuStats};
-pub use host::topology::{Cpu, Topology, bind_thread, cpu_name, skip_io_devices};
+pub use host::topology::{Cpu, Topology, bind_task, bind_thread, cpu_name, skip_io_devices};
 pub use host::{mappings, memory};
 pub use offload::blueprint::{Blueprint, Format, Saved, Weights};
 pub use offload::device::LayerDevice;

@@ -11,9 +11,10 @@ The same script runs under ``mpirun``. Every rank then makes the same calls, and
 Importing the package starts nothing: the first call opens the devices.
 """
 
-from ._errors import Error, JobWarning, Stopped
+from ._errors import Error, JobWarning, Stopped, TaskError, TaskTimeout
 from ._keep import keep
 from ._kernel import Kernel
+from ._map import map
 from ._native import __version__
 from ._runtime import Device, Runtime, rank, size
 
@@ -24,8 +25,11 @@ __all__ = [
     "Kernel",
     "Runtime",
     "Stopped",
+    "TaskError",
+    "TaskTimeout",
     "__version__",
     "keep",
+    "map",
     "rank",
     "size",
 ]

@@ -4,6 +4,7 @@
 
 mod buffer;
 mod errors;
+mod map;
 mod observer;
 mod runtime;
 mod sum;
@@ -18,5 +19,5 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<runtime::Runtime>()?;
     module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
     module.add_function(wrap_pyfunction!(sum::run_sum, module)?)?;
-    Ok(())
+    map::add_to(module)
 }

@@ -20,7 +20,7 @@ pub use exec::{ExecOptions, exec};
 pub use hetrun_engine::session::main_with_tools;
 pub use job_command::JobCommand;
 pub use launch::LaunchOptions;
-pub use map::{MapOptions, map};
+pub use map::{MapOptions, calls, map};
 pub use page::PageOptions;
 pub use pbs::PbsOptions;
 pub use plan::PlanOptions;

@@ -74,12 +74,19 @@ impl Topology {
 ///
 /// A refusal is passed over: a job that cannot bind is slower, not wrong.
 pub fn bind_thread(cpus: &[u32]) {
+    bind_task(0, cpus);
+}
+
+/// The same for the thread with this `id`, such as the only one of a new process.
+pub fn bind_task(id: u32, cpus: &[u32]) {
     const BITS: u32 = libc::c_ulong::BITS;
     let words = cpus.iter().max().map_or(0, |last| last / BITS + 1);
     let mut mask: Vec<libc::c_ulong> = vec![0; words as usize];
     cpus.iter().for_each(|cpu| mask[(cpu / BITS) as usize] |= 1 << (cpu % BITS));
     // SAFETY: the kernel reads no more than the mask's length, whatever that of a `cpu_set_t`.
-    unsafe { libc::sched_setaffinity(0, size_of_val(&mask[..]), mask.as_ptr().cast()) };
+    unsafe {
+        libc::sched_setaffinity(id.cast_signed(), size_of_val(&mask[..]), mask.as_ptr().cast())
+    };
 }
 
 /// The processor's model, for reports.

@@ -297,7 +297,7 @@ impl Checkpoint {
     }
 
     /// Records how the job ended, and lets go of the lease. A finished job's sums are removed.
-    pub(crate) fn close(mut self, end: JobStatus) -> io::Result<()> {
+    pub fn close(mut self, end: JobStatus) -> io::Result<()> {
         if newest_generation(&self.root) > Some(self.generation()) {
             return Ok(());
         }

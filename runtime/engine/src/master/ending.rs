@@ -105,7 +105,7 @@ pub fn state_of(outcome: &Outcome) -> State {
 }
 
 /// What `status.json` is to say of `outcome`.
-pub(crate) fn status_of(outcome: &Outcome) -> JobStatus {
+pub fn status_of(outcome: &Outcome) -> JobStatus {
     let cause = outcome.as_ref().err().map(Error::to_string);
     let mut status = JobStatus { state: state_of(outcome), cause, ..JobStatus::default() };
     outcome.iter().flatten().for_each(|stop| stop.mark(&mut status));

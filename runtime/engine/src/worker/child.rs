@@ -50,22 +50,7 @@ impl Worker {
     }
 
     fn await_first_order(parent: u32) -> io::Result<Self> {
-        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        // A rank that died before that call will never send the signal.
-        if std::os::unix::process::parent_id() != parent {
-            exit();
-        }
-        close_inherited_files();
-        // The rank may have closed its stdout or stderr, and no file from it must land there.
-        while let Some(null) = File::create("/dev/null").ok().filter(|null| null.as_raw_fd() <= 2) {
-            std::mem::forget(null);
-        }
-        // When memory runs out, the kernel should pick a worker and not its rank.
-        let _ = fs::write("/proc/self/oom_score_adj", "1000");
-        let _ = rustix::thread::set_name(c"hetrun-worker");
-        // SAFETY: no handler is installed. A background group may now write to the terminal.
-        unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
-        let channel = Channel::take_stdin()?;
+        let channel = join_rank(parent)?;
         let for_panics = channel.try_clone()?;
         std::panic::set_hook(Box::new(move |panic| {
             fail(&for_panics, failed(describe_panic(panic)))
@@ -125,17 +110,18 @@ impl Worker {
     }
 }
 
-/// Lets this process die only with its whole parent. The kernel signals the death of the one thread
-/// that started it, and a library's caller may make its next call from another thread.
-pub(super) fn outlive_starting_thread() {
+/// Lets this process, and those that it starts, die only with its whole parent. The kernel signals the
+/// death of the one thread that started it, and a library's caller may make its next call from another.
+pub fn outlive_starting_thread() {
     let parent = std::os::unix::process::parent_id();
     let exit_if_orphan = move || {
         if std::os::unix::process::parent_id() != parent {
-            signal_hook::low_level::exit(1);
+            // The process leads a group of its own.
+            let _ = rustix::process::kill_current_process_group(Signal::KILL);
         }
     };
     // SIGCONT also wakes a worker that is stopped.
-    // SAFETY: the handler calls only `getppid` and `_exit`. The set is initialised before it is used.
+    // SAFETY: the handler calls only `getppid` and `kill`. The set is initialised before it is used.
     let is_handled = unsafe {
         let mut signals = std::mem::zeroed();
         libc::sigemptyset(&raw mut signals);
@@ -146,6 +132,26 @@ pub(super) fn outlive_starting_thread() {
     if is_handled {
         let _ = rustix::process::set_parent_process_death_signal(Some(Signal::CONT));
     }
+}
+
+/// Makes this new process a child of the rank `parent`, with which it dies. Returns the socket to it.
+pub fn join_rank(parent: u32) -> io::Result<Channel> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // A rank that died before that call will never send the signal.
+    if std::os::unix::process::parent_id() != parent {
+        exit();
+    }
+    close_inherited_files();
+    // The rank may have closed its stdout or stderr, and no file from it must land there.
+    while let Some(null) = File::create("/dev/null").ok().filter(|null| null.as_raw_fd() <= 2) {
+        std::mem::forget(null);
+    }
+    // When memory runs out, the kernel should pick a worker and not its rank.
+    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+    let _ = rustix::thread::set_name(c"hetrun-worker");
+    // SAFETY: no handler is installed. A background group may now write to the terminal.
+    unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
+    Channel::take_stdin()
 }
 
 /// Gets this process ready to compute on the device `spec`, and maps its `status`.

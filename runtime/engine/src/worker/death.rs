@@ -12,7 +12,7 @@ const MEMORY_KILL: &str = "out of memory, killed by signal 9 (SIGKILL)";
 #[derive(Clone, Debug)]
 pub struct Death {
     pub cause: String,
-    pub(crate) fault: Fault,
+    pub fault: Fault,
 }
 
 impl Death {

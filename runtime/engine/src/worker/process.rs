@@ -72,7 +72,7 @@ impl Process {
     }
 
     /// Starts any `command`, which finds this process's ID in `variable`.
-    pub(super) fn spawn_as(
+    pub fn spawn_as(
         mut command: Command,
         variable: &str,
         spec: WorkerSpec<'_>,

@@ -59,7 +59,7 @@ pub(super) fn run(
         setup::read_input(comm, options, *started, || Input::read(map, options))?;
     survey::start_survey_for_programs(comm, hellos, options.devices.scope())?;
     let cluster = Cluster::place(survey::collect_hosts(comm, hellos)?, &options.devices)?;
-    let slots = Slots::new(&cluster, comm.size(), map.threads_per_task)?;
+    let slots = Slots::new(&cluster, comm.size(), map.threads_per_task, "--threads-per-task")?;
     assign(comm, local, &slots, &table)?;
 
     let mut log = setup::open_log(options, hellos)?;
@@ -89,7 +89,7 @@ pub(super) fn run(
     let deadline = Deadline::new(options, *started, GRACE.as_secs_f64());
     let mut summary = Summary::new(&cluster, &slots.by_device, table.len(), journal.share());
     let rows = (0..table.len() as u32).filter(|row| !journal.has_result(*row));
-    let queue = Queue::new(rows, &slots.by_rank.iter().map(Vec::len).collect::<Vec<_>>());
+    let queue = Queue::new(rows, &slots.counts());
     let dispatcher = Dispatcher {
         comm,
         local,

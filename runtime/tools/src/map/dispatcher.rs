@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use hetrun_core::Error;
 use hetrun_engine::checkpoint::generation::Checkpoint;
 use hetrun_engine::cluster::placement::Cluster;
-use hetrun_engine::comm::backoff::SLEEP_MAX;
 use hetrun_engine::master::ending::{Deadline, Outcome, Stop};
 use hetrun_engine::os::halt::into_error;
 use hetrun_engine::protocol::{Comm, Up};
@@ -14,12 +13,14 @@ use hetrun_engine::records::console::Console;
 use hetrun_engine::records::events::EventLog;
 use serde_json::json;
 
+use super::backlog::Progress;
 use super::journal::{Journal, TaskResult};
 use super::local_slots::LocalSlots;
 use super::messages::{
-    Finished, LEASE_S, MasterMessage, Notice, Progress, RankMessage, Task, TaskEnd, Verdict,
+    Finished, LEASE_S, MasterMessage, Notice, RankMessage, Task, TaskEnd, Verdict,
 };
 use super::queue::Queue;
+use super::sleep;
 use super::summary::Summary;
 use super::table::Table;
 use crate::programs::{KILL_TIMEOUT_S, ORPHAN_GRACE, unpack};
@@ -28,7 +29,6 @@ use crate::programs::{KILL_TIMEOUT_S, ORPHAN_GRACE, unpack};
 pub(super) const LAPSE_S: f64 = LEASE_S + ORPHAN_GRACE.as_secs_f64() + 0.5;
 /// The most tasks that get a warning of their own.
 const WARNINGS_MAX: usize = 10;
-const SLEEP_MIN: Duration = Duration::from_millis(1);
 
 pub(super) struct Dispatcher<'a, 'b, 'c> {
     pub(super) comm: &'a mut Comm,
@@ -134,10 +134,8 @@ impl Dispatcher<'_, '_, '_> {
 
     /// Sleeps, serves this rank's own slots, and handles what the ranks have said.
     fn receive(&mut self) -> Result<(), Error> {
-        // A free slot then waits for under a hundredth of the time that its task took.
         let quiet = self.began.elapsed().saturating_sub(self.heard.at);
-        let longest = if self.comm.size() > 1 { quiet / 64 } else { SLEEP_MAX };
-        self.local.sleep(self.comm, longest.clamp(SLEEP_MIN, SLEEP_MAX));
+        self.local.sleep(self.comm, sleep::for_master(self.comm, quiet));
         self.local.step(self.comm)?;
         // Results that came before a rank was lost still count.
         let pumped = self.comm.pump();
@@ -162,7 +160,7 @@ impl Dispatcher<'_, '_, '_> {
         pumped.map_err(into_error)
     }
 
-    fn handle_progress(&mut self, rank: usize, progress: Progress) -> Result<(), Error> {
+    fn handle_progress(&mut self, rank: usize, progress: Progress<TaskEnd>) -> Result<(), Error> {
         (self.heard.at, self.heard.has_news) = (self.began.elapsed(), true);
         self.queue.set_backlog(rank, progress.backlog);
         progress.returned.into_iter().for_each(|row| self.queue.handle_return(rank, row));

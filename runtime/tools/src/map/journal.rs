@@ -80,8 +80,21 @@ impl Keys {
         Self { keys, sorted }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub(super) fn of_row(&self, row: u32) -> u128 {
+        self.keys[row as usize]
+    }
+
+    /// For a key in hexadecimal.
     fn row(&self, key: &str) -> Option<u32> {
-        let key = u128::from_str_radix(key, 16).ok()?;
+        self.find(u128::from_str_radix(key, 16).ok()?)
+    }
+
+    /// The row that has this key.
+    pub(super) fn find(&self, key: u128) -> Option<u32> {
         let place = self.sorted.binary_search_by_key(&key, |row| self.keys[*row as usize]);
         Some(self.sorted[place.ok()?])
     }
@@ -158,7 +171,7 @@ impl Journal {
     }
 
     pub(super) fn add(&mut self, row: u32, result: TaskResult) -> Result<(), Error> {
-        let (key, status) = (format!("{:032x}", self.keys.keys[row as usize]), result.status);
+        let (key, status) = (format!("{:032x}", self.keys.of_row(row)), result.status);
         self.add_line(row, status, &Entry::Result(key, result).line())
     }
 

@@ -1,6 +1,5 @@
 //! The slots of one rank, and the tasks that wait for them.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use hetrun_core::{Error, cannot};
@@ -13,25 +12,18 @@ use hetrun_engine::worker::handle::{Handle, wait_for_any};
 use hetrun_engine::worker::logs::Logs;
 use hetrun_engine::worker::orders::{Order, Reply};
 use hetrun_engine::worker::process::{Process, WorkerSpec};
-use rustix::event::{PollFd, PollFlags, Timespec};
 use serde_json::json;
 
-use super::command;
+use super::backlog::Backlog;
 use super::messages::{
-    LEASE_S, MasterMessage, Notice, Progress, RankMessage, RunnerOrder, RunnerReply, Slot, Task,
-    TaskEnd, Verdict,
+    LEASE_S, MasterMessage, Notice, RankMessage, RunnerOrder, RunnerReply, Slot, Task, TaskEnd,
+    Verdict,
 };
 use super::strays::Strays;
+use super::{command, sleep};
 use crate::programs::{GRACE, ORPHAN_GRACE, STOP_WAIT, unpack};
 
-/// The backlog is as many tasks as have ended in this time.
-const BACKLOG_SPAN: Duration = Duration::from_millis(40);
-/// A task that has waited this long goes back to the master, since another rank may be free.
-const WAIT_MAX: Duration = Duration::from_millis(80);
-/// While tasks are waiting, ends are reported together.
-const REPORT_INTERVAL: Duration = Duration::from_millis(10);
 const RENEW_INTERVAL: Duration = Duration::from_millis(500);
-const SLEEP_MIN: Duration = Duration::from_micros(100);
 
 struct LocalSlot {
     slot: Slot,
@@ -51,12 +43,7 @@ pub(super) struct LocalSlots<'a> {
     events: Emitter,
     slots: Vec<LocalSlot>,
     strays: Strays,
-    /// Each with the time at which it came.
-    waiting: VecDeque<(Task, Instant)>,
-    /// When the latest tasks have ended.
-    ends: VecDeque<Instant>,
-    unreported: Progress,
-    reported: Instant,
+    backlog: Backlog<Task, TaskEnd>,
     /// When the rank asked for the lease that it has, and for the next.
     leased: Option<Instant>,
     asked: Option<Instant>,
@@ -72,10 +59,7 @@ impl<'a> LocalSlots<'a> {
             events: Emitter::new(options),
             slots: Vec::new(),
             strays: Strays::default(),
-            waiting: VecDeque::new(),
-            ends: VecDeque::new(),
-            unreported: Progress::default(),
-            reported: Instant::now(),
+            backlog: Backlog::new(),
             leased: None,
             asked: None,
             is_stopping: false,
@@ -100,22 +84,18 @@ impl<'a> LocalSlots<'a> {
         Ok(())
     }
 
-    /// How long the rank may sleep. MPI cannot wake it, so it looks often while an answer is due.
+    /// How long the rank may sleep.
     pub(super) fn patience(&self) -> Duration {
-        match self.slots.iter().any(|slot| slot.task.is_none()) {
-            true => (self.asked.unwrap_or(self.reported).elapsed() / 8).clamp(SLEEP_MIN, SLEEP_MAX),
-            false => SLEEP_MAX,
-        }
+        let has_free_slot = self.slots.iter().any(|slot| slot.task.is_none());
+        sleep::for_rank(
+            has_free_slot.then(|| self.asked.unwrap_or(self.backlog.reported).elapsed()),
+        )
     }
 
     /// Sleeps until a runner has news, or for `timeout`.
     pub(super) fn sleep(&mut self, comm: &Comm, timeout: Duration) {
-        let timeout = Timespec::try_from(if comm.has_packets() { Duration::ZERO } else { timeout });
-        let sockets = self.slots.iter().flat_map(|slot| &slot.runner).map(Handle::socket);
-        let mut watched: Vec<_> =
-            sockets.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
-        let _ = rustix::event::poll(&mut watched, timeout.ok().as_ref());
-        let ready: Vec<bool> = watched.iter().map(|socket| !socket.revents().is_empty()).collect();
+        let runners = self.slots.iter().flat_map(|slot| &slot.runner);
+        let ready = sleep::until_news(comm, runners, timeout);
         let watched = self.slots.iter_mut().filter(|slot| slot.runner.is_some());
         watched.zip(ready).for_each(|(slot, is_ready)| slot.is_ready = is_ready);
     }
@@ -131,9 +111,7 @@ impl<'a> LocalSlots<'a> {
                 self.slots = slots.into_iter().map(LocalSlot::new).collect();
                 comm.send_up(RankMessage::Ready.packet());
             }
-            MasterMessage::Grant(tasks) => {
-                self.waiting.extend(tasks.into_iter().map(|task| (task, Instant::now())));
-            }
+            MasterMessage::Grant(tasks) => self.backlog.handle_grant(tasks),
             MasterMessage::Renewed => {
                 self.leased = self.asked.take();
                 let lease_s = self.lease_s();
@@ -176,8 +154,7 @@ impl<'a> LocalSlots<'a> {
             if let Some(end) = end
                 && let Some((row, _)) = slot.task.take()
             {
-                self.unreported.ended.push((row, slot.slot.device, end));
-                self.ends.push_back(Instant::now());
+                self.backlog.handle_end(row, slot.slot.device, end);
             }
         }
     }
@@ -193,7 +170,7 @@ impl<'a> LocalSlots<'a> {
     }
 
     fn renew_lease(&mut self, comm: &mut Comm) {
-        let has_work = !self.waiting.is_empty() || self.busy_runners().next().is_some();
+        let has_work = !self.backlog.waiting.is_empty() || self.busy_runners().next().is_some();
         let is_due = self.leased.is_none_or(|asked| asked.elapsed() > RENEW_INTERVAL);
         if has_work && is_due && self.asked.is_none() {
             self.asked = Some(Instant::now());
@@ -205,7 +182,7 @@ impl<'a> LocalSlots<'a> {
         let lease_s = self.lease_s();
         let may_start = !self.is_stopping && lease_s > LEASE_S / 3.0;
         for slot in self.slots.iter_mut().filter(|slot| may_start && slot.task.is_none()) {
-            let Some((task, _)) = self.waiting.pop_front() else { break };
+            let Some((task, _)) = self.backlog.waiting.pop_front() else { break };
             let runner = match slot.runner.take() {
                 Some(runner) => runner,
                 None => slot.start_runner(&self.events, comm)?,
@@ -214,20 +191,17 @@ impl<'a> LocalSlots<'a> {
             slot.runner.insert(runner).send(&RunnerOrder::Run { task, lease_s }, &[]);
         }
         // Tasks that only wait for the lease stay, or a slow master would see them come and go.
-        let is_full = self.slots.iter().all(|slot| slot.task.is_some());
-        let is_stale = |came: &Instant| self.is_stopping || (is_full && came.elapsed() > WAIT_MAX);
-        let stale = self.waiting.iter().take_while(|(_, came)| is_stale(came)).count();
-        self.unreported.returned.extend(self.waiting.drain(..stale).map(|(task, _)| task.row));
+        if self.is_stopping {
+            self.backlog.return_all(|task| task.row);
+        } else if self.slots.iter().all(|slot| slot.task.is_some()) {
+            self.backlog.return_stale(|task| task.row);
+        }
         Ok(())
     }
 
     fn report(&mut self, comm: &mut Comm) {
-        let has_news = !self.unreported.ended.is_empty() || !self.unreported.returned.is_empty();
-        if has_news && (self.waiting.is_empty() || self.reported.elapsed() > REPORT_INTERVAL) {
-            self.ends.retain(|end| end.elapsed() < BACKLOG_SPAN);
-            self.unreported.backlog = self.ends.len();
-            comm.send_up(RankMessage::Progress(std::mem::take(&mut self.unreported)).packet());
-            self.reported = Instant::now();
+        if let Some(progress) = self.backlog.poll_report() {
+            comm.send_up(RankMessage::Progress(progress).packet());
         }
         if self.owes_clear && self.slots.iter().all(|slot| slot.task.is_none()) {
             self.owes_clear = false;

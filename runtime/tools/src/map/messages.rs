@@ -7,6 +7,8 @@ use hetrun_engine::protocol::{Down, Up};
 use hetrun_engine::worker::orders::Reply;
 use serde::{Deserialize, Serialize};
 
+use super::backlog::Progress;
+
 /// A rank's tasks may run for this long after it has sent a [`RankMessage::Renew`] that the master
 /// has answered. Then their runners suspend them, so a late answer costs only time.
 pub(super) const LEASE_S: f64 = 3.0;
@@ -18,7 +20,7 @@ pub(super) struct Task {
 }
 
 /// A place for one task at a time.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Slot {
     /// Its device's place in the job's list.
     pub(super) device: usize,
@@ -82,19 +84,9 @@ pub(super) enum MasterMessage {
 pub(super) enum RankMessage {
     Ready,
     Renew,
-    Progress(Progress),
+    Progress(Progress<TaskEnd>),
     /// No task runs here, and all ends have been reported.
     Clear,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Progress {
-    /// Each with its row and its device.
-    pub(super) ended: Vec<(u32, usize, TaskEnd)>,
-    /// Rows that were not started, and will not be.
-    pub(super) returned: Vec<u32>,
-    /// How many tasks the rank would like to have waiting.
-    pub(super) backlog: usize,
 }
 
 /// From a rank to a runner, after its [`Slot`]. Leases are the seconds that are left.

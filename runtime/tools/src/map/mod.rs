@@ -12,7 +12,11 @@
 //! returns it only unstarted or with all its processes gone. Between jobs on one checkpoint, a task
 //! runs only while its rank holds a [lease](messages::LEASE_S) from the master, and a job that
 //! follows a crash first waits for those leases to lapse.
+//!
+//! [`calls`] does the same for Python's `hetrun.map`, with the same `queue`, `backlog` and `slots`.
 
+mod backlog;
+pub mod calls;
 mod capture;
 mod command;
 mod coordinator;
@@ -27,6 +31,7 @@ mod queue;
 mod results;
 mod runner;
 mod saver;
+mod sleep;
 mod slots;
 mod spawn;
 mod spool;

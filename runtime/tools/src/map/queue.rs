@@ -48,6 +48,11 @@ impl Queue {
         self.pending.push(Reverse(row));
     }
 
+    /// No row from `first` on is to go out any more.
+    pub(super) fn drop_pending_from(&mut self, first: u32) {
+        self.pending.retain(|Reverse(row)| *row < first);
+    }
+
     pub(super) fn set_backlog(&mut self, rank: usize, tasks: usize) {
         self.ranks[rank].backlog = tasks;
     }

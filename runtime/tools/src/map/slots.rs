@@ -16,11 +16,12 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    /// For tasks of so many `threads`, if the user has said.
+    /// For tasks of so many `threads`, if the user has said so with this `option`.
     pub(super) fn new(
         cluster: &Cluster,
         ranks: usize,
         threads: Option<usize>,
+        option: &str,
     ) -> Result<Self, Error> {
         let (mut by_rank, mut by_device) = (vec![Vec::new(); ranks], Vec::new());
         let (each, mut idle_threads, mut unconfined) = (threads.unwrap_or(1), 0, 0);
@@ -45,7 +46,7 @@ impl Slots {
         if by_device.iter().all(|slots| *slots == 0) {
             let most = cluster.devices.iter().map(|device| device.spec.threads).max().unwrap_or(0);
             return Err(Error::input(format!(
-                "--threads-per-task is {each}, but the largest device has {}; a node's cores are \
+                "{option} is {each}, but the largest device has {}; a node's cores are \
                  divided among its ranks, so start one rank on each node, or ask for more cores",
                 count(most, "thread")
             )));
@@ -53,9 +54,7 @@ impl Slots {
         let mut warnings = Vec::new();
         warnings.extend((idle_threads > 0).then(|| {
             let idle = count(idle_threads, "thread");
-            format!(
-                "--threads-per-task {each} leaves {idle} idle, as it does not divide each device's"
-            )
+            format!("{option} {each} leaves {idle} idle, as it does not divide each device's")
         }));
         warnings.extend((unconfined > 0).then(|| {
             format!(
@@ -64,6 +63,11 @@ impl Slots {
             )
         }));
         Ok(Self { by_rank, by_device, warnings })
+    }
+
+    /// How many each rank has.
+    pub(super) fn counts(&self) -> Vec<usize> {
+        self.by_rank.iter().map(Vec::len).collect()
     }
 }
 

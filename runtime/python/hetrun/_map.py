@@ -1,0 +1,275 @@
+"""`hetrun.map`: any Python function, for many arguments, on all cores or GPUs."""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal, TypeVar, overload
+
+from . import _map_worker, _native
+from ._call import take_turn
+from ._checks import to_count, to_length
+from ._errors import TaskError, TaskTimeout
+from ._map_arguments import ArgumentWriter
+from ._map_fingerprint import Fingerprints
+from ._map_pickling import Classes, FunctionPickler
+from ._runtime import begin
+
+R = TypeVar("R")
+
+# A worker gets the caller's `sys.path`, and last the folder of this package.
+START_WORKER = (
+    "import sys; sys.path[:] = sys.argv[1:]; import hetrun; sys.path.pop(); "
+    "hetrun._map_worker.main()"
+)
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call, as the compiled part takes it."""
+
+    count: int
+    files: _native.MapFiles
+    command: list[str]
+    code_version: str
+    threads_per_task: int | None
+    timeout: float | None
+    raises: bool
+    fingerprints: tuple[str, list[bytes]] | None
+
+
+class Imports:
+    """Tells a worker how to import the modules that this process has."""
+
+    def __init__(self) -> None:
+        self.specs: dict[str, object] = {}
+        self.reloads = 0
+        #: Where an empty entry of `sys.path` found modules, before any change of directory.
+        self.first_folder: list[str] = []
+        with suppress(OSError):
+            self.first_folder.append(os.getcwd())
+
+    def command(self) -> list[str]:
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        path += self.first_folder if "" in path else []
+        return [sys.executable, *flags, "-c", START_WORKER, *path, PACKAGE_FOLDER]
+
+    def count_reloads(self) -> int:
+        """A module that is imported anew gets a new spec. The workers then have its old code."""
+        # A lazy module is loaded when any attribute is read in the usual way.
+        specs = {
+            name: object.__getattribute__(module, "__dict__").get("__spec__")
+            for name, module in sys.modules.copy().items()
+            if issubclass(type(module), ModuleType)
+        }
+        self.reloads += any(self.specs.get(name, it) is not it for name, it in specs.items())
+        self.specs.update(specs)
+        return self.reloads
+
+
+_imports = Imports()
+
+
+@overload
+def map(
+    function: Callable[..., R],
+    /,
+    *iterables: Iterable[Any],
+    on_error: Literal["raise"] = "raise",
+    timeout: float | None = None,
+    threads_per_task: int | None = None,
+) -> list[R]: ...
+@overload
+def map(
+    function: Callable[..., R],
+    /,
+    *iterables: Iterable[Any],
+    on_error: Literal["return"],
+    timeout: float | None = None,
+    threads_per_task: int | None = None,
+) -> list[R | Exception]: ...
+def map(
+    function: Callable[..., Any],
+    /,
+    *iterables: Iterable[Any],
+    on_error: str = "raise",
+    timeout: float | None = None,
+    threads_per_task: int | None = None,
+) -> list[Any]:
+    """The list of `function`'s results for the items of `iterables`, computed in worker processes.
+
+    >>> hetrun.map(lambda x, y: x**y, [2, 3, 4], [5, 2, 1])
+    [32, 9, 4]
+
+    Each call of the function is a task. Tasks start in order, each as soon as a core or a GPU is
+    free. A task that crashes its worker costs no other task. Under ``mpirun`` all ranks compute,
+    and each gets all the results, for the function and the arguments of rank 0.
+
+    Args:
+        function: Any callable that cloudpickle can pickle, such as a lambda or a closure.
+        iterables: One for each of the function's arguments, as for the built-in ``map``.
+        on_error: "raise" raises the exception of the first task that has failed. "return" puts
+            each such exception in the place of the task's result.
+        timeout: The seconds after which a task is killed. It then fails with a `TaskTimeout`.
+        threads_per_task: The CPU threads that one task uses, and its ``OMP_NUM_THREADS``.
+
+    Raises:
+        ValueError: An argument is wrong, or cannot be pickled. No task has run.
+        hetrun.TaskError: A task has crashed its worker. Any exception that a task raises keeps its
+            type, and has a `TaskError` as its ``__cause__``, with the task's index and traceback.
+        hetrun.Stopped: The results so far are saved, and the same call continues from them.
+    """
+    if _map_worker.is_loading:
+        raise ValueError(
+            "the function's module calls hetrun.map when it is imported, and each worker imports "
+            "it; move that call into a function, or below `if __name__ == '__main__':`"
+        )
+    classes = Classes()
+    contents, failures = run(function, iterables, classes, on_error, timeout, threads_per_task)
+    results: list[Any] = contents
+    errors: dict[int, Exception] = {}
+    with classes.in_use():
+        for index, kind in failures:
+            errors[index], results[index] = to_exception(index, kind, results[index]), None
+        for index, pickled in enumerate(results):
+            try:
+                results[index] = pickled and pickle.loads(pickled)
+            except Exception as error:
+                what = f"task {index} returned a result that cannot be unpickled"
+                errors[index] = with_cause(error, TaskError(what, index))
+    for index, failure in errors.items():
+        results[index] = failure
+    if errors and on_error == "raise":
+        first = errors[min(errors)]
+        if isinstance(first, TaskError) and all(kind != _map_worker.RAISED for _, kind in failures):
+            first.results = results
+        raise first
+    return results
+
+
+def run(
+    function: Callable[..., Any], iterables: tuple[Any, ...], classes: Classes, *options: Any
+) -> tuple[list[bytes | None], list[tuple[int, int]]]:
+    call = begin("hetrun.map")
+    with take_turn():
+        is_saved = _native.has_checkpoint(call.native)
+    # An iterator may make calls of hetrun itself, so it runs before this call begins.
+    outcome: Request | BaseException
+    try:
+        outcome = prepare(function, iterables, classes, is_saved, *options)
+    except BaseException as exception:
+        outcome = exception
+
+    def prepared() -> Request:
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    with call:
+        request = call.agree(prepared)
+        workers = call.ranks.kept.setdefault("map", _native.MapWorkers())
+        return call.run(_native.run_map, workers, request)
+
+
+def prepare(
+    function: Callable[..., Any],
+    iterables: tuple[Any, ...],
+    classes: Classes,
+    is_saved: bool,
+    on_error: Any,
+    timeout: Any,
+    threads_per_task: Any,
+) -> Request:
+    """Checks the arguments, and pickles the function and the items."""
+    if not callable(function):
+        raise ValueError(f"function must be callable, not {function!r:.60}")
+    if not iterables:
+        raise ValueError("iterables must be given: one for each argument of the function")
+    if not isinstance(on_error, str) or on_error not in ("raise", "return"):
+        raise ValueError(f"on_error must be 'raise' or 'return', not {on_error!r:.60}")
+    seconds = math.inf if timeout is None else to_length("timeout", timeout)
+    threads = None if threads_per_task is None else to_count("threads_per_task", threads_per_task)
+    iterators = []
+    for position, iterable in enumerate(iterables):
+        try:
+            iterators.append(iter(iterable))
+        except TypeError as error:
+            raise ValueError(f"iterables[{position}] must be iterable: {error}") from error
+
+    files = _native.MapFiles()
+    function_descriptor, arguments_descriptor = files.descriptors()
+    with (
+        open(function_descriptor, "wb", closefd=False) as function_file,
+        open(arguments_descriptor, "wb", closefd=False) as arguments_file,
+    ):
+        pickler, writer = (
+            FunctionPickler(function_file, classes),
+            ArgumentWriter(arguments_file, classes),
+        )
+        try:
+            pickler.dump(sys.argv)
+            pickler.dump(function)
+            fingerprints = Fingerprints(function, classes) if is_saved else None
+        except Exception as error:
+            raise unpicklable("function, or something that it uses,", error) from error
+        for index, arguments in enumerate(zip(*iterators, strict=False)):
+            try:
+                writer.add(arguments)
+                if fingerprints:
+                    fingerprints.add(arguments)
+            except Exception as error:
+                raise unpicklable(f"item {index} of the iterables", error) from error
+        try:
+            pickler.dump_classes()
+        except Exception as error:
+            raise unpicklable("the class of an item of the iterables", error) from error
+        count = writer.finish()
+    function_hash, modules_hash = fingerprints.finish() if fingerprints else ("", "")
+    # What the script has printed comes before what its tasks print.
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    return Request(
+        count=count,
+        files=files,
+        command=_imports.command(),
+        code_version=f"{_imports.count_reloads()} {modules_hash}",
+        threads_per_task=threads,
+        timeout=seconds if seconds < math.inf else None,
+        raises=on_error == "raise",
+        fingerprints=(function_hash, fingerprints.arguments) if fingerprints else None,
+    )
+
+
+def unpicklable(name: str, error: Exception) -> Exception:
+    if isinstance(error, MemoryError | OSError):
+        return type(error)(f"{name} cannot be copied to shared memory: {error}")
+    return ValueError(f"{name} cannot be pickled, so no worker can get it: {error}")
+
+
+def to_exception(index: int, kind: int, contents: bytes) -> Exception:
+    """That of a task which has failed."""
+    if kind != _map_worker.RAISED:
+        error = TaskTimeout if kind == _map_worker.TIMED_OUT else TaskError
+        return error(f"task {index} {contents.decode()}", index)
+    text, pickled = pickle.loads(contents)
+    cause = TaskError(f"task {index} {text}", index)
+    try:
+        return with_cause(pickle.loads(pickled), cause) if pickled else cause
+    except Exception:
+        return cause
+
+
+def with_cause(error: Exception, cause: TaskError) -> Exception:
+    # A frozen dataclass refuses a plain assignment.
+    object.__setattr__(error, "__cause__", cause)
+    return error

@@ -1,0 +1,175 @@
+//! A call's results in the checkpoint folder. `docs/python-map.md` gives the format.
+//!
+//! A result is used again only if it lies in the folder of the same function and has the key of the
+//! same arguments. Each rank adds to a file of its own, and no file is ever changed or removed.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use hetrun_core::Error;
+use hetrun_engine::checkpoint;
+use hetrun_engine::checkpoint::generation::Checkpoint;
+use hetrun_engine::checkpoint::identity::Identity;
+use hetrun_engine::job::options::RunOptions;
+use hetrun_engine::master::ending::{Outcome, status_of};
+use hetrun_engine::os::halt::into_error;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::record::{Kind, Record, Records};
+use crate::map::journal::Keys;
+use crate::map::saver::Saver;
+use crate::map::spool::Spool;
+
+/// How the files' names begin. The number is the version of their format.
+const PREFIX: &str = "results.v1.";
+/// The key, the length and the checksum.
+const HEADER_BYTES: usize = 16 + 8 + 8;
+
+/// How many calls with each function have returned in this process. A program that makes one call
+/// twice, as for two samples of a random process, wants it computed twice.
+static RETURNED: Mutex<BTreeMap<PathBuf, u64>> = Mutex::new(BTreeMap::new());
+
+fn returned<T>(stem: &Path, look: impl FnOnce(&mut u64) -> T) -> T {
+    look(RETURNED.lock().unwrap_or_else(PoisonError::into_inner).entry(stem.into()).or_default())
+}
+
+/// One call's folder, which the master holds.
+pub(super) struct Folder {
+    /// Its path without the number of the call.
+    of_function: PathBuf,
+    path: PathBuf,
+    pub(super) checkpoint: Checkpoint,
+    pub(super) warnings: Vec<String>,
+}
+
+impl Folder {
+    /// Takes the folder for this `function` below `root`, and adds its results to `records`.
+    pub(super) fn claim(
+        root: &Path,
+        function: &str,
+        keys: &Keys,
+        records: &mut Records,
+        options: &RunOptions,
+    ) -> Result<Self, Error> {
+        let root = checkpoint::create(root)?;
+        let of_function = root.join(format!("map-{function}"));
+        let call = returned(&of_function, |count| *count + 1);
+        let path = root.join(format!("map-{function}-{call}"));
+        let parameters = [("the function".into(), function.into())].into();
+        let identity = Identity { app: "hetrun.map".into(), parameters, ..Identity::default() };
+        checkpoint::examine(&path, &identity)?;
+        let checkpoint = Checkpoint::claim(&path, &identity, None, options).map_err(into_error)?;
+
+        let unreadable = |cause| Error::input(format!("cannot read {}: {cause}", path.display()));
+        let (mut has_result, mut warnings) = (vec![false; keys.len()], Vec::new());
+        let mut keep = |key, bytes: &[u8]| match keys.find(key) {
+            Some(row) if !std::mem::replace(&mut has_result[row as usize], true) => {
+                records.push(Record { row, kind: Kind::Returned, seconds: 0.0, bytes });
+            }
+            _ => {}
+        };
+        for entry in fs::read_dir(&path).map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            if entry.file_name().to_string_lossy().starts_with(PREFIX)
+                && !read(&entry.path(), &mut keep).map_err(unreadable)?
+            {
+                let file = entry.path();
+                warnings.push(format!("{} is damaged, so some tasks run again", file.display()));
+            }
+        }
+        Ok(Self { of_function, path, checkpoint, warnings })
+    }
+
+    /// How the paths of this generation's files begin.
+    pub(super) fn stem(&self) -> OsString {
+        self.path.join(format!("{PREFIX}{}.", self.checkpoint.generation())).into()
+    }
+
+    /// `share` of the tasks have a result. Unless the call `has_returned`, the next one continues it.
+    pub(super) fn close(mut self, outcome: &Outcome, share: f64, has_returned: bool) {
+        returned(&self.of_function, |count| *count += u64::from(has_returned));
+        self.checkpoint.announce(|status| status.saved = share);
+        // The results do not depend on the status.
+        let _ = self.checkpoint.close(status_of(outcome));
+    }
+}
+
+fn checksum(key: u128, bytes: &[u8]) -> u64 {
+    xxh3_64_with_seed(bytes, key as u64 ^ (key >> 64) as u64)
+}
+
+/// Gives `keep` each intact result in a file, with its key. Tells whether all were intact. A job
+/// that is killed may leave half a result at the end, which is no damage.
+fn read(path: &Path, keep: &mut impl FnMut(u128, &[u8])) -> io::Result<bool> {
+    let (mut file, mut bytes, mut is_intact) = (BufReader::new(File::open(path)?), vec![], true);
+    loop {
+        let mut header = [[0; 8]; HEADER_BYTES / 8];
+        match file.read_exact(header.as_flattened_mut()) {
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => return Ok(is_intact),
+            other => other?,
+        }
+        let [low, high, length, expected] = header.map(u64::from_le_bytes);
+        bytes.clear();
+        if (&mut file).take(length).read_to_end(&mut bytes)? as u64 != length {
+            return Ok(is_intact);
+        }
+        let key = u128::from(high) << 64 | u128::from(low);
+        match checksum(key, &bytes) == expected {
+            true => keep(key, &bytes),
+            false => is_intact = false,
+        }
+    }
+}
+
+/// The file to which one rank saves. It is made when the first result comes.
+pub(super) struct ResultsFile {
+    path: PathBuf,
+    keys: Keys,
+    writer: Option<(Spool, Saver)>,
+    has_news: bool,
+}
+
+impl ResultsFile {
+    pub(super) fn new(mut stem: OsString, rank: usize, keys: Keys) -> Self {
+        stem.push(rank.to_string());
+        Self { path: stem.into(), keys, writer: None, has_news: false }
+    }
+
+    /// A task that has failed is not saved, so that it runs again.
+    pub(super) fn add(&mut self, Record { row, kind, bytes, .. }: Record<'_>) -> Result<(), Error> {
+        if kind != Kind::Returned {
+            return Ok(());
+        }
+        let (spool, _) = match &mut self.writer {
+            Some(writer) => writer,
+            none => {
+                let spool = Spool::new()?;
+                let saver = Saver::start(spool.file(), 0, self.path.clone())?;
+                none.insert((spool, saver))
+            }
+        };
+        let key = self.keys.of_row(row);
+        let header = [key as u64, (key >> 64) as u64, bytes.len() as u64, checksum(key, bytes)];
+        self.has_news = true;
+        spool.append(header.map(u64::to_le_bytes).as_flattened())?;
+        spool.append(bytes).map(drop)
+    }
+
+    /// Passes what has been added on to the checkpoint.
+    pub(super) fn flush(&mut self) -> Result<(), Error> {
+        match self.writer.as_mut().filter(|_| std::mem::take(&mut self.has_news)) {
+            Some((spool, saver)) => spool.flush().map(|length| saver.extend_to(length)),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits until all is on disk.
+    pub(super) fn close(mut self) -> Result<(), Error> {
+        let flushed = self.flush();
+        self.writer.map_or(Ok(()), |(_, saver)| saver.finish()).and(flushed)
+    }
+}

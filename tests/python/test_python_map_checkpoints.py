@@ -1,0 +1,89 @@
+"""hetrun.map with a checkpoint: finished tasks are skipped, and no other call's result is used."""
+
+import signal
+
+from support import python
+from support.harness import wait_for
+
+# Each task logs its number. The script has sets and classes, whose pickles differ between runs.
+SCRIPT = """
+    import dataclasses, enum, os, sys, time
+    import hetrun
+
+    SCALE = {scale}
+    NAMES = {{"alpha", "beta", "gamma", "delta"}}
+
+    class Mode(enum.Enum):
+        FAST = 1
+
+    @dataclasses.dataclass
+    class Case:
+        x: int
+        mode: Mode = Mode.FAST
+
+    def task(case):
+        import model
+        with open("log", "a") as log:
+            log.write(f"{{case.x}}\\n")
+        while os.path.exists(f"hang-{{case.x}}"):
+            time.sleep(0.01)
+        assert not os.path.exists(f"fail-{{case.x}}")
+        return Case(model.rate() * SCALE * case.x + len(NAMES))
+
+    hetrun.Runtime(devices="cpu:1", checkpoint="saved", **{options}).make_default()
+    for _ in range({calls}):
+        results = hetrun.map(task, [Case(int(word)) for word in sys.argv[1:]])
+        assert all(type(result) is Case for result in results)
+    if hetrun.rank() == 0:
+        print([result.x for result in results])
+"""
+
+
+def start(run, cases, scale=1, rate=1, calls=1, ranks=None, **options):
+    (run.folder / "model.py").write_text("from constants import rate\n")
+    (run.folder / "constants.py").write_text(f"def rate(): return {rate}\n")
+    (run.folder / "log").write_text("")
+    text = SCRIPT.format(scale=scale, calls=calls, options=options)
+    return python.start(run, text, *cases, ranks=ranks, env={"PYTHONDONTWRITEBYTECODE": "1"})
+
+
+def logged(run):
+    return sorted(int(word) for word in (run.folder / "log").read_text().split())
+
+
+def complete(run, cases, scale=1, rate=1, **options):
+    """Checks the results, and returns the tasks that have run."""
+    job = start(run, cases, scale, rate, **options).finish()
+    assert job.stdout == f"{[rate * scale * x + 4 for x in cases]}\n"
+    return logged(run)
+
+
+def test_a_result_is_used_again_only_for_the_same_code_and_arguments(run):
+    (run.folder / "fail-2").touch()
+    assert "AssertionError" in start(run, [1, 2, 3], ranks=2).finish(None).stderr
+    (run.folder / "fail-2").unlink()
+    assert complete(run, [3, 2, 1, 5, 1], ranks=2) == [1, 2, 5]
+    assert complete(run, [1, 2], scale=2) == [1, 2]
+    assert complete(run, [1, 2], rate=3) == [1, 2]
+    assert complete(run, [1, 2, 5], calls=2) == [1, 2, 5]
+
+
+def test_a_damaged_result_is_computed_again(run):
+    complete(run, [1, 2, 3])
+    [file] = (run.folder / "saved").glob("map-*/results.*")
+    contents = bytearray(file.read_bytes())
+    contents[40] ^= 1
+    file.write_bytes(contents[:-1])
+    assert complete(run, [1, 2, 3]) == [1, 3]
+
+
+def test_the_walltime_and_a_kill_lose_no_finished_task(run):
+    (run.folder / "hang-3").touch()
+    job = start(run, range(1, 6))
+    files = lambda: (run.folder / "saved").glob("map-*/results.*")  # noqa: E731
+    wait_for(lambda: sum(file.read_bytes().count(b"_find_class") for file in files()) == 2)
+    job.process.kill()
+    job.finish(-signal.SIGKILL)
+    assert "stopped by the walltime" in start(run, range(1, 6), walltime=2).finish(75).stderr
+    (run.folder / "hang-3").unlink()
+    assert complete(run, range(1, 6)) == [3, 4, 5]
