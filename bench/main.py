@@ -17,6 +17,7 @@ import kmeans
 import library
 import overhead
 import plan
+import python_map
 import python_sums
 import race
 import recovery
@@ -40,6 +41,7 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "kernel-cutoff": cutoff.run,
     "library": library.run,
     "python-sums": python_sums.run,
+    "python-map": python_map.run,
     "release": release.run,
     **race.PARTS,
     "ep": ep.run,

@@ -24,6 +24,7 @@ if [[ $# = 0 || $* = *kernel-cutoff* ]]; then
     # Corrfunc builds itself for this CPU, so a wheel from another machine would not do.
     need_python_packages --no-cache-dir --no-binary Corrfunc scipy Corrfunc
 fi
+if [[ $# = 0 || $* = *python-map* ]]; then need_python_packages mpi4py cloudpickle; fi
 if [[ $# = 0 || $* = *gpu-start* ]]; then
     need_nvrtc
     export LD_LIBRARY_PATH=$HETRUN_TEST_NVRTC_13${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}

@@ -70,5 +70,5 @@ class ArgumentReader:
     def load(self, task: int) -> Any:
         """The task gets arrays of its own, which it may change."""
         places = self.places_by_task.get(task)
-        buffers = places and [bytearray(self.contents[place]) for place in places]
+        buffers = [bytearray(self.contents[place]) for place in places] if places else None
         return pickle.loads(self.contents[self.starts[task] :], buffers=buffers)

@@ -57,6 +57,11 @@ class _Hasher(Pickler):
             return "code", [getattr(obj, field, None) for field in CODE_FIELDS]
         if kind is TypeVar:
             return "TypeVar", obj.__name__
+        if kind.__name__ in ("TypedStorage", "UntypedStorage") and "torch" in sys.modules:
+            # PyTorch's own pickle of a tensor's memory holds its address.
+            torch, memory = sys.modules["torch"], getattr(obj, "_untyped_storage", obj)
+            contents = torch.empty(0, dtype=torch.uint8).set_(memory.cpu()).numpy()
+            return "torch", str(getattr(obj, "dtype", "")), str(memory.device), contents
         if isinstance(obj, ModuleType):
             self.modules.add(obj.__name__)
         elif callable(obj) and isinstance(module := getattr(obj, "__module__", None), str):
@@ -92,8 +97,8 @@ def _files(name: str) -> tuple[Path, ...]:
         return ()
     if archive := getattr(spec.loader, "archive", None):
         return (Path(archive),)
-    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
-    paths = (Path(place) for place in places if place)
+    origin = spec.origin if spec.has_location else None
+    paths = (Path(it) for it in list(spec.submodule_search_locations or []) or [origin] if it)
     standard = Path(sysconfig.get_path("stdlib"))
     return tuple(it for it in paths if _is_installed(it) or not it.is_relative_to(standard))
 
