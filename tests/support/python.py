@@ -3,11 +3,16 @@
 import atexit
 import contextlib
 import functools
+import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import textwrap
 from pathlib import Path
+
+import cloudpickle
 
 from support.harness import ROOT
 
@@ -24,13 +29,23 @@ def package_path(build_folder):
         if source.name != "__pycache__" and source.suffix != ".so":
             (folder / "hetrun" / source.name).symlink_to(source)
     (folder / "hetrun/_native.abi3.so").symlink_to(build_folder / "libhetrun_python.so")
+    # Debian's Python, in which the tests of PyTorch run, lacks this dependency.
+    (folder / "cloudpickle").symlink_to(Path(cloudpickle.__file__).parent)
     return folder
 
 
 def environment(mpi):
     """The variables with which Python finds the package for `mpi`, and mpi4py the same library."""
-    library = "libmpi.so.40" if mpi.name == "openmpi" else "libmpich.so.12"
-    return {"PYTHONPATH": str(package_path(mpi.folder)), "MPI4PY_LIBMPI": library}
+    folder = package_path(mpi.folder)
+    if mpi.name == "openmpi":
+        return {"PYTHONPATH": str(folder), "MPI4PY_LIBMPI": "libmpi.so.40"}
+    # The wheel of mpi4py needs MPICH under this name, which Debian does not give it.
+    link = folder / "libmpi.so.12"
+    if not link.exists():
+        loaded = subprocess.check_output(["ldd", mpi.folder / "hetrun"], text=True)
+        link.symlink_to(re.search(r"libmpi(?:ch)?\.so\.12 => (\S+)", loaded)[1])
+    path = ":".join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    return {"PYTHONPATH": str(folder), "MPI4PY_LIBMPI": str(link), "LD_LIBRARY_PATH": path}
 
 
 def start(run, text, *arguments, ranks=None, env=None, python=sys.executable):
