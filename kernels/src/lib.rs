@@ -8,7 +8,8 @@ mod formats;
 mod gpt2;
 mod kernel;
 mod kirchhoff;
-mod kmeans;
+#[doc(hidden)]
+pub mod kmeans;
 mod ranges;
 mod simd;
 

@@ -94,6 +94,7 @@ impl Isa {
         })
     }
 
+    /// Runs `work` with the vectors of this instruction set.
     pub fn run(self, work: impl Vectorised) {
         match self.0 {
             // SAFETY: `available` alone makes an `Isa`, and it found these instructions.

@@ -1,11 +1,9 @@
 //! Refuses a column that counts the rows, such as an id or pandas' index. Its spread is usually the
 //! largest by far, so the clusters would be little more than ranges of row numbers.
 
-use hetrun::Error;
-
+use super::refusal::Refusal;
 use super::rows::Rows;
 use super::statistics::Statistics;
-use crate::formats::table::{Column, spell};
 
 /// In fewer rows, equal steps happen by chance.
 const ROWS_MIN: usize = 4;
@@ -29,24 +27,17 @@ struct Suspect {
 }
 
 /// If every column counts the rows, there is nothing else to cluster, and so no doubt.
-pub fn refuse(rows: &Rows, stats: &Statistics, columns: &[Column]) -> Result<(), Error> {
-    let counters = find(rows, stats, columns);
-    let Some(&first) = counters.first().filter(|_| counters.len() < columns.len()) else {
-        return Ok(());
-    };
-    let others = (0..columns.len()).filter(|column| counters.binary_search(column).is_err());
-    let others: Vec<_> = others.map(|column| columns[column].clone()).collect();
-    Err(Error::input(format!(
-        "column {} counts the rows, so they would be clustered by their numbers; leave it out with \
-         --columns {}, or keep it with --columns {}",
-        columns[first],
-        spell(columns, &others),
-        spell(columns, columns)
-    )))
+pub fn refuse(rows: &Rows, stats: &Statistics, names: &[String]) -> Result<(), Refusal> {
+    let counters = find(rows, stats, names);
+    if (1..rows.width).contains(&counters.len()) {
+        Err(Refusal::Counters(counters))
+    } else {
+        Ok(())
+    }
 }
 
 /// The columns that count the rows. Others are ruled out within a few rows, which ends the reading.
-fn find(rows: &Rows, stats: &Statistics, columns: &[Column]) -> Vec<usize> {
+fn find(rows: &Rows, stats: &Statistics, names: &[String]) -> Vec<usize> {
     let centred = |row: usize| (row, rows.centred(row, &stats.origin));
     let kept = || (0..rows.count).map(centred).filter(|(_, row)| !row.iter().any(|v| v.is_nan()));
     let ends = kept().next().zip(kept().next_back()).filter(|_| stats.kept >= ROWS_MIN);
@@ -64,13 +55,14 @@ fn find(rows: &Rows, stats: &Statistics, columns: &[Column]) -> Vec<usize> {
             column,
             line: (step != 0.0).then_some((first_row, first[column], step)),
             seen: may_be_dense.then(|| vec![0; 2 * reach.ceil() as usize / 64 + 1]),
-            is_named: is_whole && reach > 0.0 && is_name_of_id(&columns[column].name),
+            is_named: is_whole && reach > 0.0 && is_name_of_id(&names[column]),
             least: f64::INFINITY,
             greatest: f64::NEG_INFINITY,
         }
     };
     let mut suspects: Vec<_> = (0..rows.width).map(suspect).collect();
     for (row, values) in kept() {
+        hetrun::cancellation_point();
         suspects.retain_mut(|it| it.take(row, values[it.column], stats.reach[it.column]));
         if suspects.is_empty() {
             break;

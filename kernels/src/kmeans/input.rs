@@ -15,7 +15,6 @@ pub struct Input {
     store: Store,
     pub columns: Vec<Column>,
     pub notes: Vec<String>,
-    pub warnings: Vec<String>,
 }
 
 enum Store {
@@ -34,19 +33,14 @@ impl Input {
         let Some(map) = map.filter(|map| map.starts_with(npy::MAGIC)) else {
             let table = read_table(path, selection)?;
             let store = Store::Packed(rows::pack(&table));
-            return Ok(Self {
-                store,
-                columns: table.sources,
-                notes: table.notes,
-                warnings: Vec::new(),
-            });
+            return Ok(Self { store, columns: table.sources, notes: table.notes });
         };
         let Array { fields, .. } = Array::parse(&map, selection)
             .and_then(|array| array.check_integers().map(|()| array))
             .map_err(|error| error.at(&name))?;
         let columns = fields.columns;
         let notes = fields.notes.iter().map(|note| format!("{name}: {note}")).collect();
-        Ok(Self { store: Store::Mapped(map), columns, notes, warnings: Vec::new() })
+        Ok(Self { store: Store::Mapped(map), columns, notes })
     }
 
     pub fn is_mapped(&self) -> bool {

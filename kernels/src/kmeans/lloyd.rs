@@ -78,6 +78,7 @@ impl Clusters {
         let wanted = empty.len();
         // Each cluster takes one row or withholds one, so that many candidates are enough.
         for row in farthest(distances, clusters) {
+            hetrun::cancellation_point();
             let values = rows.centred(row, &state.origin);
             let square: f64 = values.iter().map(|value| value * value).sum();
             let Some(from) = nearest(&values, &state.centres) else { continue };

@@ -3,10 +3,12 @@
 
 mod counter;
 mod cpu;
+mod fitting;
 mod gpu;
 mod input;
 mod lloyd;
 mod metric;
+mod refusal;
 mod rows;
 mod sampler;
 mod screen;
@@ -20,26 +22,24 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use hetrun::{App, Error, GpuKernel, ItemCosts, Job, Kernel, Round, RoundResult, RunOptions, Tile};
-use serde_json::{Value, json};
+use hetrun::{App, Error, GpuKernel, Job, Kernel, Round, RoundResult, RunOptions, Tile};
+use serde_json::Value;
 
 use self::cpu::Plan;
+pub use self::fitting::{Clustering, Fitting, Settings};
 use self::input::Input;
-use self::lloyd::Lloyd;
-use self::rows::Rows;
-use self::state::{State, Step};
-use self::statistics::{MAGNITUDE_MAX, Statistics};
-use self::sums::{LABEL_BITS, SUM_BITS, Sums};
-use crate::formats::table::{Dialect, InitDialect, Selection, count};
+pub use self::refusal::Refusal;
+pub use self::rows::Rows;
+use self::state::State;
+pub use self::statistics::MAGNITUDE_MAX;
+use self::sums::LABEL_BITS;
+use crate::formats::table::{Column, Dialect, InitDialect, Selection, count, spell};
 use crate::formats::{Number, Output, file_of};
-use crate::simd::Isa;
+pub use crate::simd::Isa;
 
-/// The most values in all centres, which every device gets anew in each round.
-const CENTRE_VALUES_MAX: usize = 1 << 26;
-/// Whole panels of a CPU and whole groups of a GPU. Very wide rows come in smaller blocks.
-const BLOCK_ROWS: usize = 256;
-const WIDE_BLOCK_ROWS: usize = 32;
-const WIDE_COLUMNS: usize = 2048;
+/// The arguments with which `hetrun` is a worker for a job whose input is [`Rows::of_npy`]. A worker
+/// opens no file, and takes the centres from each round's state.
+pub const WORKER_ARGUMENTS: [&str; 4] = ["kmeans", "rows.npy", "-k=1", "-o=centres.npy"];
 
 /// Clusters the rows of a table with Lloyd's algorithm
 #[derive(Debug, clap::Args)]
@@ -106,11 +106,9 @@ fn tolerance(text: &str) -> Result<f64, String> {
 /// What the master needs between rounds, and to write the result.
 pub struct Fit {
     input: Input,
-    lloyd: Lloyd,
+    fitting: Fitting,
     centres_file: Output,
     labels_file: Option<Output>,
-    /// The state of the last round, once that is over.
-    last: Option<State>,
 }
 
 impl Kmeans {
@@ -175,83 +173,63 @@ impl Kmeans {
         Ok(Some(centres.values))
     }
 
-    fn first_state(
-        &self,
-        input: &mut Input,
-        options: &RunOptions,
-        isa: Isa,
-    ) -> Result<(State, Statistics), Error> {
-        let given = self.given_centres(input)?;
-        let rows = self.rows(input.bytes())?;
-        let clusters = given.as_ref().map(|centres| centres.len() / rows.width);
-        let clusters = clusters.or(self.clusters.map(|k| k as usize)).unwrap_or(1);
-        let moves_centres = self.iterations > 0 || given.is_none();
-        let check_rows = |kept: usize| match kept < clusters && moves_centres {
-            true => Err(Error::input(format!(
-                "it has {}, too few for {clusters} clusters",
-                count(kept, "usable row")
-            ))),
-            false => Ok(()),
-        };
-        check_rows(rows.count).map_err(|error| self.in_input(error))?;
-        let most = (CENTRE_VALUES_MAX / rows.width).min((1 << LABEL_BITS) - 1);
-        if clusters > most {
-            return Err(Error::input(format!(
-                "{clusters} centres of {} are too many; the most is {most}",
-                count(rows.width, "column")
-            )));
-        }
-        let stats = Statistics::new(&rows, &input.columns, self.drop_missing)
-            .and_then(|stats| check_rows(stats.kept).map(|()| stats))
-            .map_err(|error| self.in_input(error))?;
-        if self.columns.is_none() {
-            counter::refuse(&rows, &stats, &input.columns).map_err(|error| self.in_input(error))?;
-        }
-        let sums = Sums::new(rows.count, clusters, rows.width, options.is_reproducible());
-        if sums.is_exact && moves_centres {
-            stats
-                .check_digits(&rows, &input.columns, &sums)
-                .map_err(|error| self.in_input(error))?;
-        }
-        let centres = given.iter().flatten().zip(stats.origin.iter().cycle());
-        let state = State {
-            step: self.step_after_seeding(),
-            iterations: 0,
-            has_converged: false,
-            checksum: None,
-            sums,
-            origin: stats.origin.clone(),
-            reach: stats.reach.clone(),
-            centres: centres.map(|(centre, origin)| centre - origin).collect(),
-        };
-        let state = match given {
-            Some(_) => state,
-            None => seeding::begin(state, &rows, &stats, self.seed, isa),
-        };
-        let distinct = moves_centres.then(|| statistics::count_distinct(&rows, clusters));
-        if let Some(distinct) = distinct.filter(|&distinct| distinct < clusters) {
-            input.warnings.push(format!(
-                "{} has only {}, so {} of the {clusters} clusters will be empty; give a smaller -k",
-                self.input.display(),
-                count(distinct, "distinct row"),
-                clusters - distinct
-            ));
-        }
-        Ok((state, stats))
+    fn settings(&self, input: &mut Input, options: &RunOptions) -> Result<Settings, Error> {
+        let init = self.given_centres(input)?;
+        let clusters = init.as_ref().map(|centres| centres.len() / input.columns.len());
+        let names = || input.columns.iter().map(|column| column.name.clone()).collect();
+        Ok(Settings {
+            clusters: clusters.or(self.clusters.map(|k| k as usize)).unwrap_or(1),
+            init,
+            seed: self.seed,
+            iterations: self.iterations,
+            tolerance: self.tolerance,
+            drop_missing: self.drop_missing,
+            has_labels: self.labels.is_some(),
+            is_reproducible: options.is_reproducible(),
+            unchosen_columns: self.columns.is_none().then(names),
+        })
     }
 
-    fn step_after_seeding(&self) -> Step {
-        if self.iterations == 0 { Step::Finish } else { Step::Update }
-    }
-
-    fn round(&self, state: &State) -> Round {
-        let has_item_outputs = match state.step {
-            Step::Update | Step::Seed(_) => false,
-            Step::Refill => true,
-            Step::Finish => self.labels.is_some(),
-        };
-        let round = Round::new(state.to_bytes()).item_outputs(has_item_outputs.into());
-        if state.step == Step::Finish { round.last() } else { round }
+    fn explain(&self, refusal: Refusal, columns: &[Column]) -> Error {
+        let place =
+            |row: usize, column: usize| format!("row {}, column {}", row + 1, columns[column]);
+        self.in_input(Error::input(match refusal {
+            Refusal::TooFewRows { usable, clusters } => {
+                format!("it has {}, too few for {clusters} clusters", count(usable, "usable row"))
+            }
+            Refusal::TooManyCentres { clusters, width, most } => {
+                return Error::input(format!(
+                    "{clusters} centres of {} are too many; the most is {most}",
+                    count(width, "column")
+                ));
+            }
+            Refusal::Missing { row, column } => {
+                format!("{}: the value is missing (NaN)", place(row, column))
+            }
+            Refusal::AllMissing => "every row has a missing value".into(),
+            Refusal::TooLarge { row, column, value, most } => {
+                format!("{}: {value:e} is beyond ±{most:e}", place(row, column))
+            }
+            Refusal::TooClose { least } => {
+                format!("its rows differ by less than {least:e}; scale them up")
+            }
+            Refusal::Counters(counters) => {
+                let others = (0..columns.len()).filter(|it| counters.binary_search(it).is_err());
+                let others: Vec<_> = others.map(|column| columns[column].clone()).collect();
+                format!(
+                    "column {} counts the rows, so they would be clustered by their numbers; leave \
+                     it out with --columns {}, or keep it with --columns {}",
+                    columns[counters[0]],
+                    spell(columns, &others),
+                    spell(columns, columns)
+                )
+            }
+            Refusal::Outlier { row, column, reach, spread } => format!(
+                "{}: this value is {reach:.1e} from the others, which differ by about {spread:.1e}, \
+                 so --reproducible would round them away; correct it, or leave out --reproducible",
+                place(row, column)
+            ),
+        }))
     }
 }
 
@@ -265,53 +243,37 @@ impl App for Kmeans {
         let (centres_file, labels_file) = self.open_outputs()?;
         let mut input =
             Input::open(&self.input, &self.selection()).map_err(|error| self.with_hint(error))?;
-        let (state, stats) = self.first_state(&mut input, options, isa)?;
+        let settings = self.settings(&mut input, options)?;
+        let (name, clusters) = (self.input.display(), settings.clusters);
+        let rows = self.rows(input.bytes())?;
+        let fitting = Fitting::begin(&rows, settings, isa)
+            .map_err(|refusal| self.explain(refusal, &input.columns))?;
 
-        let sums = Sums { clusters: state.final_clusters(), ..state.sums };
-        let Sums { clusters, width, .. } = sums;
-        let (name, rows) = (self.input.display(), self.rows(input.bytes())?.count);
-        let columns: Vec<_> = input.columns.iter().map(|column| column.index + 1).collect();
-        let mut job = input
-            .job(&self.input, rows, sums.outputs())
-            .whole_output()
-            .block(if width > WIDE_COLUMNS { WIDE_BLOCK_ROWS } else { BLOCK_ROWS })
-            .costs(ItemCosts::Even)
-            .rounds(self.iterations.saturating_add(1))
-            .describe_output(format!("{clusters} centres of {}", count(width, "column")))
-            .variant(self.rows(input.bytes())?.number_name())
-            .parameter("-k", clusters)
-            .parameter("--iterations", self.iterations)
-            .parameter("--tolerance", self.tolerance)
-            .parameter("--labels", if self.labels.is_some() { "given" } else { "not given" });
+        let mut job = fitting.job(&rows, |items, outputs| input.job(&self.input, items, outputs));
         // A job that was begun without --columns may need the option to keep the same columns.
         let began_without =
             options.saved_parameters().is_some_and(|p| !p.contains_key("--columns"));
         if self.columns.is_some() && !(began_without && input.implies_columns()) {
+            let columns: Vec<_> = input.columns.iter().map(|column| column.index + 1).collect();
             job = job.parameter("--columns", format!("{columns:?}"));
-        }
-        job = match self.init {
-            Some(_) => job.first_round(self.round(&state)),
-            None => job
-                .new_start(self.round(&state), seeding::outputs(&sums), seeding::USUAL_ROUNDS)
-                .variant("seeded")
-                .parameter("--seed", self.seed),
-        };
-        if state.sums.is_exact {
-            job = job.bound((1_u64 << SUM_BITS) as f64);
         }
         let files = self.inputs().into_iter().chain([&*self.output]).chain(self.labels.as_deref());
         job = input.notes.iter().fold(files.fold(job, Job::file), Job::note);
-        job = input.warnings.iter().fold(job, Job::warning);
-        if input.is_mapped() && stats.kept < rows {
-            let dropped = count(rows - stats.kept, "row");
+        if let Some(distinct) = fitting.too_few_distinct {
+            job = job.warning(format!(
+                "{name} has only {}, so {} of the {clusters} clusters will be empty; give a smaller -k",
+                count(distinct, "distinct row"),
+                clusters - distinct
+            ));
+        }
+        let kept = fitting.usable_rows;
+        if input.is_mapped() && kept < rows.count {
+            let dropped = count(rows.count - kept, "row");
             job = job.note(format!("{name}: dropped {dropped} with missing values"));
         }
         job =
-            job.note(format!("{name}: {} of {}", count(stats.kept, "row"), count(width, "column")));
-
-        let shift_max = self.tolerance * stats.variance;
-        let lloyd = Lloyd { iterations_max: self.iterations, shift_max };
-        Ok((job, Fit { input, lloyd, centres_file, labels_file, last: None }))
+            job.note(format!("{name}: {} of {}", count(kept, "row"), count(rows.width, "column")));
+        Ok((job, Fit { input, fitting, centres_file, labels_file }))
     }
 
     fn kernel<'a>(&'a self, input: &'a [u8]) -> Result<impl Kernel + 'a, Error> {
@@ -326,39 +288,19 @@ impl App for Kmeans {
     }
 
     fn next_round(&self, fit: &mut Fit, result: RoundResult<'_>) -> Result<Option<Round>, Error> {
-        let state = State::from_bytes(result.state)?;
-        if state.step != Step::Finish {
-            let rows = self.rows(fit.input.bytes())?;
-            let next = match state.step {
-                Step::Seed(seeding) => {
-                    seeding::advance(state, seeding, result.sum, &rows, self.step_after_seeding())
-                }
-                _ => fit.lloyd.advance(state, result.sum, result.item_outputs, &rows),
-            };
-            return Ok(Some(self.round(&next)));
-        }
-        if let Some(file) = &fit.labels_file {
+        let next = fit.fitting.next_round(&self.rows(fit.input.bytes())?, result)?;
+        if let Some(file) = fit.labels_file.as_ref().filter(|_| next.is_none()) {
             file.write(&[result.item_outputs.len()], result.item_outputs, Number::I32)?;
         }
-        fit.last = Some(state);
-        Ok(None)
+        Ok(next)
     }
 
     fn finish(&self, fit: Fit, sum: &[f64]) -> Result<Value, Error> {
-        let state = fit.last.ok_or(Error::failure("the job ended before its last round"))?;
-        let (sums, origin) = (state.sums, state.origin.iter().cycle());
-        let centres: Vec<_> =
-            state.centres.iter().zip(origin).map(|(c, origin)| c + origin).collect();
+        let found = fit.fitting.finish(sum);
         let names: Vec<_> = fit.input.columns.iter().map(|column| column.name.as_str()).collect();
-        let shape = [sums.clusters, sums.width];
-        fit.centres_file.write_with_names(&names, &shape, &centres, Number::F64)?;
-        let sizes = sum[sums.sizes_at()..][..sums.clusters].iter().map(|&size| size as u64);
-        Ok(json!({
-            "inertia": state.inertia(sum),
-            "iterations": state.iterations,
-            "converged": state.has_converged,
-            "sizes": sizes.collect::<Vec<_>>(),
-        }))
+        let shape = [found.sizes.len(), names.len()];
+        fit.centres_file.write_with_names(&names, &shape, &found.centres, Number::F64)?;
+        Ok(found.summary())
     }
 }
 

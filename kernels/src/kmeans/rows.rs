@@ -11,10 +11,10 @@ use crate::formats::table::{Selection, Table};
 pub struct Rows<'a> {
     pub count: usize,
     pub width: usize,
-    pub values: Values<'a>,
+    pub(super) values: Values<'a>,
 }
 
-pub enum Values<'a> {
+pub(super) enum Values<'a> {
     F32(&'a [f32]),
     F64(&'a [f64]),
     /// Of another type or order, and so converted piece by piece.
@@ -23,7 +23,7 @@ pub enum Values<'a> {
 
 impl<'a> Rows<'a> {
     /// `input` is a `.npy` file, or what [`pack`] has made. It is aligned for f64.
-    pub fn new(input: &'a [u8], selection: &Selection) -> Result<Self, Error> {
+    pub(super) fn new(input: &'a [u8], selection: &Selection) -> Result<Self, Error> {
         if !input.starts_with(npy::MAGIC) {
             let words = bytemuck::try_cast_slice::<_, f64>(input).ok();
             let (&width, values) =
@@ -35,6 +35,11 @@ impl<'a> Rows<'a> {
         let (count, width) = (array.rows, array.fields.columns.len());
         let values = array.as_floats().map(Values::F32).or(array.as_floats().map(Values::F64));
         Ok(Self { count, width, values: values.unwrap_or(Values::Foreign(array)) })
+    }
+
+    /// All columns of a `.npy` file.
+    pub fn of_npy(file: &'a [u8]) -> Result<Self, Error> {
+        Self::new(file, &Selection::default())
     }
 
     /// What the kernel computes on, which sets its speed.

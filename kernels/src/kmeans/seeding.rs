@@ -167,6 +167,7 @@ fn means(state: &State, sum: &[f64]) -> (Means, f64) {
 fn probe(state: &State, rows: &Rows, salt: u64) -> f64 {
     let count = PROBE_ROWS.min(rows.count);
     let least_distance = |run: usize| {
+        hetrun::cancellation_point();
         let row = rows.centred(one_in_run(run, count, rows.count, !salt), &state.origin);
         let distances = state.centres.chunks(rows.width).map(|centre| distance(&row, centre));
         // Only a row with a missing value has no distance.
@@ -183,6 +184,7 @@ fn seed_on_master(mut state: State, rows: &Rows, isa: Isa) -> Vec<f64> {
         let count = (SAMPLE_VALUES_MAX / outputs).clamp(1, SAMPLE_PIECES_MAX);
         let pieces: Vec<_> = cut(0..rows.count, rows.count.div_ceil(count).max(256)).collect();
         let add = |piece| {
+            hetrun::cancellation_point();
             let mut sum = vec![0.0; outputs];
             plan.add(isa, rows, piece, &mut Tile::new(0, &mut sum));
             sum
@@ -208,6 +210,7 @@ fn spread_rows(rows: &Rows, stats: &Statistics, count: usize, seed: u64) -> Vec<
     let mut ranks = (0..count).map(|run| one_in_run(run, count, stats.kept, seed)).peekable();
     let (mut chosen, mut before) = (Vec::new(), 0);
     for (block, kept) in &stats.blocks {
+        hetrun::cancellation_point();
         let is_whole = *kept == block.len();
         let is_kept = |&row: &usize| !rows.centred(row, &stats.origin).iter().any(|v| v.is_nan());
         let mut kept_rows = None;

@@ -4,13 +4,12 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use hetrun::Error;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::refusal::Refusal;
 use super::rows::Rows;
 use super::sums::Sums;
-use crate::formats::table::Column;
 use crate::ranges::cut;
 
 /// Below this, no sum of squares can overflow.
@@ -81,15 +80,14 @@ impl Moments {
 
 struct Scanner<'a> {
     rows: &'a Rows<'a>,
-    columns: &'a [Column],
     drop_missing: bool,
     origin: &'a [f64],
 }
 
 impl Statistics {
-    pub fn new(rows: &Rows, columns: &[Column], drop_missing: bool) -> Result<Self, Error> {
+    pub fn new(rows: &Rows, drop_missing: bool) -> Result<Self, Refusal> {
         let origin: Vec<_> = samples(rows).map(|values| median(values).unwrap_or(0.0)).collect();
-        let scanner = Scanner { rows, columns, drop_missing, origin: &origin };
+        let scanner = Scanner { rows, drop_missing, origin: &origin };
         let block_rows = (BLOCK_VALUES / rows.width).max(64);
         let ranges: Vec<_> = cut(0..rows.count, block_rows).collect();
         let (mut all, mut blocks) = (Moments::new(rows.width), Vec::new());
@@ -102,12 +100,10 @@ impl Statistics {
             }
         }
         if all.rows == 0 {
-            return Err(Error::input("every row has a missing value"));
+            return Err(Refusal::AllMissing);
         }
         if (f64::from_bits(1)..REACH_MIN).contains(&all.reach.iter().copied().fold(0.0, f64::max)) {
-            return Err(Error::input(format!(
-                "its rows differ by less than {REACH_MIN:e}; scale them up"
-            )));
+            return Err(Refusal::TooClose { least: REACH_MIN });
         }
         let count = all.rows as f64;
         let variance = |(sum, squares): (&f64, &f64)| squares / count - (sum / count).powi(2);
@@ -117,7 +113,7 @@ impl Statistics {
     }
 
     /// Refuses a column in which one value lies so far out that exact sums would lose the others.
-    pub fn check_digits(&self, rows: &Rows, columns: &[Column], sums: &Sums) -> Result<(), Error> {
+    pub fn check_digits(&self, rows: &Rows, sums: &Sums) -> Result<(), Refusal> {
         for (index, values) in samples(rows).enumerate() {
             let (origin, reach) = (self.origin[index], self.reach[index]);
             let distances = values.iter().map(|value| (value - origin).abs());
@@ -132,20 +128,15 @@ impl Statistics {
                 values[index].abs() == reach && !values.iter().any(|value| value.is_nan())
             };
             let row = (0..rows.count).into_par_iter().find_first(is_farthest).unwrap_or(0);
-            return Err(Error::input(format!(
-                "row {}, column {}: this value is {reach:.1e} from the others, which differ by \
-                 about {spread:.1e}, so --reproducible would round them away; correct it, or leave \
-                 out --reproducible",
-                row + 1,
-                columns[index]
-            )));
+            return Err(Refusal::Outlier { row, column: index, reach, spread });
         }
         Ok(())
     }
 }
 
 impl Scanner<'_> {
-    fn block(&self, block: &Range<usize>) -> Result<Moments, Error> {
+    fn block(&self, block: &Range<usize>) -> Result<Moments, Refusal> {
+        hetrun::cancellation_point();
         let moments = self.moments(block, |_, _| Ok(true))?;
         // A NaN or a huge value shows in the squares, so rows are checked one by one only then.
         match moments.squares.iter().all(|squares| *squares < MAGNITUDE_MAX) {
@@ -157,8 +148,8 @@ impl Scanner<'_> {
     fn moments(
         &self,
         block: &Range<usize>,
-        is_kept: impl Fn(usize, &[f64]) -> Result<bool, Error>,
-    ) -> Result<Moments, Error> {
+        is_kept: impl Fn(usize, &[f64]) -> Result<bool, Refusal>,
+    ) -> Result<Moments, Refusal> {
         let width = self.rows.width;
         let (mut moments, mut values) = (Moments::new(width), Vec::new());
         for piece in cut(block.clone(), PIECE_VALUES.div_ceil(width)) {
@@ -173,16 +164,13 @@ impl Scanner<'_> {
         Ok(moments)
     }
 
-    fn is_kept(&self, row: usize, values: &[f64]) -> Result<bool, Error> {
-        for (value, column) in values.iter().zip(self.columns) {
-            let cause = if value.is_nan() && !self.drop_missing {
-                "the value is missing (NaN)".into()
+    fn is_kept(&self, row: usize, values: &[f64]) -> Result<bool, Refusal> {
+        for (column, &value) in values.iter().enumerate() {
+            if value.is_nan() && !self.drop_missing {
+                return Err(Refusal::Missing { row, column });
             } else if value.abs() > MAGNITUDE_MAX {
-                format!("{value:e} is beyond ±{MAGNITUDE_MAX:e}")
-            } else {
-                continue;
-            };
-            return Err(Error::input(format!("row {}, column {column}: {cause}", row + 1)));
+                return Err(Refusal::TooLarge { row, column, value, most: MAGNITUDE_MAX });
+            }
         }
         Ok(!values.iter().any(|value| value.is_nan()))
     }
@@ -193,6 +181,7 @@ impl Scanner<'_> {
 pub fn count_distinct(rows: &Rows, enough: usize) -> usize {
     let all = Mutex::new(HashSet::new());
     let add_block = |block: Range<usize>| {
+        hetrun::cancellation_point();
         let (mut hashes, mut values) = (HashSet::new(), vec![0.0; rows.width]);
         let mut last_hash = None;
         for row in block {

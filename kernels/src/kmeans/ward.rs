@@ -136,6 +136,7 @@ impl Merger<'_> {
     }
 
     fn offer(&self, cluster: usize) -> Option<Reverse<Offer>> {
+        hetrun::cancellation_point();
         let leaves = self.trees.iter().flat_map(|tree| &tree.leaves[tree.leaf_of[cluster]]);
         let partners = leaves.map(|&other| self.owner(other)).filter(|&other| other != cluster);
         let (cost_bits, partner) =

@@ -1,6 +1,7 @@
 //! The operating system: clocks, files, signals, shared memory and `/proc`.
 
 pub mod caller;
+pub mod cancel;
 pub mod capture;
 pub mod clock;
 pub mod codec;
