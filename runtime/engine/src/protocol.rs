@@ -61,6 +61,8 @@ pub enum Up {
     Footprint(Footprint),
     /// The rank's workers are gone, and after a stop its last save is over.
     Totals(Vec<(DeviceId, DeviceTotals)>),
+    /// The rank's last packet of an app that runs as a library call.
+    Left,
 }
 
 impl Packet for Up {

@@ -74,23 +74,29 @@ impl Identity {
         })
     }
 
+    /// All that is compared, apart from the app.
+    fn facts(&self, has_new_start: bool) -> BTreeMap<String, String> {
+        let input = format!("{} items, fingerprint {}", self.items, self.input_fingerprint);
+        let mut facts = self.parameters.clone();
+        facts.insert("the input".into(), input);
+        if has_new_start {
+            facts.retain(|name, _| name != STARTING_STATE && name != ITEM_OUTPUTS);
+        } else {
+            facts.insert("the number of outputs".into(), self.outputs.to_string());
+        }
+        facts.insert("--reproducible".into(), if self.reproducible { "on" } else { "off" }.into());
+        facts
+    }
+
+    /// A name for this job's checkpoint, among those of a program's other library calls.
+    pub(crate) fn folder_name(&self) -> String {
+        let text = serde_json::to_vec(&self.facts(self.has_new_start)).expect("it holds only text");
+        format!("sum-{}-{}", self.app, &round::fingerprint(&text)[..16])
+    }
+
     /// How the job that `saved` a checkpoint differs from this one, if it does.
     pub(super) fn difference_from(&self, saved: &Self) -> Option<String> {
-        let facts = |job: &Self| {
-            let input = format!("{} items, fingerprint {}", job.items, job.input_fingerprint);
-            let mut facts = job.parameters.clone();
-            facts.insert("the input".into(), input);
-            if self.has_new_start || saved.has_new_start {
-                facts.retain(|name, _| name != STARTING_STATE && name != ITEM_OUTPUTS);
-            } else {
-                facts.insert("the number of outputs".into(), job.outputs.to_string());
-            }
-            facts.insert(
-                "--reproducible".into(),
-                if job.reproducible { "on" } else { "off" }.into(),
-            );
-            facts
-        };
+        let facts = |job: &Self| job.facts(self.has_new_start || saved.has_new_start);
         if self.app != saved.app {
             return Some(format!("the app was {}, and is {} now", saved.app, self.app));
         }

@@ -18,7 +18,7 @@ use super::world::{Pending, World};
 use crate::job::attempt::status_after_loss;
 use crate::os::codec::{decode, encode};
 use crate::os::halt::{Halt, exit_now};
-use crate::os::{proc, signals, stdio};
+use crate::os::{caller, proc, stdio};
 
 /// How long a collective is driven without a pause.
 const TRANSFER_BURST: Duration = Duration::from_millis(20);
@@ -158,7 +158,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
 
     /// On the master, a signal that any rank has got, whether or not it has been acted on.
     pub fn signal(&self) -> Option<String> {
-        signals::latest().map(String::from).or(self.signal.clone())
+        caller::latest_signal().map(String::from).or(self.signal.clone())
     }
 
     /// From now on, any wait ends as soon as `interrupt` gives a reason.

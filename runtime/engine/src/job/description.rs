@@ -2,17 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hetrun_compiler::Program;
 use hetrun_core::{Error, FixedPoint, ItemCosts, Reduction, Shape};
 
-use super::extents::Extents;
+use super::extents::{Extent, Extents};
 use super::input::JobInput;
 use super::output_file::OutputFile;
 use super::round::{self, Round};
 use super::store::StoreSize;
+use super::watch::WatchedFile;
 
 /// No machine holds more sums than this, and below it no size in bytes overflows.
 pub const OUTPUTS_MAX: usize = 1 << 48;
@@ -89,6 +92,20 @@ impl Job {
     pub fn after(mut self, extents: Extents) -> Self {
         self.input.start_with(extents);
         self
+    }
+
+    /// The workers' input is all of a `file` that has no name. If the job `is_saved`, every byte of the
+    /// file counts for its fingerprint.
+    pub(crate) fn on_temporary_file(
+        mut self,
+        file: &Arc<File>,
+        is_saved: bool,
+    ) -> Result<Self, Error> {
+        let read = WatchedFile::open(format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref())?;
+        self.fingerprint = Some(if is_saved { read.checksum()? } else { read.stamp.samples });
+        let whole =
+            Extent { file: Arc::clone(file), path: None, bytes: 0..read.stamp.bytes as usize };
+        Ok(self.after(Extents(vec![whole])))
     }
 
     /// A regular file that the result depends on, and that the workers read by themselves.

@@ -225,6 +225,19 @@ impl RunOptions {
         SumOptions { schedule: self.cpu_schedule(), memory_bytes }
     }
 
+    /// What a worker that is another program must be told of these options, to compute an app's sums.
+    pub(crate) fn words_for_worker(&self) -> Vec<String> {
+        let schedule = self.cpu_schedule.to_possible_value();
+        let words = [
+            schedule.map(|it| format!("--cpu-schedule={}", it.get_name())),
+            self.for_sums().memory_bytes.map(|bytes| format!("--device-memory={bytes}")),
+            // These only make a worker measure. It writes neither file.
+            self.report.as_ref().map(|_| "--report=/dev/null".into()),
+            self.trace.as_ref().map(|_| "--trace=/dev/null".into()),
+        ];
+        words.into_iter().flatten().collect()
+    }
+
     pub(crate) fn cpu_schedule(&self) -> CpuSchedule {
         match self.cpu_schedule {
             CpuScheduleName::Static => CpuSchedule::Static,

@@ -21,6 +21,7 @@ use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::os::cancel::cancellation_point;
 use crate::os::files::open_regular;
 
 /// A file is recognised by so many pieces of it, evenly spread.
@@ -123,6 +124,7 @@ impl WatchedFile {
     pub(crate) fn checksum(&self) -> Result<u128, Error> {
         let (mut hash, mut piece) = (Xxh3::new(), Vec::new());
         for part in hetrun_core::cut(0..self.stamp.bytes as usize, PIECE_BYTES) {
+            cancellation_point();
             piece.resize(part.len(), 0);
             let read = self.file.read_exact_at(&mut piece, part.start as u64);
             read.map_err(unreadable(&self.path))?;

@@ -8,6 +8,7 @@ use super::profile::Moments;
 use crate::cluster::hello::Hello;
 use crate::job::options::RunOptions;
 use crate::job::output_file::OutputFile;
+use crate::os::cancel::CancelToken;
 use crate::os::halt::{Halt, into_error};
 use crate::os::stdio;
 use crate::records::history::profile::{Profile, Subject};
@@ -26,6 +27,9 @@ pub(super) struct Closing<'a> {
     pub(super) started: Instant,
     /// [`Self::close`] takes these.
     pub(super) records: Option<Records>,
+    /// In a library call: what cuts the app's code short, since the process must not exit.
+    pub(super) guest: Option<CancelToken>,
+    pub(super) cancelled_by: Option<Stop>,
 }
 
 pub(super) struct Records {
@@ -67,7 +71,9 @@ impl Closing<'_> {
         report.wall_s = started.elapsed().as_secs_f64();
         // After a signal, the launcher may kill this rank soon, and the status is yet to be written.
         let patience_s = outcome.iter().flatten().map(Stop::patience_s).fold(CLOCKS_S, f64::min);
-        let patience = Duration::from_secs_f64(patience_s);
+        // A library call can leave no rank behind.
+        let is_guest = self.guest.is_some();
+        let patience = if is_guest { Duration::MAX } else { Duration::from_secs_f64(patience_s) };
         coordinator.local.trace(|recorder| recorder.send(coordinator.comm));
         let timeline = coordinator
             .timeline
@@ -77,7 +83,7 @@ impl Closing<'_> {
             timeline.as_ref().map(|it| it.for_report(coordinator.cluster.devices.len()));
         let report = std::sync::Arc::new(report);
 
-        if outcome == Ok(None) {
+        if outcome == Ok(None) && !is_guest {
             coordinator.console.note(&report.table());
             let lines = report.result_lines();
             outcome = deliver(coordinator.comm, deadline, move || stdio::print(&lines));
@@ -87,15 +93,26 @@ impl Closing<'_> {
             let report = report.clone();
             let written =
                 deliver(coordinator.comm, deadline, move || report::write(&*report, &file));
-            outcome = outcome.and_then(|stop| written.map(|later| stop.or(later)));
+            match written {
+                // The caller's result is in memory only, and must not be lost for its report.
+                Err(error) if is_guest => coordinator.console.warn(&error.to_string()),
+                _ => outcome = outcome.and_then(|stop| written.map(|later| stop.or(later))),
+            }
         }
         coordinator.console.erase_bar();
-        let (checkpoint, log) = (coordinator.checkpoint.take(), &mut *coordinator.log);
-        let (wall_s, metrics) = (report.wall_s, &report.metrics);
-        let exit = Ending { checkpoint, log, hellos, deadline, wall_s, metrics }
-            .record(coordinator.comm, outcome);
+        let exit = if is_guest {
+            coordinator.record_call(&report.app, &outcome);
+            outcome
+                .and_then(|stop| stop.map_or(Ok(()), |stop| Err(stop.to_error())))
+                .map_err(Halt::from)
+        } else {
+            let (checkpoint, log) = (coordinator.checkpoint.take(), &mut *coordinator.log);
+            let (wall_s, metrics) = (report.wall_s, &report.metrics);
+            Ending { checkpoint, log, hellos, deadline, wall_s, metrics }
+                .record(coordinator.comm, outcome)
+        };
         if let Some(Err(warning)) = history.map(|history| history.record(profile)) {
-            stdio::warning(&warning.to_string());
+            coordinator.console.warn(&warning.to_string());
         }
         // This is last, since it may take a second, and after a signal `mpirun` leaves little more.
         let Some((file, timeline)) = trace_file.zip(timeline).filter(|_| !is_handed_over) else {
@@ -106,10 +123,10 @@ impl Closing<'_> {
         }) {
             Ok(None) => {}
             Ok(Some(stop)) => {
-                stdio::warning(&format!("the trace was cut short by {}", stop.cause()));
+                coordinator.console.warn(&format!("the trace was cut short by {}", stop.cause()));
             }
-            Err(error) if exit.is_ok() => return Err(error.into()),
-            Err(error) => stdio::warning(&error.to_string()),
+            Err(error) if exit.is_ok() && !is_guest => return Err(error.into()),
+            Err(error) => coordinator.console.warn(&error.to_string()),
         }
         exit
     }

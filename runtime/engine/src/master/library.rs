@@ -7,7 +7,7 @@ use hetrun_core::timeline::Activity;
 use serde_json::json;
 
 use super::coordinator::{Coordinator, Setup};
-use super::ending::{Deadline, Stop, status_of};
+use super::ending::{Deadline, Outcome, Stop, status_of};
 use super::library_records;
 use super::profile::Moments;
 use crate::checkpoint::generation::{Checkpoint, JobWork};
@@ -105,13 +105,19 @@ fn compute(
     }
     library_records::write(coordinator, options, (sum.name, &layout), started, &outcome)
         .unwrap_or_else(|cause| coordinator.console.warn(&cause.to_string()));
-    let status = status_of(&outcome);
-    let shares: Vec<f64> = coordinator.records.iter().map(|record| record.totals.share).collect();
-    coordinator
-        .log
-        .record("sum_finished", json!({"name": sum.name, "state": status.state, "shares": shares}));
-    coordinator.checkpoint.take().map(|checkpoint| checkpoint.close(status));
+    coordinator.record_call(sum.name, &outcome);
     finished
+}
+
+impl Coordinator<'_, '_> {
+    /// Notes the end of the library call `name`, in the event log and in its checkpoint.
+    pub(super) fn record_call(&mut self, name: &str, outcome: &Outcome) {
+        let status = status_of(outcome);
+        let shares: Vec<f64> = self.records.iter().map(|record| record.totals.share).collect();
+        let fields = json!({"name": name, "state": status.state, "shares": shares});
+        self.log.record("sum_finished", fields);
+        self.checkpoint.take().map(|checkpoint| checkpoint.close(status));
+    }
 }
 
 /// A device that had no turn is taken to be like the others, until a short sum measures it. A GPU that

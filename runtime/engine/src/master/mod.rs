@@ -5,6 +5,7 @@ pub mod closing;
 pub mod coordinator;
 pub mod ending;
 pub mod failures;
+pub mod guest;
 mod keeping;
 pub mod late_gpus;
 pub mod library;

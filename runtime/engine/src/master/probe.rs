@@ -47,7 +47,7 @@ pub fn run(
         comm,
         hellos,
         job,
-        JobPlan { cluster, layout, offer, gpus: Default::default() },
+        JobPlan { cluster, layout, offer, gpus: Default::default(), guest: None },
         store.as_deref(),
         options,
     )?;

@@ -24,6 +24,7 @@ use crate::job::store::Store;
 use crate::os::halt::into_error;
 use crate::records::report;
 
+/// Without a `pool` for the app's code, one is started at the first need.
 pub(super) fn run(
     coordinator: &mut Coordinator<'_, '_>,
     closing: &mut Closing<'_>,
@@ -31,8 +32,8 @@ pub(super) fn run(
     mut app: Box<dyn PreparedApp + '_>,
     store: Option<&Store>,
     deadline: &Deadline,
+    mut pool: Option<ThreadPool>,
 ) -> Result<End, Error> {
-    let mut pool = None;
     let mut round_started = Instant::now();
     loop {
         coordinator.enter(Activity::Round);

@@ -99,7 +99,7 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
         comm,
         hellos,
         &mut job,
-        JobPlan { cluster: &cluster, layout, offer, gpus },
+        JobPlan { cluster: &cluster, layout, offer, gpus, guest: None },
         store.as_deref(),
         options,
     )?;
@@ -128,8 +128,16 @@ pub(crate) fn run(rank: &mut Rank, app: &dyn AnyApp, options: &RunOptions) -> Re
     checkpoint.map(|checkpoint| coordinator.adopt(checkpoint)).transpose()?;
     let deadline = Deadline::new(options, *started, coordinator.saving_s);
     let records = Some(Records { report, report_file, trace_file, subject, history });
-    let mut closing = Closing { options, hellos, started: *started, records };
-    let end =
-        rounds::run(&mut coordinator, &mut closing, &job, prepared, store.as_deref(), &deadline);
+    let mut closing =
+        Closing { options, hellos, started: *started, records, guest: None, cancelled_by: None };
+    let end = rounds::run(
+        &mut coordinator,
+        &mut closing,
+        &job,
+        prepared,
+        store.as_deref(),
+        &deadline,
+        None,
+    );
     closing.close(&mut coordinator, &deadline, end)
 }

@@ -29,6 +29,7 @@ use crate::protocol::{Assignment, Comm, Down};
 use crate::rank::devices::LocalDevices;
 use crate::rank::gpu_start::GpuStart;
 use crate::rank::steps;
+use crate::rank::workers::GuestWorkers;
 use crate::records::console::Console;
 use crate::records::events::EventLog;
 use crate::worker::footprint::Footprints;
@@ -80,12 +81,14 @@ pub fn read_input<T: Send>(
 }
 
 /// Where a job runs, how it is divided, and how its input reaches the ranks.
-pub(crate) struct JobPlan<'a> {
+pub(crate) struct JobPlan<'a, 'b> {
     pub(super) cluster: &'a Cluster,
     pub(super) layout: Layout,
     pub(super) offer: InputInfo,
     /// What the master's own rank has done towards starting its GPUs.
     pub(super) gpus: GpuStart,
+    /// In a library call.
+    pub(super) guest: Option<GuestWorkers<'b>>,
 }
 
 /// Gives each rank its devices and the input, which `job` then no longer holds.
@@ -93,7 +96,7 @@ pub(crate) fn assign<'a>(
     comm: &mut Comm,
     hellos: &[Hello],
     job: &mut Job,
-    JobPlan { cluster, layout, offer, gpus }: JobPlan<'_>,
+    JobPlan { cluster, layout, offer, gpus, guest }: JobPlan<'_, 'a>,
     store: Option<&Store>,
     options: &'a RunOptions,
 ) -> Result<(LocalDevices<'a>, Footprints), Halt> {
@@ -114,7 +117,7 @@ pub(crate) fn assign<'a>(
     }
     let input = std::mem::take(&mut job.input);
     let input_bytes = input.memory_bytes();
-    let local = steps::start_devices(comm, options, gpus, Some(input), store)?;
+    let local = steps::start_devices(comm, options, gpus, Some(input), store, guest)?;
     Ok((local, Footprints::begin(input_bytes)))
 }
 

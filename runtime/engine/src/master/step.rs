@@ -34,7 +34,8 @@ pub(super) struct Step<'a> {
 
 impl Step<'_> {
     /// Runs `work` on all the threads that the job has here. The sums are saved if `work` fails, or
-    /// takes over `save_after_s`. If the job must stop first, `closing` ends the process.
+    /// takes over `save_after_s`. If the job must stop first, `closing` ends the process, or in a
+    /// library call cancels `work`.
     pub(super) fn run<T: Send>(
         &self,
         coordinator: &mut Coordinator<'_, '_>,
@@ -92,7 +93,10 @@ impl Step<'_> {
                     || (self.store.is_some() && !coordinator.round.header.is_last);
                 let is_time = (self.deadline.is_over() && waited_s > SAVE_AFTER_S)
                     || (!can_wait && waited_s > WRITE_PATIENCE_S);
-                if is_time && (!is_saving || waited_s > coordinator.save_timeout_s()) {
+                if let Some(token) = closing.guest.as_ref().filter(|_| is_time || !can_wait) {
+                    token.cancel();
+                    closing.cancelled_by = Some(stop.clone());
+                } else if is_time && (!is_saving || waited_s > coordinator.save_timeout_s()) {
                     drop(save);
                     self.give_up(coordinator, closing, stop.clone());
                 }

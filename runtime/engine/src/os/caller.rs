@@ -8,6 +8,8 @@ use std::rc::Rc;
 
 use hetrun_core::{Error, ErrorKind};
 
+use super::signals;
+
 /// What stands for an interrupt where a signal's name would.
 pub const INTERRUPT: &str = "an interrupt";
 /// How long a chunk may take to finish after an interrupt.
@@ -57,7 +59,12 @@ pub fn is_interrupted() -> bool {
     observer().is_some_and(|observer| observer.is_interrupted())
 }
 
-/// The same, but true only once in a call.
+/// The name of the latest signal that has asked this process to stop, or of the caller's interrupt.
+pub(crate) fn latest_signal() -> Option<&'static str> {
+    signals::latest().or_else(|| is_interrupted().then_some(INTERRUPT))
+}
+
+/// As [`is_interrupted`], but true only once in a call.
 pub fn take_interrupt() -> bool {
     is_interrupted() && !IS_TAKEN.replace(true)
 }

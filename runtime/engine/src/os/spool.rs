@@ -4,8 +4,11 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 
-use hetrun_core::Error;
+use hetrun_core::{Error, cannot};
 use rustix::fs::{Access, access, statfs};
+
+use super::random;
+use super::shared_memory::memory_file;
 
 /// The first of the usual folders that is on a disk, or else the first that can be written.
 fn folder() -> PathBuf {
@@ -22,6 +25,15 @@ fn folder() -> PathBuf {
 /// An empty file that has lost its random name, and so vanishes with its last user.
 pub fn spool_file() -> io::Result<File> {
     Ok(tempfile::Builder::new().prefix("hetrun-input").tempfile_in(folder())?.into_file())
+}
+
+/// An empty file with a random name, for so many `bytes`. It is in memory if that leaves as much free.
+pub fn temporary_file(bytes: u64) -> Result<File, Error> {
+    match hetrun_device::memory::available_memory_bytes().is_none_or(|free| bytes <= free / 2) {
+        true => memory_file(&format!("hetrun-input-{}", random::id()), 0)
+            .map_err(cannot("create shared memory")),
+        false => spool_file().map_err(cannot_spool),
+    }
 }
 
 /// The error for a [`spool_file`] that could not be made or written.

@@ -118,7 +118,7 @@ impl LocalDevice {
             (_, usual) => usual,
         };
         let memory = match &context.workers {
-            Workers::Processes { neighbours, .. } => {
+            Workers::Processes { neighbours, guest: None, .. } => {
                 MemoryMonitor::new(context.options.memory_limit, neighbours)
             }
             _ => None,

@@ -364,7 +364,7 @@ impl<'a> LocalDevices<'a> {
         }
     }
 
-    fn dismiss(&mut self, state: WorkerState, comm: &mut Comm) {
+    pub(super) fn dismiss(&mut self, state: WorkerState, comm: &mut Comm) {
         self.end_workers(state, comm);
         (self.phase, self.active) = (Phase::Over, Instant::now());
         self.trace(|recorder| recorder.send(comm));

@@ -28,6 +28,14 @@ pub struct LocalInput {
     pub(crate) rest: File,
 }
 
+impl LocalInput {
+    /// For an input of one extent, which is a whole file: the workers get no padding after it.
+    pub(crate) fn without_padding(self) -> Result<Self, Error> {
+        let rest = self.extents.first().map_or(Ok(self.rest), |whole| whole.file.try_clone());
+        Ok(Self { extents: Vec::new(), rest: rest.map_err(cannot("open the input"))? })
+    }
+}
+
 /// Tells all ranks whether any of them `is_lacking` a file that the master has.
 pub(crate) fn agree_on_sending(comm: &mut Comm, is_lacking: bool) -> Result<bool, Halt> {
     comm.send_up(Up::LacksInput(is_lacking));

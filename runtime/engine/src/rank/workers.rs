@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use hetrun_core::DeviceId;
 use hetrun_device::DeviceSpec;
@@ -27,8 +29,13 @@ pub type StartThread<'a> = dyn Fn(DeviceId, SharedStatus) -> io::Result<Box<dyn 
 
 /// The kind of workers that a rank's devices have.
 pub enum Workers<'a> {
-    /// For an app: this program, started again.
-    Processes { input: LocalInput, store: Option<Mirror>, neighbours: Neighbours },
+    /// For an app: this program, started again, unless the app is a `guest` in a library call.
+    Processes {
+        input: LocalInput,
+        store: Option<Mirror>,
+        neighbours: Neighbours,
+        guest: Option<GuestWorkers<'a>>,
+    },
     /// For a source in a library call: the processes that last in the pool.
     Lasting {
         pool: &'a DevicePool,
@@ -38,6 +45,30 @@ pub enum Workers<'a> {
     },
     /// For a callback, whose code and data lie in the caller's memory.
     Threads(&'a StartThread<'a>),
+}
+
+/// How to start the workers of an app in a library call.
+#[derive(Clone, Copy)]
+pub struct GuestWorkers<'a> {
+    /// The devices that they run on.
+    pub pool: &'a DevicePool,
+    pub program: &'a WorkerProgram,
+    /// Those with which `program` chooses the app.
+    pub arguments: &'a [&'a str],
+}
+
+impl GuestWorkers<'_> {
+    fn command(&self, id: DeviceId, incarnation: u32, options: &RunOptions) -> io::Result<Command> {
+        let device = own(self.pool, &self.pool.all, id);
+        // The last worker may have failed because the pool holds the GPU, or much of its memory.
+        if incarnation > 0 && device.spec.gpu.is_some() {
+            device.worker.end_worker();
+            isolation::apart(&[], || device.reset())?;
+        }
+        let mut command = Command::new(self.program.path());
+        command.arg0("hetrun-worker").args(self.arguments).args(options.words_for_worker());
+        Ok(command)
+    }
 }
 
 /// One start of a device's worker.
@@ -79,15 +110,15 @@ impl Workers<'_> {
                 }
                 Ok(Box::new(device.worker.lease(program, spec, *kernel)?))
             }
-            Self::Processes { input, store, .. } => {
+            Self::Processes { input, store, guest, .. } => {
                 let visible_devices =
                     spec.gpu.as_ref().and_then(|it| it.visible_devices.as_deref());
                 let logs = Logs::new(options, incarnation, id, &format!("device{id}"));
                 // The output of a child that is running already cannot be sent to a log.
                 let mut worker = match child.filter(|_| logs.is_none()) {
                     Some(child) => child,
-                    None => Process::spawn_without(
-                        &hetrun_device::PRECISION_VARIABLES,
+                    None => Process::spawn_worker(
+                        guest.map(|it| it.command(id, incarnation, options)).transpose()?,
                         WorkerSpec { visible_devices, logs },
                     )?,
                 };

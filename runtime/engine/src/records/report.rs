@@ -23,7 +23,7 @@ pub const VERSION: u32 = 1;
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Report {
     version: u32,
-    app: String,
+    pub(crate) app: String,
     pub(crate) state: State,
     pub(crate) cause: Option<String>,
     items: usize,

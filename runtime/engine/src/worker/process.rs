@@ -45,18 +45,33 @@ pub struct Process {
     is_awaited: bool,
 }
 
+/// This program, with its arguments.
+fn own_command() -> Command {
+    // This path still leads to the running program after a new one has been installed.
+    let mut command = Command::new("/proc/self/exe");
+    let mut arguments = env::args_os();
+    command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    command
+}
+
 impl Process {
     /// Starts this program again, with its arguments. The child dies with the thread that calls this.
     pub fn spawn(spec: WorkerSpec<'_>) -> io::Result<Self> {
-        Self::spawn_without(&[], spec)
+        Self::spawn_without(own_command(), &[], spec)
     }
 
-    /// The same, without these `variables` of the environment.
-    pub(crate) fn spawn_without(variables: &[&str], spec: WorkerSpec<'_>) -> io::Result<Self> {
-        // This path still leads to the running program after a new one has been installed.
-        let mut command = Command::new("/proc/self/exe");
-        let mut arguments = env::args_os();
-        command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+    /// The same for a device's worker, which is this program unless there is another `command`.
+    pub(crate) fn spawn_worker(command: Option<Command>, spec: WorkerSpec<'_>) -> io::Result<Self> {
+        let command = command.unwrap_or_else(own_command);
+        Self::spawn_without(command, &hetrun_device::PRECISION_VARIABLES, spec)
+    }
+
+    /// Starts `command` without these `variables` of the environment.
+    fn spawn_without(
+        mut command: Command,
+        variables: &[&str],
+        spec: WorkerSpec<'_>,
+    ) -> io::Result<Self> {
         for name in variables.iter().copied().chain(repeated_gpu_list()) {
             command.env_remove(name);
         }
@@ -66,7 +81,7 @@ impl Process {
     /// Starts a child that may become a GPU's worker. Until it does, its end is not waited for.
     pub(crate) fn spawn_early(visible_devices: Option<&str>) -> io::Result<Self> {
         let spec = WorkerSpec { visible_devices, logs: None };
-        let mut child = Self::spawn_without(&hetrun_device::PRECISION_VARIABLES, spec)?;
+        let mut child = Self::spawn_worker(None, spec)?;
         child.is_awaited = false;
         Ok(child)
     }

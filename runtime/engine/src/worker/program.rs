@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use hetrun_core::{Error, cannot};
 
@@ -42,11 +43,26 @@ impl WorkerProgram {
                 .unwrap_or("/proc/self/exe".into())
                 .into(),
         };
-        let file = File::open(&path).and_then(|file| off_stdio(file.into()));
+        Self::open(&path)
+    }
+
+    /// The `hetrun` command beside this library, whose workers run the built-in apps.
+    pub fn command() -> Result<&'static Self, Error> {
+        static FOUND: OnceLock<WorkerProgram> = OnceLock::new();
+        if let Some(found) = FOUND.get() {
+            return Ok(found);
+        }
+        let library = proc::file_mapped_at(BEFORE_MAIN as usize, "r-xp").unwrap_or_default();
+        let found = Self::open(&Path::new(&library).with_file_name("hetrun"))?;
+        Ok(FOUND.get_or_init(|| found))
+    }
+
+    fn open(path: &Path) -> Result<Self, Error> {
+        let file = File::open(path).and_then(|file| off_stdio(file.into()));
         file.map(Self).map_err(cannot(&format!("open {}", path.display())))
     }
 
-    pub(super) fn path(&self) -> PathBuf {
+    pub(crate) fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.0.as_raw_fd()).into()
     }
 }

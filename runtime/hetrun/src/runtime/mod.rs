@@ -1,5 +1,6 @@
 //! hetrun inside someone else's MPI program.
 
+mod guest;
 mod source;
 
 use std::collections::HashMap;
