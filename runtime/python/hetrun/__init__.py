@@ -14,11 +14,13 @@ Importing the package starts nothing: the first call opens the devices.
 from ._errors import Error, JobWarning, Stopped, TaskError, TaskTimeout
 from ._keep import keep
 from ._kernel import Kernel
+from ._kmeans import Clustering, kmeans
 from ._map import map
 from ._native import __version__
 from ._runtime import Device, Runtime, rank, size
 
 __all__ = [
+    "Clustering",
     "Device",
     "Error",
     "JobWarning",
@@ -29,6 +31,7 @@ __all__ = [
     "TaskTimeout",
     "__version__",
     "keep",
+    "kmeans",
     "map",
     "rank",
     "size",

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._kernel import Arguments, Definition
+from ._kmeans import KmeansRequest
 from ._map import Request
 from ._progress import Progress
 
@@ -34,6 +35,11 @@ class Buffer:
     def digest(self) -> int: ...
 
 @final
+class RowsFile:
+    def __new__(cls, bytes: int) -> RowsFile: ...
+    def append(self, bytes: NDArray[np.uint8]) -> None: ...
+
+@final
 class MapFiles:
     def descriptors(self) -> tuple[int, int]: ...
 
@@ -53,6 +59,13 @@ def hash_bytes(bytes: NDArray[np.uint8]) -> int: ...
 def run_map(
     runtime: Runtime, progress: Progress, workers: MapWorkers, call: Request
 ) -> tuple[list[bytes | None], list[tuple[int, int]]]: ...
+def run_kmeans(
+    runtime: Runtime,
+    progress: Progress,
+    request: KmeansRequest,
+    file: RowsFile | None,
+    init: NDArray[np.float64] | None,
+) -> tuple[NDArray[np.float64], NDArray[np.int32], list[int], float, int, bool]: ...
 def mpi_library() -> tuple[str, bool]: ...
 def run_sum(
     runtime: Runtime, progress: Progress, definition: Definition, arguments: Arguments

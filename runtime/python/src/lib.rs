@@ -4,6 +4,7 @@
 
 mod buffer;
 mod errors;
+mod kmeans;
 mod map;
 mod observer;
 mod runtime;
@@ -16,7 +17,9 @@ use pyo3::prelude::*;
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<buffer::Buffer>()?;
+    module.add_class::<kmeans::RowsFile>()?;
     module.add_class::<runtime::Runtime>()?;
+    module.add_function(wrap_pyfunction!(kmeans::run_kmeans, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
     module.add_function(wrap_pyfunction!(sum::run_sum, module)?)?;
     map::add_to(module)
