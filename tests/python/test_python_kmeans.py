@@ -1,6 +1,7 @@
 """hetrun.kmeans against scikit-learn and the command: its arrays, its refusals, and its faults."""
 
 import json
+import os
 
 import h5py
 import numpy as np
@@ -94,6 +95,16 @@ def test_only_a_table_with_names_is_refused_for_a_column_that_counts_the_rows(he
         hetrun.kmeans(frame, 2)
     for fit in hetrun.kmeans(frame, 2, columns=frame.columns), hetrun.kmeans(frame.to_numpy(), 2):
         assert np.count_nonzero(np.diff(fit.labels)) == 1
+
+
+def test_tensors_come_back_as_tensors(run_once):
+    script = """
+        import hetrun, torch
+        fit = hetrun.kmeans(torch.tensor([[0.0, 1, 8, 9], [2, 2, 4, 4]]).T, init=[[0, 0], [9, 9]])
+        assert fit.centres[fit.labels].tolist() == [[0.5, 2], [0.5, 2], [8.5, 4], [8.5, 4]]
+        assert torch.equal(fit.sizes, torch.tensor([2, 2])) and fit.inertia == 1
+    """
+    execute(run_once, script, python=os.environ.get("HETRUN_TORCH_PYTHON", "/usr/bin/python3"))
 
 
 def test_spare_clusters_give_a_warning(hetrun):

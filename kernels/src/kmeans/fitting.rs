@@ -1,7 +1,6 @@
 //! The master's part of a job, from the rows to their clusters. It reads and writes no file.
 
 use hetrun::{Error, ItemCosts, Job, Round, RoundResult};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::lloyd::Lloyd;
@@ -51,7 +50,6 @@ pub struct Fitting {
 }
 
 /// A job's result, apart from the labels.
-#[derive(Serialize, Deserialize)]
 pub struct Clustering {
     /// One after the other.
     pub centres: Vec<f64>,
@@ -168,7 +166,7 @@ impl Fitting {
     }
 
     /// `sum` is that of the last round.
-    pub fn finish(&self, sum: &[f64]) -> Clustering {
+    pub fn finish(self, sum: &[f64]) -> Clustering {
         let State { sums, origin, centres, iterations, has_converged, .. } = &self.state;
         let sizes = sum[sums.sizes_at()..][..sums.clusters].iter().map(|&size| size as u64);
         Clustering {

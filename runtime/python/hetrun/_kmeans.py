@@ -35,7 +35,7 @@ class Clustering:
 
     #: A row of float64 for each cluster.
     centres: Any
-    #: Each row's cluster as int32, from 0. A row that was dropped has -1.
+    #: Each row's cluster from 0, as int32, or int64 in PyTorch. A row that was dropped has -1.
     labels: Any
     #: The number of rows in each cluster.
     sizes: Any
@@ -47,7 +47,7 @@ class Clustering:
     converged: bool
 
 
-class Request(NamedTuple):
+class KmeansRequest(NamedTuple):
     k: int
     seed: int
     iterations: int
@@ -91,12 +91,12 @@ def kmeans(
         hetrun.Stopped: The work is saved, and the same call continues it.
     """
 
-    def prepare() -> tuple[Table, list[Hashable] | None, NDArray[Any] | None, Request]:
+    def prepare() -> tuple[Table, NDArray[Any] | None, KmeansRequest]:
         refuse_keywords(unknown)
         chosen = rows if columns is None else choose_columns(rows, columns)
         table, labels = read_table("rows", chosen), labels_of(chosen)
         centres = None if init is None else read_centres(init, table, labels)
-        request = Request(
+        request = KmeansRequest(
             count_clusters(k, centres),
             to_whole_number("seed", seed, bits=64),
             to_whole_number("iterations", iterations, bits=32),
@@ -106,22 +106,33 @@ def kmeans(
             [repr(label) for label in labels] if labels else None,
             [str(label) for label in labels] if labels and columns is None else None,
         )
-        return table, labels, centres, request
+        return table, centres, request
 
     with begin("hetrun.kmeans") as call:
-        table, labels, centres, request = call.agree(prepare)
+        table, centres, request = call.agree(prepare)
         match_ranks(call, request, [table] if centres is None else [table, Table("init", centres)])
         file = call.agree(lambda: copy_rows(table) if call.native.rank == 0 else None)
         first = None if centres is None else centres.ravel()
-        found, assigned, sizes, inertia, done, converged = call.run(
-            _native.run_kmeans, request, file, first
-        )
-    means = like(found.reshape(request.k, table.columns), table.arrays)
-    if labels and is_from(means, "pandas", "DataFrame"):
-        means.columns = table.arrays[0].columns
-    by_row = like(assigned, table.arrays, rows_of=table.arrays)
-    counts = like(np.array(sizes, np.int64), table.arrays)
-    return Clustering(means, by_row, counts, inertia, done, converged)
+        result = call.run(_native.run_kmeans, request, file, first)
+    return unpack(result, request, table)
+
+
+def unpack(result: NDArray[np.float64], request: KmeansRequest, table: Table) -> Clustering:
+    ends = np.cumsum([table.rows, request.k * table.columns, request.k])
+    labels, values, sizes, (inertia, iterations, converged) = np.split(result, ends)
+    centres = like(values.reshape(request.k, table.columns).copy(), table.arrays)
+    if request.column_labels and is_from(centres, "pandas", "DataFrame"):
+        centres.columns = table.arrays[0].columns
+    # PyTorch's functions take no narrower indices.
+    label_type = np.int64 if is_from(centres, "torch", "Tensor") else np.int32
+    return Clustering(
+        centres,
+        like(labels.astype(label_type), table.arrays, rows_of=table.arrays),
+        like(sizes.astype(np.int64), table.arrays),
+        float(inertia),
+        int(iterations),
+        bool(converged),
+    )
 
 
 def refuse_keywords(unknown: Iterable[str]) -> None:
@@ -260,7 +271,7 @@ def sample(table: Table) -> list[list[float]]:
     return np.column_stack(parts)[:, ::column_step].tolist()  # type: ignore[no-any-return]
 
 
-def match_ranks(call: Call, request: Request, tables: list[Table]) -> None:
+def match_ranks(call: Call, request: KmeansRequest, tables: list[Table]) -> None:
     """Only rank 0's arrays are clustered, which would mislead a rank that has passed others."""
     if call.native.size == 1:
         return

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use hetrun::{Error, Job, Round, RoundResult, RunOptions};
 use hetrun_engine::master::guest::{GuestApp, GuestSteps};
 use hetrun_engine::os::spool::{cannot_spool, temporary_file};
 use hetrun_kernels::kmeans::{
-    Clustering, Fitting, Isa, MAGNITUDE_MAX, Refusal, Rows, Settings, WORKER_ARGUMENTS,
+    Fitting, Isa, MAGNITUDE_MAX, Refusal, Rows, Settings, WORKER_ARGUMENTS,
 };
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -52,11 +52,8 @@ pub(crate) struct Request {
     unchosen_columns: Option<Vec<String>>,
 }
 
-/// The centres, the labels, the sizes, the inertia, the iterations, and whether they have converged.
-type Results<'py> =
-    (Bound<'py, PyArray1<f64>>, Bound<'py, PyArray1<i32>>, Vec<u64>, f64, u32, bool);
-
-/// Only rank 0 has the `file`, and only its `init` counts.
+/// Only rank 0 has the `file`, and only its `init` counts. Returns the labels, the centres, the sizes,
+/// the inertia, the iterations and whether they have converged, one after the other.
 #[pyfunction]
 pub(crate) fn run_kmeans<'py>(
     runtime: &Bound<'py, Runtime>,
@@ -64,42 +61,22 @@ pub(crate) fn run_kmeans<'py>(
     request: Request,
     file: Option<Bound<'py, RowsFile>>,
     init: Option<PyReadonlyArray1<'py, f64>>,
-) -> PyResult<Results<'py>> {
-    let py = runtime.py();
-    let (file, init) =
-        (file.map(|it| Arc::clone(&it.get().0)), init.map(|it| it.to_vec()).transpose()?);
-    let (found, labels) = runtime.get().call(py, progress, |runtime| {
-        let app = file.map(|file| App { request: &request, file, init, result: OnceLock::new() });
-        runtime.run_app(app.as_ref().map(|app| app as &dyn GuestApp), &WORKER_ARGUMENTS)?;
-        let (found, own_labels) = app.and_then(|app| app.result.into_inner()).unzip();
-        let comm = &mut runtime.context().comm;
-        let found: Clustering = comm.announce(found)?;
-        let (mut labels, mut lengths) = (vec![0_i32; request.shape.0], vec![0; comm.size()]);
-        lengths[0] = size_of_val(&*labels);
-        let own_labels = bytemuck::cast_slice(own_labels.as_deref().unwrap_or_default());
-        comm.all_gather(own_labels, &lengths, Some(bytemuck::cast_slice_mut(&mut labels)))?;
-        Ok((found, labels))
+) -> PyResult<Bound<'py, PyArray1<f64>>> {
+    let init = init.map(|it| it.to_vec()).transpose()?;
+    let app = file.map(|file| App { request, file: Arc::clone(&file.get().0), init });
+    let result = runtime.get().call(runtime.py(), progress, |runtime| {
+        runtime.run_app(app.as_ref().map(|app| app as &dyn GuestApp), &WORKER_ARGUMENTS)
     })?;
-    let Clustering { centres, inertia, iterations, has_converged, sizes } = found;
-    Ok((
-        centres.into_pyarray(py),
-        labels.into_pyarray(py),
-        sizes,
-        inertia,
-        iterations,
-        has_converged,
-    ))
+    Ok(result.into_pyarray(runtime.py()))
 }
 
-struct App<'a> {
-    request: &'a Request,
+struct App {
+    request: Request,
     file: Arc<File>,
     init: Option<Vec<f64>>,
-    /// With each row's label, once the last round is over.
-    result: OnceLock<(Clustering, Vec<i32>)>,
 }
 
-impl GuestApp for App<'_> {
+impl GuestApp for App {
     fn name(&self) -> &'static str {
         "kmeans"
     }
@@ -113,7 +90,7 @@ impl GuestApp for App<'_> {
         input: &'a [u8],
         options: &RunOptions,
     ) -> Result<(Job, Box<dyn GuestSteps + 'a>), Error> {
-        let &Request { k, seed, iterations, tolerance, drop_missing, .. } = self.request;
+        let Request { k, seed, iterations, tolerance, drop_missing, .. } = self.request;
         let rows = Rows::of_npy(input).map_err(|error| error.at("rows"))?;
         let is_wild = |value: &f64| value.is_nan() || value.abs() > MAGNITUDE_MAX;
         if let Some(place) = self.init.iter().flatten().position(is_wild) {
@@ -141,28 +118,31 @@ impl GuestApp for App<'_> {
                 "k is {k}, but the number of distinct rows is {distinct}, so some clusters are empty"
             ));
         }
-        Ok((job, Box::new(Steps { rows, fitting, result: &self.result })))
+        Ok((job, Box::new(Steps { rows, fitting, labels: Vec::new() })))
     }
 }
 
 struct Steps<'a> {
     rows: Rows<'a>,
     fitting: Fitting,
-    result: &'a OnceLock<(Clustering, Vec<i32>)>,
+    labels: Vec<f64>,
 }
 
 impl GuestSteps for Steps<'_> {
     fn next_round(&mut self, result: RoundResult<'_>) -> Result<Option<Round>, Error> {
         let next = self.fitting.next_round(&self.rows, result)?;
         if next.is_none() {
-            let labels = result.item_outputs.iter().map(|&label| label as i32).collect();
-            let _ = self.result.set((self.fitting.finish(result.sum), labels));
+            self.labels = result.item_outputs.to_vec();
         }
         Ok(next)
     }
 
-    fn summary(&self) -> serde_json::Value {
-        self.result.get().map(|(found, _)| found.summary()).unwrap_or_default()
+    fn finish(self: Box<Self>, sum: &[f64]) -> (serde_json::Value, Vec<f64>) {
+        let (found, mut result) = (self.fitting.finish(sum), self.labels);
+        result.extend(&found.centres);
+        result.extend(found.sizes.iter().map(|&size| size as f64));
+        result.extend([found.inertia, found.iterations.into(), found.has_converged.into()]);
+        (found.summary(), result)
     }
 }
 

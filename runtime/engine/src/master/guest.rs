@@ -37,6 +37,7 @@ use crate::os::cancel::{self, CancelToken};
 use crate::os::halt::{Halt, into_error};
 use crate::os::isolation;
 use crate::protocol::{Comm, Down, Up};
+use crate::rank::input::SEGMENT_BYTES;
 use crate::rank::steps;
 use crate::rank::workers::GuestWorkers;
 use crate::records::console::Console;
@@ -74,13 +75,14 @@ pub trait GuestApp: Sync {
     ) -> Result<(Job, Box<dyn GuestSteps + 'a>), Error>;
 }
 
-/// What the app does between its rounds. It keeps its result itself.
+/// What the app does between its rounds.
 pub trait GuestSteps: Send {
     /// As [`App::next_round`](crate::job::app::App::next_round).
     fn next_round(&mut self, result: RoundResult<'_>) -> Result<Option<Round>, Error>;
 
-    /// The result in the report, once the last round is over.
-    fn summary(&self) -> Value;
+    /// Follows the last round, whose `sum` this is. Returns the result for the report, and the
+    /// numbers that all ranks get.
+    fn finish(self: Box<Self>, sum: &[f64]) -> (Value, Vec<f64>);
 }
 
 impl Guest<'_> {
@@ -89,22 +91,30 @@ impl Guest<'_> {
         mut self,
         app: Option<&dyn GuestApp>,
         warnings: &mut Vec<String>,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<f64>, Error> {
         let hellos = self.comm.exchange(&Hello { arguments: Vec::new(), ..Hello::own() })?;
+        let mut result = Vec::new();
         let told = match app {
             Some(app) => {
-                let outcome = self.lead(app, &hellos, warnings).map_err(into_error);
+                let outcome = self.lead(app, &hellos, &mut result, warnings).map(|()| result.len());
                 self.release_ranks().map_err(into_error)?;
-                Some((outcome, std::mem::take(warnings)))
+                Some((outcome.map_err(into_error), std::mem::take(warnings)))
             }
             None => {
                 steps::follow_guest(self.comm, self.options, self.workers).map_err(into_error)?;
                 None
             }
         };
-        let outcome;
-        (outcome, *warnings) = self.comm.announce(told)?;
-        outcome
+        let length;
+        (length, *warnings) = self.comm.announce(told)?;
+        result.resize(length?, 0.0);
+        let mut segment = Vec::new();
+        for part in bytemuck::cast_slice_mut::<_, u8>(&mut result).chunks_mut(SEGMENT_BYTES) {
+            part.clone_into(&mut segment);
+            self.comm.broadcast(&mut segment).map_err(into_error)?;
+            part.copy_from_slice(&segment);
+        }
+        Ok(result)
     }
 
     /// Packets between two ranks keep their order, so none of this job can reach the next call.
@@ -119,6 +129,7 @@ impl Guest<'_> {
         &mut self,
         app: &dyn GuestApp,
         hellos: &[Hello],
+        result: &mut Vec<f64>,
         warnings: &mut Vec<String>,
     ) -> Result<(), Halt> {
         let Self { comm, options, log, opened, workers } = self;
@@ -167,7 +178,7 @@ impl Guest<'_> {
         let records = Some(Records { report, report_file, trace_file, subject, history });
         let mut closing =
             Closing { options, hellos, started, records, guest: Some(token), cancelled_by: None };
-        let (app, threads) = (Box::new(Contained(prepared)), Some(threads));
+        let (app, threads) = (Box::new(Contained { steps: prepared, result }), Some(threads));
         let end = rounds::run(&mut coordinator, &mut closing, &job, app, None, &deadline, threads);
         let end = end.or_else(|error| match closing.cancelled_by.take() {
             Some(stop) if error.kind() == ErrorKind::Stopped => Ok(End::Stopped(stop)),
@@ -217,7 +228,10 @@ fn unless_stopped<T: Send>(
 }
 
 /// An app whose steps end with an error if they are cancelled.
-struct Contained<'a>(Box<dyn GuestSteps + 'a>);
+struct Contained<'a> {
+    steps: Box<dyn GuestSteps + 'a>,
+    result: &'a mut Vec<f64>,
+}
 
 impl PreparedApp for Contained<'_> {
     fn fill_store(&self, _: &Store) -> Result<(), Error> {
@@ -225,10 +239,13 @@ impl PreparedApp for Contained<'_> {
     }
 
     fn next_round(&mut self, result: RoundResult<'_>) -> Result<Option<Round>, Error> {
-        cancel::contain(|| self.0.next_round(result))
+        cancel::contain(|| self.steps.next_round(result))
     }
 
-    fn finish(self: Box<Self>, _: &[f64]) -> Result<Value, Error> {
-        Ok(self.0.summary())
+    fn finish(self: Box<Self>, sum: &[f64]) -> Result<Value, Error> {
+        let Self { steps, result } = *self;
+        let summary;
+        (summary, *result) = cancel::contain(|| Ok(steps.finish(sum)))?;
+        Ok(summary)
     }
 }

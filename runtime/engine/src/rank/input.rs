@@ -19,7 +19,7 @@ use crate::os::{format, proc};
 use crate::protocol::{Comm, Down, Up};
 
 /// The bytes in one MPI call.
-const SEGMENT_BYTES: usize = 4 << 20;
+pub(crate) const SEGMENT_BYTES: usize = 4 << 20;
 const COPY: &str = "copy the input into memory";
 
 /// The job's input, as a rank gives it to its workers.

@@ -12,8 +12,13 @@ use crate::call::context::CallContext;
 impl Runtime {
     /// Runs the `app` that rank 0 passes, and no other rank does. Its workers are the `hetrun`
     /// command beside this library, with these `arguments`. They end with the call.
+    /// All ranks get the app's result.
     #[doc(hidden)]
-    pub fn run_app(&mut self, app: Option<&dyn GuestApp>, arguments: &[&str]) -> Result<(), Error> {
+    pub fn run_app(
+        &mut self,
+        app: Option<&dyn GuestApp>,
+        arguments: &[&str],
+    ) -> Result<Vec<f64>, Error> {
         let _arithmetic = FloatEnvironment::hold();
         let CallContext { comm, options, pool, log, opened, .. } = &mut self.context;
         let program = comm.agree(WorkerProgram::command())?;
