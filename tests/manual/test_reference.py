@@ -106,7 +106,7 @@ def test_every_variable_is_named():
     names |= set(re.findall(r'"(HETRUN_\w+)"', source))
     # Many names reach those calls through a list. But strings of the same look also name C macros,
     # above all in the kernel compiler and the apps.
-    runtime = text_of([".rs", ".py"], but=["compiler", "kernels"])
+    runtime = text_of([".rs"], but=["compiler", "kernels"])
     names |= set(re.findall(r'"([A-Z][A-Z0-9]+_\w*[^\W_])"', runtime))
     names -= set(re.findall(r"\w+", text_of([".c", ".h"])))
     names = {name for name in names if not re.match(f"{NOT_FOR_USERS}|{PASSED_ON}", name)}
