@@ -73,7 +73,7 @@ def test_files_and_joined_columns(hetrun, tmp_path):
         file["rows"], file["records"] = ROWS, records
         mapped, joined = np.load(tmp_path / "rows.npy", mmap_mode="r"), (ROWS[:, 0], ROWS[:, 1:])
         for rows in [mapped, joined, file["rows"]]:
-            check(hetrun.kmeans(rows, init=ROWS[:3]), ROWS, ROWS[:3])
+            check(hetrun.kmeans(rows, init=tuple(ROWS[:3])), ROWS, ROWS[:3])
         for rows in [records, file["records"]]:
             check(hetrun.kmeans(rows, init=ROWS[:3], columns=["x", "rest"]), ROWS, ROWS[:3])
 
@@ -126,6 +126,7 @@ def changed(value):
         (ROWS[:2], {"k": 3}, "k is 3, but the number of rows is only 2"),
         (ROWS[:0], {"k": 1}, "rows is empty"),
         (ROWS[None], {"k": 1}, "rows must have the shape"),
+        (((1, 2), (3, 4)), {"k": 1}, "could be its rows or its columns"),
         (ROWS * 1j, {"k": 1}, "rows is complex"),
         (FRAME.assign(name="a"), {"k": 1}, "the column 'name' of rows"),
         ([2**60 + 1, 0], {"k": 1}, "rows has the integer 1152921504606846977"),

@@ -4,7 +4,6 @@ import io
 import itertools
 import math
 import numbers
-import sys
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -153,7 +152,7 @@ def to_whole_number(name: str, value: Any, bits: int) -> int:
 
 def to_tolerance(value: Any) -> float:
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_real or not 0 <= value <= sys.float_info.max:
+    if not is_real or not 0 <= value < math.inf:
         raise ValueError(f"tolerance must be a finite number of 0 or more, not {value!r:.60}")
     return float(value)
 
@@ -203,7 +202,7 @@ def choose_columns(rows: Any, columns: Any) -> Any:
     if not chosen:
         raise ValueError("columns must name at least one column")
     for place, name in enumerate(chosen):
-        if name not in names:
+        if not isinstance(name, Hashable) or name not in names:
             raise ValueError(f"columns has {name!r}, but rows has only {names!r:.400}")
         if name in chosen[:place]:
             raise ValueError(f"columns has {name!r} twice")
@@ -211,6 +210,11 @@ def choose_columns(rows: Any, columns: Any) -> Any:
 
 
 def read_table(name: str, given: Any) -> Table:
+    if isinstance(given, tuple) and any(isinstance(part, tuple | list) for part in given):
+        raise ValueError(
+            f"{name} is a tuple of sequences, which could be its rows or its columns; "
+            "pass a list of rows, or a tuple of arrays to join as columns"
+        )
     table = Table(name, given)
     for part in table.parts:
         if part.is_complex:
@@ -233,7 +237,7 @@ def read_centres(init: Any, rows: Table, labels: list[Hashable] | None) -> NDArr
                     f"init has no column {name!r}; pass a plain array to match the columns by order"
                 )
         init = select(init, wanted)
-    table = read_table("init", init)
+    table = read_table("init", list(init) if isinstance(init, tuple) else init)
     if table.columns != rows.columns:
         raise ValueError(
             f"init must have the shape (k, {rows.columns}), a centre in each row, "
