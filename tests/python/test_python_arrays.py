@@ -186,6 +186,8 @@ def test_the_copy_of_a_kept_array_goes_with_it(hetrun):
         (csr_array(TABLE), "items must be an array of numbers"),
         (np.ma.masked_equal(TABLE, 0), "items has masked values"),
         ((1.0, 2.0), r"items\[0\] must have the shape.*a tuple joins"),
+        ([np.ones(3), np.ones(3)], "items is a list of arrays"),
+        (((0, 1), (2, 3)), r"items\[0\] is a tuple inside a tuple"),
         ((), "items has no columns"),
         (pd.DataFrame({"x": [1], "name": ["a"]}), "the column 'name' of items must be"),
         ((pd.Series([1, 2]), pd.Series([1, 2], index=[1, 0])), "have different indexes"),

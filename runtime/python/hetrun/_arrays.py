@@ -113,6 +113,7 @@ class Part:
 
 def read_parts(name: str, value: Any) -> list[Part]:
     if type(value) is not np.ndarray:
+        check_orientation(name, value)
         if is_from(value, "h5py", "Dataset") and value.dtype.kind in "fiubc":
             return [Part(name, value)]
         if is_from(value, "pandas", "DataFrame") and not has_one_plain_dtype(value):
@@ -123,6 +124,20 @@ def read_parts(name: str, value: Any) -> list[Part]:
         return [Part(name, array)]
     fields = [(f"the field {field!r} of {name}", array[field]) for field in array.dtype.names]
     return [part for field in fields for part in read_parts(*field)]
+
+
+def check_orientation(name: str, value: Any) -> None:
+    """A tuple holds columns and a list holds rows, but these two forms often mean the reverse."""
+    if isinstance(value, list) and value and getattr(value[0], "ndim", 0):
+        raise ValueError(
+            f"{name} is a list of arrays; to join them as columns pass a tuple, "
+            "and to take them as rows pass np.array(...)"
+        )
+    if isinstance(value, tuple):
+        raise ValueError(
+            f"{name} is a tuple inside a tuple; pass np.array(...) for rows, "
+            "or one flat tuple of columns"
+        )
 
 
 def has_one_plain_dtype(frame: Any) -> bool:
