@@ -78,6 +78,17 @@ def test_sums_without_their_probe_are_not_trusted(stop, finish, damage):
     assert total == PLAIN and "cannot be checked" in warning
 
 
+def test_a_launch_reuses_a_finished_sum_only_for_the_same_terms(run_once, program):
+    def call(factor, first=0):
+        words = ["sh", "-c", '"$@"; exit 3', "sh", program, factor, first, ITEMS, 0]
+        job = run_once.launch("--checkpoint=saved", "--events=events.jsonl", "--program", *words)
+        total = float(job.finish(3).stdout.split()[0])
+        return total, len(run_once.events("sum_finished")), "other terms" in job.stderr
+
+    assert call(3) == call(3) == (3 * PLAIN, 1, False)
+    assert call(3, first=1) == (3 * PLAIN - 2, 2, True)
+
+
 def test_a_costly_item_is_probed_alone(run_once, stop, finish):
     assert run_once.json(stop(1, items=20, item_ms=400) / "probe.json")["items"] == 1
     assert finish(2, items=20)[0] == 420

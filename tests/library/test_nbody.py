@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +65,29 @@ def test_killed_workers_change_no_byte(run, nbody):
         killed |= {pid for pid in set(pids.values()) - killed if job.signal(pid, signal.SIGKILL)}
     assert final_stars(job) == expected
     assert len(killed) >= 2 and "killed by signal 9" in job.stdout
+
+
+def test_a_launch_carries_the_stars_over_a_lost_rank_and_a_stop(run, nbody):
+    """The programs answer a stop with MPI_Abort."""
+    options = ["-n2", "--devices=cpu:1", "--reproducible", "--checkpoint=saved"]
+    words = ["--program", "--", "./nbody", 3000, 25]
+    expected = final_stars(run.launch(*options, *words))
+    (run.folder / "stars.bin").unlink()
+    kept = [run.folder / f"saved/hetrun-results-{number}" for number in [1, 2]]
+    job = run.launch(*options, *words)
+    wait_for(kept[0].exists)
+    ranks = [pid for pid in job.pids() if Path(f"/proc/{pid}/comm").read_text() == "nbody\n"]
+    job.signal(ranks[-1], signal.SIGKILL)
+    wait_for(kept[1].exists)
+    job.process.send_signal(signal.SIGTERM)
+    assert "restart 1 of 3" in job.finish(75).stderr and "stopped by SIGTERM" in job.stderr
+    assert final_stars(run.launch(*options, *words)) == expected
+
+
+def test_a_launch_does_not_take_an_abort_for_a_loss(run, build):
+    build(BUILD["c"] + " -o nbody", "c/nbody.c")
+    job = run.launch("-n2", "--program", "--", "./nbody", 10, 1, "colour=red").finish(2)
+    assert "there is no option 'colour'" in job.stderr and "restart 1" not in job.stderr
 
 
 @pytest.mark.parametrize("launch", [1, 9], ids=["under-a-master", "in-a-split-sum"])

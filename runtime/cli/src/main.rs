@@ -6,13 +6,13 @@ mod run_options;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use hetrun::{RunOptions, Session};
 use hetrun_kernels::{Coulomb, Ep, Gpt2, Kirchhoff, Kmeans, UserKernel};
 use hetrun_tools::{
     self as tools, ExecOptions, JobCommand, LaunchOptions, MapOptions, PageOptions, PbsOptions,
-    PlanOptions,
+    PlanOptions, ProgramOptions,
 };
 
 /// Makes every CPU core and GPU of a cluster work on one job
@@ -82,7 +82,10 @@ enum Command {
         #[command(flatten)]
         launch: LaunchOptions,
 
-        /// The app and its arguments
+        #[command(flatten)]
+        program: ProgramOptions,
+
+        /// The app and its arguments, or with --program your own command
         #[arg(required = true, trailing_var_arg = true, value_name = "APP")]
         job: Vec<OsString>,
     },
@@ -102,7 +105,10 @@ enum Command {
         #[command(flatten)]
         pbs: PbsOptions,
 
-        /// The app and its arguments
+        #[command(flatten)]
+        program: ProgramOptions,
+
+        /// The app and its arguments, or with --program your own command
         #[arg(required = true, trailing_var_arg = true, value_name = "APP")]
         job: Vec<OsString>,
     },
@@ -129,7 +135,7 @@ enum Command {
 const TOOLS: [&str; 7] = ["launch", "pbs", "history", "report", "completions", "man", "help"];
 
 fn main() -> ExitCode {
-    tools::main_with_tools(&TOOLS, dispatch)
+    tools::monitor_rank().unwrap_or_else(|| tools::main_with_tools(&TOOLS, dispatch))
 }
 
 fn dispatch(Checked(Arguments { command, options }): Checked, session: Session) -> ExitCode {
@@ -143,9 +149,19 @@ fn dispatch(Checked(Arguments { command, options }): Checked, session: Session) 
         Command::Devices { json } => tools::list_devices(session, &options, json),
         Command::Exec(exec) => tools::exec(session, &exec, &options),
         Command::Map(map) => tools::map(session, &map, &options),
-        Command::Launch { launch, job } => launch_job(session, &launch, job),
+        Command::Launch { launch, program, job } if program.is_given() => {
+            launch_program(session, &launch, program_job(&program, job, own_run_options(), options))
+        }
+        Command::Launch { launch, job, .. } => launch_job(session, &launch, job),
         Command::Plan { constraints, job } => plan_job(session, constraints, job),
-        Command::Pbs { pbs, job } => submit_job(session, pbs, job),
+        Command::Pbs { pbs, program, job } if program.is_given() => {
+            match program_job(&program, job, batch_run_options(), options) {
+                // A program is not planned, so no app is run.
+                Ok(job) => tools::pbs(session, pbs, job, |_| ExitCode::FAILURE),
+                Err(error) => session.explain(&error),
+            }
+        }
+        Command::Pbs { pbs, job, .. } => submit_job(session, pbs, job),
         Command::History { json } => tools::list_history(session, &options, json),
         Command::Report(page) => tools::draw(session, &page, &options),
         Command::Completions { shell } => tools::print(
@@ -180,11 +196,38 @@ fn launch_job(session: Session, launch: &LaunchOptions, job: Vec<OsString>) -> E
     }
 }
 
-fn submit_job(session: Session, pbs: PbsOptions, job: Vec<OsString>) -> ExitCode {
-    // This walltime is asked of the batch system, and the job learns there how much of it is left.
+fn program_job(
+    program: &ProgramOptions,
+    words: Vec<OsString>,
+    given: Vec<OsString>,
+    options: RunOptions,
+) -> Result<JobCommand, clap::Error> {
+    program.job(words, given, options).map_err(|error| mistake(&error.to_string()))
+}
+
+fn launch_program(
+    session: Session,
+    launch: &LaunchOptions,
+    job: Result<JobCommand, clap::Error>,
+) -> ExitCode {
+    match job {
+        Ok(_) if launch.has_deadline() => session.explain(&mistake(
+            "--deadline needs an app: hetrun cannot tell how much of a program is done",
+        )),
+        Ok(job) => tools::launch(session, launch, &job),
+        Err(error) => session.explain(&error),
+    }
+}
+
+/// The walltime of `pbs` is asked of the batch system, and the job learns there how much of it is left.
+fn batch_run_options() -> Vec<OsString> {
     let mut own = own_run_options();
     own.retain(|word| !word.as_encoded_bytes().starts_with(b"--walltime="));
-    let job = [own, job].concat();
+    own
+}
+
+fn submit_job(session: Session, pbs: PbsOptions, job: Vec<OsString>) -> ExitCode {
+    let job = [batch_run_options(), job].concat();
     match check_job("pbs", &job) {
         Ok((job, parsed)) => tools::pbs(session, pbs, job, |session| dispatch(parsed, session)),
         Err(error) => session.explain(&error),
@@ -197,8 +240,15 @@ fn mistake(message: &str) -> clap::Error {
 
 /// Checks the arguments of the job of `command` before anything is started.
 fn check_job(command: &str, job: &[OsString]) -> Result<(JobCommand, Checked), clap::Error> {
-    let given =
-        Checked::command().try_get_matches_from([OsString::from("hetrun")].iter().chain(job))?;
+    let words = [OsString::from("hetrun")].into_iter().chain(job.iter().cloned());
+    let given = Checked::command().try_get_matches_from(words).map_err(|mut error| {
+        if error.kind() == ErrorKind::InvalidSubcommand {
+            let tip =
+                format!("to run a program of your own: hetrun {command} --program -- COMMAND");
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+        }
+        error
+    })?;
     let parsed = Arguments::from_arg_matches(&given)?;
     let name = given.subcommand_name().unwrap_or_default();
     if TOOLS.contains(&name) || ["devices", "plan"].contains(&name) {
@@ -209,8 +259,13 @@ fn check_job(command: &str, job: &[OsString]) -> Result<(JobCommand, Checked), c
         Command::Map(map) => Some(map.clone()),
         _ => None,
     };
-    let job =
-        JobCommand { app: name.into(), words: job.into(), options: parsed.options.clone(), map };
+    let job = JobCommand {
+        app: name.into(),
+        words: job.into(),
+        options: parsed.options.clone(),
+        map,
+        program: None,
+    };
     Ok((job, Checked(parsed)))
 }
 

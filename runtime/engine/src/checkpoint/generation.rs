@@ -14,6 +14,7 @@ use memmap2::MmapMut;
 use super::folder::{self, Disk, InheritedFile};
 use super::identity::Identity;
 use super::lease::{self, Lease, Notice};
+use super::mailbox::Mailbox;
 use super::names::{generation_folder, newest_generation};
 use super::root::create;
 use super::saver::SaveLocation;
@@ -51,6 +52,8 @@ pub struct Checkpoint {
     root: PathBuf,
     job: Identity,
     lease: Lease,
+    /// In a program under `hetrun launch`, which is to hear of a stop.
+    mailbox: Option<Mailbox>,
     status: JobStatus,
     /// The current round, which at first is the one to continue with.
     pub(crate) round: Option<Arc<Round>>,
@@ -80,7 +83,10 @@ impl Checkpoint {
     ) -> Result<Self, Halt> {
         let root = create(root)?;
         let (generation, saved_before) = claim_generation(&root, options.takes_over())?;
-        let lease = Lease::begin(&root, generation);
+        let mailbox = options.mailbox.clone().map(Mailbox);
+        // A short call may be over before the launch has found its folder.
+        let is_paused = mailbox.as_ref().is_some_and(|mailbox| mailbox.order().is_some());
+        let lease = Lease::begin(&root, generation, is_paused);
         let mut disk = Disk::new(&root, job);
         let store = work.and_then(|work| work.store.cloned());
         let (resumed, state_files) = disk.inherit_state(generation, store.as_deref())?;
@@ -135,6 +141,7 @@ impl Checkpoint {
             root,
             job: job.clone(),
             lease,
+            mailbox,
             status,
             round,
             rounds,
@@ -302,6 +309,7 @@ impl Checkpoint {
             return Ok(());
         }
         let JobStatus { state, handed_over, .. } = end;
+        self.mailbox.iter().zip(end.stopped_by).for_each(|(mailbox, kind)| mailbox.post_stop(kind));
         if state == State::Done {
             self.lease.set_saved(0.0);
         }

@@ -79,6 +79,12 @@ pub fn heartbeat(root: &Path) -> Option<(u64, Vec<u8>)> {
     Some((newest, read(HEARTBEAT).filter(|beat| !beat.is_empty()).or_else(|| read(RELEASED))?))
 }
 
+/// The part of the job that was on disk at the latest beat.
+pub(super) fn saved(root: &Path) -> f64 {
+    let beat = heartbeat(root).and_then(|(_, bytes)| serde_json::from_slice::<Beat>(&bytes).ok());
+    beat.map_or(0.0, |beat| beat.saved)
+}
+
 /// Whether the newest generation's job has yet to let go of its lease. That needs no room on the disk.
 pub fn is_held(root: &Path) -> bool {
     newest_generation(root).is_some_and(|it| generation_folder(root, it).join(HEARTBEAT).exists())
@@ -165,7 +171,7 @@ pub(super) struct Lease {
 
 impl Lease {
     /// For a generation whose folder has just been made.
-    pub(super) fn begin(root: &Path, generation: u64) -> Self {
+    pub(super) fn begin(root: &Path, generation: u64, is_paused: bool) -> Self {
         let (root, folder) = (root.to_owned(), generation_folder(root, generation));
         let (host, pid) = (proc::host(), std::process::id());
         let beat =
@@ -173,6 +179,7 @@ impl Lease {
         // On a full disk the job goes on without a lease.
         let _ = File::create(folder.join(HEARTBEAT)).and_then(|file| beat.write(file));
         let notice = root.join(STOP).is_file().then_some(Notice::StopFile);
+        let notice = notice.or(is_paused.then_some(Notice::Pause));
         let shared = Arc::new(Mutex::new(Shared { beat, notice, pace: None, was_removed: false }));
         let (end, ended) = mpsc::channel();
         let (own, own_folder) = (Arc::clone(&shared), folder.clone());

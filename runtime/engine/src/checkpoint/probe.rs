@@ -84,13 +84,38 @@ pub struct ProbeSubject<'a> {
     pub cpu_threads: usize,
 }
 
+impl ProbeSubject<'_> {
+    fn items_max(&self) -> usize {
+        if self.cpu_threads == 0 { 0 } else { self.items.saturating_mul(2).min(ITEMS_MAX) }
+    }
+}
+
 impl Probe {
     fn empty() -> Self {
         Self { version: VERSION, items: 0, groups: Vec::new() }
     }
 
     pub fn read(folder: &Path) -> io::Result<Self> {
-        let probe: Self = json::read_json(&folder.join(PROBE))?;
+        Self::parse(&json::read_small(&folder.join(PROBE))?)
+    }
+
+    /// The JSON of a probe for a sum that is finished, with as many items as `allowed_s` has room for.
+    pub fn take(subject: ProbeSubject<'_>, allowed_s: f64) -> io::Result<Vec<u8>> {
+        let (mut probe, started) = (Self::empty(), Instant::now());
+        while probe.items < subject.items_max() && probe.extend(subject).is_some() {
+            let next_s = started.elapsed().as_secs_f64() * (1.0 + 1.0 / probe.items as f64);
+            if next_s > allowed_s && !(probe.is_blank() && probe.items < BLANK_ITEMS) {
+                break;
+            }
+        }
+        match probe.covers(subject) {
+            true => Ok(serde_json::to_vec(&probe)?),
+            false => Err(io::Error::other("the kernel failed")),
+        }
+    }
+
+    pub fn parse(text: &[u8]) -> io::Result<Self> {
+        let probe: Self = json::parse_versioned(text)?;
         let groups = (usize::BITS - probe.items.leading_zeros()) as usize;
         let is_sound = probe.items <= ITEMS_MAX && probe.groups.len() == groups;
         is_sound.then_some(probe).ok_or(io::Error::other("it is corrupt"))
@@ -182,8 +207,7 @@ pub fn record(
     if subject.cpu_threads == 0 {
         return write(&probe);
     }
-    let most = subject.items.saturating_mul(2).min(ITEMS_MAX);
-    while probe.items < most && probe.extend(subject).is_some() {
+    while probe.items < subject.items_max() && probe.extend(subject).is_some() {
         let spent_s = started.elapsed().as_secs_f64();
         let item_s = spent_s / probe.items as f64;
         let sum_s = item_s * subject.items as f64 / subject.cpu_threads as f64;

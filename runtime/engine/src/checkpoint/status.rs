@@ -31,6 +31,8 @@ pub enum StopKind {
     Memory,
     /// `hetrun launch` has paused the job, or replaced it.
     Launch,
+    /// A user's program has exited with 75 of its own accord.
+    Program,
     /// One that a later release knows.
     #[serde(other)]
     Other,

@@ -13,7 +13,7 @@ const FOLLOWER_PATIENCE: f64 = 1.5;
 pub(crate) struct Heartbeat {
     clock: Clock,
     pub(super) timeout_s: f64,
-    /// Whether beats are neither expected nor sent.
+    /// Whether the link is a library's, on which beats are sent during one sum at most.
     pub(super) is_silent: bool,
     patience: f64,
     beaten_s: f64,
@@ -37,6 +37,12 @@ impl Heartbeat {
     /// Expects and sends no beats. A library caller's ranks may be busy with other things for hours.
     pub(super) fn silent(size: usize) -> Self {
         Self { heard_s: vec![None; size], is_silent: true, ..Self::new(0, 0) }
+    }
+
+    /// For a library's sum, in which no rank but the master gives up on another.
+    pub(super) fn for_one_sum(rank: usize, size: usize, timeout_s: f64) -> Self {
+        let patience = if rank == 0 { 1.0 } else { f64::INFINITY };
+        Self { timeout_s, patience, is_silent: true, ..Self::new(rank, size) }
     }
 
     pub(super) fn hear(&mut self, rank: usize) {

@@ -57,7 +57,7 @@ pub struct Link<Up, Down> {
     lost: Vec<usize>,
     pub(crate) loss: Option<String>,
     /// Each rank's host, on the master, for messages.
-    hosts: Vec<String>,
+    pub(super) hosts: Vec<String>,
     pub(super) departures: Departures,
 }
 

@@ -10,5 +10,6 @@ pub mod launcher;
 pub mod leave;
 pub mod link;
 mod operation;
+mod watch;
 pub mod watchdog;
 pub mod world;

@@ -6,6 +6,7 @@ pub mod default_name;
 pub mod description;
 pub mod extents;
 pub mod input;
+pub mod launch_settings;
 pub mod offload_options;
 pub mod options;
 pub mod output_file;

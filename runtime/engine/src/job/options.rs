@@ -97,12 +97,18 @@ pub struct RunOptions {
 
     /// In a chain, the walltime follows the batch job's, less these seconds; --walltime serves where that is unknown
     #[arg(long, global = true, hide = true, value_parser = seconds)]
-    pub(crate) walltime_reserve: Option<f64>,
+    #[doc(hidden)]
+    pub walltime_reserve: Option<f64>,
 
     /// What `hetrun launch` tells the job that it starts
     #[arg(long, global = true, hide = true)]
     #[doc(hidden)]
     pub attempt: Option<Attempt>,
+
+    /// In a program under `hetrun launch`, the folder through which the two talk.
+    #[arg(skip)]
+    #[doc(hidden)]
+    pub mailbox: Option<PathBuf>,
 
     /// The folder of past runs [default: $HETRUN_HISTORY, or ~/.local/state/hetrun/history]
     #[arg(long, global = true, value_name = "DIR")]

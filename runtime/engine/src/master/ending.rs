@@ -51,7 +51,7 @@ impl Stop {
         }
     }
 
-    pub(crate) fn kind(&self) -> StopKind {
+    pub fn kind(&self) -> StopKind {
         match self {
             Self::Signal(_) => StopKind::Signal,
             Self::Walltime => StopKind::Walltime,

@@ -6,7 +6,7 @@ use hetrun_core::Error;
 use crate::job::options::RunOptions;
 use crate::protocol::Comm;
 
-const NAMES: [&str; 19] = [
+pub const NAMES: [&str; 19] = [
     "devices",
     "schedule",
     "weights",

@@ -106,16 +106,17 @@ fn list_values(sum: &Settings<'_>, facts: &mut impl Facts) {
 }
 
 /// Takes one small reduction unless something is wrong, and one more for spread rows that are not
-/// resident. If any rank `is_late`, all stop. `runtime` is the ID of the caller.
+/// resident. If any rank has a `stop`, for the walltime or for its launch, all stop. `runtime` is the ID of the caller.
 pub(crate) fn on_sum(
     comm: &mut Comm,
     sum: Result<&Settings<'_>, Error>,
     runtime: u64,
-    is_late: bool,
+    stop: Option<Stop>,
 ) -> Result<Agreement, Error> {
     // Each word is joined by its maximum. That of a value and that of its complement show whether
     // all ranks have the same value.
-    let mut words = [u64::MAX, u64::MAX, is_late.into(), 0, 0, 0, 0, 0, 0, 0];
+    let stop = stop.map_or(0, |stop| if stop == Stop::Walltime { 2 } else { 1 });
+    let mut words = [u64::MAX, u64::MAX, stop, 0, 0, 0, 0, 0, 0, 0];
     if let Ok(sum) = sum {
         let mut common = DefaultHasher::new();
         list_common(sum, &mut common);
@@ -137,7 +138,7 @@ pub(crate) fn on_sum(
         let sum = comm.agree(sum)?;
         return Err(explain_difference(comm, sum)?);
     } else if joined[2] != 0 {
-        return Err(Stop::Walltime.to_error());
+        return Err(if joined[2] == 2 { Stop::Walltime } else { Stop::Pause }.to_error());
     }
     let sum = sum?;
     let items = count_rows(comm, &sum.items, &joined[4..])?;

@@ -13,6 +13,7 @@ use hetrun_engine::checkpoint::generation::{Checkpoint, JobWork};
 use hetrun_engine::checkpoint::identity::{Axis, Identity};
 use hetrun_engine::checkpoint::names::PROBE;
 use hetrun_engine::checkpoint::probe::Probe;
+use hetrun_engine::checkpoint::program_folder::SUM;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::job::round;
 use hetrun_engine::os::halt::into_error;
@@ -30,7 +31,7 @@ pub(crate) struct SumFolder {
     warnings: Vec<String>,
 }
 
-fn identify(call: &Call<'_>, options: &RunOptions) -> Result<Identity, Error> {
+pub(super) fn identify(call: &Call<'_>, options: &RunOptions) -> Result<Identity, Error> {
     let settings = call.settings;
     let mut identity = Identity::new(settings.name, call.job, options.is_reproducible(), true)?;
     identity.input_fingerprint = round::fingerprint(call.input);
@@ -59,7 +60,7 @@ impl SumFolder {
     pub(crate) fn find(root: &Path, call: &Call<'_>, options: &RunOptions) -> Result<Self, Error> {
         let (identity, subject) = (identify(call, options)?, call.probe_subject());
         let text = serde_json::to_vec(&identity).expect("it holds only text and numbers");
-        let stem = format!("sum-{}", &round::fingerprint(&text)[..16]);
+        let stem = format!("{SUM}{}", &round::fingerprint(&text)[..16]);
         let entries = root.read_dir().into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
         let mut names: Vec<String> = names.filter(|name| name.starts_with(&stem)).collect();

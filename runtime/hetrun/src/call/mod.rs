@@ -7,8 +7,10 @@
 pub(crate) mod agree;
 pub(crate) mod context;
 mod folder;
+pub(crate) mod launched;
 pub(crate) mod programs;
 pub(crate) mod resident;
+mod result;
 pub(crate) mod rows;
 pub(crate) mod scheduled;
 pub(crate) mod settings;

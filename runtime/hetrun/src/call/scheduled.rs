@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::Scope;
 use std::time::Duration;
 
-use hetrun_core::{Error, ErrorKind, cannot, cut};
+use hetrun_core::{Error, ErrorKind, cannot};
 use hetrun_device::Workload;
 use hetrun_engine::checkpoint::generation::JobWork;
 use hetrun_engine::checkpoint::{self, probe};
@@ -18,7 +18,6 @@ use hetrun_engine::master::plan;
 use hetrun_engine::os::halt::into_error;
 use hetrun_engine::os::isolation;
 use hetrun_engine::os::shared_memory::{SharedStatus, memory_file};
-use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::devices::LocalDevices;
 use hetrun_engine::rank::pool::PooledDevice;
 use hetrun_engine::rank::reduce::StoredResult;
@@ -33,10 +32,8 @@ use serde::{Deserialize, Serialize};
 
 use super::context::{Call, CallContext, Computation, Deliver, Speed};
 use super::folder::SumFolder;
-use super::settings::Place;
-
-/// The values in one broadcast of the result.
-const SEGMENT_VALUES: usize = 1 << 19;
+use super::launched::Launched;
+use super::result::share_result;
 
 /// What the master tells all ranks afterwards.
 #[derive(Serialize, Deserialize)]
@@ -49,6 +46,7 @@ struct Summary {
 /// Gives `deliver` the result, on rank 0 and on the other ranks if they need it.
 pub(crate) fn run(
     context: &mut CallContext,
+    launched: Option<&Launched>,
     call: &Call<'_>,
     speed: &mut Speed,
     deliver: Deliver<'_>,
@@ -88,8 +86,11 @@ pub(crate) fn run(
             local.begin_round(first_round.header.clone(), state).map(|()| local)
         });
         let local = &mut comm.agree(ready)?;
+        launched.iter().for_each(|launched| launched.begin_heartbeats(comm, cluster));
         if !comm.is_master() {
-            return steps::obey(comm, local).map(|()| None).map_err(into_error);
+            let obeyed = steps::obey(comm, local);
+            launched.iter().for_each(|launched| launched.end_heartbeats(comm));
+            return obeyed.map(|()| None).map_err(into_error);
         }
         let pairs = layout.shape.items as f64 * layout.shape.outputs as f64;
         let console = &mut Console::for_library(options, pairs);
@@ -107,10 +108,15 @@ pub(crate) fn run(
         });
         let setup =
             Setup { comm, local, cluster, schedule: call.schedule.clone(), options, log, console };
-        let (name, rates, check) =
-            (call.settings.name, &speed.rates, &|sums: &_| call.check_bound(sums));
+        // The result is kept before the sum's checkpoint goes.
+        let keep = |sums: &[f64]| launched.iter().for_each(|launched| launched.keep(call, sums));
+        let (name, rates, check) = (call.settings.name, &speed.rates, &|sums: &_| {
+            call.check_bound(sums).map(|()| keep(sums))
+        });
         let sum = LibrarySum { name, job: call.job, work, rates, checkpoint, deadline, check };
-        let rates = library::run(setup, sum).and_then(|finished| match finished {
+        let finished = library::run(setup, sum);
+        launched.iter().for_each(|launched| launched.end_heartbeats(comm));
+        let rates = finished.and_then(|finished| match finished {
             SumOutcome::Stopped(stop) => Err(stop.to_error()),
             SumOutcome::Done(sum, rates) => {
                 result = Some(sum);
@@ -151,27 +157,4 @@ fn start_thread<'scope>(
         error
     })?;
     Ok(Box::new(thread))
-}
-
-/// Only rank 0 has the result as it is `stored`.
-fn share_result(
-    comm: &mut Comm,
-    call: &Call<'_>,
-    stored: Option<&[f64]>,
-    deliver: Deliver<'_>,
-) -> Result<(), Error> {
-    let sum = call.settings;
-    let is_for_all = !sum.is_for_root || (sum.item_outputs > 0 && sum.items.place != Place::Root);
-    if !is_for_all || comm.size() == 1 {
-        stored.inspect(|stored| deliver(0, stored));
-        return Ok(());
-    }
-    let mut segment = Vec::new();
-    for part in cut(0..call.layout.shape.values(), SEGMENT_VALUES) {
-        segment.resize(part.len() * size_of::<f64>(), 0);
-        stored.inspect(|all| segment.copy_from_slice(bytemuck::cast_slice(&all[part.clone()])));
-        comm.broadcast(&mut segment).map_err(into_error)?;
-        deliver(part.start, &bytemuck::pod_collect_to_vec(&segment));
-    }
-    Ok(())
 }

@@ -15,14 +15,14 @@ use hetrun_core::{Error, ItemCosts, Layout};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::job::description::Job;
 use hetrun_engine::job::round::Round;
-use hetrun_engine::master::ending::Deadline;
+use hetrun_engine::master::ending::{Deadline, Stop};
 use hetrun_engine::master::plan;
 use hetrun_engine::master::setup::check_paths;
 use hetrun_engine::os::halt::describe_payload;
 use hetrun_engine::os::isolation::{self, FloatEnvironment};
 use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::pool::DevicePool;
-use hetrun_engine::rank::{library_options, room};
+use hetrun_engine::rank::room;
 use hetrun_engine::records::events::EventLog;
 use hetrun_engine::worker::part::{Timed, Usage};
 use mpi::ffi::MPI_Comm;
@@ -30,6 +30,7 @@ use mpi::traits::Communicator;
 
 use crate::call::agree::{self, Agreement};
 use crate::call::context::{Call, CallContext, Computation, Deliver, Speed};
+use crate::call::launched::{self, Launched};
 use crate::call::programs::Programs;
 use crate::call::rows::{BoundBuffers, TableRole, Transfer, Transfers};
 use crate::call::settings::{GpuSource, Place, Settings};
@@ -67,6 +68,8 @@ const SPEEDS_MAX: usize = 1024;
 /// ```
 pub struct Runtime {
     context: CallContext,
+    /// In a program that `hetrun launch` has started.
+    launched: Option<Launched>,
     transfers: Transfers,
     programs: Programs,
     bound: BoundBuffers,
@@ -111,8 +114,8 @@ impl Runtime {
     }
 
     fn open(mut comm: Comm, given: Result<&[(&str, &str)], Error>) -> Result<Self, Error> {
-        let opened = Instant::now();
-        let options = library_options::agree_on(&mut comm, given)?;
+        let mut opened = Instant::now();
+        let (options, launched) = launched::agree_on_options(&mut comm, given, &mut opened)?;
         let pool = DevicePool::open(&mut comm, &options)?;
         let log = EventLog::open(options.events.as_deref().filter(|_| comm.is_master()));
         let log = comm.agree(log)?;
@@ -122,6 +125,7 @@ impl Runtime {
         Ok(Self {
             deadline: comm.is_master().then(|| Deadline::new(&options, opened, 0.0)),
             context: CallContext { comm, options, pool, log, opened, warnings },
+            launched,
             transfers: Transfers::new(),
             programs: Programs::default(),
             bound: BoundBuffers::default(),
@@ -175,7 +179,7 @@ impl Runtime {
     /// In place of [`Self::run`], for a rank whose arguments were bad. Returns the error that all get.
     #[doc(hidden)]
     pub fn refuse(&mut self, error: Error) -> Error {
-        agree::on_sum(&mut self.context.comm, Err(error.clone()), 0, false).err().unwrap_or(error)
+        agree::on_sum(&mut self.context.comm, Err(error.clone()), 0, None).err().unwrap_or(error)
     }
 
     fn try_run<I: Pod + Sync, T: Value>(
@@ -188,8 +192,10 @@ impl Runtime {
         let checked = room::check_least().and(settings.check(is_reproducible));
         let is_late =
             options.checkpoint.is_some() && self.deadline.as_ref().is_some_and(Deadline::is_near);
+        let stop = is_late.then_some(Stop::Walltime);
+        let stop = self.launched.as_ref().map_or(stop.clone(), |launched| launched.due_stop(stop));
         let agreement =
-            agree::on_sum(comm, checked.map(|()| settings), self.transfers.runtime, is_late)?;
+            agree::on_sum(comm, checked.map(|()| settings), self.transfers.runtime, stop)?;
         // A notebook's cell that is run again must find its checkpoint, whatever was called in between.
         let is_counted = settings.source_options.caller != Caller::Python;
         let number = if is_counted { count_call(settings.step) } else { 0 };
@@ -293,6 +299,12 @@ impl Runtime {
 
     /// Gives `deliver` the result, on the ranks that need it.
     fn compute(&mut self, call: &Call<'_>, key: u64, deliver: Deliver<'_>) -> Result<(), Error> {
+        let CallContext { comm, options, .. } = &mut self.context;
+        if let Some(launched) = &self.launched
+            && launched.deliver_kept(comm, call, options, deliver)?
+        {
+            return Ok(());
+        }
         let callback = match call.computation {
             Computation::Callback { kernel, .. } => Some(kernel),
             Computation::Source { .. } => None,
@@ -307,10 +319,13 @@ impl Runtime {
         let split = split::run(&mut self.context, call, &mut speed)?;
         let outcome = match split.filter(|stored| call.check_bound(stored).is_ok()) {
             Some(stored) => {
+                self.launched.iter().for_each(|launched| launched.keep(call, &stored));
                 deliver(0, &stored);
                 Ok(())
             }
-            None => scheduled::run(&mut self.context, call, &mut speed, deliver),
+            None => {
+                scheduled::run(&mut self.context, self.launched.as_ref(), call, &mut speed, deliver)
+            }
         };
         if room::is_checked(call.layout.shape.values()) {
             self.context.pool.own.iter().for_each(|device| device.free_sums());

@@ -1,7 +1,8 @@
 //! `hetrun launch --resubmit`: carries a job across allocations.
 //!
-//! Each job submits the next only after it has stopped on hetrun's own timer, or for memory. From
-//! inside, `qdel` and the batch system's walltime are the same SIGTERM, so any signal ends the chain.
+//! Each job submits the next only after it has stopped on hetrun's own timer, for memory, or
+//! because a user's program has exited with 75. From inside,
+//! `qdel` and the batch system's walltime are the same SIGTERM, so any signal ends the chain.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -45,6 +46,8 @@ pub(crate) struct ChainLimits {
     pub(crate) words: Vec<OsString>,
     /// The `--walltime` among them.
     pub(crate) walltime_s: Option<f64>,
+    /// The `--walltime-reserve` among them.
+    pub(crate) reserve_s: Option<f64>,
 }
 
 /// This job's place in a chain.
@@ -55,7 +58,7 @@ pub(crate) struct Chain {
     root: PathBuf,
     /// The checkpoint as this job found it.
     before: JobStatus,
-    /// Whether the checkpoint shows progress. Programs under `exec` keep their own.
+    /// Whether the checkpoint shows progress. Users' programs keep their own.
     shows_progress: bool,
     /// Whether the job takes `--memory-limit`.
     watches_memory: bool,
@@ -91,7 +94,7 @@ impl Chain {
             resubmits_max: own.max_resubmits,
             root: root.into(),
             before,
-            shows_progress: !job.is_exec(),
+            shows_progress: job.is_app() || job.is_map(),
             watches_memory: job.is_app(),
         }))
     }
@@ -103,7 +106,7 @@ impl Chain {
 
     /// The run options that keep the job inside what it was granted, or else what its script asks for.
     pub(crate) fn limits(&self, options: &RunOptions) -> ChainLimits {
-        let (mut words, mut walltime_s) = (Vec::new(), None);
+        let (mut words, mut walltime_s, mut reserve_s) = (Vec::new(), None, None);
         if options.walltime.is_none() {
             let (age_s, granted_s) = walltime::age_and_left_s();
             let by_script = self.script.walltime_s().map(|asked_s| asked_s - age_s);
@@ -116,7 +119,8 @@ impl Chain {
                 Some(left_s) => {
                     // A busy server takes its time over the next job.
                     let submit_s = (left_s / 50.0).min(SUBMIT_S);
-                    walltime_s = Some(left_s - submit_s);
+                    (walltime_s, reserve_s) =
+                        (Some(left_s - submit_s), Some(rounding_s + submit_s));
                     words.push(format!("--walltime={:.1}", left_s - submit_s));
                     words.push(format!("--walltime-reserve={:.3}", rounding_s + submit_s));
                 }
@@ -135,11 +139,15 @@ impl Chain {
             let bytes = bytes.filter(|bytes| *bytes > 0);
             words.extend(bytes.map(|bytes| format!("--memory-limit={bytes}")));
         }
-        ChainLimits { words: words.into_iter().map(OsString::from).collect(), walltime_s }
+        ChainLimits {
+            words: words.into_iter().map(OsString::from).collect(),
+            walltime_s,
+            reserve_s,
+        }
     }
 
-    /// Submits the next job, if the launch's `outcome` calls for one.
-    pub(crate) fn resubmit_after(&self, outcome: &Result<(), Halt>) {
+    /// Submits the next job, if the launch's `outcome` calls for one and it has no `objection`.
+    pub(crate) fn resubmit_after(&self, outcome: &Result<(), Halt>, objection: Option<Error>) {
         let _ = fs::remove_file(self.root.join(REFUSED));
         if !matches!(outcome, Err(Halt::Exit(STOPPED))) {
             return;
@@ -149,7 +157,7 @@ impl Chain {
         if signals::has_come() && JobStatus::read(&self.root).is_none_or(is_signalled) {
             return;
         }
-        let mut next = match self.next() {
+        let mut next = match self.next().and_then(|next| objection.map_or(Ok(next), Err)) {
             Ok(next) => next,
             Err(why) => return stdio::warning(&format!("the job is not resubmitted: {why}")),
         };
@@ -213,7 +221,10 @@ impl Chain {
         let status = status.ok_or_else(|| {
             Error::failure("it did not get as far as its work; ask for more walltime")
         })?;
-        if !matches!(status.stopped_by, Some(StopKind::Walltime | StopKind::Memory)) {
+        if !matches!(
+            status.stopped_by,
+            Some(StopKind::Walltime | StopKind::Memory | StopKind::Program)
+        ) {
             return Err(Error::failure(format!(
                 "it was stopped by {}",
                 status.cause.as_deref().unwrap_or("request")

@@ -102,6 +102,13 @@ impl HostTracker {
         blamed.into_iter().for_each(|name| self.exclude(name, "it went silent", log));
     }
 
+    /// Probes all hosts again, and tells whether any has failed since the last time.
+    pub(super) fn finds_loss(&mut self, mpirun: &Mpirun<'_>, log: &mut EventLog) -> bool {
+        let earlier = std::mem::take(&mut self.own_names);
+        self.healthy(mpirun, log);
+        earlier.keys().any(|name| self.bad.contains(name))
+    }
+
     fn exclude(&mut self, name: String, cause: &str, log: &mut EventLog) {
         stdio::warning(&format!("{name} is left out: {cause}"));
         log.record("host_excluded", json!({"name": name, "cause": cause}));

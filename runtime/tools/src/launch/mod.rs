@@ -11,8 +11,10 @@ mod mpirun;
 mod options;
 mod pool;
 mod process_group;
+mod program;
 mod supervisor;
 
 pub(crate) use mpirun::check_mpirun;
 pub use options::LaunchOptions;
+pub use program::monitor_rank;
 pub(crate) use supervisor::run;

@@ -10,7 +10,7 @@ use crate::batch::chain::ChainOptions;
 /// Starts mpirun, and starts it again after a loss or a change to the host file
 #[derive(Debug, clap::Args)]
 pub struct LaunchOptions {
-    /// The number of ranks, wherever mpirun puts them [default: on the batch job's nodes, or 2]
+    /// The number of ranks, wherever mpirun puts them [default: on the batch job's nodes, or 2; 1 for a program]
     #[arg(short = 'n', long = "np", value_name = "N", conflicts_with = "hostfile")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub(super) ranks: Option<u32>,
@@ -19,7 +19,7 @@ pub struct LaunchOptions {
     #[arg(long, value_name = "F")]
     pub(super) hostfile: Option<PathBuf>,
 
-    /// So many ranks on each host, and the master besides, whatever the host or node file says
+    /// So many ranks on each host, and an app's master besides, whatever the host or node file says
     #[arg(long, value_name = "N", conflicts_with = "ranks")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..4096))]
     pub(super) ranks_per_node: Option<u16>,

@@ -1,5 +1,6 @@
 //! `hetrun pbs`: writes a job script, and prints or submits it.
 
+mod environment;
 mod options;
 mod resources;
 mod script;

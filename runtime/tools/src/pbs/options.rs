@@ -17,6 +17,10 @@ pub struct PbsOptions {
     #[arg(long, value_name = "N", value_parser = values::count::<1>)]
     pub(super) nodes: Option<usize>,
 
+    /// The ranks on each node, and an app's master besides [default: one for each device; 1 for a program]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..4096))]
+    pub(super) ranks_per_node: Option<u16>,
+
     /// The memory of each node, as in 4gb or 200MiB
     #[arg(long, value_name = "SIZE", value_parser = memory)]
     pub(super) mem: Option<u64>,

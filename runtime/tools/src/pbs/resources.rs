@@ -20,6 +20,8 @@ pub(super) struct Resources {
     pub(super) ngpus: usize,
     pub(super) memory_bytes: Option<u64>,
     pub(super) walltime_s: f64,
+    /// The user's choice, if there is one.
+    pub(super) ranks_per_node: Option<usize>,
 }
 
 impl Resources {
@@ -36,6 +38,7 @@ impl Resources {
         let cores_here = || std::thread::available_parallelism().map_or(1, usize::from);
         let longest_s = settings.max_walltime.unwrap_or(f64::MAX);
         Self {
+            ranks_per_node: own.ranks_per_node.map(usize::from),
             nodes: own.nodes.or(planned(|plan| plan.nodes)).unwrap_or(1),
             ncpus: settings.ncpus.or(planned(|plan| plan.ncpus)).unwrap_or_else(cores_here),
             ngpus: settings.ngpus.or(planned(|plan| plan.ngpus)).unwrap_or(0).max(least_gpus),

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use hetrun_core::Error;
 
+use super::environment;
 use super::resources::Resources;
 use super::site::{SiteSettings, Word};
 use crate::batch::chain::RESUBMITS_DEFAULT;
@@ -66,6 +67,7 @@ impl Writer<'_> {
         // PBS gives a job none of its submitter's variables, so it would feed another history.
         let export = |folder| format!("export HETRUN_HISTORY={}", for_bash(folder));
         lines.extend(std::env::var_os("HETRUN_HISTORY").map(export));
+        lines.extend(self.job.program.iter().flat_map(environment::exports));
         lines.push(format!("cd {} || exit", for_bash(self.folder)));
         lines.extend([self.launch(), String::new()]);
         lines.join("\n")
@@ -114,11 +116,13 @@ impl Writer<'_> {
     }
 
     fn ranks(&self) -> usize {
-        self.resources.ranks(&self.job.options.devices)
+        // Each rank of a program has its own copy of the program's data.
+        let usual = || self.resources.ranks(&self.job.options.devices);
+        self.resources.ranks_per_node.or(self.job.program.as_ref().map(|_| 1)).unwrap_or_else(usual)
     }
 
     fn resource_list(&self) -> Vec<(&'static str, String)> {
-        let Resources { nodes, ncpus, ngpus, memory_bytes, walltime_s } = *self.resources;
+        let Resources { nodes, ncpus, ngpus, memory_bytes, walltime_s, .. } = *self.resources;
         let gpus = |name| if ngpus > 0 { format!(":{name}={ngpus}") } else { String::new() };
         let memory =
             memory_bytes.map_or(String::new(), |bytes| format!(":mem={}", header::size(bytes)));
@@ -127,8 +131,9 @@ impl Writer<'_> {
                 let chunk = |count, ranks| {
                     format!("{count}:ncpus={ncpus}{}:mpiprocs={ranks}{memory}", gpus("ngpus"))
                 };
-                // The master needs a rank in the first chunk, but no core.
-                let mut chunks = vec![chunk(1, self.ranks() + 1)];
+                // An app's master needs a rank in the first chunk, but no core.
+                let mut chunks =
+                    vec![chunk(1, self.ranks() + usize::from(self.job.program.is_none()))];
                 chunks.extend((nodes > 1).then(|| chunk(nodes - 1, self.ranks())));
                 vec![("select", chunks.join("+")), ("place", "scatter".into())]
             }
@@ -166,14 +171,15 @@ impl Writer<'_> {
                 .directives
                 .iter()
                 .any(|own| own.0.contains("gpu") || own.0.contains("gres"));
-        if !may_have_gpus && !self.job.words.iter().any(names_devices) {
+        let of_program = self.job.program.as_ref().map_or(0, |program| program.words.len());
+        if !may_have_gpus
+            && !self.job.words[..self.job.words.len() - of_program].iter().any(names_devices)
+        {
             own.push("--devices cpu".into());
         }
         lines.extend((!own.is_empty()).then(|| own.join(" ")));
-        lines.push(format!(
-            "-- {}",
-            self.job.words.iter().map(for_bash).collect::<Vec<_>>().join(" ")
-        ));
+        let words = self.job.words.iter().map(for_bash).collect::<Vec<_>>().join(" ");
+        lines.push(if self.job.program.is_some() { words } else { format!("-- {words}") });
         lines.join(" \\\n    ")
     }
 }

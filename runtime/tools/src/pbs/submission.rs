@@ -39,16 +39,19 @@ impl Submission {
             let needed = format::count(least_gpus, "GPU");
             return Err(Error::input(format!("--devices needs {needed}, but --ngpus is {ngpus}")));
         }
-        match job.map.as_ref().map_or(Ok(()), map::check_ahead) {
-            // A script that is only printed may be meant for another machine, with another table.
+        // A module may bring the program, and only the job loads those.
+        let program = job.program.as_ref().filter(|_| settings.modules.is_empty());
+        let located = program.map_or(Ok(()), |program| program.locate().map(drop));
+        match located.and(job.map.as_ref().map_or(Ok(()), map::check_ahead)) {
+            // A script that is only printed may be meant for another machine, with other files.
             Err(error) if !own.submit => stdio::warning(&error.to_string()),
             outcome => outcome?,
         }
         let submission = Self { own, settings, job };
         if submission.own.deadline.is_some() && submission.plan_options().is_none() {
             return Err(Error::input(
-                "--deadline has no effect without a plan, which is not made for exec or map, nor where \
-                 --nodes, --ncpus, --mem and --walltime are all given",
+                "--deadline has no effect without a plan, which is not made for exec, map or a \
+                 program, nor where --nodes, --ncpus, --mem and --walltime are all given",
             ));
         }
         Ok(submission)
@@ -103,7 +106,7 @@ impl Submission {
     fn proposal(&self, plan: Option<Result<Plan, Error>>) -> Result<Option<Proposal>, Error> {
         let cause = match plan {
             None => {
-                if !self.has_all_figures() {
+                if !self.has_all_figures() && self.job.program.is_none() {
                     stdio::warning(&format!("a program under {} cannot be planned", self.job.app));
                 }
                 return Ok(None);

@@ -207,6 +207,7 @@ fn main() -> ExitCode {
                 words: job,
                 options: app.options,
                 map: None,
+                program: None,
             };
             hetrun_tools::launch(session, &launch, &job)
         });

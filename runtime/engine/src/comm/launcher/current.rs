@@ -14,8 +14,18 @@ use crate::comm::implementation::{self, is_built_for_open_mpi};
 use crate::os::proc;
 
 /// The prefixes of the variables that tie a process to its launcher.
-const PREFIXES: [&str; 9] =
-    ["OMPI_", "PMIX_", "PMI_", "HYDI_", "HYDRA_", "MPI_LOCAL", "ORTE_", "PRTE_", "PALS_"];
+const PREFIXES: [&str; 10] = [
+    crate::job::launch_settings::VARIABLE,
+    "OMPI_",
+    "PMIX_",
+    "PMI_",
+    "HYDI_",
+    "HYDRA_",
+    "MPI_LOCAL",
+    "ORTE_",
+    "PRTE_",
+    "PALS_",
+];
 /// The longest wait for a launcher to start the other ranks of this node.
 const SIBLINGS_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for each of those ranks to count them too.
@@ -58,7 +68,7 @@ pub(crate) fn local_launcher() -> Option<u32> {
 }
 
 /// The number of ranks that the launcher says it started.
-fn size() -> Option<usize> {
+pub fn size() -> Option<usize> {
     number((*CURRENT)?.size)
 }
 
