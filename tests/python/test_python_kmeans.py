@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import h5py
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.cluster import KMeans
 
-from support.python import execute
+from support.python import environment, execute
 
 random = np.random.default_rng(0)
 ROWS = random.normal(size=(6, 3))[random.integers(6, size=2001)] + random.normal(size=(2001, 3))
@@ -126,7 +127,6 @@ def changed(value):
         (ROWS[:2], {"k": 3}, "k is 3, but the number of rows is only 2"),
         (ROWS[:0], {"k": 1}, "rows is empty"),
         (ROWS[None], {"k": 1}, "rows must have the shape"),
-        (((1, 2), (3, 4)), {"k": 1}, "could be its rows or its columns"),
         (ROWS * 1j, {"k": 1}, "rows is complex"),
         (FRAME.assign(name="a"), {"k": 1}, "the column 'name' of rows"),
         ([2**60 + 1, 0], {"k": 1}, "rows has the integer 1152921504606846977"),
@@ -228,6 +228,48 @@ def test_a_stopped_fit_continues_at_its_round_on_other_ranks(run_once):
     rounds = [event["round"] for event in run_once.events("round_finished")]
     assert rounds == list(range(1, run_once.json("command.json")["rounds"] + 1))
     assert not folder.exists()
+
+
+LAUNCHED = """
+import os, signal, time, numpy as np, hetrun
+def hang_once(*_):
+    if open("events.jsonl").read().partition("sum_finished")[2].count("round_finished") < 3:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+    else:
+        os.rename("hang", "hung")
+        time.sleep(100)
+rows = np.random.default_rng(1).random((100_000, 8))
+first = hetrun.kmeans(rows, 40, iterations=2)
+if hetrun.rank() == 1 and os.path.exists("hang"):
+    signal.signal(signal.SIGALRM, hang_once)
+    hang_once()
+np.save(f"centres{hetrun.rank()}.npy", first.centres)
+second = hetrun.kmeans(rows, init=first.centres, tolerance=0, iterations=150)
+np.save(f"labels{hetrun.rank()}.npy", second.labels)
+"""
+
+
+def test_under_launch_a_silent_rank_costs_neither_a_finished_fit_nor_a_saved_round(run_once):
+    run = run_once
+    (run.folder / "script.py").write_text(LAUNCHED)
+    (run.folder / "hang").touch()
+    options = [
+        "-n2",
+        "--heartbeat-timeout=2",
+        "--events=events.jsonl",
+        "--checkpoint-interval=0.001",
+    ]
+    program = ["--program", "--", sys.executable, "script.py"]
+    run.launch(*options, *program, env=environment(run.mpi)).finish()
+    assert "nothing was heard from rank 1" in run.events("job_lost")[0]["cause"]
+    assert [it["state"] for it in run.events("sum_finished")].count("done") == 2
+    assert run.events("generation_started")[-1]["round"] > 1
+    rows, start = (
+        np.random.default_rng(1).random((100_000, 8)),
+        np.load(run.folder / "centres1.npy"),
+    )
+    expected = KMeans(40, init=start, n_init=1, tol=0, max_iter=150).fit(rows)
+    assert_array_equal(np.load(run.folder / "labels1.npy"), expected.labels_)
 
 
 def test_an_error_on_one_rank_reaches_all_and_the_runtime_goes_on(run):

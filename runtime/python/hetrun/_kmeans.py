@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import Table, convert, is_from
+from ._arrays import Table, convert, is_from, to_numpy
 from ._call import Call
 from ._checks import to_count, to_flag
 from ._packed import distance, mismatch
@@ -210,11 +210,6 @@ def choose_columns(rows: Any, columns: Any) -> Any:
 
 
 def read_table(name: str, given: Any) -> Table:
-    if isinstance(given, tuple) and any(isinstance(part, tuple | list) for part in given):
-        raise ValueError(
-            f"{name} is a tuple of sequences, which could be its rows or its columns; "
-            "pass a list of rows, or a tuple of arrays to join as columns"
-        )
     table = Table(name, given)
     for part in table.parts:
         if part.is_complex:
@@ -237,7 +232,7 @@ def read_centres(init: Any, rows: Table, labels: list[Hashable] | None) -> NDArr
                     f"init has no column {name!r}; pass a plain array to match the columns by order"
                 )
         init = select(init, wanted)
-    table = read_table("init", list(init) if isinstance(init, tuple) else init)
+    table = read_table("init", to_numpy("init", init) if isinstance(init, tuple | list) else init)
     if table.columns != rows.columns:
         raise ValueError(
             f"init must have the shape (k, {rows.columns}), a centre in each row, "

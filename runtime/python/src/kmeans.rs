@@ -85,6 +85,11 @@ impl GuestApp for App {
         &self.file
     }
 
+    fn result_values(&self) -> usize {
+        let Request { k, shape: (rows, columns), .. } = self.request;
+        rows + k * (columns + 1) + 3
+    }
+
     fn prepare<'a>(
         &'a self,
         input: &'a [u8],

@@ -16,6 +16,7 @@ use hetrun_core::{Error, ErrorKind, cannot};
 use memmap2::Mmap;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::closing::{Closing, Records};
 use super::coordinator::{Coordinator, Setup};
@@ -56,6 +57,20 @@ pub struct Guest<'a> {
     /// When the runtime was opened, from which the walltime counts.
     pub opened: Instant,
     pub workers: GuestWorkers<'a>,
+    pub launch: Option<&'a dyn Launch>,
+}
+
+/// The `hetrun launch` that has started the caller, and may start it again from its beginning.
+pub trait Launch {
+    /// All ranks call this when the job begins.
+    fn begin_heartbeats(&self, comm: &mut Comm, cluster: &Cluster);
+    /// All ranks call this after [`Down::Leave`].
+    fn end_heartbeats(&self, comm: &mut Comm);
+    /// On the master: the result of so many `values` that an earlier run has kept for the job with
+    /// this `hash`.
+    fn find_result(&self, hash: u128, values: usize) -> Option<Vec<f64>>;
+    /// Keeps the result that was not found. The master calls this before the job's checkpoint goes.
+    fn keep_result(&self, result: &[f64]);
 }
 
 /// An app, as far as the master runs it. The workers are another program.
@@ -67,7 +82,10 @@ pub trait GuestApp: Sync {
     /// writes to any more.
     fn input(&self) -> &Arc<File>;
 
-    /// Checks the bytes of that file. The job has no input and no store of its own.
+    /// How many numbers [`GuestSteps::finish`] gives.
+    fn result_values(&self) -> usize;
+
+    /// Checks the bytes of the input. The job has no input and no store of its own.
     fn prepare<'a>(
         &'a self,
         input: &'a [u8],
@@ -93,6 +111,7 @@ impl Guest<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<Vec<f64>, Error> {
         let hellos = self.comm.exchange(&Hello { arguments: Vec::new(), ..Hello::own() })?;
+        self.launch.inspect(|it| it.begin_heartbeats(self.comm, &self.workers.pool.all));
         let mut result = Vec::new();
         let told = match app {
             Some(app) => {
@@ -102,6 +121,7 @@ impl Guest<'_> {
             }
             None => {
                 steps::follow_guest(self.comm, self.options, self.workers).map_err(into_error)?;
+                self.launch.inspect(|it| it.end_heartbeats(self.comm));
                 None
             }
         };
@@ -121,6 +141,10 @@ impl Guest<'_> {
     fn release_ranks(&mut self) -> Result<(), Halt> {
         self.comm.send_to_all(|| Down::Leave);
         while self.comm.take_down().is_some() {}
+        self.launch.inspect(|it| it.end_heartbeats(self.comm));
+        if !self.comm.lost().is_empty() {
+            return Ok(());
+        }
         self.comm.send_up(Up::Left);
         self.comm.gather(|packet| matches!(packet, Up::Left).then_some(())).map(drop)
     }
@@ -132,7 +156,7 @@ impl Guest<'_> {
         result: &mut Vec<f64>,
         warnings: &mut Vec<String>,
     ) -> Result<(), Halt> {
-        let Self { comm, options, log, opened, workers } = self;
+        let Self { comm, options, log, opened, workers, launch } = self;
         let (started, cluster, token) =
             (Instant::now(), &*workers.pool.all, CancelToken::default());
         let schedule = plan::schedule(options, cluster)?;
@@ -146,6 +170,12 @@ impl Guest<'_> {
         })?;
         let layout = plan::layout(&job, options, cluster, None)?;
         let identity = Identity::new(app.name(), &job, options.is_reproducible(), false)?;
+        let name = identity.folder_name();
+        let hash = xxh3_128(name.as_bytes());
+        if let Some(kept) = launch.and_then(|it| it.find_result(hash, app.result_values())) {
+            *result = kept;
+            return Ok(());
+        }
         let subject = Subject::new(app.name(), &job, &layout, options);
         let history = options.history.clone().map(HistoryFolder::at);
         let mut history = history.map(|folder| History::open(folder, &subject));
@@ -155,7 +185,7 @@ impl Guest<'_> {
         let first_round = Arc::new(job.first_round.clone());
         let work = JobWork { layout, first_round: &first_round, rounds: job.rounds, store: None };
         // The caller's other calls save under the same root.
-        let folder = options.checkpoint.as_ref().map(|root| root.join(identity.folder_name()));
+        let folder = options.checkpoint.as_ref().map(|root| root.join(name));
         let claim = |folder: &_| Checkpoint::claim(folder, &identity, Some(work), options);
         let checkpoint = folder.as_deref().map(claim).transpose()?;
 
@@ -184,6 +214,9 @@ impl Guest<'_> {
             Some(stop) if error.kind() == ErrorKind::Stopped => Ok(End::Stopped(stop)),
             _ => Err(error),
         });
+        if let (Some(launch), Ok(End::Done(..))) = (launch, &end) {
+            launch.keep_result(result);
+        }
         let outcome = closing.close(&mut coordinator, &deadline, end);
         *warnings = coordinator.console.take_warnings();
         outcome.inspect(|()| folder.iter().for_each(|folder| checkpoint::remove(folder)))

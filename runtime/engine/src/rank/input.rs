@@ -15,7 +15,7 @@ use crate::job::watch::{WatchedFile, Watchlist};
 use crate::os::halt::Halt;
 use crate::os::shared_memory::memory_file;
 use crate::os::spool::{cannot_spool, spool_file};
-use crate::os::{format, proc};
+use crate::os::{caller, format, proc};
 use crate::protocol::{Comm, Down, Up};
 
 /// The bytes in one MPI call.
@@ -78,6 +78,9 @@ fn share(
     // A rank that fails still takes part in every broadcast, or the others would wait for it.
     let mut segment = Vec::new();
     for part in cut(0..length, SEGMENT_BYTES) {
+        if part.start > 0 && !comm.has_heartbeats() {
+            comm.agree(caller::check_interrupt())?;
+        }
         segment.resize(part.len(), 0);
         file = file.and_then(|file| read(part.start, &mut segment).map(|()| file));
         comm.broadcast(&mut segment)?;

@@ -12,14 +12,15 @@ use std::time::{Duration, Instant};
 
 use hetrun_core::{Error, Join, cannot};
 use hetrun_engine::checkpoint::mailbox::{Mailbox, Note};
-use hetrun_engine::checkpoint::probe::Probe;
+use hetrun_engine::checkpoint::probe::{Probe, ProbeSubject};
 use hetrun_engine::checkpoint::program_folder;
-use hetrun_engine::checkpoint::results::Results;
+use hetrun_engine::checkpoint::results::{Record, Results};
 use hetrun_engine::cluster::placement::Cluster;
 use hetrun_engine::comm::launcher;
 use hetrun_engine::job::launch_settings::LaunchSettings;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::master::ending::Stop;
+use hetrun_engine::master::guest::Launch;
 use hetrun_engine::os::{isolation, proc};
 use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::library_options;
@@ -129,23 +130,6 @@ impl Launched {
         own.or(is_asked.then_some(Stop::Pause)).inspect(|stop| self.mailbox.post_stop(stop.kind()))
     }
 
-    /// All ranks call this before a sum under a master.
-    pub(crate) fn begin_heartbeats(&self, comm: &mut Comm, cluster: &Cluster) {
-        let mut names = vec![String::new(); comm.size()];
-        for host in &cluster.hosts {
-            host.ranks.iter().for_each(|rank| names[*rank].clone_from(&host.node.host));
-        }
-        comm.begin_heartbeats(self.heartbeat_timeout_s, names);
-    }
-
-    /// All ranks call this after it.
-    pub(crate) fn end_heartbeats(&self, comm: &mut Comm) {
-        comm.end_heartbeats();
-        if let Some((cause, lost_hosts)) = comm.silence() {
-            self.mailbox.post(&Note::Lost { cause, lost_hosts, master_host: proc::host() });
-        }
-    }
-
     /// Gives `deliver` the result, if an earlier run has finished this sum. Tells whether one has.
     pub(crate) fn deliver_kept(
         &self,
@@ -171,13 +155,7 @@ impl Launched {
         self.current.set(None);
         let identity = serde_json::to_vec(&identify(call, options)?);
         let hash = xxh3_128(&identity.expect("it holds only text and numbers"));
-        let repeats = keeper.repeats.get(&hash).copied().unwrap_or(0);
-        if !keeper.is_full {
-            keeper.repeats.insert(hash, repeats + 1);
-        }
-        let key = hash.wrapping_add(repeats.into());
-        self.current.set(Some((key, Instant::now())));
-        let Some(record) = keeper.results.find(key, call.layout.shape.values()) else {
+        let Some(record) = self.look_up(keeper, hash, call.layout.shape.values()) else {
             return Ok(None);
         };
         if let Some(subject) = call.probe_subject() {
@@ -191,14 +169,34 @@ impl Launched {
                 return Ok(None);
             }
         }
+        self.note_reuse(keeper);
+        Ok(Some(record.values))
+    }
+
+    /// Makes the call with this `hash` the current one, and finds what an earlier run has kept for it.
+    fn look_up(&self, keeper: &mut Keeper, hash: u128, values: usize) -> Option<Record> {
+        let repeats = keeper.repeats.get(&hash).copied().unwrap_or(0);
+        if !keeper.is_full {
+            keeper.repeats.insert(hash, repeats + 1);
+        }
+        let key = hash.wrapping_add(repeats.into());
+        self.current.set(Some((key, Instant::now())));
+        keeper.results.find(key, values)
+    }
+
+    fn note_reuse(&self, keeper: &mut Keeper) {
         if !std::mem::replace(&mut keeper.has_reused, true) {
             self.mailbox.post(&Note::Reused);
         }
-        Ok(Some(record.values))
     }
 
     /// On the master: keeps the result of the sum that [`Self::deliver_kept`] has not found.
     pub(crate) fn keep(&self, call: &Call<'_>, stored: &[f64]) {
+        self.keep_with(call.probe_subject(), stored);
+    }
+
+    /// A result that has a `subject` is kept with a probe of it.
+    fn keep_with(&self, subject: Option<ProbeSubject<'_>>, stored: &[f64]) {
         let Some((mut keeper, (key, began))) = self.keeper().zip(self.current.take()) else {
             return;
         };
@@ -206,7 +204,7 @@ impl Launched {
             return;
         }
         let mut probe = Ok(Vec::new());
-        if let Some(subject) = call.probe_subject() {
+        if let Some(subject) = subject {
             let earned_s = keeper.probe_s + PROBE_PART * began.elapsed().as_secs_f64();
             let (allowed_s, started) = (earned_s.min(PROBE_S), Instant::now());
             probe = isolation::as_kernel(|| Probe::take(subject, allowed_s)).flatten();
@@ -219,5 +217,33 @@ impl Launched {
                 "no more results of finished sums can be kept ({cause}), so a restart computes the later sums again; raise --results-limit, or give the program restart files of its own"
             )));
         }
+    }
+}
+
+impl Launch for Launched {
+    fn begin_heartbeats(&self, comm: &mut Comm, cluster: &Cluster) {
+        let mut names = vec![String::new(); comm.size()];
+        for host in &cluster.hosts {
+            host.ranks.iter().for_each(|rank| names[*rank].clone_from(&host.node.host));
+        }
+        comm.begin_heartbeats(self.heartbeat_timeout_s, names);
+    }
+
+    fn end_heartbeats(&self, comm: &mut Comm) {
+        comm.end_heartbeats();
+        if let Some((cause, lost_hosts)) = comm.silence() {
+            self.mailbox.post(&Note::Lost { cause, lost_hosts, master_host: proc::host() });
+        }
+    }
+
+    fn find_result(&self, hash: u128, values: usize) -> Option<Vec<f64>> {
+        let mut keeper = self.keeper()?;
+        let record = self.look_up(&mut keeper, hash, values)?;
+        self.note_reuse(&mut keeper);
+        Some(record.values)
+    }
+
+    fn keep_result(&self, result: &[f64]) {
+        self.keep_with(None, result);
     }
 }

@@ -13,6 +13,7 @@ use hetrun_engine::checkpoint::{self, probe};
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::master::coordinator::Setup;
 use hetrun_engine::master::ending::Deadline;
+use hetrun_engine::master::guest::Launch;
 use hetrun_engine::master::library::{self, LibrarySum, SumOutcome};
 use hetrun_engine::master::plan;
 use hetrun_engine::os::halt::into_error;
