@@ -163,8 +163,9 @@ def test_a_task_that_is_killed_runs_again_until_it_is_out_of_restarts(hetrun, tm
             os.kill(os.getpid(), signal.SIGKILL)
         return name
 
-    with hetrun.Runtime(devices="cpu:1", max_restarts=1), pytest.warns(hetrun.JobWarning):
+    with hetrun.Runtime(devices="cpu:1", max_restarts=1), pytest.warns(hetrun.JobWarning) as seen:
         once, always = hetrun.map(task, ["once", "always"], on_error="return")
+    assert seen[0].filename == __file__
     assert once == "once" and "SIGKILL" in str(always) and "out of restarts" in str(always)
     assert len(notes(tmp_path / "always")) == 2
 
@@ -190,6 +191,7 @@ def test_workers_last_until_one_is_killed_or_their_setting_changes(hetrun, tmp_p
 
     with hetrun.Runtime(devices="cpu:1") as runtime:
         [first] = hetrun.map(look, [0])
+        hetrun.map(os.chdir, [tmp_path])
         assert hetrun.map(look, [0]) == [first]
         os.kill(first[0], signal.SIGKILL)
         assert hetrun.map(look, [0])[0][0] != first[0]

@@ -133,8 +133,35 @@ def map(
             "the function's module calls hetrun.map when it is imported, and each worker imports "
             "it; move that call into a function, or below `if __name__ == '__main__':`"
         )
-    classes = Classes()
-    contents, failures = run(function, iterables, classes, on_error, timeout, threads_per_task)
+    call, classes = begin("hetrun.map"), Classes()
+    with take_turn():
+        is_saved = _native.has_checkpoint(call.native)
+    # An iterator may make calls of hetrun itself, so it runs before this call begins.
+    prepared = attempt(
+        lambda: prepare(function, iterables, classes, is_saved, on_error, timeout, threads_per_task)
+    )
+    with call:
+        workers = call.ranks.kept.setdefault("map", _native.MapWorkers())
+        contents, failures = call.run(_native.run_map, workers, call.agree(prepared))
+    return unpack(contents, failures, classes, on_error == "raise")
+
+
+def attempt(work: Callable[[], R]) -> Callable[[], R]:
+    """Does `work` now. Returns a function that gives up its result, or raises its exception."""
+    try:
+        return [work()].pop
+    except BaseException as exception:
+
+        def fail(exception: BaseException = exception) -> R:
+            raise exception
+
+        return fail
+
+
+def unpack(
+    contents: list[bytes | None], failures: list[tuple[int, int]], classes: Classes, raises: bool
+) -> list[Any]:
+    """Replaces each task's pickle by its result or its exception."""
     results: list[Any] = contents
     errors: dict[int, Exception] = {}
     with classes.in_use():
@@ -148,36 +175,12 @@ def map(
                 errors[index] = with_cause(error, TaskError(what, index))
     for index, failure in errors.items():
         results[index] = failure
-    if errors and on_error == "raise":
+    if errors and raises:
         first = errors[min(errors)]
         if isinstance(first, TaskError) and all(kind != _map_worker.RAISED for _, kind in failures):
             first.results = results
         raise first
     return results
-
-
-def run(
-    function: Callable[..., Any], iterables: tuple[Any, ...], classes: Classes, *options: Any
-) -> tuple[list[bytes | None], list[tuple[int, int]]]:
-    call = begin("hetrun.map")
-    with take_turn():
-        is_saved = _native.has_checkpoint(call.native)
-    # An iterator may make calls of hetrun itself, so it runs before this call begins.
-    outcome: Request | BaseException
-    try:
-        outcome = prepare(function, iterables, classes, is_saved, *options)
-    except BaseException as exception:
-        outcome = exception
-
-    def prepared() -> Request:
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
-
-    with call:
-        request = call.agree(prepared)
-        workers = call.ranks.kept.setdefault("map", _native.MapWorkers())
-        return call.run(_native.run_map, workers, request)
 
 
 def prepare(

@@ -84,12 +84,14 @@ class _Call:
         return RAISED, pickle.dumps((text, dump_exception(error, self.classes)))
 
 
-def _run_batch(link: _native.MapWorker, call: _Call) -> None:
+def _run_batch(link: _native.MapWorker, call: _Call, folder: int) -> None:
     with call.classes.in_use():
         while (task := link.claim()) is not None:
             kind, contents = call.run(task)
-            # A task may have closed or replaced these. `suppress` would slow an empty task.
-            try:  # noqa: SIM105
+            # The next task must not begin where this one has moved to.
+            os.fchdir(folder)
+            # A task may have closed or replaced these.
+            try:
                 sys.stdout.flush()
                 sys.stderr.flush()
             except Exception:
@@ -107,12 +109,12 @@ def main() -> None:
         # With one write for each line, the lines of two workers do not mix.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
-    call = None
+    call, folder = None, os.open(".", os.O_PATH)
     while True:
         match link.receive():
             case "run", files:
                 call = _Call(*files) if files or call is None else call
-                _run_batch(link, call)
+                _run_batch(link, call, folder)
             case "forget", _:
                 call = None
             case _:
