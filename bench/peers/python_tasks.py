@@ -7,6 +7,7 @@ Usage: python_tasks.py hetrun DEVICES empty|sleep|spin TASKS.json
 import json
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -50,6 +51,8 @@ def main(name: str, setting: str, kind: str, path: str) -> None:
         return
     import hetrun
 
+    # The sleeping tasks have more slots than cores on purpose.
+    warnings.filterwarnings("ignore", ".* threads share")
     function = {"empty": empty, "sleep": sleep, "spin": spin}[kind]
     with hetrun.Runtime(devices=setting, progress=False) as runtime:
         times = measure(lambda items: hetrun.map(function, items), tasks)

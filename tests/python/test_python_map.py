@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from support import python
-from support.harness import BUILDS, under, wait_for
+from support.harness import wait_for
 
 # With this, the workers need not import pytest.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -219,11 +219,11 @@ def test_a_function_that_kills_every_worker_as_it_loads_fails_the_call(hetrun):
         hetrun.map(Fatal(), range(100), on_error="return")
 
 
-def test_a_script_needs_no_guard_and_its_tasks_see_what_it_sees(run):
-    (run.folder / "model.py").write_text("def rate(x): return 2 * x\n")
-    (run.folder / "eager.py").write_text("import hetrun\ndef f(x): pass\nhetrun.map(f, [1])\n")
+def test_a_script_needs_no_guard_and_its_tasks_see_what_it_sees(run_once):
+    (run_once.folder / "model.py").write_text("def rate(x): return 2 * x\n")
+    (run_once.folder / "eager.py").write_text("import hetrun\ndef f(x): pass\nhetrun.map(f, [1])\n")
     job = python.execute(
-        run,
+        run_once,
         """
         import functools, importlib, os, sys, time
         from random import random
@@ -259,8 +259,19 @@ def test_a_script_needs_no_guard_and_its_tasks_see_what_it_sees(run):
     first, *lines, last = job.stdout.splitlines()
     assert first == "begun" and sorted(lines) == sorted(f"task {x}" for x in range(200))
     assert "calls hetrun.map when it is imported" in last
-    report = run.json("report.json")
+    report = run_once.json("report.json")
     assert (report["result"]["succeeded"], report["devices"][0]["slots"]) == (3, 1)
+
+
+def test_each_task_sees_only_its_own_device_of_the_cuda_stand_in(run_once, stand_in):
+    text = """
+        import os, hetrun
+        look = lambda _: (os.environ["HETRUN_DEVICE"], os.environ["CUDA_VISIBLE_DEVICES"])
+        with hetrun.Runtime(devices="cpu:1,cuda:0,cuda:1"):
+            assert dict(hetrun.map(look, range(3))) == {"cpu:1": "", "cuda:0": "3", "cuda:1": "1"}
+    """
+    env = {**stand_in, "STAND_IN_GPUS": "4", "CUDA_VISIBLE_DEVICES": "3,1"}
+    python.execute(run_once, text, env=env)
 
 
 HANGS = """
@@ -281,15 +292,14 @@ HANGS = """
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_nothing_outlives_ctrl_c_or_the_interpreter(run, number):
-    job = python.start(run, HANGS)
-    wait_for((run.folder / "running").exists)
+def test_nothing_outlives_ctrl_c_or_the_interpreter(run_once, number):
+    job = python.start(run_once, HANGS)
+    wait_for((run_once.folder / "running").exists)
     job.process.send_signal(number)
     job.finish(0 if number == signal.SIGINT else -number)
     assert job.stdout == ("[4]\n" if number == signal.SIGINT else "")
 
 
-@under(*BUILDS)
 def test_all_ranks_compute_and_get_the_results_and_the_errors(run):
     python.execute(
         run,

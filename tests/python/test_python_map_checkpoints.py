@@ -58,32 +58,32 @@ def complete(run, cases, scale=1, rate=1, **options):
     return logged(run)
 
 
-def test_a_result_is_used_again_only_for_the_same_code_and_arguments(run):
-    (run.folder / "fail-2").touch()
-    assert "AssertionError" in start(run, [1, 2, 3], ranks=2).finish(None).stderr
-    (run.folder / "fail-2").unlink()
-    assert complete(run, [3, 2, 1, 5, 1], ranks=2) == [1, 2, 5]
-    assert complete(run, [1, 2], scale=2) == [1, 2]
-    assert complete(run, [1, 2], rate=3) == [1, 2]
-    assert complete(run, [1, 2, 5], calls=2) == [1, 2, 5]
+def test_a_result_is_used_again_only_for_the_same_code_and_arguments(run_once):
+    (run_once.folder / "fail-2").touch()
+    assert "AssertionError" in start(run_once, [1, 2, 3], ranks=2).finish(None).stderr
+    (run_once.folder / "fail-2").unlink()
+    assert complete(run_once, [3, 2, 1, 5, 1], ranks=2) == [1, 2, 5]
+    assert complete(run_once, [1, 2], scale=2) == [1, 2]
+    assert complete(run_once, [1, 2], rate=3) == [1, 2]
+    assert complete(run_once, [1, 2, 5], calls=2) == [1, 2, 5]
 
 
-def test_a_damaged_result_is_computed_again(run):
-    complete(run, [1, 2, 3])
-    [file] = (run.folder / "saved").glob("map-*/results.*")
+def test_a_damaged_result_is_computed_again(run_once):
+    complete(run_once, [1, 2, 3])
+    [file] = (run_once.folder / "saved").glob("map-*/results.*")
     contents = bytearray(file.read_bytes())
     contents[40] ^= 1
     file.write_bytes(contents[:-1])
-    assert complete(run, [1, 2, 3]) == [1, 3]
+    assert complete(run_once, [1, 2, 3]) == [1, 3]
 
 
-def test_the_walltime_and_a_kill_lose_no_finished_task(run):
-    (run.folder / "hang-3").touch()
-    job = start(run, range(1, 6))
-    files = lambda: (run.folder / "saved").glob("map-*/results.*")  # noqa: E731
+def test_the_walltime_and_a_kill_lose_no_finished_task(run_once):
+    (run_once.folder / "hang-3").touch()
+    job = start(run_once, range(1, 6))
+    files = lambda: (run_once.folder / "saved").glob("map-*/results.*")  # noqa: E731
     wait_for(lambda: sum(file.read_bytes().count(b"_find_class") for file in files()) == 2)
     job.process.kill()
     job.finish(-signal.SIGKILL)
-    assert "stopped by the walltime" in start(run, range(1, 6), walltime=2).finish(75).stderr
-    (run.folder / "hang-3").unlink()
-    assert complete(run, range(1, 6)) == [3, 4, 5]
+    assert "stopped by the walltime" in start(run_once, range(1, 6), walltime=2).finish(75).stderr
+    (run_once.folder / "hang-3").unlink()
+    assert complete(run_once, range(1, 6)) == [3, 4, 5]

@@ -28,6 +28,8 @@ const BATCH_S: f32 = 0.004;
 const BATCH_WAIT_MAX: Duration = Duration::from_millis(16);
 /// If a slot loses so many workers in a row outside any task, another would fare no better.
 const IDLE_DEATHS_MAX: u32 = 4;
+/// The same if the last was killed by another process, which says little about the next.
+const IDLE_KILLS_MAX: u32 = 20;
 
 /// A slot's state in this call.
 #[derive(Default)]
@@ -240,7 +242,7 @@ impl<'a> LocalWorkers<'a> {
         });
         let deaths = &mut self.feeds[slot].idle_deaths;
         *deaths = if was_in_task { 0 } else { *deaths + 1 };
-        if *deaths < IDLE_DEATHS_MAX {
+        if *deaths < if death.fault == Fault::Outside { IDLE_KILLS_MAX } else { IDLE_DEATHS_MAX } {
             return Ok(());
         }
         Err(Error::failure(format!(
