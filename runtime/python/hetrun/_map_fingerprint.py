@@ -97,8 +97,8 @@ def _files(name: str) -> tuple[Path, ...]:
         return ()
     if archive := getattr(spec.loader, "archive", None):
         return (Path(archive),)
-    origin = spec.origin if spec.has_location else None
-    paths = (Path(it) for it in list(spec.submodule_search_locations or []) or [origin] if it)
+    origin = [spec.origin] if spec.origin and spec.has_location else []
+    paths = map(Path, spec.submodule_search_locations or origin)
     standard = Path(sysconfig.get_path("stdlib"))
     return tuple(it for it in paths if _is_installed(it) or not it.is_relative_to(standard))
 
