@@ -2,9 +2,10 @@
 
 use std::sync::Once;
 
+use hetrun_device::mappings::file_mapped_at;
+
 use crate::comm::world;
 use crate::job::watch::changed;
-use crate::os::proc::file_mapped_at;
 use crate::os::stdio;
 
 /// Has the master fail with the file's name, in place of a bare SIGBUS, when the app reads a mapped

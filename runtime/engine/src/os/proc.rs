@@ -7,7 +7,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, iter};
 
-pub(crate) use hetrun_device::mappings::file_mapped_at;
 use serde::{Deserialize, Serialize};
 
 /// This process's parent, its parent, and so on.

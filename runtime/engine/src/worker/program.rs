@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use hetrun_core::{Error, cannot};
+use hetrun_device::mappings::file_mapped_at;
 
 use super::sources::serve_if_worker;
 use crate::os::files::off_stdio;
-use crate::os::proc;
 
 /// The places of the small program, from the library's folder: as installed, and as built.
 const PLACES: [&str; 2] = ["hetrun/hetrun-worker", "hetrun-worker"];
@@ -34,7 +34,7 @@ impl WorkerProgram {
         let code = *std::hint::black_box(&BEFORE_MAIN) as usize;
         // SAFETY: this only reads a number that the kernel gave the process.
         let entry = unsafe { libc::getauxval(libc::AT_ENTRY) } as usize;
-        let [holder, executable] = [code, entry].map(|at| proc::file_mapped_at(at, "r-xp"));
+        let [holder, executable] = [code, entry].map(|at| file_mapped_at(at, "r-xp"));
         let path = match holder.filter(|name| Some(name) != executable.as_ref()) {
             Some(library) => beside(Path::new(&library))?,
             // `/proc/self/exe` outlasts the file, but leads to the loader if a user has started that by name.
@@ -52,7 +52,7 @@ impl WorkerProgram {
         if let Some(found) = FOUND.get() {
             return Ok(found);
         }
-        let library = proc::file_mapped_at(BEFORE_MAIN as usize, "r-xp").unwrap_or_default();
+        let library = file_mapped_at(BEFORE_MAIN as usize, "r-xp").unwrap_or_default();
         let found = Self::open(&Path::new(&library).with_file_name("hetrun"))?;
         Ok(FOUND.get_or_init(|| found))
     }
