@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.harness import BUILDS, ROOT, require
-from support.install import compilers, shell
+from support.install import compilers, copy_checkout, shell
 from support.reference import random_atoms, write_pqr
 
 
@@ -143,25 +143,13 @@ def cargo_can_clone(folder):
 
 def test_cargo_installs_and_depends_by_a_git_url(run_once):
     folder = run_once.folder
-    require(shutil.which("git") and (ROOT / ".git").exists(), "git, with a repository,")
+    copy_checkout(folder, folder / "cache")
     require(cargo_can_clone(folder.parent), "a cargo that can clone a git repository")
-    # The registry's crates are built already. A copy of them saves minutes, and
-    # leaving ours unoptimised saves one more.
     home = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
     known = set(home.glob("git/*/*"))
     try:
         shell(
-            """mkdir repository cache cache/release
-            git -C "$ROOT" ls-files -z --cached --others --exclude-standard |
-                tar -C "$ROOT" --null -T - --ignore-failed-read -c | tar -C repository -x
-            git -C repository init -q && git -C repository add -A
-            git -C repository -c user.name=test -c user.email=test@invalid commit -qm copy
-            cp -a "$BUILT"/{.fingerprint,build,deps} cache/release
-            mkdir .cargo
-            for own in $(grep -o 'hetrun[a-z-]*' repository/Cargo.lock | sort -u); do
-                echo "profile.release.package.$own.opt-level = 0"
-            done >.cargo/config.toml
-            cargo install --locked --git "file://$PWD/repository" hetrun-cli --root installed \\
+            """cargo install --locked --git "file://$PWD/repository" hetrun-cli --root installed \\
                 --config .cargo/config.toml
 
             cp -r repository/examples/rust own
@@ -170,8 +158,6 @@ def test_cargo_installs_and_depends_by_a_git_url(run_once):
             cd own && cargo build --release
             mv ../cache/release/line-fit .. && rm -rf ../repository ../cache""",
             folder,
-            ROOT=str(ROOT),
-            BUILT=str(BUILDS[0].folder),
             CARGO_TARGET_DIR=str(folder / "cache"),
         )
     finally:

@@ -4,4 +4,4 @@
 //! the Python module and the tests are built by separate runs of cargo, and each run would compile
 //! nearly everything again. With this crate among their dependencies, they share what is compiled.
 //!
-//! `tests/python/test_install.py` fails when a feature is missing here.
+//! `tests/python/test_install_with_pip.py` fails when a feature is missing here.
