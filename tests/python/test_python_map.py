@@ -1,6 +1,8 @@
 """hetrun.map: what reaches a task, what comes back, and what a failure costs."""
 
+import contextlib
 import ctypes
+import gc
 import itertools
 import os
 import signal
@@ -91,6 +93,18 @@ def test_bad_input_is_refused_before_any_task(two, tmp_path):
     with pytest.raises(ZeroDivisionError):
         two.map(task, (1 / x for x in [1, 0]))
     assert not log.exists()
+
+
+def test_a_refused_call_frees_its_shared_memory_without_the_garbage_collector(two):
+    gc.collect()
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError):
+            two.map(abs, [threading.Lock()])
+        files = [str(link.resolve()) for link in Path("/proc/self/fd").iterdir()]
+    finally:
+        gc.enable()
+    assert not [file for file in files if "hetrun-arguments" in file]
 
 
 def test_the_first_exception_is_raised_with_its_traceback_and_later_tasks_are_dropped(two):
@@ -245,6 +259,14 @@ def test_a_script_needs_no_guard_and_its_tasks_see_what_it_sees(run_once):
         open("model.py", "w").write("def rate(x): return 300 * x")
         importlib.reload(model)
         assert hetrun.map(model.rate, [5]) == [1500]
+        for value in ["1", "22"]:
+            open("late.py", "w").write(f"VALUE = {value!r}")
+            assert hetrun.map(lambda _: __import__("late").VALUE, range(2)) == [value] * 2
+        class Shape:
+            def __str__(self): return "own"
+        assert hetrun.map(str, [Shape()]) == ["own"]
+        del Shape.__str__
+        assert "Shape object" in hetrun.map(str, [Shape()])[0]
         try:
             import eager
         except ValueError as error:

@@ -1,6 +1,7 @@
 """hetrun.map with a checkpoint: finished tasks are skipped, and no other call's result is used."""
 
 import signal
+import sys
 
 from support import python
 from support.harness import wait_for
@@ -87,3 +88,60 @@ def test_the_walltime_and_a_kill_lose_no_finished_task(run_once):
     assert "stopped by the walltime" in start(run_once, range(1, 6), walltime=2).finish(75).stderr
     (run_once.folder / "hang-3").unlink()
     assert complete(run_once, range(1, 6)) == [3, 4, 5]
+
+
+def test_the_command_line_and_the_variables_count_where_a_task_reads_them(run_once):
+    text = """
+        import os, sys, hetrun
+        def task(x):
+            print("ran", os.environ["PBS_QUEUE"])
+            return x * int(sys.argv[1]) * int(os.getenv("FACTOR"))
+        with hetrun.Runtime(devices="cpu:1", checkpoint="saved"):
+            print(hetrun.map(task, [7]))
+    """
+    for word, factor, queue, printed in [
+        (2, "1", "a", "ran a\n[14]\n"),
+        (2, "1", "b", "[14]\n"),
+        (3, "1", "b", "ran b\n[21]\n"),
+        (3, "5", "b", "ran b\n[105]\n"),
+    ]:
+        env = {"FACTOR": factor, "PBS_QUEUE": queue}
+        assert python.execute(run_once, text, word, env=env).stdout == printed
+
+
+def test_a_module_that_only_the_task_can_find_is_never_taken_as_unchanged(run_once):
+    text = """
+        import sys, hetrun
+        def task(_):
+            sys.path.insert(0, "lib")
+            import helper
+            return helper.VALUE
+        with hetrun.Runtime(devices="cpu:1", checkpoint="saved"):
+            print(hetrun.map(task, [0]))
+    """
+    (run_once.folder / "lib").mkdir()
+    for value in [1, 22]:
+        (run_once.folder / "lib/helper.py").write_text(f"VALUE = {value}")
+        job = python.execute(run_once, text)
+        assert job.stdout == f"[{value}]\n"
+        assert "script.py:8: JobWarning: the function changes sys.path" in job.stderr
+
+
+def test_under_launch_a_lost_rank_costs_no_finished_call(run_once):
+    text = """
+import os, hetrun
+def task(x):
+    with open("log", "a") as log:
+        log.write(f"{x}\\n")
+    if x == 15 and not os.path.exists("killed"):
+        open("killed", "w").close()
+        os.kill(os.getppid(), 9)
+    return -x
+assert hetrun.map(task, range(10)) + hetrun.map(task, range(10, 20)) == [-x for x in range(20)]
+"""
+    (run_once.folder / "script.py").write_text(text)
+    words = ["-n2", "--checkpoint=saved", "--program", "--", sys.executable, "script.py"]
+    run_once.launch(*words, env=python.environment(run_once.mpi)).finish()
+    assert logged(run_once)[:11] == list(range(11))
+    assert logged(run_once).count(15) == 2
+    assert not list((run_once.folder / "saved").glob("map-*"))

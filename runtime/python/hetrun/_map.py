@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, Literal, TypeVar, overload
 
 from . import _map_worker, _native
@@ -39,44 +38,28 @@ class Request:
     count: int
     files: _native.MapFiles
     command: list[str]
-    code_version: str
     threads_per_task: int | None
     timeout: float | None
     raises: bool
     fingerprints: tuple[str, list[bytes]] | None
 
 
-class Imports:
-    """Tells a worker how to import the modules that this process has."""
-
-    def __init__(self) -> None:
-        self.specs: dict[str, object] = {}
-        self.reloads = 0
-        #: Where an empty entry of `sys.path` found modules, before any change of directory.
-        self.first_folder: list[str] = []
-        with suppress(OSError):
-            self.first_folder.append(os.getcwd())
-
-    def command(self) -> list[str]:
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        path += self.first_folder if "" in path else []
-        return [sys.executable, *flags, "-c", START_WORKER, *path, PACKAGE_FOLDER]
-
-    def count_reloads(self) -> int:
-        """A module that is imported anew gets a new spec. The workers then have its old code."""
-        # A lazy module is loaded when any attribute is read in the usual way.
-        specs = {
-            name: object.__getattribute__(module, "__dict__").get("__spec__")
-            for name, module in sys.modules.copy().items()
-            if issubclass(type(module), ModuleType)
-        }
-        self.reloads += any(self.specs.get(name, it) is not it for name, it in specs.items())
-        self.specs.update(specs)
-        return self.reloads
+def find_first_folder() -> list[str]:
+    try:
+        return [os.getcwd()]
+    except OSError:
+        return []
 
 
-_imports = Imports()
+# Where an empty entry of `sys.path` found modules, before any change of directory.
+FIRST_FOLDER = find_first_folder()
+
+
+def worker_command() -> list[str]:
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    path += FIRST_FOLDER if "" in path else []
+    return [sys.executable, *flags, "-c", START_WORKER, *path, PACKAGE_FOLDER]
 
 
 @overload
@@ -151,11 +134,13 @@ def attempt(work: Callable[[], R]) -> Callable[[], R]:
     try:
         return [work()].pop
     except BaseException as exception:
+        # An exception that stayed in this frame would keep the call's memory in a cycle.
+        raised = [exception]
 
-        def fail(exception: BaseException = exception) -> R:
-            raise exception
+    def fail() -> R:
+        raise raised.pop()
 
-        return fail
+    return fail
 
 
 def unpack(
@@ -236,7 +221,6 @@ def prepare(
         except Exception as error:
             raise unpicklable("the class of an item of the iterables", error) from error
         count = writer.finish()
-    function_hash, modules_hash = fingerprints.finish() if fingerprints else ("", "")
     # What the script has printed comes before what its tasks print.
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
@@ -244,12 +228,11 @@ def prepare(
     return Request(
         count=count,
         files=files,
-        command=_imports.command(),
-        code_version=f"{_imports.count_reloads()} {modules_hash}",
+        command=worker_command(),
         threads_per_task=threads,
         timeout=seconds if seconds < math.inf else None,
         raises=on_error == "raise",
-        fingerprints=(function_hash, fingerprints.arguments) if fingerprints else None,
+        fingerprints=(fingerprints.finish(), fingerprints.arguments) if fingerprints else None,
     )
 
 

@@ -8,15 +8,17 @@ import dis
 import functools
 import hashlib
 import importlib.util
+import itertools
+import os
 import re
 import sys
-import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
+from ._errors import JobWarning
 from ._map_pickling import Classes, FunctionPickler, Pickler
 
 # cloudpickle draws one of these for each class that it copies.
@@ -25,35 +27,75 @@ CODE_FIELDS = (
     *("co_name", "co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags", "co_exceptiontable"),
 )
+STANDARD_LIBRARY = os.path.dirname(os.path.realpath(dis.__file__)) + "/"
+# Code with one of these names reads the command line, or the environment.
+ARGUMENT_READERS = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args"}
+VARIABLE_READERS = {"environ", "getenv"}
+# These say where a task runs, and differ between the batch jobs of one computation.
+PLACE_VARIABLES = re.compile(
+    r"(PBS|SLURM)_(?!ARRAY_?(INDEX|ID$|TASK_ID))\w+|(HETRUN|OMPI|PMIX?)_\w+"
+    r"|TMPDIR|HOSTNAME|NCPUS|OMP_NUM_THREADS|CUDA_VISIBLE_DEVICES"
+)
 
 
 def _new_hash() -> "hashlib.blake2b":
     return hashlib.blake2b(digest_size=16)
 
 
-def _imports(code: CodeType) -> Iterator[str]:
-    yield from (it.argval for it in dis.get_instructions(code) if it.opname == "IMPORT_NAME")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _imports(constant)
+class _Uses:
+    """What the user's code may depend on, outside itself."""
+
+    def __init__(self) -> None:
+        self.modules: set[str] = set()
+        self.names: set[str] = set()
+        #: The environment's variables whose names occur as strings.
+        self.variables: set[str] = set()
+        self.changes_path = False
+
+    def note_text(self, text: object) -> None:
+        if type(text) is str and text.isidentifier() and text in os.environ:
+            self.variables.add(text)
+
+    def scan(self, code: CodeType, has_run: bool = False) -> None:
+        """Code that `has_run` in this process has already made its changes to `sys.path`."""
+        self.names.update(code.co_names)
+        for first, second in itertools.pairwise(dis.get_instructions(code)):
+            if second.opname == "IMPORT_NAME":
+                self.modules.add(second.argval)
+            is_path = (first.argval, second.argval) == ("sys", "path")
+            self.changes_path |= (is_path or second.argval == "addsitedir") and not has_run
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                self.scan(constant)
+            for text in constant if isinstance(constant, tuple) else [constant]:
+                self.note_text(text)
+
+    def settings(self) -> tuple[list[str], list[tuple[str, str]]]:
+        """The command line and the variables, as far as the code reads them."""
+        names = sorted(self.variables) if self.names & VARIABLE_READERS else []
+        variables = [
+            (it, os.environ.get(it, "")) for it in names if not PLACE_VARIABLES.fullmatch(it)
+        ]
+        return sys.argv[1:] if self.names & ARGUMENT_READERS else [], variables
 
 
 class _Hasher(Pickler):
-    """Writes what is the same in every run, and notes the names of the `modules` that it meets."""
+    """Writes what is the same in every run, and notes what the code that it meets `uses`."""
 
-    def __init__(self, classes: Classes, modules: set[str]) -> None:
-        self.hash, self.modules = _new_hash(), modules
+    def __init__(self, classes: Classes, uses: _Uses) -> None:
+        self.hash, self.uses = _new_hash(), uses
         super().__init__(SimpleNamespace(write=self.hash.update), classes)
 
     def persistent_id(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is str:
+            self.uses.note_text(obj)
             # Otherwise it would matter whether two equal strings are one object.
             return obj.encode(errors="surrogatepass")
         if kind is set or kind is frozenset:
             return kind.__name__, sorted(obj, key=repr)
         if kind is CodeType:
-            self.modules.update(_imports(obj))
+            self.uses.scan(obj)
             return "code", [getattr(obj, field, None) for field in CODE_FIELDS]
         if kind is TypeVar:
             return "TypeVar", obj.__name__
@@ -63,9 +105,10 @@ class _Hasher(Pickler):
             contents = torch.empty(0, dtype=torch.uint8).set_(memory.cpu()).numpy()
             return "torch", str(getattr(obj, "dtype", "")), str(memory.device), contents
         if isinstance(obj, ModuleType):
-            self.modules.add(obj.__name__)
+            self.uses.modules.add(obj.__name__)
         elif callable(obj) and isinstance(module := getattr(obj, "__module__", None), str):
-            self.modules.add(module)
+            self.uses.modules.add(module)
+            self.uses.names.add(str(getattr(obj, "__name__", "")))
         return None
 
     def reducer_override(self, obj: Any) -> Any:
@@ -87,24 +130,28 @@ class _FunctionHasher(_Hasher, FunctionPickler):
     pass
 
 
-def _files(name: str) -> tuple[Path, ...]:
-    """The folders or the file of a top-level module, unless Python itself provides it."""
+def _is_installed(path: str | Path) -> bool:
+    return "/site-packages/" in str(path) or "/dist-packages/" in str(path)
+
+
+def is_users(path: str | Path) -> bool:
+    """Whether this is neither part of Python nor of an installed package."""
+    return not _is_installed(path) and not os.path.realpath(path).startswith(STANDARD_LIBRARY)
+
+
+def _files(name: str) -> list[Path] | None:
+    """A top-level module's folders or file, but for Python's own. None if it is missing."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
-        return ()
+        return []
     if spec is None:
-        return ()
+        return None
     if archive := getattr(spec.loader, "archive", None):
-        return (Path(archive),)
+        return [Path(archive)]
     origin = [spec.origin] if spec.origin and spec.has_location else []
     paths = map(Path, spec.submodule_search_locations or origin)
-    standard = Path(sysconfig.get_path("stdlib"))
-    return tuple(it for it in paths if _is_installed(it) or not it.is_relative_to(standard))
-
-
-def _is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return [path for path in paths if _is_installed(path) or is_users(path)]
 
 
 def _code_below(path: Path) -> Iterator[tuple[Path, bytes]]:
@@ -115,16 +162,16 @@ def _code_below(path: Path) -> Iterator[tuple[Path, bytes]]:
         yield file, b"%d" % file.stat().st_size if is_large else file.read_bytes()
 
 
-def _hash_code(path: Path, imports: set[str] | None = None) -> bytes:
-    """Adds to `imports` what the code at `path` imports."""
+def _hash_code(path: Path, uses: _Uses | None = None, is_imported: bool = False) -> bytes:
+    """Also notes what the code at `path` `uses`."""
     digest = _new_hash()
     for file, contents in _code_below(path):
         digest.update(repr((str(file.relative_to(path)), len(contents))).encode() + contents)
-        if imports is not None and file.suffix == ".py":
+        if uses is not None and file.suffix == ".py":
             try:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
-                    imports.update(_imports(compile(contents, file, "exec", dont_inherit=True)))
+                    uses.scan(compile(contents, file, "exec", dont_inherit=True), is_imported)
             except (SyntaxError, ValueError):
                 pass
     return digest.digest()
@@ -133,38 +180,51 @@ def _hash_code(path: Path, imports: set[str] | None = None) -> bytes:
 _hash_installed = functools.cache(_hash_code)
 
 
-def _hash_modules(names: set[str]) -> bytes:
-    """The code of these modules' packages, and of all that the user's own among them import."""
-    waiting, hashes = set(names), dict[str, list[bytes]]()
-    while waiting:
-        name = waiting.pop().partition(".")[0]
-        if name not in hashes and name not in ("", "__main__", "hetrun", "cloudpickle"):
-            hashes[name] = [
-                _hash_installed(path) if _is_installed(path) else _hash_code(path, waiting)
-                for path in _files(name)
-            ]
-    return repr(sorted(entry for entry in hashes.items() if entry[1])).encode()
+def _hash_modules(uses: _Uses) -> tuple[list[tuple[str, bytes]], list[str]]:
+    """The hashes of the packages that the code uses, and of all that the user's own among them
+    import. Also the names of those that cannot be found."""
+    seen, hashes, missing = {"", "__main__", "hetrun", "cloudpickle"}, [], []
+    while uses.modules:
+        name = uses.modules.pop().partition(".")[0]
+        if name in seen:
+            continue
+        seen.add(name)
+        paths = _files(name)
+        if paths is None and name not in sys.stdlib_module_names:
+            missing.append(name)
+        for path in paths or []:
+            if _is_installed(path):
+                hashes.append((name, _hash_installed(path)))
+            else:
+                hashes.append((name, _hash_code(path, uses, name in sys.modules)))
+    return sorted(hashes), sorted(missing)
 
 
 class Fingerprints:
     """Those of one call."""
 
     def __init__(self, function: object, classes: Classes) -> None:
-        self.classes, self.modules = classes, set[str]()
+        self.classes, self.uses = classes, _Uses()
         self.arguments: list[bytes] = []
-        self.hasher = _FunctionHasher(classes, self.modules)
+        self.hasher = _FunctionHasher(classes, self.uses)
         self.hasher.dump((sys.implementation.cache_tag, sys.flags.optimize, function))
 
     def add(self, arguments: tuple[Any, ...]) -> None:
-        hasher = _Hasher(self.classes, self.modules)
+        hasher = _Hasher(self.classes, self.uses)
         hasher.dump(arguments)
         self.arguments.append(hasher.hash.digest())
 
-    def finish(self) -> tuple[str, str]:
-        """The hash of the function with all the code that it uses, and that of the modules."""
+    def finish(self) -> str:
+        """The hash of the function with all that it uses."""
         self.hasher.dump_classes()
         importlib.invalidate_caches()
-        modules = _new_hash()
-        modules.update(_hash_modules(self.modules))
-        self.hasher.hash.update(modules.digest())
-        return self.hasher.hash.hexdigest(), modules.hexdigest()
+        hashes, missing = _hash_modules(self.uses)
+        self.hasher.hash.update(repr((hashes, self.uses.settings())).encode())
+        if missing and self.uses.changes_path:
+            self.hasher.hash.update(os.urandom(16))
+            text = (
+                f"the function changes sys.path and imports {missing[0]}, whose code hetrun "
+                "cannot check, so no saved result is used; change sys.path before the call instead"
+            )
+            warnings.warn(text, JobWarning, stacklevel=6)
+        return self.hasher.hash.hexdigest()

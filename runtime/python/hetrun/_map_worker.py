@@ -14,8 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import cloudpickle
+
 from . import _native
 from ._map_arguments import ArgumentReader
+from ._map_fingerprint import is_users
 from ._map_pickling import Classes, dump_exception, dump_result
 
 # How a task has ended, as the compiled part numbers it.
@@ -28,6 +31,36 @@ is_loading = False
 def _map_file(descriptor: int) -> mmap.mmap:
     with open(descriptor, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _version(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class _Modules:
+    """The files of the user's modules, as they were when this worker imported them."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.names: set[str] = set()
+        self.versions: dict[str, tuple[int, ...]] = {}
+
+    def note_new(self) -> None:
+        modules = sys.modules.copy()
+        for name in modules.keys() - self.names:
+            # A lazy module is loaded when any attribute is read in the usual way.
+            with suppress(AttributeError):
+                path = object.__getattribute__(modules[name], "__dict__").get("__file__")
+                if isinstance(path, str) and is_users(path):
+                    self.versions.setdefault(path, _version(path))
+        self.count, self.names = len(modules), set(modules)
+
+    def have_changed(self) -> bool:
+        return any(_version(path) != version for path, version in self.versions.items())
 
 
 class _Call:
@@ -50,6 +83,8 @@ class _Call:
 
     def load_function(self, unpickler: pickle.Unpickler) -> Callable[..., Any]:
         importlib.invalidate_caches()
+        # cloudpickle would update the classes of the last call, and leave what has been deleted.
+        getattr(cloudpickle.cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_ID", {}).clear()
         sys.argv = unpickler.load()
         function: Callable[..., Any] = unpickler.load()
         while classes := unpickler.load():
@@ -84,12 +119,14 @@ class _Call:
         return RAISED, pickle.dumps((text, dump_exception(error, self.classes)))
 
 
-def _run_batch(link: _native.MapWorker, call: _Call, folder: int) -> None:
+def _run_batch(link: _native.MapWorker, call: _Call, folder: int, modules: _Modules) -> None:
     with call.classes.in_use():
         while (task := link.claim()) is not None:
             kind, contents = call.run(task)
             # The next task must not begin where this one has moved to.
             os.fchdir(folder)
+            if len(sys.modules) != modules.count:
+                modules.note_new()
             # A task may have closed or replaced these.
             try:
                 sys.stdout.flush()
@@ -109,12 +146,17 @@ def main() -> None:
         # With one write for each line, the lines of two workers do not mix.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)
-    call, folder = None, os.open(".", os.O_PATH)
+    call, folder, modules = None, os.open(".", os.O_PATH), _Modules()
     while True:
         match link.receive():
+            case "run", files if files and modules.have_changed():
+                # The rank starts another worker. A task's thread must not hold this one up.
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(2)
+                return
             case "run", files:
                 call = _Call(*files) if files or call is None else call
-                _run_batch(link, call, folder)
+                _run_batch(link, call, folder, modules)
             case "forget", _:
                 call = None
             case _:

@@ -175,6 +175,11 @@ impl Checkpoint {
         SaveLocation { folder, generation: self.generation(), job: self.job.clone() }
     }
 
+    /// Has the lease tell of this `share`, so that it is known even if the job is killed.
+    pub fn show_saved(&self, share: f64) {
+        self.lease.set_saved(share);
+    }
+
     pub(crate) fn set_pace(&self, pace: JobProgress) {
         self.lease.set_pace(pace);
     }

@@ -99,6 +99,7 @@ impl<'a> Master<'a> {
                 self.grant(comm);
             }
             has_news = self.receive(comm, local)?;
+            self.setup.folder.iter().for_each(|folder| folder.checkpoint.show_saved(self.share()));
             console.progress(self.began.elapsed().as_secs_f64(), self.share());
         }
         self.setup.summary.start_up_s = (self.began - self.setup.started).as_secs_f64();

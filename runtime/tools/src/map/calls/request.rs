@@ -21,8 +21,6 @@ pub struct Request {
     pub files: [File; 2],
     /// The program and the arguments that start a worker.
     pub command: Vec<OsString>,
-    /// Changes when the code that the workers have imported may be out of date.
-    pub code_version: String,
     /// The threads of one task, if the user has said.
     pub threads_per_task: Option<usize>,
     /// How long a task may run.

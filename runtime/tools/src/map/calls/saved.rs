@@ -14,6 +14,8 @@ use hetrun_core::Error;
 use hetrun_engine::checkpoint;
 use hetrun_engine::checkpoint::generation::Checkpoint;
 use hetrun_engine::checkpoint::identity::Identity;
+use hetrun_engine::checkpoint::mailbox::{Mailbox, Note};
+use hetrun_engine::checkpoint::program_folder::{MAP, MAP_RESULTS};
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::master::ending::{Outcome, status_of};
 use hetrun_engine::os::halt::into_error;
@@ -24,8 +26,6 @@ use crate::map::journal::Keys;
 use crate::map::saver::Saver;
 use crate::map::spool::Spool;
 
-/// How the files' names begin. The number is the version of their format.
-const PREFIX: &str = "results.v1.";
 /// The key, the length and the checksum.
 const HEADER_BYTES: usize = 16 + 8 + 8;
 
@@ -56,9 +56,9 @@ impl Folder {
         options: &RunOptions,
     ) -> Result<Self, Error> {
         let root = checkpoint::create(root)?;
-        let of_function = root.join(format!("map-{function}"));
+        let of_function = root.join(format!("{MAP}{function}"));
         let call = returned(&of_function, |count| *count + 1);
-        let path = root.join(format!("map-{function}-{call}"));
+        let path = root.join(format!("{MAP}{function}-{call}"));
         let parameters = [("the function".into(), function.into())].into();
         let identity = Identity { app: "hetrun.map".into(), parameters, ..Identity::default() };
         checkpoint::examine(&path, &identity)?;
@@ -74,19 +74,22 @@ impl Folder {
         };
         for entry in fs::read_dir(&path).map_err(unreadable)? {
             let entry = entry.map_err(unreadable)?;
-            if entry.file_name().to_string_lossy().starts_with(PREFIX)
+            if entry.file_name().to_string_lossy().starts_with(MAP_RESULTS)
                 && !read(&entry.path(), &mut keep).map_err(unreadable)?
             {
                 let file = entry.path();
                 warnings.push(format!("{} is damaged, so some tasks run again", file.display()));
             }
         }
+        if let Some(mailbox) = options.mailbox.clone().filter(|_| has_result.contains(&true)) {
+            Mailbox(mailbox).post(&Note::Reused);
+        }
         Ok(Self { of_function, path, checkpoint, warnings })
     }
 
     /// How the paths of this generation's files begin.
     pub(super) fn stem(&self) -> OsString {
-        self.path.join(format!("{PREFIX}{}.", self.checkpoint.generation())).into()
+        self.path.join(format!("{MAP_RESULTS}{}.", self.checkpoint.generation())).into()
     }
 
     /// `share` of the tasks have a result. Unless the call `has_returned`, the next one continues it.

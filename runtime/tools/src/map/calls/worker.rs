@@ -28,7 +28,6 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Default, PartialEq)]
 struct Setting {
     command: Vec<OsString>,
-    code_version: String,
     /// The device and the inode of the working directory.
     folder: Option<(u64, u64)>,
     variables: Vec<(OsString, OsString)>,
@@ -59,7 +58,6 @@ impl Workers {
     pub(super) fn prepare(&mut self, request: &Request, slots: &[Slot]) {
         let setting = Setting {
             command: request.command.clone(),
-            code_version: request.code_version.clone(),
             folder: std::fs::metadata(".").ok().map(|folder| (folder.dev(), folder.ino())),
             variables: env::vars_os().collect(),
             slots: slots.into(),
