@@ -180,7 +180,7 @@ def test_a_changed_program_gets_no_stale_result(run_once):
         assert float(job.stdout) == pytest.approx(np.cos(np.arange(5) * factor).sum())
 
 
-def chain(run, pbs, words, walltime=8):
+def chain(run, pbs, words, walltime):
     """Runs a chain on the stand-in, and returns each job's log."""
     resources = ["--nodes=1", "--ncpus=1", "--mem=2gb", f"--walltime={walltime}"]
     made = run("pbs", *resources, "--dialect=openpbs", *words, env=variables(run))
@@ -194,32 +194,94 @@ def chain(run, pbs, words, walltime=8):
         text = pbs.submitted.read_text()
 
 
-def test_many_short_sums_get_on_from_walltime_to_walltime(run_once):
+def test_many_sums_get_on_from_walltime_to_walltime(run_once):
     """The job has neither the PATH nor the PYTHONPATH with which it was submitted."""
-    logs = chain(run_once, StandIn(run_once), script(run_once, MANY_SUMS, 200, 0.02))
+    logs = chain(run_once, StandIn(run_once), script(run_once, MANY_SUMS, 24, 0.3), 10)
     assert len(logs) >= 2 and "warning" not in "".join(logs), logs
-    assert_result(run_once.folder, many_sums(200))
+    assert_result(run_once.folder, many_sums(24))
+
+
+def test_a_chain_ends_if_the_programs_own_code_takes_the_walltime(run_once):
+    words = script(run_once, "cosines(np.ones(9), 0); time.sleep(600)")
+    logs = chain(run_once, StandIn(run_once), words, walltime=5)
+    assert len(logs) <= 2 and "not resubmitted: it has saved no new work" in logs[-1], logs
 
 
 @pytest.mark.parametrize(
-    "body,options,cause",
+    "x,options,warning",
     [
-        ("cosines(np.ones(9), 0); time.sleep(600)", [], "it has saved no new work"),
-        (MANY_SUMS, ["--results-limit=9k"], "results could not be kept take longer"),
+        (
+            "np.full(9, step)",
+            ["--results-limit=9k"],
+            "could not be kept take longer than a walltime",
+        ),
+        ("np.random.random(9)", [], "it starts over in each job"),
     ],
-    ids=["outside-hetrun", "over-the-limit"],
+    ids=["over-the-limit", "no-seed"],
 )
-def test_a_chain_that_gets_no_further_ends(run_once, body, options, cause):
-    words = [*options, *script(run_once, body, 100_000, 0)]
-    logs = chain(run_once, StandIn(run_once), words, walltime=6)
-    assert len(logs) <= 3 and "not resubmitted" in logs[-1] and cause in logs[-1], logs
+def test_a_second_run_that_gets_no_further_is_told_why(run_once, x, options, warning):
+    """The walltime is the program's own here, and is over as soon as it begins."""
+    body = f"""
+        for step in range(5):
+            cosines({x}, 0)
+        with hetrun.Runtime(walltime=1e-6):
+            cosines(np.ones(9), 0)
+    """
+    words = [*options, *script(run_once, body)]
+    assert warning not in launch(run_once, *words).finish(75).stderr
+    assert warning in launch(run_once, *words).finish(75).stderr
 
 
-def test_a_program_that_starts_over_each_time_is_told_so(run_once):
-    body = "cosines(np.random.random(9), 0); time.sleep(600)"
-    words = ["--checkpoint=saved", "--walltime=6", *script(run_once, body)]
-    assert "starts over" not in launch(run_once, *words).finish(75).stderr
-    assert "starts over in each job" in launch(run_once, *words).finish(75).stderr
+def test_a_map_that_was_stopped_continues_and_leaves_nothing_behind(run_once):
+    body = """
+        def square(x):
+            open(f"ran-{x}", "a").write("x")
+            while x == 5 and os.path.exists("hold"):
+                time.sleep(0.01)
+            return x * x
+        print(sum(hetrun.map(square, range(3))) + sum(hetrun.map(square, range(3, 9))))
+    """
+    (run_once.folder / "hold").touch()
+    words = ["--devices=cpu:1", *script(run_once, body)]
+    job = launch(run_once, *words)
+    wait_for((run_once.folder / "ran-5").exists)
+    job.process.send_signal(signal.SIGTERM)
+    job.finish(75)
+    (run_once.folder / "hold").unlink()
+    assert launch(run_once, *words).finish().stdout == "204\n"
+    assert [(run_once.folder / f"ran-{x}").read_text() for x in [0, 2, 5, 8]] == [
+        "x",
+        "x",
+        "xx",
+        "x",
+    ]
+    assert not list(run_once.folder.glob("hetrun-checkpoint*"))
+
+
+def test_a_sum_that_is_made_twice_gets_both_its_results_back(run_once):
+    """The term stands for a sum whose last bits differ from call to call."""
+    body = """
+        noise = hetrun.Kernel('''long random(void);
+        real term(const real *item, long j) { return random(); }''')
+        print([noise(np.ones(1), outputs=1)[0] for _ in range(3)])
+        sys.exit(3)
+    """
+    words = ["--devices=cpu:1", "--events=events.jsonl", *script(run_once, body)]
+    first = launch(run_once, *words).finish(3).stdout
+    computed = len(run_once.events("sum_finished"))
+    assert len(set(first[1:-2].split(", "))) == 3
+    assert launch(run_once, *words).finish(3).stdout == first
+    assert len(run_once.events("sum_finished")) == computed
+
+
+def test_a_lost_rank_and_a_failure_under_srun(login):
+    (login.folder / "rank").write_text(
+        "[ $SLURM_PROCID = 0 ] && exec sleep 600\n"
+        "[ -e killed ] && exit 3\ntouch killed; kill -9 $$\n"
+    )
+    words = ["launch", "--mpirun=srun", "--program", "--", "sh", "rank"]
+    log = login("salloc", "-N2", "hetrun", *words, code=3).stderr
+    assert "SIGKILL on rank 1 (node2); restart 1 of 3" in log and "restart 2" not in log
 
 
 def test_a_program_with_files_of_its_own_is_resubmitted_on_75(run_once):

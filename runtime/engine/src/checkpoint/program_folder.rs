@@ -18,8 +18,9 @@ use super::{results, root};
 const PROCESS: &str = "process-";
 /// The name of a sum's folder begins with this.
 pub const SUM: &str = "sum-";
-/// The same for a call of Python's `map`, and for the files of its results there.
+/// The same for a call of Python's `map`.
 pub const MAP: &str = "map-";
+/// How the names of the files in that folder begin. The number is the version of their format.
 pub const MAP_RESULTS: &str = "results.v1.";
 
 /// The folder in which this process saves. A rank's script may run several programs, and each takes

@@ -274,9 +274,10 @@ impl LaunchState<'_> {
         loop {
             thread::sleep(POLL_INTERVAL);
             let now_s = self.clock.now_s();
-            let end = start.poll(self.timeouts(), now_s, |note| program.hear(note));
             let signal = signals::take().map(|name| Stop::Signal(name.into()));
             self.stop = signal.or(self.stop.take()).or(program.due_stop()?);
+            // This comes second, so that a program which was running at the signal counts as started.
+            let end = start.poll(self.timeouts(), now_s, |note| program.hear(note));
             match (end, &self.stop) {
                 (Some(end), _) => return Ok(end),
                 (None, Some(_)) if !start.has_started() => {

@@ -19,6 +19,9 @@ const CALL_WAIT_S: f64 = 5.0;
 const TERMINATE_WAIT_S: f64 = 10.0;
 /// A program that a call has told to stop has so long to write files of its own.
 const EXIT_WAIT_S: f64 = 60.0;
+/// After a rank's end, `mpirun` has so long to end the others and to remove its shared memory. Some
+/// launchers let the others go on, to wait for that rank for ever.
+const ABORT_WAIT_S: f64 = 5.0;
 /// The end of the walltime that is kept for ending `mpirun`.
 const ENDING_S: f64 = 0.5;
 /// How often the beats are read while their next change is awaited.
@@ -161,10 +164,10 @@ impl ProgramStart {
         // The files are read second, so that they are final if the launcher has ended.
         let code = self.mpirun.poll();
         self.mailbox.collect(&mut self.notes).into_iter().for_each(hear);
-        let is_eager = !self.has_started() || self.told().is_some() || self.kill_s < f64::MAX;
+        let is_eager = self.told().is_some() || self.kill_s < f64::MAX;
         let interval_s =
             if is_eager { EAGER_INTERVAL_S } else { ranks::interval_s(timeouts.heartbeat_s) };
-        if code.is_some() || now_s >= self.read_s + interval_s {
+        if code.is_some() || !self.has_started() || now_s >= self.read_s + interval_s {
             self.read_s = now_s;
             self.ranks.read(&self.mailbox, now_s);
         }
@@ -175,7 +178,7 @@ impl ProgramStart {
                     return Some(lost(cause, lost_hosts, master_host));
                 }
                 Note::Ended { code, cause } if is_kill(code) => {
-                    return Some(ProgramEnd::Lost { cause, status: None });
+                    failure = Some(ProgramEnd::Lost { cause, status: None })
                 }
                 Note::Ended { code, cause } => {
                     failure = Some(ProgramEnd::Failed { code: code as u8, cause })
@@ -188,8 +191,7 @@ impl ProgramStart {
             || (code == Some(STOPPED.into()) && !self.has_terminated);
         let is_stopping = has_own_stop || self.has_terminated || self.told().is_some();
         if failure.is_some() {
-            // Some launchers let the other ranks go on, to wait for this one for ever.
-            self.end_by(now_s + LINGER_S);
+            self.end_by(now_s + ABORT_WAIT_S);
         } else if is_stopping && self.ranks.beats().all(|beat| beat.code.is_some()) {
             self.give(Order::Release);
             self.end_by(now_s + LINGER_S);
