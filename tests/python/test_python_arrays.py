@@ -100,6 +100,17 @@ def test_pandas_comes_back_with_the_index_of_the_targets(hetrun):
     pd.testing.assert_frame_equal(rows, pd.DataFrame([[1, 0], [1, 0]], index=["a", "b"]))
 
 
+def test_targets_without_an_index_give_no_pandas_result(hetrun):
+    frame = pd.DataFrame({"x": [1.0, 2.0]}, index=[1, 0])
+    frame["y"] = hetrun.Kernel(SHIFT)(frame.x, frame.x.to_numpy())
+    assert frame.y.tolist() == [5, 7]
+
+
+def test_missing_values_of_pandas_are_nan(hetrun):
+    for dtype in [object, "Int64", "Float32"]:
+        assert np.isnan(hetrun.Kernel(SHIFT)(pd.Series([1, pd.NA], dtype=dtype), [0]))
+
+
 def test_pytorch_comes_back_as_tensors(run_once):
     script = f"""
         import hetrun, torch
@@ -171,6 +182,9 @@ def test_the_copy_of_a_kept_array_goes_with_it(hetrun):
     for value in range(20):
         assert shift(hetrun.keep([value]), [0]) == value
     assert len(os.listdir("/proc/self/fd")) <= files
+    many = [hetrun.keep([value]) for value in range(300)]
+    assert [shift(array, [0]) for array in many * 2] == many * 2
+    assert len(os.listdir("/proc/self/fd")) <= files + 100
 
 
 @pytest.mark.parametrize(
@@ -179,6 +193,8 @@ def test_the_copy_of_a_kept_array_goes_with_it(hetrun):
         (np.array([2**53 + 1]), "items has the integer 9007199254740993"),
         (np.array([2**63 - 1]), "items has the integer"),
         ([10**30 + 1], "items has the integer"),
+        ([2**60 + 1, 0.5], "items has the integer"),
+        (pd.Series([2**60 + 1, None], dtype="Int64"), "items has the integer"),
         (np.array(["2020-01-01"], "M8[D]"), "items has the dtype datetime64"),
         ("points.npy", "items has the dtype <U10"),
         (None, "items must be an array of numbers, but is None"),

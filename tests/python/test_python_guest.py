@@ -77,6 +77,27 @@ def test_ctrl_c_on_one_rank_stops_the_call_on_all(run_once, ranks, spins):
     assert job.stdout.count("interrupted") == 2 * (ranks or 1) and not job.stderr
 
 
+def test_ctrl_c_ends_the_compiler(run_once):
+    compiler = run_once.folder / "cc"
+    compiler.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] || [ ! -e slow ] || sleep 600\nexec cc "$@"\n'
+    )
+    compiler.chmod(0o755)
+    text = """
+        pathlib.Path("slow").touch()
+        hetrun.rank()
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            slow(1)
+        except KeyboardInterrupt:
+            os.remove("slow")
+            slow(1)
+            print("interrupted")
+    """
+    job = python.execute(run_once, script(text), env={"CC": str(compiler)})
+    assert (job.stdout, job.stderr) == ("interrupted\n", "")
+
+
 def test_a_handler_of_the_script_interrupts_too_or_lets_the_call_go_on(run_once):
     text = """
         ticks = []

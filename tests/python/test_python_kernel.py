@@ -107,8 +107,8 @@ def test_an_operator_is_the_dense_matrix(hetrun):
     square = gauss.operator(Y, Y, H=0.5) + aslinearoperator(np.eye(70))
     expected = np.linalg.eigvalsh(np.exp(-2 * cdist(Y, Y, "sqeuclidean")) + np.eye(70))
     assert_allclose(eigsh(square, 2, return_eigenvectors=False), expected[-2:])
-    with pytest.raises(ValueError, match=r"must multiply by the vector's entry, item\[2\]"):
-        hetrun.Kernel(DISTANCE).operator(X, Y)
+    with pytest.raises(ValueError, match=r"must multiply by the vector's entry, item\[3\]"):
+        gauss.operator((X, np.arange(300) > 100), Y, H=0.5)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ def test_bad_input_on_one_rank_reaches_all(run):
             message = refusal(lambda: scale(items if is_odd else x, [1]))
             assert message.startswith(own if is_odd else others), message
             check()
+        assert "must have" in refusal(lambda: scale.operator(x[None, None] if is_odd else x, x))
         message = refusal(lambda: hetrun.Runtime(checkpoint=3 if is_odd else None))
         assert "checkpoint must be a path" in message
         check()
@@ -59,8 +60,12 @@ def test_ranks_that_differ_by_rounding_compute_on_the_numbers_of_rank_0(run_once
         for _ in range(30):
             check()
         # As in a solver, whose vectors shrink while their errors stay.
-        x[:] = 1e-9 + 1e-13 * hetrun.rank()
-        assert abs(scale(x, [1]) - 1e-6) < 1e-18
+        for size in [1, 1e-9]:
+            vector = size * np.arange(1000) + 1e-13 * hetrun.rank()
+            assert abs(scale((vector, x), [1]) / (499500 * size) - 1) < 1e-12
+        for stamps in [1.7e9 + np.arange(1000) + hetrun.rank(), 1 + 1e-6 * hetrun.rank()]:
+            x[:] = stamps
+            assert "items differs" in refusal(check)
     """
     python.execute(run_once, script(text), ranks=3)
 
@@ -149,3 +154,41 @@ def test_ranks_that_end_at_different_times_leave_no_message_behind(run):
     """
     job = python.execute(run, script(text), ranks=3)
     assert job.stdout + job.stderr == ""
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_opening_a_runtime_fails_once_another_rank_has_ended(run, rank):
+    text = f"""
+        with hetrun.Runtime(devices="cpu") as runtime:
+            check()
+        if runtime.rank == {rank}:
+            print(refusal(check))
+    """
+    assert "it has ended without" in python.execute(run, script(text), ranks=2).stdout
+
+
+def test_an_exception_before_the_first_call_ends_a_job_with_mpi4py(run):
+    text = """
+        assert MPI.COMM_WORLD.rank == 0, "a mistake"
+        check()
+    """
+    job = python.execute(run, script(text, WITH_MPI4PY), ranks=2, code=None)
+    assert "AssertionError: a mistake" in job.stderr
+
+
+def test_an_interrupt_during_the_wait_for_a_slower_rank_leaves_the_runtime_usable(run_once):
+    text = """
+        import os, signal, time
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        check()
+        if hetrun.rank() == 0:
+            signal.alarm(1)
+        else:
+            time.sleep(2)
+        try:
+            check()
+        except KeyboardInterrupt:
+            print("interrupted", hetrun.rank())
+        check()
+    """
+    assert "interrupted 0" in python.execute(run_once, script(text), ranks=2).stdout

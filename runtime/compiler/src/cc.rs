@@ -3,13 +3,15 @@
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
-use std::process::{Command, Stdio};
+use std::process::{ChildStdout, Command, Stdio};
 use std::sync::OnceLock;
 
 use hetrun_core::Error;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::MemfdFlags;
 
 use crate::caller::Caller;
+use crate::interrupt;
 use crate::scratch::Scratch;
 use crate::source::Source;
 
@@ -26,11 +28,28 @@ const SUCCEEDED: &[u8] = b"\0";
 /// What `command` prints on its standard output. Its exit status is not asked for.
 pub fn printed_by(command: &mut Command) -> io::Result<Vec<u8>> {
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let mut printed = Vec::new();
-    let read = child.stdout.take().expect("it is piped").read_to_end(&mut printed);
+    let printed = read_until_interrupted(child.stdout.take().expect("it is piped"));
+    if printed.is_err() {
+        let _ = child.kill();
+    }
     // This fails where `SIGCHLD` is ignored, but only once the child has ended.
     let _ = child.wait();
-    read.map(|_| printed)
+    printed
+}
+
+fn read_until_interrupted(mut pipe: ChildStdout) -> io::Result<Vec<u8>> {
+    const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+    rustix::io::ioctl_fionbio(&pipe, true)?;
+    let mut bytes = Vec::new();
+    loop {
+        match pipe.read_to_end(&mut bytes) {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+            read => return read.map(|_| bytes),
+        }
+        interrupt::proceed().map_err(io::Error::other)?;
+        // A signal only ends the wait early.
+        let _ = poll(&mut [PollFd::new(&pipe, PollFlags::IN)], Some(&PATIENCE));
+    }
 }
 
 /// `$CC`, whose words no shell ever interprets.

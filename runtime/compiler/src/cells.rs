@@ -2,6 +2,7 @@
 
 use hetrun_core::Error;
 
+use crate::interrupt::proceed;
 use crate::precision::Precision;
 use crate::run_time::{COUNT_MAX, RunTime};
 use crate::table::Table;
@@ -12,9 +13,6 @@ const CELL_WIDTH: f64 = 0.7;
 const PADDING_ROWS: usize = 16;
 /// More points than this are sorted in halves, so that no step takes long.
 const SORTED_AT_ONCE_MAX: usize = 1 << 20;
-
-/// Is asked between the steps of a long computation, which ends with its error.
-pub type Proceed<'a> = &'a dyn Fn() -> Result<(), Error>;
 
 /// A row's number, and its place inside the period along the three axes of the cells.
 #[derive(Clone, Copy)]
@@ -35,21 +33,16 @@ pub struct Cells {
 
 impl Cells {
     /// Refuses a position that is not finite.
-    pub fn new(
-        table: &Table<'_>,
-        dimensions: usize,
-        run_time: &RunTime,
-        proceed: Proceed<'_>,
-    ) -> Result<Self, Error> {
+    pub fn new(table: &Table<'_>, dimensions: usize, run_time: &RunTime) -> Result<Self, Error> {
         let mut points = points(table, dimensions, run_time)?;
         let width = CELL_WIDTH * run_time.cutoff.unwrap_or(f64::INFINITY);
         let (mut slabs, mut pillars, mut first_row) = (Vec::new(), Vec::new(), 0);
-        sort(&mut points, 0, proceed)?;
+        sort(&mut points, 0)?;
         for ([low, high], slab) in cut(&mut points, 0, width) {
             let first_pillar = pillars.len();
-            sort(slab, 1, proceed)?;
+            sort(slab, 1)?;
             for ([low, high], pillar) in cut(slab, 1, width) {
-                sort(pillar, 2, proceed)?;
+                sort(pillar, 2)?;
                 let (floor, top) = (pillar[0].at[2], pillar[pillar.len() - 1].at[2]);
                 let scale = table.precision.round(pillar.len() as f64 / (top - floor));
                 let scale = if scale.is_finite() { scale } else { 0.0 };
@@ -146,7 +139,7 @@ fn points(table: &Table<'_>, dimensions: usize, run_time: &RunTime) -> Result<Ve
     Ok(points)
 }
 
-fn sort(points: &mut [Point], axis: usize, proceed: Proceed<'_>) -> Result<(), Error> {
+fn sort(points: &mut [Point], axis: usize) -> Result<(), Error> {
     let order = |a: &Point, b: &Point| a.at[axis].total_cmp(&b.at[axis]);
     proceed()?;
     if points.len() <= SORTED_AT_ONCE_MAX {
@@ -154,8 +147,8 @@ fn sort(points: &mut [Point], axis: usize, proceed: Proceed<'_>) -> Result<(), E
         return Ok(());
     }
     let (lower, _, upper) = points.select_nth_unstable_by(points.len() / 2, order);
-    sort(lower, axis, proceed)?;
-    sort(upper, axis, proceed)
+    sort(lower, axis)?;
+    sort(upper, axis)
 }
 
 /// Cuts points that are sorted along an `axis` into cells that begin at a point and end within `width` of it. So empty

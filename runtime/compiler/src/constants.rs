@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 use hetrun_core::{Error, FixedPoint};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::cells::{Cell, Cells, Proceed};
+use crate::cells::{Cell, Cells};
+use crate::interrupt::proceed;
 use crate::precision::Precision;
 use crate::program::Program;
 use crate::run_time::RunTime;
@@ -97,16 +98,6 @@ impl Program {
     /// that the program was checked with. The `rows` are the items and the targets, each with what
     /// messages call it. Only a cut-off reads them.
     pub fn bind(&self, run_time: &RunTime, rows: [(&str, &[u8]); 2]) -> Result<Bound, Error> {
-        self.bind_while(run_time, rows, &|| Ok(()))
-    }
-
-    /// The same, but the sorting for a cut-off ends early if `proceed` fails.
-    pub fn bind_while(
-        &self,
-        run_time: &RunTime,
-        rows: [(&str, &[u8]); 2],
-        proceed: Proceed<'_>,
-    ) -> Result<Bound, Error> {
         let items = rows[0].1.len() / self.item_bytes();
         self.check_kept(items)?;
         let (mut writer, mut identity) = (self.begin(run_time)?, run_time.identity(self.caller));
@@ -117,7 +108,7 @@ impl Program {
             .map(|(table, count, columns)| Rows { name: rows[table].0.into(), count, columns });
         let table = |table: usize| Table::new(&shapes[table], self.precision(), rows[table].1);
         let (items, targets) = (table(0)?, table(1)?);
-        let sort = |table| Cells::new(table, self.names.dimensions, run_time, proceed);
+        let sort = |table| Cells::new(table, self.names.dimensions, run_time);
         let cells = sort(&items)?;
         let is_same = items.columns == targets.columns && items.bytes == targets.bytes;
         let own_cells = (!is_same).then(|| sort(&targets)).transpose()?;

@@ -39,15 +39,24 @@ def from_library(name: str, value: Any) -> NDArray[Any]:
     elif is_from(value, "pandas", "Series", "Index") and not isinstance(value.dtype, np.dtype):
         # A nullable column holds NA, which only a float can stand for.
         if value.dtype.kind in "fiub" and value.hasnans:
+            convert(name, np.asarray(value.dropna()), np.dtype(np.float64))
             value = value.to_numpy(dtype=np.float64, na_value=np.nan)
+    elif is_from(value, "pandas", "Series") and value.dtype == object:
+        value = value.where(value.notna(), np.nan)
     elif is_from(value, "numpy.ma", "MaskedArray") and np.ma.flatten_mask(value.mask).any():
         raise ValueError(f"{name} has masked values; fill them, or leave their rows out")
     elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         value = np.from_dlpack(value)
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} cannot be read as an array: {error}") from error
+    # NumPy rounds the integers among floats, so any that are large enough are looked at one by one.
+    is_mixed = isinstance(value, list | tuple) or is_from(value, "pandas", "DataFrame")
+    if is_mixed and array.dtype == np.float64 and (abs(array) >= 2**53).any():
+        objects = value.astype(object) if hasattr(value, "astype") else value
+        from_objects(name, np.asarray(objects, dtype=object))
+    return array
 
 
 def from_torch(name: str, tensor: Any) -> NDArray[Any]:
@@ -103,7 +112,7 @@ class Part:
             advice = "; a tuple joins arrays as columns" if array.ndim == 0 and "[" in name else ""
             raise ValueError(
                 f"{name} must have the shape (rows,) or (rows, columns), "
-                f"but has {tuple(array.shape)}{advice}"
+                f"but has {array.shape}{advice}"
             )
         self.name, self.array = name, array
         self.is_complex = array.dtype.kind == "c"

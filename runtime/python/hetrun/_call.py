@@ -18,6 +18,8 @@ from ._progress import Progress
 T = TypeVar("T")
 P = ParamSpec("P")
 
+HAS_ENDED = "it has ended without making this call, which all ranks must make together"
+
 _turn = threading.RLock()
 
 
@@ -50,7 +52,7 @@ class Ranks:
         self.native.depart(self.completed_calls, cause)
 
     def close(self) -> None:
-        self.depart("it has ended without making this call, which all ranks must make together")
+        self.depart(HAS_ENDED)
         self.kept.clear()
         self.native.close()
 
@@ -95,10 +97,15 @@ class Call:
             # Python says nothing of an exit that has a status.
             if isinstance(exception, Stopped):
                 print(f"hetrun: {exception}", file=sys.stderr)
+        if self.progress.interrupt and self.progress.interrupt is not exception:
+            raise self.progress.interrupt
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, which JSON must be able to hold."""
-        return [json.loads(text) for text in self.native.exchange(json.dumps(value))]
+        texts, interrupt = self.native.exchange(json.dumps(value))
+        # To raise it now would leave the other ranks in the middle of the call.
+        self.progress.interrupt = self.progress.interrupt or interrupt
+        return [json.loads(text) for text in texts]
 
     def refuse(self, exception: BaseException) -> BaseException:
         """Returns an `exception` that every rank is about to raise."""

@@ -15,12 +15,16 @@ T = TypeVar("T")
 
 # A kept array has a copy for each way in which it was used lately: alone or joined, as f32 or f64.
 COPIES_OF_KEPT_MAX = 3
+# Each copy holds a file open, so only the kept arrays that were used last have theirs.
+KEPT_WITH_COPIES_MAX = 100
 # The memory of an array that is not kept serves the next call, if it is no larger than this.
 SPARE_BYTES_MAX = 16 << 20
 SPARES_MAX = 4
 
 # By the `id` of each kept array that is still alive.
 _kept: dict[int, Recent] = {}
+# Those that have copies. The one that was used last is at the end.
+_used: dict[int, Recent] = {}
 
 
 @overload
@@ -41,14 +45,22 @@ def keep(array: Any) -> Any:
         array = to_numpy("the array to keep", array)
     if id(array) not in _kept:
         _kept[id(array)] = Recent(COPIES_OF_KEPT_MAX)
-        weakref.finalize(array, _kept.pop, id(array), None).atexit = False
+        weakref.finalize(array, release, id(array)).atexit = False
     return array
+
+
+def release(identity: int) -> None:
+    _kept.pop(identity, None)
+    _used.pop(identity, None)
 
 
 def pack(call: Call, table: Table, dtype: np.dtype[Any]) -> Packed:
     """This rank's copy of `table` as `dtype`, up to date. Use it only during this call."""
     for place, array in enumerate(table.arrays):
         if copies := _kept.get(id(array)):
+            _used[id(array)] = _used.pop(id(array), copies)
+            if len(_used) > KEPT_WITH_COPIES_MAX:
+                _used.pop(next(iter(_used))).copies.clear()
             # Items and targets share a copy, unless each joins other columns to the kept array.
             role = (table.name, place) if len(table.arrays) > 1 else None
             packed = copies.get(role, call, table, dtype)

@@ -172,7 +172,7 @@ class Kernel:
             values = values.view(np.complex64 if arguments.is_single else np.complex128)
         shape = (arguments.outputs or tables[-1].rows, *self._row_shape())
         given = [array for table in tables[::-1] for array in table.arrays]
-        rows_of = tables[-1].arrays if outputs is None else ()
+        rows_of = tables[1].arrays if targets is not None and tables[1].rows == shape[0] else ()
         results = [
             like(it.reshape(shape), given, rows_of) for it in [values, rows][: 1 + int(indices)]
         ]

@@ -7,12 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-from ._arrays import Table
+from ._arrays import Table, to_numpy
 from ._checks import to_count
 from ._keep import keep
+from ._runtime import begin
 
-# So many items are tried with a vector of zeros.
-TRIAL_ITEMS = 64
+# Up to so many items, evenly spaced, are tried with a vector of zeros.
+TRIAL_ITEMS = 256
+
+
+def read_tables(items: Any, targets: Any, outputs: Any) -> tuple[list[Table], int]:
+    """The items and any targets, and the rows of the matrix."""
+    if targets is None and outputs is None:
+        raise ValueError("an operator needs targets, or the number of its rows as outputs=N")
+    tables = [Table("items", items), *([] if targets is None else [Table("targets", targets)])]
+    return tables, tables[-1].rows if outputs is None else to_count("outputs", outputs)
 
 
 class KernelOperator(LinearOperator):  # type: ignore[misc]
@@ -25,11 +34,9 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         outputs: int | None,
         names: dict[str, Any],
     ) -> None:
-        if targets is None and outputs is None:
-            raise ValueError("an operator needs targets, or the number of its rows as outputs=N")
-        tables = [Table("items", items), *([] if targets is None else [Table("targets", targets)])]
+        with begin("Kernel.operator") as call:
+            tables, rows = call.agree(lambda: read_tables(items, targets, outputs))
         dtype = np.dtype(np.float32 if all(table.is_single for table in tables) else np.float64)
-        rows = tables[-1].rows if outputs is None else to_count("outputs", outputs)
         super().__init__(np.result_type(dtype, 1j) if is_complex else dtype, (rows, tables[0].rows))
         self._kernel, self._keywords = kernel, {"outputs": outputs, **names}
         self._items = keep(tables[0].arrays)
@@ -42,8 +49,8 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
 
     def _check_linear(self, items: Table) -> None:
         """A term that forgets the vector would lead a solver astray with no error."""
-        first = tuple(part.array[:TRIAL_ITEMS] for part in items.parts)
-        product = self._sum(first, np.zeros(len(first[0]), self.dtype))
+        sample = tuple(part.array[:: items.rows // TRIAL_ITEMS + 1] for part in items.parts)
+        product = self._sum(sample, np.zeros(len(sample[0]), self.dtype))
         if (abs(product) > 0).any():
             raise ValueError(
                 "the term of an operator must multiply by the vector's entry, "
@@ -51,7 +58,7 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
             )
 
     def _matvec(self, vector: Any) -> NDArray[Any]:
-        vector = np.asarray(vector).reshape(-1)
+        vector = to_numpy("the vector", vector).reshape(-1)
         if self.dtype.kind == "c":
             return self._sum(self._items, vector.astype(np.result_type(vector, np.complex64)))
         if vector.dtype.kind == "c":

@@ -64,4 +64,4 @@ def to_handle(comm: Any) -> int | None:
             f"hetrun runs {own}, but mpi4py runs another MPI library ({other}); "
             "install the two for the same MPI"
         )
-    return None if comm is None else int(comm.py2f())
+    return None if comm is None or comm == mpi.COMM_WORLD else int(comm.py2f())

@@ -21,7 +21,9 @@ class Packed:
         #: Whether the buffer has a version, which GPUs take as proof that it has not changed.
         self.is_sealed = False
         self._digest: int | None = None
-        self._scale = np.zeros(table.columns)
+        #: The greatest spread that each column has had, if the table may be a solver's.
+        self.spreads = np.zeros(table.columns)
+        self.is_joined = len(table.arrays) > 1
 
     def fill(self, table: Table) -> None:
         self._digest = None
@@ -51,28 +53,57 @@ class Packed:
     def take_from_first_rank(self, call: Call) -> bool:
         """Replaces the values with rank 0's. Returns whether they were equal but for rounding."""
         was_sealed, self.is_sealed, self._digest = self.is_sealed, False, None
-        difference = np.zeros_like(self._scale)
         # A solver's vectors shrink as it converges, but the rounding errors in them do not.
-        scale = self._scale if was_sealed else difference
+        comparison = Comparison(self.spreads if was_sealed and self.is_joined else 0.0)
         step = max(BLOCK_VALUES // self.values.shape[1], 1)
         for start in range(0, len(self.values), step):
             own = self.values[start : start + step]
             sent = call.native.broadcast(own.reshape(-1).view(np.uint8))
             first = sent.view(own.dtype).reshape(own.shape)
-            difference = np.maximum(difference, distance(own, first).max(axis=0))
-            scale = np.maximum(scale, np.where(np.isfinite(first), abs(first), 0).max(axis=0))
+            comparison.add(own, first)
             own[:] = first
-        self._scale = scale
         if was_sealed:
             self.buffer.seal()
             self.is_sealed = True
-        return bool((difference <= np.sqrt(np.finfo(self.values.dtype).eps) * scale).all())
+        if is_close := comparison.is_within_rounding(self.values.dtype):
+            self.spreads = comparison.spreads()
+        return is_close
 
 
-def distance(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """Zero between equal infinities and between NaNs, and NaN between a NaN and a number."""
-    with np.errstate(all="ignore"):
-        return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, abs(a - b))
+class Comparison:
+    """How far the columns of this rank's table lie from those of rank 0's."""
+
+    def __init__(self, earlier_spreads: Any = 0.0) -> None:
+        self.earlier_spreads = earlier_spreads
+        self.difference: Any = 0.0
+        self.low: Any = np.inf
+        self.high: Any = -np.inf
+
+    def add(self, own: NDArray[Any], first: NDArray[Any]) -> None:
+        """Takes some rows of each. NaN equals only NaN."""
+        with np.errstate(all="ignore"):
+            is_equal = (own == first) | (np.isnan(own) & np.isnan(first))
+            distance = np.where(is_equal, 0, abs(own - first))
+        self.difference = np.maximum(self.difference, distance.max(axis=0))
+        is_finite = np.isfinite(first)
+        self.low = np.minimum(self.low, first.min(axis=0, where=is_finite, initial=np.inf))
+        self.high = np.maximum(self.high, first.max(axis=0, where=is_finite, initial=-np.inf))
+
+    def spreads(self) -> NDArray[Any]:
+        return np.asarray(np.maximum(self.high - self.low, self.earlier_spreads))
+
+    def is_within_rounding(self, dtype: np.dtype[Any]) -> bool:
+        """Values far from zero, such as timestamps, may differ in their last few bits only."""
+        epsilon, size = np.finfo(dtype).eps, np.maximum(np.maximum(self.high, -self.low), 0)
+        allowed = np.sqrt(epsilon) * self.spreads() + 8 * epsilon * size
+        return bool(np.all(self.difference <= allowed))
+
+
+def are_equal_but_for_rounding(own: NDArray[Any], first: NDArray[Any]) -> bool:
+    """For two whole tables of floats with some rows."""
+    comparison = Comparison()
+    comparison.add(own, first)
+    return comparison.is_within_rounding(own.dtype)
 
 
 def match_ranks(call: Call, tables: Sequence[tuple[str, Packed]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import os
 import sys
 import threading
@@ -11,7 +12,7 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from . import _native, _options
-from ._call import Call, Ranks, take_turn
+from ._call import HAS_ENDED, Call, Ranks, take_turn
 from ._errors import Error
 
 
@@ -116,17 +117,17 @@ class Runtime:
         entry = (threading.current_thread(), self)
         if entry in _state.entered:
             _state.entered.remove(entry)
-        self._tell_of(exception)
+        is_orderly = isinstance(exception, SystemExit) and exception.code in (None, 0, 75)
+        if exception is not None and not is_orderly and self in _state.open:
+            self._ranks.depart(describe(exception))
         self.close()
 
     def __repr__(self) -> str:
         return f"<hetrun.Runtime, rank {self.rank} of {self.size}>"
 
-    def _tell_of(self, exception: BaseException | None) -> None:
-        """Keeps the other ranks from waiting for this one, which `exception` takes away."""
-        is_orderly = isinstance(exception, SystemExit) and exception.code in (None, 0, 75)
-        if exception is not None and not is_orderly and self in _state.open:
-            self._ranks.depart(traceback.format_exception_only(exception)[-1].strip())
+
+def describe(exception: BaseException) -> str:
+    return traceback.format_exception_only(exception)[-1].strip()
 
 
 class State:
@@ -175,13 +176,34 @@ def size() -> int:
     return current().size
 
 
+def uncaught_exception() -> BaseException | None:
+    """That which has ended the script. Interactive shells and pytest keep others in its place."""
+    trace = getattr(sys, "last_traceback", None)
+    module = trace and trace.tb_frame.f_globals.get("__name__")
+    return sys.last_value if module in ("__main__", "runpy") and not hasattr(sys, "ps1") else None
+
+
 @atexit.register
 def close_all() -> None:
-    """Runs before mpi4py finalises MPI. A daemon thread's call is left to end with the process."""
+    """Runs before MPI is finalised. A daemon thread's call is left to end with the process."""
+    exception = uncaught_exception()
+    cause = HAS_ENDED if exception is None else describe(exception)
     for runtime in list(_state.open):
-        if not hasattr(sys, "ps1"):
-            runtime._tell_of(getattr(sys, "last_value", None))
+        runtime._ranks.depart(cause)
         runtime._ranks.close()
+    if _state.is_fork_of_rank:
+        return
+    _native.leave_lobby(cause)
+    # mpi4py would finalise MPI, and so wait for ranks that may be waiting for this one.
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    if (
+        exception
+        and mpi
+        and mpi.Is_initialized()
+        and not mpi.Is_finalized()
+        and mpi.COMM_WORLD.size > 1
+    ):
+        importlib.import_module("mpi4py.run").set_abort_status(1)
 
 
 def forget_all() -> None:

@@ -5,6 +5,7 @@
 mod buffer;
 mod errors;
 mod kmeans;
+mod lobby;
 mod map;
 mod observer;
 mod runtime;
@@ -20,6 +21,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<kmeans::RowsFile>()?;
     module.add_class::<runtime::Runtime>()?;
     module.add_function(wrap_pyfunction!(kmeans::run_kmeans, module)?)?;
+    module.add_function(wrap_pyfunction!(lobby::leave_lobby, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
     module.add_function(wrap_pyfunction!(sum::run_sum, module)?)?;
     map::add_to(module)

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use hetrun_engine::os::caller::Observer;
+use pyo3::intern;
 use pyo3::prelude::*;
 
 /// Taking the GIL can mean a wait for another Python thread, so it is done this seldom.
@@ -19,9 +20,13 @@ pub(crate) struct Interpreter {
 }
 
 impl Interpreter {
-    pub(crate) fn new(progress: Py<PyAny>, is_main_thread: bool) -> Self {
+    pub(crate) fn new(progress: Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = progress.py();
+        let is_main_thread: bool = progress.getattr(intern!(py, "is_on_main_thread"))?.extract()?;
         let next_check = is_main_thread.then(|| Instant::now() + SIGNAL_INTERVAL);
-        Self { progress, next_check: next_check.into(), raised: None.into() }
+        let earlier = Some(progress.getattr(intern!(py, "interrupt"))?).filter(|it| !it.is_none());
+        let raised = earlier.map(PyErr::from_value).into();
+        Ok(Self { progress: progress.unbind(), next_check: next_check.into(), raised })
     }
 
     fn attempt<T>(&self, work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {

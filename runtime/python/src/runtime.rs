@@ -12,6 +12,7 @@ use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 
 use crate::errors::to_exception;
+use crate::lobby;
 use crate::observer::Interpreter;
 
 struct Open(hetrun::Runtime);
@@ -50,10 +51,9 @@ impl Runtime {
         progress: Py<PyAny>,
         work: impl FnOnce(&mut hetrun::Runtime) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let is_main_thread =
-            progress.getattr(py, pyo3::intern!(py, "is_on_main_thread"))?.extract(py)?;
+        let interpreter = Interpreter::new(progress.into_bound(py))?;
         py.detach(|| {
-            let interpreter = Rc::new(Interpreter::new(progress, is_main_thread));
+            let interpreter = Rc::new(interpreter);
             let outcome = caller::observe(interpreter.clone(), || self.lend(work));
             interpreter.raised.take().map_or(outcome.map_err(to_exception), Err)
         })
@@ -89,6 +89,7 @@ impl Runtime {
         refusal: Option<String>,
     ) -> PyResult<Self> {
         let open = || {
+            communicator.map_or_else(lobby::meet, |_| Ok(()))?;
             let options: Vec<_> = options.iter().map(|(name, value)| (&**name, &**value)).collect();
             let options = refusal.map_or(Ok(&*options), |cause| Err(Error::input(cause)));
             // SAFETY: the package takes the handle from a live communicator of mpi4py, once it has seen
@@ -127,9 +128,11 @@ impl Runtime {
         self.lend(|runtime| runtime.context().comm.begin_call(number)).map_err(to_exception)
     }
 
-    /// Every rank's `text`. All ranks call this together.
-    fn exchange(&self, py: Python<'_>, text: String) -> PyResult<Vec<String>> {
-        self.with(py, |runtime| runtime.context().comm.exchange(&text)).map_err(to_exception)
+    /// Every rank's `text`, and what a signal handler has raised during the wait for them. All ranks
+    /// call this together.
+    fn exchange(&self, py: Python<'_>, text: String) -> PyResult<(Vec<String>, Option<PyErr>)> {
+        let texts = self.with(py, |runtime| runtime.context().comm.exchange(&text));
+        Ok((texts.map_err(to_exception)?, py.check_signals().err()))
     }
 
     /// Rank 0's `bytes`. All ranks call this together, with as many.

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use hetrun_compiler::{Caller, Precision, Program, Request, Rows};
+use hetrun_compiler::{Caller, Precision, Program, Request, Rows, interruptible};
 use hetrun_core::{Error, cannot};
+use hetrun_engine::os::caller;
 use hetrun_engine::os::codec::encode;
 use hetrun_engine::os::shared_buffer::SharedBuffer;
 use hetrun_engine::worker::program::WorkerProgram;
@@ -66,7 +67,8 @@ impl Programs {
             )?;
             Ok((checked.program, checked.warnings))
         };
-        let checked: Option<Result<_, Error>> = context.comm.is_master().then(check);
+        let checked: Option<Result<_, Error>> =
+            context.comm.is_master().then(|| interruptible(caller::check_interrupt, check));
         let (program, warnings): (Program, Vec<String>) = context.comm.announce(checked)??;
         context.warn(warnings);
         let ready = Rc::new(context.comm.agree(self.prepare(program))?);

@@ -1,6 +1,6 @@
 //! A sum from source: its program, its run-time values, and its one or two rounds.
 
-use hetrun_compiler::{Bound, Outcome, Program};
+use hetrun_compiler::{Bound, Outcome, Program, interruptible};
 use hetrun_core::{Error, Fold, cannot};
 use hetrun_engine::job::description::Job;
 use hetrun_engine::job::round;
@@ -64,10 +64,12 @@ impl Runtime {
         }
         let named = [0, 1].map(|table| (table_names(settings)[table], rows[table]));
         let run_time = &settings.source_options.run_time;
-        let bound = ready.program.bind_while(run_time, named, &caller::check_interrupt);
+        let bind = || ready.program.bind(run_time, named);
         // All ranks have the same rows and values. Only the sorting is long enough to be interrupted.
-        let bound =
-            if ready.program.has_cutoff() { self.context.comm.agree(bound) } else { bound }?;
+        let bound = match ready.program.has_cutoff() {
+            true => self.context.comm.agree(interruptible(caller::check_interrupt, bind))?,
+            false => bind()?,
+        };
         let is_wanted = self.rank() == 0 || !settings.is_for_root;
         let values = ready.program.outputs() * ready.program.columns();
         if !ready.program.is_plain_sum() && room::is_checked(values) {
