@@ -15,7 +15,7 @@ from . import _native
 from ._arrays import Table, convert, is_from, to_numpy
 from ._call import Call
 from ._checks import to_count, to_flag
-from ._packed import distance, mismatch
+from ._packed import are_equal_but_for_rounding, mismatch
 from ._results import like
 from ._runtime import begin
 
@@ -287,11 +287,5 @@ def match_ranks(call: Call, request: KmeansRequest, tables: list[Table]) -> None
             cause = f"{name} differs between rank 0 and rank {rank}"
             raise call.refuse(ValueError(f"all ranks must make the same calls: {cause}"))
         for name, values in samples.items():
-            if not are_alike(np.array(values), np.array(first_samples[name])):
+            if not are_equal_but_for_rounding(np.array(values), np.array(first_samples[name])):
                 raise call.refuse(mismatch(f"{name} differs between rank 0 and rank {rank}"))
-
-
-def are_alike(own: NDArray[Any], first: NDArray[Any]) -> bool:
-    """Whether two ranks' values differ only as the rounding of float32 on unlike CPUs may."""
-    scale = np.where(np.isfinite(first), abs(first), 0).max(axis=0)
-    return bool((distance(own, first) <= 1e-6 * scale).all())
