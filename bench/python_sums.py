@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -53,7 +54,7 @@ def run(bench: Bench) -> None:
         with tempfile.TemporaryDirectory() as empty_cache:
             return float(measure("first", HETRUN_CACHE=empty_cache))
 
-    trials = {
+    trials: dict[str, Callable[[], float]] = {
         "new": first_call,
         "cached": partial(measure, "first"),
         "call": partial(measure, "repeat"),

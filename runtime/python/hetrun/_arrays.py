@@ -137,7 +137,7 @@ def read_parts(name: str, value: Any) -> list[Part]:
 
 def check_orientation(name: str, value: Any) -> None:
     """A tuple holds columns and a list holds rows, but these two forms often mean the reverse."""
-    if isinstance(value, list) and value and getattr(value[0], "ndim", 0):
+    if isinstance(value, list) and value and getattr(value[0], "ndim", False):
         raise ValueError(
             f"{name} is a list of arrays; to join them as columns pass a tuple, "
             "and to take them as rows pass np.array(...)"
