@@ -133,7 +133,7 @@ def changed(value):
         (changed(np.nan), {"k": 2}, "rows[4, 1] is missing (NaN); drop_missing=True"),
         (changed(-np.inf), {"k": 2}, "rows[4, 1] is -inf"),
         (FRAME.assign(y=changed(np.nan)[:, 1]), {"k": 2}, "position 4 in the column 'y' of rows"),
-        (ROWS, {"k": 2, "seed": -1}, "seed must be a whole number from 0"),
+        (ROWS, {"k": 2, "seed": -1}, "seed must be from 0"),
         (ROWS, {"k": 2, "iterations": 2**32}, "iterations must be"),
         (ROWS, {"k": 2, "tolerance": np.nan}, "tolerance must be"),
         (ROWS, {"k": 2, "drop_missing": "no"}, "drop_missing must be"),
@@ -281,7 +281,7 @@ def test_an_error_on_one_rank_reaches_all_and_the_runtime_goes_on(run):
             ("k must be", (rows, [2, "two"][rank])),
             ("k differs between rank 0 and rank 1", (rows, 2 + rank)),
             ("on rank 0, but .499, 2. on rank 1", (rows[rank:], 2)),
-            ("rows differs between rank 0 and rank 1", (rows + rank, 2)),
+            ("rows differs between rank 0 and rank 1", (rows + 1.7e9 + rank, 2)),
             ("rows.7, 0. is missing", (gap, 2)),
         ]:
             with pytest.raises(ValueError, match=message):

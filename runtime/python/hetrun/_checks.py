@@ -9,12 +9,12 @@ import numpy as np
 COUNT_MAX = 1 << 48
 
 
-def to_count(name: str, value: Any) -> int:
-    """A whole number of 1 or more."""
+def to_count(name: str, value: Any, least: int = 1, most: int = COUNT_MAX) -> int:
+    """A whole number within these bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ValueError(f"{name} must be a whole number, not {value!r:.60}")
-    if not 1 <= int(value) <= COUNT_MAX:
-        raise ValueError(f"{name} must be from 1 to {COUNT_MAX}, not {value}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
     return int(value)
 
 

@@ -97,8 +97,8 @@ def kmeans(
         centres = None if init is None else read_centres(init, table, labels)
         request = KmeansRequest(
             count_clusters(k, centres),
-            to_whole_number("seed", seed, bits=64),
-            to_whole_number("iterations", iterations, bits=32),
+            to_count("seed", seed, least=0, most=2**64 - 1),
+            to_count("iterations", iterations, least=0, most=2**32 - 1),
             to_tolerance(tolerance),
             to_flag("drop_missing", drop_missing),
             (table.rows, table.columns),
@@ -139,15 +139,6 @@ def refuse_keywords(unknown: Iterable[str]) -> None:
         advice = "a run option, such as devices or checkpoint, goes to hetrun.Runtime"
         advice = f"it is called {SYNONYMS[name]}" if name in SYNONYMS else advice
         raise ValueError(f"kmeans has no keyword {name}; {advice}")
-
-
-def to_whole_number(name: str, value: Any, bits: int) -> int:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_whole or not 0 <= int(value) < 1 << bits:
-        raise ValueError(
-            f"{name} must be a whole number from 0 to 2**{bits} - 1, not {value!r:.60}"
-        )
-    return int(value)
 
 
 def to_tolerance(value: Any) -> float:
@@ -274,7 +265,8 @@ def match_ranks(call: Call, request: KmeansRequest, tables: list[Table]) -> None
     """Only rank 0's arrays are clustered, which would mislead a rank that has passed others."""
     if call.native.size == 1:
         return
-    facts = {**request._asdict(), "init": len(tables) > 1}
+    precision = "float32" if tables[0].is_single else "float64"
+    facts = {**request._asdict(), "init": len(tables) > 1, "the dtype": precision}
     del facts["column_labels"], facts["unchosen_columns"]
     samples = call.agree(lambda: {table.name: sample(table) for table in tables})
     (first_facts, first_samples), *others = call.exchange([facts, samples])
@@ -287,5 +279,6 @@ def match_ranks(call: Call, request: KmeansRequest, tables: list[Table]) -> None
             cause = f"{name} differs between rank 0 and rank {rank}"
             raise call.refuse(ValueError(f"all ranks must make the same calls: {cause}"))
         for name, values in samples.items():
-            if not are_equal_but_for_rounding(np.array(values), np.array(first_samples[name])):
+            own, first = (np.array(it, precision) for it in (values, first_samples[name]))
+            if not are_equal_but_for_rounding(own, first):
                 raise call.refuse(mismatch(f"{name} differs between rank 0 and rank {rank}"))
