@@ -145,3 +145,24 @@ assert hetrun.map(task, range(10)) + hetrun.map(task, range(10, 20)) == [-x for 
     assert logged(run_once)[:11] == list(range(11))
     assert logged(run_once).count(15) == 2
     assert not list((run_once.folder / "saved").glob("map-*"))
+
+
+def test_under_launch_a_returned_failure_is_kept_until_the_script_fails(run_once):
+    text = """
+import os, sys, hetrun
+def task(x):
+    with open("log", "a") as log:
+        log.write(f"{x}\\n")
+    return 1 / x if x < 2 else os._exit(1)
+results = hetrun.map(task, range(3), on_error="return")
+assert [type(it) for it in results] == [ZeroDivisionError, float, hetrun.TaskError]
+sys.exit(int(open("status").read()))
+"""
+    (run_once.folder / "script.py").write_text(text)
+    for walltime, status, runs in [(600, 75, 3), (700, 3, 3), (800, 0, 5)]:
+        (run_once.folder / "status").write_text(str(status))
+        words = [f"--walltime={walltime}", "--program", "--", sys.executable, "script.py"]
+        run_once.launch(*words, env=python.environment(run_once.mpi)).finish(status)
+        assert len(logged(run_once)) == runs
+    assert not list(run_once.folder.glob("hetrun-checkpoint-*"))
+    assert "leave mpirun out" in run_once.launch("--program", "--", "mpirun", "x").finish(2).error()

@@ -22,6 +22,8 @@ pub const SUM: &str = "sum-";
 pub const MAP: &str = "map-";
 /// How the names of the files in that folder begin. The number is the version of their format.
 pub const MAP_RESULTS: &str = "results.v1.";
+/// The same for the failures that such a call has returned to a program under `hetrun launch`.
+pub const MAP_FAILURES: &str = "failures.v1.";
 
 /// The folder in which this process saves. A rank's script may run several programs, and each takes
 /// the next number.
@@ -83,8 +85,15 @@ impl SavedWork {
     }
 }
 
+/// Has the tasks that failed run again.
+pub fn forget_failures(root: &Path) {
+    let files = calls(root).into_iter().flat_map(|folder| below(&folder, MAP_FAILURES));
+    files.for_each(|path| drop(fs::remove_file(path)));
+}
+
 /// Removes all that a program's runtimes have saved in `root`.
 pub fn clear(root: &Path) {
+    forget_failures(root);
     // The user may have a folder with a like name.
     for folder in calls(root).iter().filter(|folder| newest_generation(folder).is_some()) {
         below(folder, MAP_RESULTS).into_iter().for_each(|path| drop(fs::remove_file(path)));

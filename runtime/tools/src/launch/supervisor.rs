@@ -79,6 +79,8 @@ pub(crate) fn run(own: &LaunchOptions, job: &JobCommand) -> Result<(), Halt> {
     let program = env::current_exe().map_err(cannot("find this program"))?;
     let mpirun = Mpirun::find(own)?;
     // The same command finds the same folder.
+    // A program's is found with other run options too, such as a longer walltime.
+    let command = job.program.as_ref().map_or(command, |program| &program.words);
     let hash = xxhash_rust::xxh3::xxh3_64(command.join("\0".as_ref()).as_encoded_bytes());
     let root = options
         .checkpoint

@@ -190,6 +190,9 @@ impl Program {
         }
         if state == State::Done {
             program_folder::clear(&self.root);
+        } else if state == State::Failed {
+            // The user may now mend their cause.
+            program_folder::forget_failures(&self.root);
         }
         state == State::Stopped || !SavedWork::read(&self.root).is_empty()
     }

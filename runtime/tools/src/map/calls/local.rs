@@ -14,9 +14,9 @@ use hetrun_engine::worker::handle::Handle;
 
 use super::claims::BATCH_MAX;
 use super::messages::{Fate, TaskEnd, ToMaster, ToRank};
-use super::record::{Kind, Records};
+use super::record::{Kind, Record, Records};
 use super::request::Request;
-use super::saved::ResultsFile;
+use super::saved::ResultsFiles;
 use super::worker::Workers;
 use crate::map::backlog::Backlog;
 use crate::map::sleep;
@@ -58,8 +58,8 @@ pub(super) struct LocalWorkers<'a> {
     request: &'a Request,
     feeds: Vec<Feed>,
     backlog: Backlog<u32, TaskEnd>,
-    pub(super) records: Records,
-    file: Option<ResultsFile>,
+    records: Records,
+    file: Option<ResultsFiles>,
     clock: Clock,
     has_failed: bool,
     is_over: bool,
@@ -71,7 +71,7 @@ impl<'a> LocalWorkers<'a> {
         workers: &'a mut Workers,
         request: &'a Request,
         records: Records,
-        file: Option<ResultsFile>,
+        file: Option<ResultsFiles>,
     ) -> Self {
         Self {
             feeds: workers.by_slot.iter().map(|_| Feed::default()).collect(),
@@ -141,7 +141,13 @@ impl<'a> LocalWorkers<'a> {
         // Tasks are left only if the link to another rank has failed.
         let _ = self.cut_off();
         self.workers.by_slot.iter_mut().flatten().for_each(|worker| worker.forget_call());
-        (self.records, self.file.map_or(Ok(()), ResultsFile::close))
+        (self.records, self.file.map_or(Ok(()), ResultsFiles::close))
+    }
+
+    /// On the master: keeps the record of a task that has cost its worker's life.
+    pub(super) fn add_record(&mut self, record: Record<'_>) -> Result<(), Error> {
+        self.records.push(record);
+        self.file.as_mut().map_or(Ok(()), |file| file.add(record))
     }
 
     fn tend(&mut self) -> Result<(), Error> {
@@ -161,7 +167,7 @@ impl<'a> LocalWorkers<'a> {
         }
         (0..self.feeds.len()).try_for_each(|slot| self.feed(slot, now_s))?;
         self.backlog.return_stale(|row| row);
-        self.file.as_mut().map_or(Ok(()), ResultsFile::flush)
+        self.file.as_mut().map_or(Ok(()), ResultsFiles::flush)
     }
 
     /// Takes in the results that a slot's worker has written.

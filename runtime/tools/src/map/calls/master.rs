@@ -176,7 +176,7 @@ impl<'a> Master<'a> {
             (self.heard, has_news) = (self.began.elapsed(), true);
             match unpack(&message) {
                 ToMaster::Progress(progress) => {
-                    self.handle_progress(rank, progress, &mut local.records);
+                    self.handle_progress(rank, progress, local);
                 }
                 ToMaster::Failed(error) if self.outcome.is_ok() => self.outcome = Err(error),
                 ToMaster::Failed(_) => {}
@@ -186,15 +186,24 @@ impl<'a> Master<'a> {
         Ok(has_news)
     }
 
-    /// A task that has cost its worker's life gets its record here, among the master's `records`.
-    fn handle_progress(&mut self, rank: usize, progress: Progress<TaskEnd>, records: &mut Records) {
+    /// A task that has cost its worker's life gets its record here, on the master.
+    fn handle_progress(
+        &mut self,
+        rank: usize,
+        progress: Progress<TaskEnd>,
+        local: &mut LocalWorkers,
+    ) {
         self.queue.set_backlog(rank, progress.backlog);
         progress.returned.into_iter().for_each(|row| self.queue.handle_return(rank, row));
         for (row, device, TaskEnd { seconds, fate }) in progress.ended {
             let (kind, cause) = match self.judge(row, device, fate) {
                 Fate::Recorded(kind) => (kind, None),
                 Fate::Fatal(kind, cause) => {
-                    records.push(Record { row, kind, seconds, bytes: cause.as_bytes() });
+                    let saved =
+                        local.add_record(Record { row, kind, seconds, bytes: cause.as_bytes() });
+                    if let (Err(error), Ok(_)) = (saved, &self.outcome) {
+                        self.outcome = Err(error);
+                    }
                     (kind, Some(cause))
                 }
                 Fate::Lost(_) | Fate::CutOff => {

@@ -35,7 +35,7 @@ use self::local::LocalWorkers;
 use self::master::{Master, Setup};
 pub use self::record::{Kind, Record, Records};
 pub use self::request::{Fingerprints, Request};
-use self::saved::{Folder, ResultsFile};
+use self::saved::{Folder, ResultsFiles, failure_tag};
 pub use self::server::{Instruction, Server};
 pub use self::worker::{PARENT_VARIABLE, Workers};
 use super::journal::Keys;
@@ -80,11 +80,12 @@ pub fn map(
     let (mut records, mut folder, mut file) = (Records::default(), None, None);
     if let Some((root, fingerprints)) = options.checkpoint.as_ref().zip(request.fingerprints.take())
     {
-        let keys = Keys::new(&fingerprints.arguments);
-        let claim = || Folder::claim(root, &fingerprints.function, &keys, &mut records, options);
+        let (keys, tag) = (Keys::new(&fingerprints.arguments), failure_tag(&request, options));
+        let claim =
+            || Folder::claim(root, &fingerprints.function, (&keys, tag), &mut records, options);
         folder = comm.agree(comm.is_master().then(claim).transpose())?;
-        let stem = comm.announce(folder.as_ref().map(Folder::stem))?;
-        file = Some(ResultsFile::new(stem, comm.rank(), keys));
+        let place = comm.announce(folder.as_ref().map(Folder::place))?;
+        file = Some(ResultsFiles::new(place, comm.rank(), keys, tag));
     }
 
     let mut master = comm.is_master().then(|| {
