@@ -100,6 +100,15 @@ def test_pandas_comes_back_with_the_index_of_the_targets(hetrun):
     pd.testing.assert_frame_equal(rows, pd.DataFrame([[1, 0], [1, 0]], index=["a", "b"]))
 
 
+def test_columns_whose_names_show_a_mistake_are_refused(hetrun):
+    frame = pd.DataFrame({"x": [1.0], "y": [2.0], "mass": [3.0]})
+    assert hetrun.Kernel(SHIFT)(frame, frame[["y", "mass"]]).tolist() == [3]
+    with pytest.raises(ValueError, match=r"but targets has them in the order \['y', 'x'\]"):
+        hetrun.Kernel(SHIFT)(frame, frame[["y", "x"]])
+    with pytest.raises(ValueError, match="the third of items is called 'mass'"):
+        hetrun.Kernel(SHIFT, cutoff=1)(frame, frame)
+
+
 def test_targets_without_an_index_give_no_pandas_result(hetrun):
     frame = pd.DataFrame({"x": [1.0, 2.0]}, index=[1, 0])
     frame["y"] = hetrun.Kernel(SHIFT)(frame.x, frame.x.to_numpy())

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import Table, convert, to_numpy
+from ._arrays import Table, convert, is_from, to_numpy
 from ._call import Call
 from ._checks import to_constant, to_count, to_flag, to_length
 from ._errors import JobWarning
@@ -78,8 +78,8 @@ class Kernel:
         dimensions: How many of a row's first columns are its position. The default is 3.
         math: "strict" uses the C library's scalar functions, and "fast" lets the compiler reorder
             and approximate operations.
-        bound: The most that the sizes of one output's terms add up to. A sum needs the bound under
-            ``Runtime(reproducible=True)``.
+        bound: An upper limit on the sum of the absolute values of one output's terms. A sum needs
+            the bound under ``Runtime(reproducible=True)``.
         parameters: Constants that are compiled in, such as the size of a local array.
     """
 
@@ -252,6 +252,8 @@ def prepare(
     outputs = None if outputs is None else to_count("outputs", outputs)
     indices, _ = to_flag("indices", flags[0]), to_flag("outside", flags[1])
     tables = [Table("items", items), *([] if targets is None else [Table("targets", targets)])]
+    if targets is not None:
+        check_order(*tables)
     has_positions = definition.cutoff is not None or definition.periods
     if has_positions and definition.dimensions is None and len(definition.periods) <= 1:
         for table in tables:
@@ -272,12 +274,35 @@ def prepare(
     )
 
 
+def names_of_columns(table: Table) -> list[str]:
+    """Those of the table's first array, in lower case, if that is a DataFrame which has names."""
+    labels = table.arrays[0].columns if is_from(table.arrays[0], "pandas", "DataFrame") else []
+    return [label.lower() for label in labels if isinstance(label, str)]
+
+
 def check_position(table: Table) -> None:
     """Refuses `(xy, weights)`, whose weights would pass for the third coordinate by default."""
+    names = names_of_columns(table)
     if len(table.arrays) > 1 and Table(table.name, table.arrays[0]).columns == 2:
+        cause = f"{table.name}[0] has 2"
+    elif names[:2] == ["x", "y"] and names[2:3] not in ([], ["z"]):
+        cause = f"the third of {table.name} is called {names[2]!r}"
+    else:
+        return
+    raise ValueError(
+        f"a position is the first 3 columns of a row, but {cause}; "
+        "give dimensions=2, or dimensions=3 if the third column is a coordinate too"
+    )
+
+
+def check_order(items: Table, targets: Table) -> None:
+    """Refuses `lat, lon` beside `lon, lat`, since a term knows columns only by their places."""
+    first, second = names_of_columns(items), names_of_columns(targets)
+    in_first, in_second = [it for it in first if it in second], [it for it in second if it in first]
+    if list(dict.fromkeys(in_first)) != list(dict.fromkeys(in_second)):
         raise ValueError(
-            f"a position is the first 3 columns of a row, but {table.name}[0] has 2; "
-            "give dimensions=2, or dimensions=3 if the next column is a coordinate too"
+            f"items has the columns {in_first}, but targets has them in the order {in_second}; "
+            "reorder them, or pass .to_numpy() if the term expects that"
         )
 
 

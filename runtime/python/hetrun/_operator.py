@@ -67,6 +67,7 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
 
     def _rmatvec(self, vector: Any) -> NDArray[Any]:
         raise NotImplementedError(
-            "a kernel's operator has no transpose; write the transposed term as a second kernel B, "
+            "a kernel's operator has no transpose; write the transposed term as a second kernel, "
+            "make an operator B of that, "
             "and use LinearOperator(A.shape, matvec=A.matvec, rmatvec=B.matvec)"
         )

@@ -46,6 +46,12 @@ impl ProgramOptions {
         mut given: Vec<OsString>,
         options: RunOptions,
     ) -> Result<JobCommand, Error> {
+        let first = words.first().and_then(|word| Path::new(word).file_stem()?.to_str());
+        if let Some(launcher @ ("mpirun" | "mpiexec" | "srun")) = first {
+            return Err(Error::input(format!(
+                "hetrun starts the program's ranks itself, so leave {launcher} out of the command"
+            )));
+        }
         let mut library_options = Vec::new();
         for word in &given {
             let text = word.to_str().ok_or_else(|| {
@@ -86,8 +92,13 @@ impl ProgramCommand {
     pub(crate) fn locate(&self) -> Result<OsString, Error> {
         let name = Path::new(&self.words[0]);
         let refuse = |cause: &str| Error::input(format!("cannot run {}: {cause}", name.display()));
-        let hint =
-            if name.is_file() { "; for the file in this folder, put ./ before it" } else { "" };
+        let hint = if name.is_file() {
+            "; for the file in this folder, put ./ before it"
+        } else if self.words[0].as_encoded_bytes().iter().any(|byte| b" =".contains(byte)) {
+            "; no shell reads the command, so give its words one by one, and set variables with env"
+        } else {
+            ""
+        };
         let path = files::find_program(name, &["PATH"])
             .ok_or_else(|| refuse(&format!("it is not on the PATH{hint}")))?;
         let path = std::path::absolute(path).map_err(|cause| refuse(&cause.to_string()))?;

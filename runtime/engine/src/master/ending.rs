@@ -74,6 +74,10 @@ impl Stop {
     pub fn to_error(&self) -> Error {
         match self.cause() {
             caller::INTERRUPT => caller::interruption(),
+            // Only the launch knows whether its walltime, a signal or a change of hosts is the cause.
+            _ if *self == Self::Pause => {
+                Error::new(ErrorKind::Stopped, "saved and stopped, as hetrun launch has asked")
+            }
             cause => Error::new(
                 ErrorKind::Stopped,
                 format!("stopped by {cause}; the same call continues"),
