@@ -1,10 +1,11 @@
 """hetrun.map with a checkpoint: finished tasks are skipped, and no other call's result is used."""
 
+import shutil
 import signal
 import sys
 
 from support import python
-from support.harness import wait_for
+from support.harness import ROOT, wait_for
 
 # Each task logs its number. The script has sets and classes, whose pickles differ between runs.
 SCRIPT = """
@@ -166,3 +167,24 @@ sys.exit(int(open("status").read()))
         assert len(logged(run_once)) == runs
     assert not list(run_once.folder.glob("hetrun-checkpoint-*"))
     assert "leave mpirun out" in run_once.launch("--program", "--", "mpirun", "x").finish(2).error()
+
+
+def test_the_stored_results_of_version_1_are_used(run_once):
+    """A map's folder is named after Python's version, so a first run makes it for the fixture."""
+    fixture, saved = ROOT / "tests/fixtures/checkpoint-program-v1", run_once.folder / "saved"
+    (run_once.folder / "mark").write_text("two bytes or more")
+
+    def launch(status, *options):
+        words = [*options, "--checkpoint=saved", "--program", "--", sys.executable]
+        job = run_once.launch(
+            *words, fixture / "script.py", status, env=python.environment(run_once.mpi)
+        )
+        return job.finish(status).stdout
+
+    launch(75)
+    shutil.copy(fixture / "hetrun-results-1", saved)
+    for name in ["results.v1.1.0", "failures.v1.1.0"]:
+        shutil.copy(fixture / name, next(saved.glob("map-*")))
+    printed = launch(0, "--events=events.jsonl")
+    assert printed == "[3.0, 6.0, 14.0]\n[ZeroDivisionError('division by zero'), 0.5]\n"
+    assert not run_once.events("sum_finished") and not run_once.events("task_failed")
