@@ -239,6 +239,20 @@ need_transformers() {
     fi
 }
 
+TORCH_PACKAGES=(torch==2.16.0 transformers==5.27.1 accelerate==1.16.0 'pytest>=8,<10')
+
+# A current PyTorch for hetrun.torch, in an environment of its own. With NVIDIA's libraries it takes
+# 6 GB, so callers start this in the background. A later call waits for the earlier one.
+need_torch() {
+    [ -z "${HETRUN_TEST_TORCH:-}" ] || return 0
+    mkdir -p "$TOOLS"
+    (
+        flock 9
+        VENV=$TOOLS/torch
+        need_python_packages --no-cache-dir --no-compile "${TORCH_PACKAGES[@]}"
+    ) 9>"$TOOLS/torch.lock" && export HETRUN_TEST_TORCH=$TOOLS/torch/bin/python
+}
+
 # Slurm's clients do not even load without a configuration.
 has_scheduler() {
     mkdir -p "$TOOLS"

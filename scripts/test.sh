@@ -21,6 +21,8 @@ test_quickly() {
     want pkg-config pkg-config --version
     need_nvrtc
     need_transformers
+    # No quick test needs PyTorch, but one that is there serves the tests that are asked for by name.
+    export HETRUN_TEST_TORCH=${HETRUN_TEST_TORCH:-$TOOLS/torch/bin/python}
     # Only hetrun's own crates get other settings, so the release build's dependencies serve as they are.
     for crate in $(cargo tree --locked --workspace --depth 0 --prefix none --format '{p}' | cut -d' ' -f1); do
         options+=(--config "profile.release.package.$crate.incremental=true")
@@ -57,6 +59,7 @@ need_old_nvrtc
 need_nvdisasm
 need_transformers
 need_open_mpi_5 || true
+need_torch &
 
 build "$ROOT/target" "${MPICC:-mpicc}" --workspace
 want pocl-opencl-icd sh -c 'target/release/hetrun devices --json | grep opencl:0'
@@ -69,4 +72,5 @@ for other in openmpi mpich; do
 done
 
 MPICC=${MPICC:-mpicc} cargo test --release --locked --workspace --target-dir target
+need_torch || true
 HETRUN_TEST_BUILDS=$builds "${PYTEST[@]}" "$@"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from inputs import INPUTS
 
-from support import python
+from support import python, pytorch
 from support.harness import BUILDS, ROOT
 from support.manual import run_page
 
@@ -20,8 +20,11 @@ def test_the_examples_run(page, installed, tmp_path, request):
     folder.mkdir()
     for make in INPUTS.get(page.name, []):
         make(folder, request)
-    env = python.environment(BUILDS[0]) | {
-        "PATH": f"{prefix}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}",
+    env, interpreter = python.environment(BUILDS[0]), sys.executable
+    if page.name.startswith("torch"):
+        env, interpreter = env | pytorch.SETTINGS, pytorch.interpreter()
+    env |= {
+        "PATH": f"{prefix}/bin:{Path(interpreter).parent}:{os.environ['PATH']}",
         "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig",
         "CMAKE_PREFIX_PATH": str(prefix),
     }
