@@ -11,6 +11,9 @@ The same script runs under ``mpirun``. Every rank then makes the same calls, and
 Importing the package starts nothing: the first call opens the devices.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ._errors import Error, JobWarning, Stopped, TaskError, TaskTimeout
 from ._keep import keep
 from ._kernel import Kernel
@@ -36,3 +39,13 @@ __all__ = [
     "rank",
     "size",
 ]
+
+if TYPE_CHECKING:
+    from . import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        # PyTorch is optional, and takes seconds to import.
+        if name == "torch":
+            return importlib.import_module(".torch", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,7 @@
+"""Layer offload and checkpoints for PyTorch scripts.
+
+PyTorch is an optional dependency, which is imported when this package is first used.
+Nothing here opens a `hetrun.Runtime` or starts MPI.
+"""
+
+__all__: list[str] = []
