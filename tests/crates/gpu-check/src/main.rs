@@ -25,7 +25,7 @@ use self::outcome::Outcome;
 
 type Part = fn(&mut Machine);
 
-const PARTS: [(&str, Part); 11] = [
+const PARTS: [(&str, Part); 12] = [
     ("conformance", apps::conformance),
     ("apps", apps::compare),
     ("forms", forms::compare),
@@ -36,6 +36,7 @@ const PARTS: [(&str, Part); 11] = [
     ("gpt2", races::gpt2::run),
     ("kirchhoff", races::kirchhoff::run),
     ("offload", offload::run),
+    ("torch", races::torch_offload::run),
     ("sanitizer", apps::sanitize),
 ];
 

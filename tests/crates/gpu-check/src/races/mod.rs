@@ -4,6 +4,7 @@ pub mod gpt2;
 pub mod keops;
 pub mod kirchhoff;
 pub mod kmeans;
+pub mod torch_offload;
 
 use std::fs;
 
