@@ -8,6 +8,7 @@ mod kmeans;
 mod lobby;
 mod map;
 mod observer;
+mod offload;
 mod runtime;
 mod sum;
 
@@ -24,5 +25,6 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(lobby::leave_lobby, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
     module.add_function(wrap_pyfunction!(sum::run_sum, module)?)?;
+    offload::add_to(module)?;
     map::add_to(module)
 }

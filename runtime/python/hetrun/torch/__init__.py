@@ -4,4 +4,6 @@ PyTorch is an optional dependency, which is imported when this package is first 
 Nothing here opens a `hetrun.Runtime` or starts MPI.
 """
 
-__all__: list[str] = []
+from ._offload import Offload, offload
+
+__all__ = ["Offload", "offload"]

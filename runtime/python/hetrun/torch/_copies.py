@@ -1,0 +1,308 @@
+"""A GPU's transport: a layer computes with copies of its parameters, which stay on the host.
+
+A parameter never changes its device and is never empty. While its layer computes, the module holds
+a differentiable copy in its place. The copy's gradient is sent to the host, where autograd adds it
+to the parameter's as usual. Autograd saves no copy, only the way to find it again.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _disk
+from ._cuda import Link
+from ._stats import Stats
+from ._transport import Moved, Restore, Save, Transport, is_in_backward, move_storage
+
+
+def version_of(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+@dataclasses.dataclass
+class Arrival:
+    """A layer's copies, by the id of their parameter, and the versions that were copied."""
+
+    parameters: list[torch.nn.Parameter]
+    copies: dict[int, torch.Tensor]
+    versions: dict[int, tuple[int, int]]
+    event: Any
+    is_awaited: bool = False
+
+
+@dataclasses.dataclass
+class Trip:
+    """One use of a parameter on the device."""
+
+    transport: "CopyTransport"
+    parameter: torch.nn.Parameter
+    event: Any = None
+
+
+class OnHost(torch.autograd.Function):
+    """Waits for the gradient. Autograd runs this on the host's thread, so the GPU goes on."""
+
+    @staticmethod
+    def forward(context: Any, parameter: torch.Tensor, trip: Trip) -> torch.Tensor:
+        context.trip = trip
+        context.set_materialize_grads(False)
+        return parameter.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> Any:
+        if context.trip.event is not None:
+            context.trip.transport.link.synchronize(context.trip.event)
+        return gradient, None
+
+
+class OnDevice(torch.autograd.Function):
+    """Stands for the copy, and begins to send its gradient."""
+
+    @staticmethod
+    def forward(context: Any, _: torch.Tensor, trip: Trip, copy: list[Any]) -> torch.Tensor:
+        context.trip = trip
+        context.set_materialize_grads(False)
+        return copy[0].detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> Any:
+        trip = context.trip
+        if gradient is not None:
+            gradient, trip.event = trip.transport.send_gradient(trip.parameter, gradient)
+        return gradient, None, None
+
+
+class Parameters(dict[str, Any]):
+    """A module's parameters, which hands out copies while checkpointing computes a layer again.
+
+    Transformers checkpoints a layer's `forward` alone, so the layer is not called a second time.
+    """
+
+    def __init__(self, module: torch.nn.Module, find: Callable[[Any], torch.Tensor]) -> None:
+        super().__init__(module._parameters)
+        self.find = find
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        is_wanted = torch.is_grad_enabled() and is_in_backward()
+        return self.find(value) if is_wanted and isinstance(value, torch.nn.Parameter) else value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+class CopyTransport(Transport):
+    lends_copies = True
+
+    def __init__(self, link: Link, stats: Stats, pins_memory: bool) -> None:
+        super().__init__(link.device, stats)
+        self.link = link
+        self.is_disk = not pins_memory
+        self.kept = WeakIdKeyDictionary()  # the parameters that live on the device
+        self.groups = WeakIdKeyDictionary()  # the ranks over which a gradient is averaged
+        self.lent: set[int] = set()  # the ids of the modules that hold copies
+        self.lock = threading.RLock()
+        self._arrivals: dict[int, Arrival] = {}
+        self._last_upload: Any = None
+        # What is being sent from this layer and the one before, with the copies' events.
+        self._sent: list[list[tuple[torch.Tensor, Any]]] = [[], []]
+
+    def keep(self, parameters: Iterable[torch.nn.Parameter], moved: Moved) -> None:
+        """Moves the parameters to the device for good."""
+        for parameter in parameters:
+            self.kept[parameter] = True
+            if parameter.device != self.device:
+                move_storage(parameter, moved, lambda storage: storage.to(device=self.device))
+
+    def adopt(self, parameters: Iterable[torch.nn.Parameter], moved: Moved) -> None:
+        away = [parameter for parameter in parameters if parameter not in self.kept]
+        if self.is_disk:
+            super().adopt(away, moved)
+            return
+        for parameter in away:
+            if parameter.numel() and not self.link.is_pinned(parameter):
+                move_storage(parameter, moved, self.link.pin)
+
+    def fetch(self, index: int, parameters: list[torch.nn.Parameter]) -> None:
+        away = [parameter for parameter in parameters if parameter not in self.kept]
+        with torch.inference_mode(False), torch.no_grad():
+            copies, self._last_upload = self.link.upload(away)
+        self._arrivals[index] = Arrival(
+            away,
+            dict(zip(map(id, away), copies, strict=True)),
+            {id(parameter): version_of(parameter) for parameter in away},
+            self._last_upload,
+        )
+
+    def wait(self, index: int) -> None:
+        arrival = self._arrivals[index]
+        if not arrival.is_awaited:
+            arrival.is_awaited = True
+            self.link.finish(arrival.event)
+            self._settle()
+
+    def drop(self, index: int) -> None:
+        arrival = self._arrivals.pop(index)
+        if not arrival.is_awaited:
+            self.link.finish(arrival.event)
+
+    def turn_back(self, index: int) -> None:
+        """Activations stay on the device: the bus is too slow for them."""
+
+    def end_pass(self) -> None:
+        for _ in range(len(self._sent)):
+            self._settle()
+        # The script may now change the parameters, so no copy may still be reading them.
+        if self._last_upload is not None:
+            self.link.synchronize(self._last_upload)
+        self.link.collect_times()
+
+    def device_bytes(self, weight_bytes: int) -> int:
+        return self.link.peak_bytes()
+
+    def send_gradient(
+        self, parameter: torch.nn.Parameter, gradient: torch.Tensor
+    ) -> tuple[torch.Tensor, Any]:
+        def average(tensor: torch.Tensor) -> torch.Tensor:
+            if (group := self.groups.get(parameter)) is not None:
+                tensor = tensor / group.size()
+                tensor = tensor if tensor.is_sparse else tensor.contiguous()
+                torch.distributed.all_reduce(tensor, group=group)
+            return tensor
+
+        # Autograd reads these at once, or differentiates them again.
+        if not _disk.is_plain(gradient) or torch.is_grad_enabled() or torch.is_anomaly_enabled():
+            return average(gradient).to("cpu", copy=True), None
+        if not self.is_disk:
+            self.stats.count_offload(gradient.nbytes)
+        return self._send(gradient, average)
+
+    @contextlib.contextmanager
+    def lend(self, index: int, layer: torch.nn.Module, reach: Callable[[], None]) -> Iterator[Save]:
+        with self.lock:
+            modules = [module for module in layer.modules() if id(module) not in self.lent]
+            places = [
+                (module._parameters, name, parameter)
+                for module in modules
+                for name, parameter in module._parameters.items()
+                if isinstance(parameter, torch.nn.Parameter) and parameter not in self.kept
+            ]
+            reach()
+            arrival = self._current(index, [parameter for _, _, parameter in places])
+            stand_ins = {
+                id(p): self._stand_in(p, arrival.copies[id(p)]) for p in arrival.parameters
+            }
+            versions = {key: copy._version for key, copy in arrival.copies.items()}
+            owners = {arrival.copies[id(p)].data_ptr(): p for p in arrival.parameters if p.numel()}
+            self.lent.update(map(id, modules))
+            for table, name, parameter in places:
+                table[name] = stand_ins[id(parameter)]
+            try:
+                yield functools.partial(self._save, index, owners, reach)
+            finally:
+                self.lent.difference_update(map(id, modules))
+                for table, name, parameter in places:
+                    if table.get(name) is stand_ins[id(parameter)]:
+                        table[name] = parameter
+                # A layer may change its own weights, as an embedding with max_norm does.
+                for parameter in arrival.parameters:
+                    copy = arrival.copies[id(parameter)]
+                    if copy._version != versions[id(parameter)]:
+                        parameter.data.copy_(copy.detach())
+
+    def lend_one(
+        self, index: int, reach: Callable[[], None], parameter: torch.nn.Parameter
+    ) -> torch.Tensor:
+        if parameter in self.kept:
+            return parameter
+        reach()
+        return self._stand_in(parameter, self._copy_of(index, parameter))
+
+    def _copy_of(self, index: int, parameter: torch.nn.Parameter) -> torch.Tensor:
+        copy = self._arrivals[index].copies.get(id(parameter))
+        if copy is None:  # torch.func.functional_call has taken its parameters out again
+            (copy,), event = self.link.upload([parameter.detach()])
+            self.link.finish(event)
+        return copy
+
+    def _current(self, index: int, parameters: list[torch.nn.Parameter]) -> Arrival:
+        """The layer's copies, made again if the parameters have changed since."""
+        arrival = self._arrivals[index]
+        if any(arrival.versions.get(id(p)) != version_of(p) for p in parameters):
+            self.drop(index)
+            self.fetch(index, list({id(p): p for p in parameters}.values()))
+            self.wait(index)
+        return self._arrivals[index]
+
+    def _stand_in(self, parameter: torch.nn.Parameter, copy: torch.Tensor) -> torch.Tensor:
+        if not (parameter.requires_grad and torch.is_grad_enabled()):
+            return copy
+        trip = Trip(self, parameter)
+        return OnDevice.apply(OnHost.apply(parameter, trip), trip, [copy])
+
+    def _save(
+        self,
+        index: int,
+        owners: dict[int, torch.nn.Parameter],
+        reach: Callable[[], None],
+        tensor: torch.Tensor,
+    ) -> Restore | None:
+        if not _disk.is_plain(tensor) or tensor.device != self.device:
+            return None
+        if (parameter := owners.get(tensor.untyped_storage().data_ptr())) is not None:
+            layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+            version = version_of(parameter)
+            return functools.partial(self._find, index, reach, parameter, version, layout)
+        # Autocast's casts of the weights would otherwise add up to half the model.
+        whole = tensor if tensor._base is None else tensor._base
+        is_cast = any(p.shape == whole.shape and p.dtype != whole.dtype for p in owners.values())
+        if not is_cast or whole.dim() < 2:
+            return None
+        resting, event = self._send(tensor.detach(), lambda it: it)
+        self.stats.count_offload(tensor.nbytes)
+
+        def restore() -> torch.Tensor:
+            self.link.synchronize(event)
+            (copy,), arrival = self.link.upload([resting])
+            self.link.finish(arrival)
+            return copy
+
+        return restore
+
+    def _find(
+        self,
+        index: int,
+        reach: Callable[[], None],
+        parameter: torch.nn.Parameter,
+        version: tuple[int, int],
+        layout: tuple[Any, ...],
+    ) -> torch.Tensor:
+        if version_of(parameter) != version:
+            raise RuntimeError(
+                "a parameter that is needed for the gradient has been modified by an inplace "
+                "operation since the forward pass"
+            )
+        reach()
+        copy = self._copy_of(index, parameter)
+        dtype, *geometry = layout
+        return copy.new_empty(0, dtype=dtype).set_(copy.untyped_storage(), *geometry)
+
+    def _send(
+        self, tensor: torch.Tensor, prepare: Callable[[torch.Tensor], torch.Tensor]
+    ) -> tuple[torch.Tensor, Any]:
+        resting, event = self.link.download(tensor, prepare)
+        self._sent[-1].append((tensor, event))
+        return resting, event
+
+    def _settle(self) -> None:
+        """Frees what was sent two layers ago."""
+        oldest = self._sent.pop(0)
+        self._sent.append([])
+        if oldest:
+            self.link.finish(oldest[-1][1])

@@ -1,0 +1,204 @@
+"""Makes the script's own optimisers step through offloaded parameters a few at a time.
+
+The optimiser may be made before or after offload is called, so the hooks are PyTorch's global ones.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _disk
+from ._stats import Stats, publish
+
+PIECE_BYTES = 8 << 20
+# These steps treat each parameter by itself. Another may sum over a group, or count its calls.
+SEPARABLE_MODULES = ("torch.optim.", "transformers.optimization")
+Optimiser = torch.optim.Optimizer
+Group = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Home:
+    """Where a parameter's gradient and state rest: on disk, or else beside the parameter."""
+
+    is_disk: bool
+    stats: Stats
+    before_step: weakref.WeakMethod[Callable[[], None]]
+    has_gradient_hook: bool = False
+
+
+homes = WeakIdKeyDictionary()
+# The gradients that are hidden from the step that is under way, since they have been applied.
+applied: weakref.WeakKeyDictionary[Optimiser, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def watch(parameter: torch.nn.Parameter, home: Home) -> None:
+    """Offloads the parameter's gradient and state from now on."""
+    install()
+    if (known := homes.get(parameter)) is None:
+        known = homes[parameter] = dataclasses.replace(home)
+    if known.is_disk and parameter.requires_grad and not known.has_gradient_hook:
+        known.has_gradient_hook = True
+        parameter.register_post_accumulate_grad_hook(rest_gradient)
+        rest_gradient(parameter)
+
+
+def rest_gradient(parameter: torch.nn.Parameter) -> None:
+    gradient = parameter.grad
+    # A gradient that is itself differentiable belongs to a graph.
+    if gradient is None or gradient.requires_grad or not _disk.is_plain(gradient):
+        return
+    if parameter.is_cpu:
+        if _disk.should_move(gradient):
+            parameter.grad = _disk.rest(gradient)
+        elif _disk.block_of(gradient):
+            _disk.release(gradient)
+        else:
+            return
+        homes[parameter].stats.count_offload(gradient.nbytes)
+
+
+@functools.cache
+def install() -> None:
+    register_optimizer_step_pre_hook(on_any_step)
+    load = Optimiser.load_state_dict
+
+    # PyTorch has no global hook for this.
+    @functools.wraps(load)
+    def load_state_dict(self: Optimiser, *arguments: Any, **keywords: Any) -> None:
+        load(self, *arguments, **keywords)
+        rest_state(self, offloaded(self))
+
+    Optimiser.load_state_dict = load_state_dict
+
+
+def offloaded(optimiser: Optimiser) -> list[torch.nn.Parameter]:
+    return [p for group in optimiser.param_groups for p in group["params"] if p in homes]
+
+
+def on_any_step(optimiser: Optimiser, *_: Any) -> None:
+    """Runs before the optimiser's own hooks, and puts ours nearest to the step."""
+    if not offloaded(optimiser):
+        return
+    before, after = optimiser._optimizer_step_pre_hooks, optimiser._optimizer_step_post_hooks
+    if __name__ not in before:
+        before[__name__], after[__name__] = before_step, after_step
+    if next(reversed(before)) != __name__:
+        before.move_to_end(__name__)
+    if next(iter(after)) != __name__:
+        after.move_to_end(__name__, last=False)
+
+
+def separable_step(optimiser: Optimiser) -> Callable[..., Any] | None:
+    """The optimiser's step without its hooks, if that may be taken for some parameters alone."""
+    step: Any = type(optimiser).step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    is_known = step.__module__.startswith(SEPARABLE_MODULES)
+    is_separable = is_known and not isinstance(optimiser, torch.optim.LBFGS)
+    return step if is_separable and not optimiser.defaults.get("differentiable") else None
+
+
+def before_step(optimiser: Optimiser, arguments: Any, keywords: Any) -> Any:
+    """Steps the offloaded parameters, and leaves the others to the step that follows."""
+    step = separable_step(optimiser)
+    closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+    replaced = None
+    if step and closure:
+        with torch.enable_grad():
+            loss = closure()
+        replaced = (optimiser, lambda: loss), {}
+    parameters = offloaded(optimiser)
+    for prepare in {homes[parameter].before_step() for parameter in parameters}:
+        if prepare:
+            prepare()
+    stepped = [parameter for parameter in parameters if parameter.grad is not None]
+    for parameter in stepped:
+        follow_parameter(optimiser, parameter)
+    if step:
+        step_in_pieces(optimiser, step)
+        applied[optimiser] = [(parameter, parameter.grad) for parameter in stepped]
+        for parameter in stepped:
+            parameter.grad = None
+    else:
+        _disk.own(stepped)
+    return replaced
+
+
+def after_step(optimiser: Optimiser, *_: Any) -> None:
+    for parameter, gradient in applied.pop(optimiser, []):
+        parameter.grad = gradient
+    if not separable_step(optimiser):
+        rest_state(optimiser, offloaded(optimiser))
+    publish()
+
+
+def pieces(groups: list[Group]) -> Iterator[Group]:
+    for group in groups:
+        piece, size = [], 0
+        for parameter in group["params"]:
+            if parameter in homes and parameter.grad is not None:
+                piece.append(parameter)
+                size += parameter.nbytes
+                if size >= PIECE_BYTES:
+                    yield group | {"params": piece}
+                    piece, size = [], 0
+        if piece:
+            yield group | {"params": piece}
+
+
+def step_in_pieces(optimiser: Optimiser, step: Callable[..., Any]) -> None:
+    def hold(piece: Group) -> _disk.Hold:
+        parameters = piece["params"]
+        state = [value for p in parameters for _, value in state_tensors(optimiser, p)]
+        return _disk.Hold([p.grad for p in parameters], [*parameters, *state])
+
+    groups = optimiser.param_groups
+    queue = list(pieces(groups))
+    ahead = None
+    try:
+        for index, piece in enumerate(queue):
+            current = ahead or hold(piece)
+            # Two large pieces at once, such as two embeddings, would set the peak of memory.
+            pair = queue[index : index + 2]
+            is_light = sum(p.nbytes for it in pair for p in it["params"]) <= 16 * PIECE_BYTES
+            ahead = hold(pair[1]) if len(pair) == 2 and is_light else None
+            current.wait()
+            optimiser.param_groups = [piece]
+            step(optimiser)
+            current.release()
+            rest_state(optimiser, piece["params"])
+    finally:
+        optimiser.param_groups = groups
+
+
+def state_tensors(optimiser: Optimiser, parameter: torch.nn.Parameter) -> list[tuple[Any, Any]]:
+    state = optimiser.state.get(parameter)
+    entries = state.items() if isinstance(state, dict) else ()
+    return [(key, value) for key, value in entries if isinstance(value, torch.Tensor)]
+
+
+def follow_parameter(optimiser: Optimiser, parameter: torch.nn.Parameter) -> None:
+    """Moves state that was made before the parameter came to its device."""
+    for key, value in state_tensors(optimiser, parameter):
+        if value.device != parameter.device and (parameter.is_cpu or value.dim()):
+            optimiser.state[parameter][key] = value.to(parameter.device)
+
+
+def rest_state(optimiser: Optimiser, parameters: list[torch.nn.Parameter]) -> None:
+    for parameter in parameters:
+        if homes[parameter].is_disk:
+            for key, value in state_tensors(optimiser, parameter):
+                # Other state may be one of several views of a flat tensor, as in L-BFGS.
+                if not value.requires_grad and (separable_step(optimiser) or is_whole(value)):
+                    optimiser.state[parameter][key] = _disk.rest(value)
+
+
+def is_whole(tensor: torch.Tensor) -> bool:
+    return _disk.is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
