@@ -54,10 +54,10 @@ class Login:
         """The ID of the job that `hetrun pbs` submits."""
         return int(self("hetrun", "pbs", "--submit", *arguments).stdout)
 
-    def drain(self):
+    def drain(self, timeout=120):
         """Waits for all jobs, and returns their logs in order."""
         states = "--states=pending,running,completing,configuring"
-        wait_for(lambda: not self("sh", "-c", f"sleep 0.2; squeue -h {states}").stdout, 120)
+        wait_for(lambda: not self("sh", "-c", f"sleep 0.2; squeue -h {states}").stdout, timeout)
         logs = {}
         for path in sorted(self.folder.glob("*.[eo][0-9]*")):
             job = int(path.suffix[2:])

@@ -11,9 +11,11 @@ const OFFLOAD: [&str; 3] =
     ["enable-tensor-offload", "tensor-offload-pin-memory", "tensor-offload-num-prefetch-layers"];
 
 /// `exec` has no sums, so it takes only what concerns its workers and its end. `launch` takes
-/// `--quiet` from its job.
-const OF_EXEC: [&str; 14] = [
+/// `--quiet` from its job. It also hands the offload options to its workers.
+const OF_EXEC: [&str; 16] = [
     "devices",
+    "device-memory",
+    "checkpoint-interval",
     "max-restarts",
     "monitor-interval",
     "stall-timeout",
@@ -68,7 +70,7 @@ fn takes(command: &str, option: &Arg) -> bool {
         "ep" => !is_in(&OFFLOAD) && !is_in(&["partition", "device-memory"]),
         "kmeans" => !is_in(&OFFLOAD) && !is_in(&["partition"]),
         "gpt2" => !is_in(&["partition", "cpu-schedule"]),
-        "exec" => is_in(&OF_EXEC),
+        "exec" => is_in(&OF_EXEC) || is_in(&OFFLOAD),
         "map" => is_in(&OF_MAP),
         "plan" => !is_in(&NOT_OF_PLAN),
         // These pass every option on to their job, whose own command decides.

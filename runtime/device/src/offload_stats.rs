@@ -20,6 +20,21 @@ pub struct OffloadStats {
     pub prefetch_layers: u64,
 }
 
+impl OffloadStats {
+    /// Takes in the figures of a later start of the same worker.
+    pub fn add(&mut self, later: &Self) {
+        self.peak_resident_bytes = self.peak_resident_bytes.max(later.peak_resident_bytes);
+        self.peak_device_bytes = self.peak_device_bytes.max(later.peak_device_bytes);
+        self.prefetch_layers = self.prefetch_layers.max(later.prefetch_layers);
+        self.prefetch_bytes = self.prefetch_bytes.saturating_add(later.prefetch_bytes);
+        self.prefetch_ops = self.prefetch_ops.saturating_add(later.prefetch_ops);
+        self.offload_bytes = self.offload_bytes.saturating_add(later.offload_bytes);
+        self.offload_ops = self.offload_ops.saturating_add(later.offload_ops);
+        self.stall_s += later.stall_s;
+        self.copy_s += later.copy_s;
+    }
+}
+
 /// The same in memory that outlives a worker. Zero bytes are a valid start.
 #[derive(Debug, Default)]
 #[repr(C)]

@@ -10,6 +10,7 @@ mod map;
 mod observer;
 mod offload;
 mod runtime;
+mod saved_state;
 mod sum;
 
 use pyo3::prelude::*;
@@ -24,6 +25,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(kmeans::run_kmeans, module)?)?;
     module.add_function(wrap_pyfunction!(lobby::leave_lobby, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
+    module.add_function(wrap_pyfunction!(saved_state::find_saved_state, module)?)?;
     module.add_function(wrap_pyfunction!(sum::run_sum, module)?)?;
     offload::add_to(module)?;
     map::add_to(module)

@@ -16,7 +16,7 @@ mod plan;
 mod programs;
 
 pub use commands::{draw, launch, list_devices, list_history, pbs, planning, print};
-pub use exec::{ExecOptions, exec};
+pub use exec::{ExecOptions, exec, find_saved_state};
 pub use hetrun_engine::session::main_with_tools;
 pub use job_command::{JobCommand, ProgramOptions};
 pub use launch::{LaunchOptions, monitor_rank};

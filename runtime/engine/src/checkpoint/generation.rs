@@ -156,6 +156,10 @@ impl Checkpoint {
         })
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub fn generation(&self) -> u64 {
         self.status.generation
     }

@@ -55,6 +55,7 @@ pub fn remove(root: &Path) {
     let no_job = Identity::default();
     let mut disk = Disk::new(root, &no_job);
     names::generations(root).into_iter().for_each(|generation| disk.remove(generation));
+    names::states(root).into_iter().for_each(|state| state.remove(root));
     let _ = fs::remove_file(root.join(NAME));
     default_name::forget_outputs(root);
     let _ = fs::remove_file(root.join(PROBE));

@@ -325,7 +325,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
 
     /// The same on the master, for `work` that may never end, such as reading a pipe. If the job
     /// ends first, so does this process.
-    pub(crate) fn keep_alive_or_exit<T: Send>(
+    pub fn keep_alive_or_exit<T: Send>(
         &mut self,
         work: impl FnOnce() -> T + Send,
         meanwhile: impl FnOnce(&mut Self) -> Result<(), Halt>,

@@ -1,6 +1,7 @@
 //! The run options for layer offload.
 
 use hetrun_device::OffloadSettings;
+use serde_json::{Value, json};
 
 use super::values::size;
 
@@ -42,6 +43,18 @@ impl OffloadOptions {
         ];
         let (name, _) = options.into_iter().find(|(_, is_given)| *is_given)?;
         Some(format!("{name} has no effect on an app with no model"))
+    }
+
+    /// Those that the user has given, under the names of `hetrun.torch.offload`'s arguments.
+    pub(crate) fn given(&self) -> Value {
+        let layers = |depth: Depth| depth.0.map_or(json!("auto"), Value::from);
+        let all = [
+            ("enable", self.enable_tensor_offload.then_some(Value::Bool(true))),
+            ("device_memory", self.device_memory.map(Value::from)),
+            ("prefetch", self.tensor_offload_num_prefetch_layers.map(layers)),
+            ("pin_memory", self.tensor_offload_pin_memory.map(Value::from)),
+        ];
+        all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
 
     pub(crate) fn settings(&self) -> OffloadSettings {

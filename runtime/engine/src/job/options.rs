@@ -216,6 +216,12 @@ impl RunOptions {
         }
     }
 
+    /// The offload options that the user has given, as a JSON object for a script.
+    #[doc(hidden)]
+    pub fn given_offload_options(&self) -> serde_json::Value {
+        self.offload.given()
+    }
+
     /// Whether this job is to replace one that is still running.
     pub(crate) fn takes_over(&self) -> bool {
         self.attempt.as_ref().is_some_and(|attempt| attempt.takes_over)

@@ -128,6 +128,10 @@ impl Deadline {
         Self { walltime: Walltime::new(options, started), stopping_s }
     }
 
+    pub fn set_stopping_s(&mut self, stopping_s: f64) {
+        self.stopping_s = stopping_s;
+    }
+
     pub fn left_s(&self) -> f64 {
         let (now_s, end_s) = self.walltime.now_and_end_s();
         end_s - now_s

@@ -4,6 +4,7 @@ PyTorch is an optional dependency, which is imported when this package is first 
 Nothing here opens a `hetrun.Runtime` or starts MPI.
 """
 
+from ._checkpoint import Checkpoint, load_checkpoint
 from ._offload import Offload, offload
 
-__all__ = ["Offload", "offload"]
+__all__ = ["Checkpoint", "load_checkpoint", "Offload", "offload"]

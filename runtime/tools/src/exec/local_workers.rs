@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use hetrun_core::{Error, WorkerState, cannot};
+use hetrun_device::OffloadStats;
 use hetrun_engine::comm::backoff::SLEEP_MAX;
 use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::clock::{Clock, unix_time_s};
@@ -17,8 +18,10 @@ use serde_json::json;
 
 use super::messages::{
     Endpoint, MasterMessage, ProgramOrder, ProgramStart, ProgramState, RankMessage,
-    WorkerAssignment,
+    WorkerAssignment, WorkerMessage,
 };
+use super::state::holder::Holder;
+use super::worker_socket::WorkerSocket;
 use super::{ExecOptions, endpoint};
 use crate::programs::{GRACE, KILL_TIMEOUT_S, unpack};
 
@@ -27,7 +30,7 @@ const SUSPENDED_S: f64 = 10.0;
 /// With 1, PyTorch ends a worker whose NCCL collective fails or times out, so the group restarts.
 const NCCL_ERROR_HANDLING: &str = "TORCH_NCCL_ASYNC_ERROR_HANDLING";
 
-struct Slot {
+struct Slot<'a> {
     assignment: WorkerAssignment,
     /// Kept from one attempt to the next, which saves a restart the time to load it.
     subreaper: Option<Process>,
@@ -36,13 +39,31 @@ struct Slot {
     pid: Option<u32>,
     health: Health,
     awake_s: f64,
+    socket: Option<WorkerSocket>,
+    holder: Holder<'a>,
+    offload: Option<OffloadStats>,
+}
+
+impl Slot<'_> {
+    /// Answers the program, and passes on what concerns the master.
+    fn serve(&mut self, comm: &mut Comm) {
+        for (caller, message) in self.socket.iter_mut().flat_map(WorkerSocket::receive) {
+            match message {
+                WorkerMessage::Offload(stats) => self.offload = Some(stats),
+                WorkerMessage::State(request) => self.holder.handle_request(caller, request),
+            }
+        }
+        for report in self.holder.take_reports() {
+            comm.send_up(RankMessage::State(self.assignment.worker, report).packet());
+        }
+    }
 }
 
 pub(super) struct LocalWorkers<'a> {
     exec: &'a ExecOptions,
     options: &'a RunOptions,
     events: Emitter,
-    slots: Vec<Slot>,
+    slots: Vec<Slot<'a>>,
     /// On the rank of worker 0.
     address: Option<String>,
     attempt: u32,
@@ -76,6 +97,7 @@ impl<'a> LocalWorkers<'a> {
         let is_look = now_s >= self.looked_s + self.options.supervision().monitor_interval_s;
         self.looked_s = if is_look { now_s } else { self.looked_s };
         for index in 0..self.slots.len() {
+            self.slots[index].serve(comm);
             self.observe(index, comm)?;
             if is_look {
                 self.look_for_stall(index, now_s, comm);
@@ -91,6 +113,13 @@ impl<'a> LocalWorkers<'a> {
         }
         if self.clear_by_s.is_some() && self.slots.iter().all(|slot| !slot.is_busy) {
             self.clear_by_s = None;
+            for slot in &mut self.slots {
+                slot.serve(comm);
+                slot.socket = None;
+                if let Some(stats) = slot.offload.take() {
+                    comm.send_up(RankMessage::Offload(slot.assignment.worker, stats).packet());
+                }
+            }
             let endpoint = self.address.as_deref().map(endpoint::fresh).transpose()?;
             let states =
                 self.slots.iter().map(|slot| (slot.assignment.worker, slot.health.state)).collect();
@@ -107,10 +136,9 @@ impl<'a> LocalWorkers<'a> {
         } else {
             (quiet / 16).clamp(SLEEP_MAX / 8, SLEEP_MAX)
         };
-        wait_for_any(
-            self.slots.iter().flat_map(|slot| &slot.subreaper).map(Handle::socket),
-            timeout,
-        );
+        let subreapers = self.slots.iter().flat_map(|slot| &slot.subreaper).map(Handle::socket);
+        let programs = self.slots.iter().flat_map(|slot| &slot.socket);
+        wait_for_any(subreapers.chain(programs.flat_map(WorkerSocket::descriptors)), timeout);
     }
 
     fn handle_command(
@@ -126,7 +154,10 @@ impl<'a> LocalWorkers<'a> {
             MasterMessage::Assign { assignments, is_one_node } => {
                 let is_first = assignments.iter().any(|assignment| assignment.worker == 0);
                 self.address = is_first.then(|| endpoint::address(is_one_node));
-                let slot = |assignment| Slot {
+                let slot = |assignment: WorkerAssignment| Slot {
+                    holder: Holder::new(self.options, assignment.node_workers),
+                    socket: None,
+                    offload: None,
                     assignment,
                     subreaper: None,
                     is_busy: false,
@@ -139,6 +170,13 @@ impl<'a> LocalWorkers<'a> {
             MasterMessage::Clear(grace) => {
                 self.clear_by_s = Some(now_s + grace.as_secs_f64() + KILL_TIMEOUT_S);
                 self.end_programs(grace);
+            }
+            MasterMessage::State(worker, order) => {
+                if let Some(slot) = self.slots.iter_mut().find(|it| it.assignment.worker == worker)
+                {
+                    slot.holder.handle_order(order);
+                    slot.serve(comm);
+                }
             }
             MasterMessage::Start { attempt, endpoint } => {
                 self.attempt = attempt;
@@ -158,12 +196,14 @@ impl<'a> LocalWorkers<'a> {
         comm: &mut Comm,
     ) -> Result<(), Error> {
         let slot = &mut self.slots[index];
-        let WorkerAssignment { worker, name, cpus, threads, mut variables } =
+        let WorkerAssignment { worker, name, cpus, threads, mut variables, .. } =
             slot.assignment.clone();
         let logs = Logs::new(self.options, self.attempt, worker, &name);
         let error_file =
             logs.as_ref().map(|logs| logs.folder().join("error.json").display().to_string());
+        let socket = WorkerSocket::open().map_err(cannot("open a socket for a worker"))?;
         let own = [
+            ("HETRUN_AGENT", slot.socket.insert(socket).name.clone()),
             ("MASTER_ADDR", endpoint.address.clone()),
             ("MASTER_PORT", endpoint.port.to_string()),
             ("TORCHELASTIC_RESTART_COUNT", self.attempt.to_string()),
@@ -218,6 +258,11 @@ impl<'a> LocalWorkers<'a> {
         if std::mem::take(&mut slot.is_busy) {
             match slot.health.state {
                 WorkerState::Failed => {}
+                _ if slot.holder.has_stopped() => {
+                    let (attempt, worker) = (self.attempt, slot.assignment.worker);
+                    slot.health.enter(WorkerState::Stopped, worker, &self.events, comm);
+                    comm.send_up(RankMessage::Ended { attempt, worker, failure: None }.packet());
+                }
                 _ if self.clear_by_s.is_some() => slot.health.enter(
                     WorkerState::Stopped,
                     slot.assignment.worker,

@@ -4,12 +4,14 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use hetrun_core::WorkerState;
+use hetrun_device::OffloadStats;
 use hetrun_engine::os::codec::encode;
 use hetrun_engine::protocol::{Down, Failure, Up};
 use hetrun_engine::worker::logs::Logs;
 use hetrun_engine::worker::orders::Reply;
 use serde::{Deserialize, Serialize};
 
+use super::state::messages as state;
 use crate::programs::unpack;
 
 /// One copy of the program.
@@ -21,6 +23,8 @@ pub(crate) struct WorkerAssignment {
     pub(crate) name: String,
     pub(crate) cpus: Vec<u32>,
     pub(crate) threads: usize,
+    /// How many workers its node has.
+    pub(crate) node_workers: usize,
     /// The variables that every attempt has.
     pub(crate) variables: Vec<(String, String)>,
 }
@@ -46,6 +50,8 @@ pub(crate) enum MasterMessage {
         attempt: u32,
         endpoint: Endpoint,
     },
+    /// For the holder of this worker's state.
+    State(usize, state::Order),
 }
 
 /// From a rank to the master.
@@ -63,6 +69,19 @@ pub(crate) enum RankMessage {
         endpoint: Option<Endpoint>,
         states: Vec<(usize, WorkerState)>,
     },
+    /// What offload has done in the start of this worker that is over.
+    Offload(usize, OffloadStats),
+    /// From the holder of this worker's state.
+    State(usize, state::Report),
+}
+
+/// From a worker to its rank.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum WorkerMessage {
+    /// Its totals so far. This is not answered.
+    Offload(OffloadStats),
+    State(state::Request),
 }
 
 /// One start of a program.

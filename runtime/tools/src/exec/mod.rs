@@ -2,6 +2,7 @@
 //!
 //! The master's side is in `coordinator`, and every rank's in `local_workers`. Between a rank and
 //! each program stands a `subreaper` process, which ends all that the program leaves running.
+//! A program may also speak to its rank on a `worker_socket`, to have its `state` saved.
 
 mod coordinator;
 mod endpoint;
@@ -9,7 +10,9 @@ mod gpus;
 mod local_workers;
 mod messages;
 mod options;
+mod state;
 mod subreaper;
+mod worker_socket;
 
 use std::process::ExitCode;
 
@@ -21,6 +24,7 @@ use hetrun_engine::session::Session;
 
 use self::local_workers::LocalWorkers;
 pub use self::options::ExecOptions;
+pub use self::state::folder::find_saved_state;
 
 /// `hetrun exec`.
 pub fn exec(session: Session, exec: &ExecOptions, options: &RunOptions) -> ExitCode {

@@ -1,0 +1,275 @@
+"""`hetrun.torch.Checkpoint`: a training script's state, kept by the agent of `hetrun exec`."""
+
+import itertools
+import json
+import numbers
+import os
+import pickle
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from .. import _native
+from .._checks import COUNT_MAX, to_flag
+from .._errors import Error, JobWarning
+from . import _tensor_pickle
+from ._exec import find_agent
+from ._saved_state import Holder, SavedState, Source, open_on_disk
+from ._stateful import get_random_state, set_random_state, to_stateful
+
+# What is saved beside the script's objects. No keyword has a dot.
+OUTLINES, RANDOM, POSITION = "hetrun.outlines", "hetrun.random", "hetrun.position"
+OBJECTS_MAX = 100
+
+
+class Checkpoint:
+    """Saves a training script's state under `hetrun exec`, and restores it after a restart.
+
+    ::
+
+        checkpoint = hetrun.torch.Checkpoint(model=model, optimizer=optimizer)
+        for step in checkpoint.steps(1000):
+            ...
+
+    Every worker must make the same calls. The global random generators of PyTorch, NumPy and
+    Python are saved too. Outside `hetrun exec`, nothing is saved.
+
+    Args:
+        **objects: What to save, under any names. Each is restored in place. It may be anything with
+            ``state_dict`` and ``load_state_dict``, a tensor, a random generator, or a dict, list or
+            set of values that can be pickled.
+    """
+
+    __module__ = "hetrun.torch"
+
+    def __init__(self, /, **objects: Any) -> None:
+        if not 1 <= len(objects) <= OBJECTS_MAX:
+            raise ValueError(f"Checkpoint takes 1 to {OBJECTS_MAX} objects, as in model=model")
+        for name in filter(lambda name: not name.isidentifier(), objects):
+            raise ValueError(f"{name!r:.60} is not a Python identifier, so it cannot be a name")
+        self._objects = {name: to_stateful(name, value) for name, value in objects.items()}
+        self._accumulation = _Accumulation(objects.values())
+        self._holder: Holder | None = None
+        self._step: int | None = None
+        # For `batches`: how far the epoch has come, and the generators' states at its start.
+        self._position: dict[str, int] | None = None
+        self._epoch_random: dict[str, Any] | None = None
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Restores the state, and gives those of `count` steps that are left, as `range` would.
+
+        It calls `save` after each step, and forces the last.
+        """
+        count = _to_step("count", count)
+        return self._steps(self.restore(), count)
+
+    def _steps(self, first: int, count: int) -> Iterator[int]:
+        for step in range(first, count):
+            yield step
+            self.save(step + 1, force=step + 1 == count)
+
+    def batches(self, loader: Any, epochs: int = 1) -> Iterator[tuple[int, Any]]:
+        """The same as `steps` for so many passes over a DataLoader. Gives each step with its batch.
+
+        After a restart in mid-epoch, the epoch is shuffled as before, and the batches that are done
+        are loaded and passed over. It calls ``set_epoch`` on a sampler that has it.
+        """
+        epochs = _to_step("epochs", epochs)
+        try:
+            length = len(loader)
+        except TypeError:
+            raise ValueError("loader must have a length; without one, use steps()") from None
+        return self._batches(self.restore(), loader, length, epochs)
+
+    def _batches(self, step: int, loader: Any, length: int, epochs: int) -> Iterator[Any]:
+        start = self._position or {"epoch": 0, "done": 0, "length": 1}
+        # With another number of workers, an epoch has another number of batches.
+        done = start["done"] * length // start["length"]
+        for epoch in range(start["epoch"], epochs):
+            rest = self._open_epoch(loader, epoch, done)
+            for index, batch in enumerate(rest, start=done):
+                yield step, batch
+                step += 1
+                self._position = {"epoch": epoch, "done": index + 1, "length": length}
+                self.save(step, force=(epoch + 1, index + 1) == (epochs, length))
+            done = 0
+
+    def _open_epoch(self, loader: Any, epoch: int, done: int) -> Iterator[Any]:
+        """The batches after those that are `done`."""
+        batcher = getattr(loader, "batch_sampler", None)
+        owners = [loader, batcher, *(getattr(it, "sampler", None) for it in (loader, batcher))]
+        for owner in filter(lambda it: hasattr(it, "set_epoch"), owners):
+            owner.set_epoch(epoch)
+        generators = [getattr(owner, "generator", None) for owner in owners]
+        generators = [it for it in generators if isinstance(it, torch.Generator)]
+        now = get_random_state() | {"loader": [it.get_state() for it in generators]}
+        if done == 0 or self._epoch_random is None:
+            self._epoch_random = now
+        set_random_state(self._epoch_random)
+        for generator, state in zip(generators, self._epoch_random["loader"], strict=False):
+            generator.set_state(state)
+        rest = iter(loader)
+        if done:
+            next(itertools.islice(rest, done, done), None)
+            set_random_state(now)
+        return rest
+
+    def restore(self) -> int:
+        """Puts the saved state back into the objects, and returns its step, or 0 if there is none.
+
+        Raises:
+            ValueError: The state is that of another model. The job then ends without a restart.
+        """
+        if self._step is not None:
+            raise Error("a Checkpoint is restored once, by restore(), steps() or batches()")
+        step, agent = 0, find_agent()
+        if agent is None:
+            _warn("nothing is saved, since the script does not run under hetrun exec")
+        else:
+            self._holder = Holder(agent)
+            with self._holder.restore() as saved:
+                if saved is not None:
+                    self._load(self._holder, saved)
+                    step = saved.step
+            # This also refuses what cannot be pickled, before any work is done.
+            self._holder.prepare(self._capture())
+        self._step = step
+        return step
+
+    def save(self, step: int, *, force: bool = False) -> None:
+        """Says that so many steps are done. Call it after each: it copies the state only when due.
+
+        Args:
+            step: What `restore` is to return. It must grow from call to call.
+            force: Copy this very step.
+
+        Raises:
+            hetrun.Stopped: The state is saved and the job is stopping, as for the walltime.
+        """
+        step, force = _to_step("step", step), to_flag("force", force)
+        if self._step is None:
+            raise Error("call restore() before save(), or a new start would replace the checkpoint")
+        if step <= self._step:
+            raise ValueError(f"step counts the steps done, so it must be above {self._step}")
+        self._step = step
+        if self._holder is not None and (not self._accumulation.is_under_way() or force):
+            group = torch.distributed
+            is_in_step = group.is_available() and group.is_initialized()
+            self._holder.end_step(step, self._capture, is_forced=force, is_in_step=is_in_step)
+
+    def _capture(self) -> dict[str, Source]:
+        sources = {}
+        for name, stateful in self._objects.items():
+            try:
+                sources |= _tensor_pickle.to_sources(name, stateful.get(), stateful.weights())
+            except (TypeError, AttributeError, pickle.PicklingError) as cause:
+                raise ValueError(f"the state of {name} cannot be saved: {cause}") from cause
+        own = {
+            OUTLINES: {name: stateful.outline() for name, stateful in self._objects.items()},
+            RANDOM: {"now": get_random_state(), "epoch": self._epoch_random},
+            POSITION: self._position,
+        }
+        for name, state in own.items():
+            sources |= _tensor_pickle.to_sources(name, state, lambda _: False)
+        return sources
+
+    def _load(self, holder: Holder, saved: SavedState) -> None:
+        remedy = "use another checkpoint folder, or remove this one"
+        if difference := self._difference(_tensor_pickle.read(saved, OUTLINES)):
+            holder.refuse(f"the checkpoint belongs to another job: {difference}; {remedy}")
+        if saved.resized_from is not None:
+            self._check_resize(holder, saved)
+        for name, stateful in self._objects.items():
+            _tensor_pickle.load(saved, name, stateful.set)
+        self._position = _tensor_pickle.read(saved, POSITION)
+        # A new worker keeps its own seeds, or it would draw the same numbers as another.
+        if saved.is_own:
+            generators = _tensor_pickle.read(saved, RANDOM)
+            self._epoch_random = generators["epoch"]
+            set_random_state(generators["now"])
+
+    def _difference(self, outlines: dict[str, dict[str, str]]) -> str | None:
+        if set(outlines) != set(self._objects):
+            then, now = (", ".join(sorted(names)) for names in (outlines, self._objects))
+            return f"it has {then}, and the script has {now}"
+        for name, stateful in self._objects.items():
+            saved, own = outlines[name], stateful.outline()
+            for key in saved | own:
+                then, now = saved.get(key, "absent"), own.get(key, "absent")
+                if then != now and now != "lazy":
+                    return f"in {name}, {key} was {then}, and is {now} now"
+        return None
+
+    def _check_resize(self, holder: Holder, saved: SavedState) -> None:
+        differing = [it.split("/") for it in saved.differing if it.split("/")[0] in self._objects]
+        for name, segment in differing:
+            if segment == _tensor_pickle.WEIGHTS:
+                holder.refuse(
+                    f"each of the {saved.resized_from} workers has saved a different {name}, so "
+                    f"the checkpoint can continue only with {saved.resized_from} workers"
+                )
+        if differing and os.environ.get("RANK") == "0":
+            names = ", ".join(sorted({name for name, _ in differing}))
+            _warn(
+                f"the {saved.resized_from} workers that saved the checkpoint differed in {names}; "
+                f"each worker now gets what the one of its RANK modulo {saved.resized_from} had"
+            )
+
+
+class _Accumulation:
+    """Knows whether gradients are being added up over several steps. Gradients are not saved, so no
+    copy is made until an optimiser has used them."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._optimisers = [it for it in objects if isinstance(it, torch.optim.Optimizer)]
+        self._has_stepped = has_stepped = threading.Event()
+        # The global hook also sees an optimiser inside a wrapper.
+        hook = register_optimizer_step_post_hook(lambda *_: has_stepped.set())
+        weakref.finalize(self, hook.remove)
+
+    def is_under_way(self) -> bool:
+        """Call it once after each step."""
+        if self._has_stepped.is_set():
+            self._has_stepped.clear()
+            return False
+        groups = (group for optimiser in self._optimisers for group in optimiser.param_groups)
+        return any(it.grad is not None for group in groups for it in group["params"])
+
+
+def load_checkpoint(folder: str | os.PathLike[str], *, worker: int = 0) -> dict[str, Any]:
+    """The newest intact state in a checkpoint folder, by the names that `Checkpoint` was given.
+
+    A model or an optimiser comes as its ``state_dict``, with the tensors in host memory. Loading a
+    pickle can run any code, so open only a folder that you trust.
+
+    Args:
+        worker: The RANK of the worker whose state is wanted.
+    """
+    path, description, damaged = _native.find_saved_state(
+        os.fspath(folder), _to_step("worker", worker)
+    )
+    for what in damaged:
+        _warn(f"{what}; an earlier state serves")
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with open_on_disk(descriptor, json.loads(description)) as saved:
+            names = _tensor_pickle.read(saved, OUTLINES)
+            return {name: _tensor_pickle.read(saved, name) for name in names}
+    finally:
+        os.close(descriptor)
+
+
+def _to_step(name: str, value: Any) -> int:
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (is_whole and 0 <= value <= COUNT_MAX):
+        raise ValueError(f"{name} must be a whole number from 0, not {value!r:.60}")
+    return int(value)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, JobWarning, stacklevel=3)
