@@ -6,5 +6,6 @@ Nothing here opens a `hetrun.Runtime` or starts MPI.
 
 from ._checkpoint import Checkpoint, load_checkpoint
 from ._offload import Offload, offload
+from ._pretrained import from_pretrained
 
-__all__ = ["Checkpoint", "load_checkpoint", "Offload", "offload"]
+__all__ = ["Checkpoint", "load_checkpoint", "Offload", "offload", "from_pretrained"]
