@@ -335,7 +335,7 @@ def other_optimisers(model, x):
             loss.backward()
             return loss.detach()
 
-        seen += [optimiser.step(closure), optimiser.step(closure=closure)]
+        seen.extend([optimiser.step(closure), optimiser.step(closure=closure)])
     return seen, list(model.parameters())
 
 

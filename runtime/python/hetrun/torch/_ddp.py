@@ -52,7 +52,7 @@ def hide_offloaded(
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     ignored -= getattr(model, "_hetrun_ignored", set())
     taken = {id(p): p for name, p in model.named_parameters() if name not in ignored}
-    away = {}
+    away: dict[int, tuple[torch.nn.Parameter, CopyTransport]] = {}
     for module in model.modules():
         if module in transports and (transport := transports[module]()):
             own = [p for p in module.parameters() if id(p) in taken and p not in transport.kept]

@@ -22,6 +22,7 @@ from ._scratch import PAGE_BYTES, Block, libc, whole_pages
 # A smaller tensor would take more memory as a mapped page.
 TENSOR_BYTES_MIN = 4096
 STRAY_BYTES_MAX = 16 << 20
+HEAP_GROWTH_BYTES_MAX = 96 << 20
 SWEEP_S, IDLE_SWEEP_S, IDLE_AFTER_S = 0.004, 0.05, 10.0
 
 blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()  # by address
@@ -116,6 +117,36 @@ def trim_heap() -> None:
         libc.malloc_trim(0)
 
 
+@functools.cache
+def memory_status() -> int:
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
+def resident_bytes() -> tuple[int, int]:
+    """The process's own memory, and the pages of files that it has mapped."""
+    fields = os.pread(memory_status(), 256, 0).split()
+    resident, mapped = (int(pages) * PAGE_BYTES for pages in fields[1:3])
+    return resident - mapped, mapped
+
+
+class Heap:
+    """glibc seldom fits a tensor into the gap that another has left, so the gaps would add up."""
+
+    def __init__(self) -> None:
+        self._floor = 0
+
+    def tidy(self) -> None:
+        """Trims the heap if it has grown. Trimming always would cost page faults in every layer."""
+        size, _ = resident_bytes()
+        if size > self._floor + HEAP_GROWTH_BYTES_MAX:
+            trim_heap()
+            self._floor, _ = resident_bytes()
+        self._floor = min(self._floor, size)
+
+
+heap = Heap()
+
+
 Span = tuple[Block, int, int]  # whole pages of a block: their address and size
 
 
@@ -195,30 +226,25 @@ def start_sweeper() -> None:
     threading.Thread(target=sweep, name="hetrun-sweeper", daemon=True).start()
 
 
-os.register_at_fork(after_in_child=reader.cache_clear)
-os.register_at_fork(after_in_child=start_sweeper.cache_clear)
+for per_process in (memory_status, reader, start_sweeper):
+    os.register_at_fork(after_in_child=per_process.cache_clear)
 
 
 def sweep() -> None:
     """Drops all pages that are not held, whenever the process has mapped many more."""
-    status = os.open("/proc/self/statm", os.O_RDONLY)
-
-    def mapped_bytes() -> int:
-        return int(os.pread(status, 256, 0).split()[2]) * PAGE_BYTES
-
     # `floor` is what remains without stray pages: mostly the code of libraries.
-    floor = last = mapped_bytes()
+    floor = last = resident_bytes()[1]
     changed = time.monotonic()
     while True:
         time.sleep(SWEEP_S if time.monotonic() - changed < IDLE_AFTER_S else IDLE_SWEEP_S)
-        if (mapped := mapped_bytes()) == last:
+        if (mapped := resident_bytes()[1]) == last:
             continue
         last, changed = mapped, time.monotonic()
         sizes = [(hold.bytes, hold.has_arrived()) for hold in live_holds()]
         arrived = sum(size for size, has_arrived in sizes if has_arrived)
         if mapped - sum(size for size, _ in sizes) > floor + STRAY_BYTES_MAX:
             drop_strays()
-            floor = mapped_bytes() - arrived
+            floor = resident_bytes()[1] - arrived
         else:
             floor = min(floor, mapped - arrived)
 

@@ -1,5 +1,6 @@
 """`offload`: follows a model through its layers, and moves them as the runtime's window says."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import Module
 
 from .. import _native
 from .._checks import to_flag
@@ -22,7 +24,6 @@ from ._refusals import parameters_of, refuse
 from ._stats import Stats, publish
 from ._transport import Moved, Restore, Save, Transport, is_in_backward
 
-Module = torch.nn.Module
 # A trained layer that stays on a GPU has its gradient there too, and two moments for Adam.
 TRAINED_COPIES = 4
 
@@ -105,6 +106,15 @@ def refuse_replica(*_: Any) -> None:
 
 def before_load(module: Module, state: Any, prefix: str, *_: Any) -> None:
     _disk.own(p for name, p in module.named_parameters() if prefix + name in state)
+
+
+@functools.cache
+def drain_engine_at_exit() -> None:
+    """A backward pass that has failed leaves its tasks in the engine, until the next pass.
+
+    The engine outlives the interpreter, and would crash on freeing the tasks' hooks.
+    """
+    atexit.register(lambda: torch.ones((), device="cpu", requires_grad=True).backward())
 
 
 def stay(tensor: torch.Tensor) -> Restore:
@@ -314,6 +324,7 @@ class Offload:
                 return
             if is_backward:
                 if self._at is None or not self._at[1]:
+                    drain_engine_at_exit()
                     torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
                 self._transport.turn_back(index)
             self._at = index, is_backward

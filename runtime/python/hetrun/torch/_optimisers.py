@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _disk
@@ -19,7 +19,6 @@ from ._stats import Stats, publish
 PIECE_BYTES = 8 << 20
 # These steps treat each parameter by itself. Another may sum over a group, or count its calls.
 SEPARABLE_MODULES = ("torch.optim.", "transformers.optimization")
-Optimiser = torch.optim.Optimizer
 Group = dict[str, Any]
 
 
@@ -35,7 +34,7 @@ class Home:
 
 homes = WeakIdKeyDictionary()
 # The gradients that are hidden from the step that is under way, since they have been applied.
-applied: weakref.WeakKeyDictionary[Optimiser, list[Any]] = weakref.WeakKeyDictionary()
+applied: weakref.WeakKeyDictionary[Optimizer, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def watch(parameter: torch.nn.Parameter, home: Home) -> None:
@@ -67,22 +66,22 @@ def rest_gradient(parameter: torch.nn.Parameter) -> None:
 @functools.cache
 def install() -> None:
     register_optimizer_step_pre_hook(on_any_step)
-    load = Optimiser.load_state_dict
+    load = Optimizer.load_state_dict
 
     # PyTorch has no global hook for this.
     @functools.wraps(load)
-    def load_state_dict(self: Optimiser, *arguments: Any, **keywords: Any) -> None:
+    def load_state_dict(self: Optimizer, *arguments: Any, **keywords: Any) -> None:
         load(self, *arguments, **keywords)
         rest_state(self, offloaded(self))
 
-    Optimiser.load_state_dict = load_state_dict
+    Optimizer.load_state_dict = load_state_dict
 
 
-def offloaded(optimiser: Optimiser) -> list[torch.nn.Parameter]:
+def offloaded(optimiser: Optimizer) -> list[torch.nn.Parameter]:
     return [p for group in optimiser.param_groups for p in group["params"] if p in homes]
 
 
-def on_any_step(optimiser: Optimiser, *_: Any) -> None:
+def on_any_step(optimiser: Optimizer, *_: Any) -> None:
     """Runs before the optimiser's own hooks, and puts ours nearest to the step."""
     if not offloaded(optimiser):
         return
@@ -95,7 +94,7 @@ def on_any_step(optimiser: Optimiser, *_: Any) -> None:
         after.move_to_end(__name__, last=False)
 
 
-def separable_step(optimiser: Optimiser) -> Callable[..., Any] | None:
+def separable_step(optimiser: Optimizer) -> Callable[..., Any] | None:
     """The optimiser's step without its hooks, if that may be taken for some parameters alone."""
     step: Any = type(optimiser).step
     while getattr(step, "hooked", False):
@@ -105,11 +104,11 @@ def separable_step(optimiser: Optimiser) -> Callable[..., Any] | None:
     return step if is_separable and not optimiser.defaults.get("differentiable") else None
 
 
-def before_step(optimiser: Optimiser, arguments: Any, keywords: Any) -> Any:
+def before_step(optimiser: Optimizer, arguments: Any, keywords: Any) -> Any:
     """Steps the offloaded parameters, and leaves the others to the step that follows."""
     step = separable_step(optimiser)
     closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
-    replaced = None
+    replaced: Any = None
     if step and closure:
         with torch.enable_grad():
             loss = closure()
@@ -131,7 +130,7 @@ def before_step(optimiser: Optimiser, arguments: Any, keywords: Any) -> Any:
     return replaced
 
 
-def after_step(optimiser: Optimiser, *_: Any) -> None:
+def after_step(optimiser: Optimizer, *_: Any) -> None:
     for parameter, gradient in applied.pop(optimiser, []):
         parameter.grad = gradient
     if not separable_step(optimiser):
@@ -153,7 +152,7 @@ def pieces(groups: list[Group]) -> Iterator[Group]:
             yield group | {"params": piece}
 
 
-def step_in_pieces(optimiser: Optimiser, step: Callable[..., Any]) -> None:
+def step_in_pieces(optimiser: Optimizer, step: Callable[..., Any]) -> None:
     def hold(piece: Group) -> _disk.Hold:
         parameters = piece["params"]
         state = [value for p in parameters for _, value in state_tensors(optimiser, p)]
@@ -174,24 +173,25 @@ def step_in_pieces(optimiser: Optimiser, step: Callable[..., Any]) -> None:
             step(optimiser)
             current.release()
             rest_state(optimiser, piece["params"])
+            _disk.heap.tidy()
     finally:
         optimiser.param_groups = groups
 
 
-def state_tensors(optimiser: Optimiser, parameter: torch.nn.Parameter) -> list[tuple[Any, Any]]:
+def state_tensors(optimiser: Optimizer, parameter: torch.nn.Parameter) -> list[tuple[Any, Any]]:
     state = optimiser.state.get(parameter)
     entries = state.items() if isinstance(state, dict) else ()
     return [(key, value) for key, value in entries if isinstance(value, torch.Tensor)]
 
 
-def follow_parameter(optimiser: Optimiser, parameter: torch.nn.Parameter) -> None:
+def follow_parameter(optimiser: Optimizer, parameter: torch.nn.Parameter) -> None:
     """Moves state that was made before the parameter came to its device."""
     for key, value in state_tensors(optimiser, parameter):
         if value.device != parameter.device and (parameter.is_cpu or value.dim()):
             optimiser.state[parameter][key] = value.to(parameter.device)
 
 
-def rest_state(optimiser: Optimiser, parameters: list[torch.nn.Parameter]) -> None:
+def rest_state(optimiser: Optimizer, parameters: list[torch.nn.Parameter]) -> None:
     for parameter in parameters:
         if homes[parameter].is_disk:
             for key, value in state_tensors(optimiser, parameter):

@@ -122,7 +122,7 @@ def all_modules() -> list[torch.nn.Module]:
     return [it for it in gc.get_objects() if issubclass(type(it), torch.nn.Module)]
 
 
-@torch._disable_dynamo  # type: ignore[untyped-decorator]
+@torch._disable_dynamo
 def refuse_compile() -> None:
     """Runs outside the compiler, which would take an exception as a reason to fall back."""
     refuse("torch.compile")

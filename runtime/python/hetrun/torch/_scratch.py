@@ -26,7 +26,7 @@ IS_SWAPPED, IS_PRESENT = 2, 4
 libc = ctypes.CDLL(None, use_errno=True)
 # Calls through this one keep the interpreter's lock, which suits those that are over at once.
 brief_libc = ctypes.PyDLL(None)
-RANGE = [ctypes.c_void_p, ctypes.c_size_t]
+RANGE: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
 libc.mmap.restype = ctypes.c_void_p
 libc.mmap.argtypes = [*RANGE, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 libc.madvise.argtypes = brief_libc.madvise.argtypes = [*RANGE, ctypes.c_int]

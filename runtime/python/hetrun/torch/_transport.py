@@ -71,6 +71,7 @@ class Transport:
     def wait(self, index: int) -> None:
         if index in self._unawaited:
             self._unawaited.remove(index)
+            _disk.heap.tidy()
             started = time.perf_counter()
             self.stats.copy_s += self._weights[index].wait()
             self.stats.stall_s += time.perf_counter() - started
