@@ -93,3 +93,13 @@ def test_restoring_pages_in_one_tensor_at_a_time():
     before = mapped_bytes()
     _tensor_pickle.load(saved, "it", model.load_state_dict)
     assert peaks[0] - before < 16e6
+
+
+def test_weights_that_differ_between_workers_cannot_go_to_another_number_of_them():
+    class Holder:
+        def refuse(self, why):
+            raise ValueError(why)
+
+    saved = _saved_state.SavedState(1, {}, resized_from=4, differing=["stage/weights"])
+    with pytest.raises(ValueError, match=r"different stage.*only with 4 workers"):
+        Checkpoint(stage=nn.Linear(1, 1))._check_resize(Holder(), saved)

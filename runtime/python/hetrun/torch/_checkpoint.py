@@ -56,6 +56,7 @@ class Checkpoint:
         self._accumulation = _Accumulation(objects.values())
         self._holder: Holder | None = None
         self._step: int | None = None
+        self._is_last_step = False
         # For `batches`: how far the epoch has come, and the generators' states at its start.
         self._position: dict[str, int] | None = None
         self._epoch_random: dict[str, Any] | None = None
@@ -70,8 +71,14 @@ class Checkpoint:
 
     def _steps(self, first: int, count: int) -> Iterator[int]:
         for step in range(first, count):
+            self._is_last_step = step + 1 == count
             yield step
-            self.save(step + 1, force=step + 1 == count)
+            self._save_in_loop(step + 1)
+
+    def _save_in_loop(self, step: int) -> None:
+        """The loop's body may have saved the step itself, to force a copy."""
+        if step != self._step:
+            self.save(step)
 
     def batches(self, loader: Any, epochs: int = 1) -> Iterator[tuple[int, Any]]:
         """The same as `steps` for so many passes over a DataLoader. Gives each step with its batch.
@@ -93,19 +100,21 @@ class Checkpoint:
         for epoch in range(start["epoch"], epochs):
             rest = self._open_epoch(loader, epoch, done)
             for index, batch in enumerate(rest, start=done):
+                self._position = {"epoch": epoch, "done": index + 1, "length": length}
+                self._is_last_step = (epoch + 1, index + 1) == (epochs, length)
                 yield step, batch
                 step += 1
-                self._position = {"epoch": epoch, "done": index + 1, "length": length}
-                self.save(step, force=(epoch + 1, index + 1) == (epochs, length))
+                self._save_in_loop(step)
             done = 0
 
     def _open_epoch(self, loader: Any, epoch: int, done: int) -> Iterator[Any]:
         """The batches after those that are `done`."""
         batcher = getattr(loader, "batch_sampler", None)
-        owners = [loader, batcher, *(getattr(it, "sampler", None) for it in (loader, batcher))]
+        samplers = [getattr(it, "sampler", None) for it in (loader, batcher)]
+        owners: list[Any] = [loader, batcher, *samplers]
         for owner in filter(lambda it: hasattr(it, "set_epoch"), owners):
             owner.set_epoch(epoch)
-        generators = [getattr(owner, "generator", None) for owner in owners]
+        generators: list[Any] = [getattr(owner, "generator", None) for owner in owners]
         generators = [it for it in generators if isinstance(it, torch.Generator)]
         now = get_random_state() | {"loader": [it.get_state() for it in generators]}
         if done == 0 or self._epoch_random is None:
@@ -151,7 +160,7 @@ class Checkpoint:
         Raises:
             hetrun.Stopped: The state is saved and the job is stopping, as for the walltime.
         """
-        step, force = _to_step("step", step), to_flag("force", force)
+        step, force = _to_step("step", step), to_flag("force", force) or self._is_last_step
         if self._step is None:
             raise Error("call restore() before save(), or a new start would replace the checkpoint")
         if step <= self._step:
@@ -163,7 +172,7 @@ class Checkpoint:
             self._holder.end_step(step, self._capture, is_forced=force, is_in_step=is_in_step)
 
     def _capture(self) -> dict[str, Source]:
-        sources = {}
+        sources: dict[str, Source] = {}
         for name, stateful in self._objects.items():
             try:
                 sources |= _tensor_pickle.to_sources(name, stateful.get(), stateful.weights())
