@@ -226,3 +226,17 @@ def test_launch_removes_the_states_in_a_folder_of_its_own(run_once):
     words = ["--", "exec", "--devices", "cpu:1", "--events", "events.jsonl", "--", *program]
     run_once.launch(*words, env=python.environment(run_once.mpi)).finish()
     assert run_once.events("state_written") and os.listdir(run_once.folder) == ["events.jsonl"]
+
+
+def test_launch_resumes_from_disk_after_a_lost_rank_and_saves_on_a_signal(run):
+    program = [sys.executable, ROOT / "tests/torch/plain_worker.py", ENDLESS]
+    words = ["--", "exec", "--devices", "cpu:1", *OFTEN, "--events", "events.jsonl", "--", *program]
+    job = run.launch(*words, env=python.environment(run.mpi))
+    await_event(run, job, "state_written")
+    job.signal(run.events("rank_started")[1]["pid"], signal.SIGKILL)
+    wait_for(lambda: job.has_ended() or said(job, "resumed"))
+    assert [it.split()[1] for it in said(job, "resumed")] == ["disk"]
+    await_event(run, job, "state_copied", len(run.events("state_copied")) + 1)
+    job.signal(job.process.pid, signal.SIGTERM)
+    (step,) = said(job.finish(75), "stopped")
+    assert steps_in(states(run)[-1]) == [int(step)]
