@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 from segyio import TraceField
 
+from support import llama
 from support.harness import ROOT
 from support.seismic import Survey, on_x
 
@@ -23,7 +24,7 @@ def for_pages(*names):
     return register
 
 
-@for_pages("kernel.md")
+@for_pages("kernel.md", "torch-finetune.md")
 def examples(folder, request):
     """The folder `examples`, as a checkout or an installation has it."""
     shutil.copytree(ROOT / "examples", folder / "examples")
@@ -45,3 +46,9 @@ def language_model(folder, request):
     tiny = request.getfixturevalue("tiny")
     tiny.other_model(folder / "distilgpt2", width=64, heads=4, positions=128, layers=6)
     shutil.copy(ROOT / "LICENSE", folder / "book.txt")
+
+
+@for_pages("torch-finetune.md", "torch-offload.md")
+def chat_model(folder, request):
+    """A tiny Llama stands in for SmolLM2. transformers takes a folder of that name first."""
+    llama.write_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
