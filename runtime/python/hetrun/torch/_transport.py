@@ -123,3 +123,5 @@ class Transport:
             return lambda: resting
 
         yield save
+        # The graph keeps `save`. A weak reference would keep a part of each storage on the heap.
+        copies.clear()
