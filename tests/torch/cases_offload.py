@@ -8,6 +8,8 @@ import os
 import pickle
 import re
 import resource
+import subprocess
+import sys
 import threading
 import time
 
@@ -570,6 +572,18 @@ def test_a_full_disk_is_an_error_and_loses_nothing():
     fails(lambda: model(x))
     fails(model(x).sum().backward)
     torch.testing.assert_close(model(x), expected)
+
+
+def test_a_failed_backward_pass_leaves_a_clean_exit():
+    script = """if True:
+        import torch, hetrun
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+        hetrun.torch.offload(model)
+        model[2].weight.register_hook(lambda _: 1 / 0)
+        model(torch.ones(2, 64)).sum().backward()
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 1 and "ZeroDivisionError" in result.stderr
 
 
 def test_a_forked_child_can_score():

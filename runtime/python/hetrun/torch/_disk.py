@@ -2,7 +2,7 @@
 
 Such a tensor is an ordinary CPU tensor on a mapped file, so a use out of turn is only slower.
 A `Hold` brings pages in ahead of their use, and drops them after it. A pass over the whole model
-that knows nothing of this, such as clipping, brings pages in too. The sweeper drops those.
+that knows nothing of this, such as saving, brings pages in too. The sweeper drops those.
 """
 
 import concurrent.futures

@@ -75,6 +75,23 @@ def install() -> None:
         rest_state(self, offloaded(self))
 
     Optimizer.load_state_dict = load_state_dict
+    clipping = torch.nn.utils.clip_grad
+    if scale := getattr(clipping, "_clip_grads_with_norm_", None):
+        clipping._clip_grads_with_norm_ = functools.partial(clip_in_pieces, scale)
+
+
+def clip_in_pieces(
+    scale: Callable[..., None], parameters: Any, *arguments: Any, **keywords: Any
+) -> None:
+    """Scales the gradients a few at a time. Unheld, each page would cost a fault to write to."""
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    for piece in pieces([{"params": parameters}]):
+        hold = _disk.Hold((), [parameter.grad for parameter in piece["params"]])
+        hold.wait()
+        scale(piece["params"], *arguments, **keywords)
+        hold.release()
+    if others := [parameter for parameter in parameters if parameter not in homes]:
+        scale(others, *arguments, **keywords)
 
 
 def offloaded(optimiser: Optimizer) -> list[torch.nn.Parameter]:
