@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import _native
 from .._checks import COUNT_MAX, to_flag
 from .._errors import Error, JobWarning
-from . import _tensor_pickle
+from . import _disk, _tensor_pickle
 from ._exec import find_agent
 from ._saved_state import Holder, SavedState, Source, open_on_disk
 from ._stateful import get_random_state, set_random_state, to_stateful
@@ -140,7 +140,7 @@ class Checkpoint:
         if agent is None:
             _warn("nothing is saved, since the script does not run under hetrun exec")
         else:
-            self._holder = Holder(agent)
+            self._holder = Holder(agent, maps_slots=not _disk.blocks)
             with self._holder.restore() as saved:
                 if saved is not None:
                     self._load(self._holder, saved)

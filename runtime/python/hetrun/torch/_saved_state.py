@@ -4,7 +4,9 @@ The messages are those of ``runtime/tools/src/exec/state/messages.rs``. Nothing 
 """
 
 import contextlib
+import mmap
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -76,8 +78,12 @@ def open_on_disk(folder: int, description: Mapping[str, Any]) -> Iterator[SavedS
 class Holder:
     """The part of the agent that holds this worker's state."""
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, *, maps_slots: bool = True) -> None:
+        """A copy into a mapped slot is three times as fast as a write to the slot's file. But the
+        slot then counts as memory of this process."""
         self._agent = agent
+        self._maps_slots = maps_slots
+        self._maps: dict[int, mmap.mmap] = {}  # by inode
 
     @contextlib.contextmanager
     def restore(self) -> Iterator[SavedState | None]:
@@ -123,14 +129,30 @@ class Holder:
         segments, offset = [], 0
         try:
             with self._ask({"begin": _room(sources)}) as (_, file):
+                mapped = self._find_map(file)
                 for name, source in sources.items():
                     offset += -offset % ALIGNMENT
                     segments.append({"name": name, "offset": offset, "bytes": source.bytes})
                     for piece in source.pieces:
-                        offset += _write(file, piece, offset)
+                        offset += _write(file, mapped, piece, offset)
+                if self._maps_slots and _is_in_memory(file) and len(mapped or b"") < offset:
+                    threading.Thread(target=self._map, args=[os.dup(file)]).start()
         except (Error, OSError) as cause:
             return {"Err": str(cause)}
         return {"Ok": segments}
+
+    def _find_map(self, file: int) -> mmap.mmap | None:
+        if not _is_in_memory(file):
+            # The agent has found the memory short, and a mapping would keep a slot alive.
+            self._maps_slots = False
+            self._maps.clear()
+        return self._maps.get(os.fstat(file).st_ino)
+
+    def _map(self, file: int) -> None:
+        """Maps a slot for the next copy, which takes as long as a copy does."""
+        with open(file, "rb"), contextlib.suppress(OSError):
+            mapped = mmap.mmap(file, 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._maps[os.fstat(file).st_ino] = mapped
 
     def _tell(self, request: Any) -> Any:
         with self._ask(request) as (answer, _):
@@ -152,8 +174,15 @@ def _room(sources: Mapping[str, Source]) -> int:
     return sum(source.bytes + ALIGNMENT for source in sources.values())
 
 
-def _write(file: int, piece: Any, offset: int) -> int:
+def _is_in_memory(file: int) -> bool:
+    return os.readlink(f"/proc/self/fd/{file}").startswith("/memfd:")
+
+
+def _write(file: int, mapped: mmap.mmap | None, piece: Any, offset: int) -> int:
     view, done = memoryview(piece), 0
+    if mapped is not None and offset + len(view) <= len(mapped):
+        mapped[offset : offset + len(view)] = view
+        return len(view)
     while done < len(view):
         done += os.pwrite(file, view[done:], offset + done)
     return done
