@@ -139,4 +139,4 @@ for step, batch in batches:
 
 
 def test_the_cases_in_one_process(run_once):
-    pytorch.run_cases(run_once, "cases_checkpoint.py")
+    pytorch.run_cases(run_once, "cases_checkpoint.py", pytorch.FOLDER / "cases_resuming.py")

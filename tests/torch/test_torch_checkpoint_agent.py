@@ -195,6 +195,30 @@ def test_a_full_disk_keeps_the_last_good_state(run_once):
     assert said(job, "resumed") == ["2 disk own"] * 2
 
 
+def test_a_job_whose_last_copy_fails_is_not_done(run_once):
+    fail = "lambda step: step == 5 and os.write(os.open('/dev/full', os.O_WRONLY), b'x')"
+    job = start(run_once, f"train(5, forced=[4], mid_copy={fail})", *SAVING, workers=1).finish(1)
+    assert "No space left" in job.error() and "the checkpoint has step 4" in job.error()
+
+
+def test_the_last_copy_is_written_while_the_script_goes_on(run_once):
+    """The copy of step 2 is made while the long write of step 1 is under way."""
+    code = """
+def capture(step, size):
+    return lambda: {"model": _saved_state.Source(size, iter([bytes(size)]))}
+with holder.restore():
+    pass
+holder.end_step(1, capture(1, 100_000_000), is_forced=True, is_in_step=True)
+while not list(Path("saved").glob("state-*")):
+    time.sleep(0.001)
+holder.end_step(2, capture(2, 10), is_forced=True, is_in_step=True)
+time.sleep(600)
+"""
+    job = start(run_once, code, *SAVING, "--checkpoint-interval", "0.02", workers=1)
+    wait_for(lambda: any(it["step"] == 2 for it in run_once.events("state_written")))
+    assert not job.has_ended()
+
+
 def test_a_state_that_exceeds_the_memory_is_held_on_the_local_disk(run_once):
     kill = "lambda step: (ATTEMPT, step) == (0, 3) and die()"
     code = f"train(4, size=3_000_000, forced=range(4), mid_copy={kill})"

@@ -5,10 +5,9 @@ import json
 import numbers
 import os
 import pickle
-import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,13 +16,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import _native
 from .._checks import COUNT_MAX, to_flag
 from .._errors import Error, JobWarning
-from . import _disk, _tensor_pickle
+from . import _disk, _optimisers, _tensor_pickle
 from ._exec import find_agent
 from ._saved_state import Holder, SavedState, Source, open_on_disk
-from ._stateful import get_random_state, set_random_state, to_stateful
+from ._stateful import get_random_state, is_generator, set_random_state, to_stateful
 
 # What is saved beside the script's objects. No keyword has a dot.
 OUTLINES, RANDOM, POSITION = "hetrun.outlines", "hetrun.random", "hetrun.position"
+GRADIENTS, TRAINABLE = "hetrun.gradients", "hetrun.trainable"
 OBJECTS_MAX = 100
 
 
@@ -53,13 +53,18 @@ class Checkpoint:
         for name in filter(lambda name: not name.isidentifier(), objects):
             raise ValueError(f"{name!r:.60} is not a Python identifier, so it cannot be a name")
         self._objects = {name: to_stateful(name, value) for name, value in objects.items()}
-        self._accumulation = _Accumulation(objects.values())
+        self._given = objects
+        self._accumulation = _Accumulation(objects)
         self._holder: Holder | None = None
+        self._trainable_at_start: dict[tuple[str, str], bool] = {}
         self._step: int | None = None
         self._is_last_step = False
         # For `batches`: how far the epoch has come, and the generators' states at its start.
         self._position: dict[str, int] | None = None
         self._epoch_random: dict[str, Any] | None = None
+        # The loader's own generators, and their saved states until the loader is known.
+        self._loader_generators: list[torch.Generator] = []
+        self._loader_random: list[torch.Tensor] = []
 
     def steps(self, count: int) -> Iterator[int]:
         """Restores the state, and gives those of `count` steps that are left, as `range` would.
@@ -79,6 +84,7 @@ class Checkpoint:
         """The loop's body may have saved the step itself, to force a copy."""
         if step != self._step:
             self.save(step)
+        self._is_last_step = False
 
     def batches(self, loader: Any, epochs: int = 1) -> Iterator[tuple[int, Any]]:
         """The same as `steps` for so many passes over a DataLoader. Gives each step with its batch.
@@ -115,18 +121,40 @@ class Checkpoint:
         for owner in filter(lambda it: hasattr(it, "set_epoch"), owners):
             owner.set_epoch(epoch)
         generators: list[Any] = [getattr(owner, "generator", None) for owner in owners]
-        generators = [it for it in generators if isinstance(it, torch.Generator)]
-        now = get_random_state() | {"loader": [it.get_state() for it in generators]}
+        self._loader_generators = [it for it in generators if isinstance(it, torch.Generator)]
+        now = self._get_generators()
+        now["loader"], self._loader_random = self._loader_random or now["loader"], []
         if done == 0 or self._epoch_random is None:
             self._epoch_random = now
-        set_random_state(self._epoch_random)
-        for generator, state in zip(generators, self._epoch_random["loader"], strict=False):
-            generator.set_state(state)
+        # A loader that is saved knows its own place.
+        is_given = any(it is loader for it in self._given.values())
+        is_saved = is_given and hasattr(loader, "load_state_dict")
+        is_persistent = getattr(loader, "persistent_workers", False)
+        if epoch and is_persistent and not is_saved and getattr(loader, "_iterator", True) is None:
+            # Starting the workers draws a seed, which only the first epoch has done.
+            iter(loader)
+        self._set_generators(self._epoch_random)
         rest = iter(loader)
         if done:
-            next(itertools.islice(rest, done, done), None)
-            set_random_state(now)
+            if not is_saved:
+                next(itertools.islice(rest, done, done), None)
+            self._set_generators(now)
         return rest
+
+    def _get_generators(self) -> dict[str, Any]:
+        """The states of all generators that loading a batch may draw from."""
+        names = [name for name, value in self._given.items() if is_generator(value)]
+        return get_random_state() | {
+            "loader": [it.get_state() for it in self._loader_generators],
+            "given": {name: self._objects[name].get() for name in names},
+        }
+
+    def _set_generators(self, states: dict[str, Any]) -> None:
+        set_random_state(states)
+        for generator, state in zip(self._loader_generators, states["loader"], strict=False):
+            generator.set_state(state)
+        for name, state in states.get("given", {}).items():
+            self._objects[name].set(state)
 
     def restore(self) -> int:
         """Puts the saved state back into the objects, and returns its step, or 0 if there is none.
@@ -137,6 +165,7 @@ class Checkpoint:
         if self._step is not None:
             raise Error("a Checkpoint is restored once, by restore(), steps() or batches()")
         step, agent = 0, find_agent()
+        self._trainable_at_start = {key: it.requires_grad for key, it in self._weights().items()}
         if agent is None:
             _warn("nothing is saved, since the script does not run under hetrun exec")
         else:
@@ -171,6 +200,10 @@ class Checkpoint:
             is_in_step = group.is_available() and group.is_initialized()
             self._holder.end_step(step, self._capture, is_forced=force, is_in_step=is_in_step)
 
+    def _weights(self) -> dict[tuple[str, str], torch.nn.Parameter]:
+        modules = {name: it for name, it in self._given.items() if isinstance(it, torch.nn.Module)}
+        return {(name, key): it for name in modules for key, it in modules[name].named_parameters()}
+
     def _capture(self) -> dict[str, Source]:
         sources: dict[str, Source] = {}
         for name, stateful in self._objects.items():
@@ -178,13 +211,20 @@ class Checkpoint:
                 sources |= _tensor_pickle.to_sources(name, stateful.get(), stateful.weights())
             except (TypeError, AttributeError, pickle.PicklingError) as cause:
                 raise ValueError(f"the state of {name} cannot be saved: {cause}") from cause
-        own = {
+        loader = [it.get_state() for it in self._loader_generators]
+        own: dict[str, Any] = {
             OUTLINES: {name: stateful.outline() for name, stateful in self._objects.items()},
-            RANDOM: {"now": get_random_state(), "epoch": self._epoch_random},
+            RANDOM: {"now": get_random_state(), "epoch": self._epoch_random, "loader": loader},
             POSITION: self._position,
         }
+        # Only what the loop has frozen or unfrozen, so that a changed script keeps its own choice.
+        now = {key: it.requires_grad for key, it in self._weights().items()}
+        if changed := {k: it for k, it in now.items() if it != self._trainable_at_start.get(k, it)}:
+            own[TRAINABLE] = changed
         for name, state in own.items():
             sources |= _tensor_pickle.to_sources(name, state, lambda _: False)
+        if gradients := self._accumulation.unused():
+            sources |= _tensor_pickle.to_sources(GRADIENTS, gradients, lambda _: True)
         return sources
 
     def _load(self, holder: Holder, saved: SavedState) -> None:
@@ -195,11 +235,18 @@ class Checkpoint:
             self._check_resize(holder, saved)
         for name, stateful in self._objects.items():
             _tensor_pickle.load(saved, name, stateful.set)
+        if f"{TRAINABLE}/{_tensor_pickle.PICKLE}" in saved.segments:
+            changed = _tensor_pickle.read(saved, TRAINABLE)
+            for key, weight in self._weights().items():
+                weight.requires_grad_(changed.get(key, weight.requires_grad))
+        if f"{GRADIENTS}/{_tensor_pickle.PICKLE}" in saved.segments:
+            _tensor_pickle.load(saved, GRADIENTS, self._accumulation.put_back)
         self._position = _tensor_pickle.read(saved, POSITION)
         # A new worker keeps its own seeds, or it would draw the same numbers as another.
         if saved.is_own:
             generators = _tensor_pickle.read(saved, RANDOM)
             self._epoch_random = generators["epoch"]
+            self._loader_random = generators.get("loader", [])
             set_random_state(generators["now"])
 
     def _difference(self, outlines: dict[str, dict[str, str]]) -> str | None:
@@ -231,23 +278,48 @@ class Checkpoint:
 
 
 class _Accumulation:
-    """Knows whether gradients are being added up over several steps. Gradients are not saved, so no
-    copy is made until an optimiser has used them."""
+    """Knows whether gradients are being added up over several steps. A copy waits until an
+    optimiser has taken a step. Gradients that no step has used are then part of the state."""
 
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self._optimisers = [it for it in objects if isinstance(it, torch.optim.Optimizer)]
-        self._has_stepped = has_stepped = threading.Event()
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._optimisers = {
+            name: it for name, it in objects.items() if isinstance(it, torch.optim.Optimizer)
+        }
+        # The ids of the parameters whose optimiser has stepped in this step, and in the last.
+        stepping: set[int] = set()
+        self._stepping, self._stepped = stepping, set[int]()
         # The global hook also sees an optimiser inside a wrapper.
-        hook = register_optimizer_step_post_hook(lambda *_: has_stepped.set())
+        hook = register_optimizer_step_post_hook(
+            lambda optimiser, *_: stepping.update(map(id, _parameters(optimiser)))
+        )
         weakref.finalize(self, hook.remove)
 
     def is_under_way(self) -> bool:
         """Call it once after each step."""
-        if self._has_stepped.is_set():
-            self._has_stepped.clear()
-            return False
-        groups = (group for optimiser in self._optimisers for group in optimiser.param_groups)
-        return any(it.grad is not None for group in groups for it in group["params"])
+        self._stepped = self._stepping.copy()
+        self._stepping.clear()
+        return not self._stepped and bool(self.unused())
+
+    def unused(self) -> dict[tuple[str, int], torch.Tensor]:
+        """The gradients of the optimisers that have not stepped in the last step."""
+        return {
+            (name, index): parameter.grad.detach()
+            for name, optimiser in self._optimisers.items()
+            for index, parameter in enumerate(_parameters(optimiser))
+            if id(parameter) not in self._stepped and parameter.grad is not None
+        }
+
+    def put_back(self, gradients: Mapping[tuple[str, int], torch.Tensor]) -> None:
+        parameters = {name: _parameters(it) for name, it in self._optimisers.items()}
+        for (name, index), gradient in gradients.items():
+            parameter = parameters[name][index]
+            parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
+            if parameter in _optimisers.homes and _optimisers.homes[parameter].is_disk:
+                _optimisers.rest_gradient(parameter)
+
+
+def _parameters(optimiser: torch.optim.Optimizer) -> list[Any]:
+    return [parameter for group in optimiser.param_groups for parameter in group["params"]]
 
 
 def load_checkpoint(folder: str | os.PathLike[str], *, worker: int = 0) -> dict[str, Any]:

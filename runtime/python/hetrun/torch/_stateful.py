@@ -65,7 +65,8 @@ def _shape(tensor: torch.Tensor) -> str:
 def _of_module(module: torch.nn.Module) -> Stateful:
     def weights() -> Callable[[Any], bool]:
         # A state_dict has detached tensors, or copies in place of offloaded ones.
-        buffers = {identity(buffer.detach()) for buffer in module.buffers()}
+        made = (it for it in module.buffers() if not torch.nn.parameter.is_lazy(it))
+        buffers = {identity(buffer.detach()) for buffer in made}
         return lambda tensor: identity(tensor) not in buffers
 
     def outline() -> dict[str, str]:
@@ -119,6 +120,11 @@ def _check_contents(name: str, value: Any, seen: set[int]) -> None:
         seen.add(id(value))
         for item in value.values() if isinstance(value, Mapping) else value:
             _check_contents(name, item, seen)
+
+
+def is_generator(value: Any) -> bool:
+    kinds = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+    return isinstance(value, kinds)
 
 
 def get_random_state() -> dict[str, Any]:

@@ -127,6 +127,9 @@ pub(super) fn run(
         .clear(Duration::from_secs_f64((deadline.left_s() / 2.0).clamp(0.0, GRACE.as_secs_f64())));
     let saved = cleared.and_then(|_| coordinator.write_last_copy(&deadline));
     let mut outcome = outcome.and_then(|stop| saved.map(|()| stop));
+    if outcome == Ok(None) {
+        outcome = coordinator.keeper.check_last_copy().map(|()| None);
+    }
 
     let (state, wall_s) = (state_of(&outcome), started.elapsed().as_secs_f64());
     let metrics = Metrics::new(

@@ -80,6 +80,8 @@ pub(crate) struct Keeper {
     write_s: Option<f64>,
     orders: Vec<(usize, Order)>,
     refusal: Option<String>,
+    /// Why a copy has failed, until a later one is whole.
+    copy_failure: Option<String>,
     warned: Vec<String>,
 }
 
@@ -122,6 +124,7 @@ impl Keeper {
             write_s: None,
             orders,
             refusal: None,
+            copy_failure: None,
             warned: Vec::new(),
         }
     }
@@ -176,7 +179,9 @@ impl Keeper {
             }
             (Report::Copied(Err(cause)), Some(round)) => {
                 round.progress[worker] = Progress::Failed;
-                self.warn_once(format!("worker {worker} could not copy its state: {cause}"));
+                let failure = format!("worker {worker} could not copy its state: {cause}");
+                self.copy_failure = Some(failure.clone());
+                self.warn_once(failure);
             }
             (Report::Passed(_) | Report::Begun | Report::Copied(_), None) => {}
         }
@@ -191,7 +196,13 @@ impl Keeper {
     pub(crate) fn handle_time(&mut self, now_s: f64, log: &mut EventLog) -> Result<(), Error> {
         self.advance_round(now_s, log);
         let is_wanted = self.running().any(|worker| self.workers[worker].wants_copy);
-        let is_due = is_wanted || now_s >= self.copy_due_s || self.phase == Phase::Stopping;
+        // A round that may overwrite the latest copy keeps that from being written until the workers'
+        // next step, which a script that has gone on to other work never takes.
+        let writing = self.writes.as_ref().and_then(Writes::current);
+        let awaits_write = writing.is_some_and(|copy| copy.number != self.latest.number);
+        let is_due = is_wanted
+            || (now_s >= self.copy_due_s && !awaits_write)
+            || self.phase == Phase::Stopping;
         if is_due && self.phase != Phase::Over && self.round.is_none() {
             self.begin_round();
         }
@@ -297,7 +308,7 @@ impl Keeper {
         let usual_s = (COPY_SPACING * self.copy_s).max(COPY_INTERVAL_MIN_S).min(self.interval_s);
         self.copy_due_s = now_s + usual_s.max(COPY_SPACING_MIN * self.copy_s);
         if !(copied.is_empty() || is_askew || has_failed) {
-            self.copies += 1;
+            (self.copies, self.copy_failure) = (self.copies + 1, None);
             self.latest = WholeCopy { number: self.copies, parts };
             self.copy_bytes = copied.iter().map(|(_, copy)| copy.bytes).sum();
             let (step, bytes) = (self.step(), self.copy_bytes);
@@ -358,6 +369,15 @@ impl Keeper {
     /// Whether nothing is left to write.
     pub(crate) fn is_on_disk(&self) -> bool {
         self.writes.as_ref().is_none_or(|writes| writes.on_disk.number == self.latest.number)
+    }
+
+    /// Fails if the checkpoint of a job that is done lacks the job's last state.
+    pub(crate) fn check_last_copy(&self) -> Result<(), Error> {
+        let Some(failure) = self.copy_failure.as_ref().filter(|_| self.writes.is_some()) else {
+            return Ok(());
+        };
+        let kept = self.step().map_or("nothing".into(), |step| format!("step {step}"));
+        Err(Error::failure(format!("{failure}; the checkpoint has {kept}")))
     }
 
     /// What to tell the user if the latest copy is given up for this `cause`.
