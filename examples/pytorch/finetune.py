@@ -32,8 +32,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def read_chats(path: Path) -> list[Any]:
-    with path.open(encoding="utf-8-sig") as lines:
-        chats = [json.loads(line)["messages"] for line in lines if line.strip()]
+    chats = []
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+        try:
+            if line.strip():
+                chats.append(json.loads(line)["messages"])
+        except (ValueError, KeyError, TypeError) as cause:
+            raise SystemExit(f'{path}:{number}: expected {{"messages": [...]}}: {cause}') from None
     if not chats:
         raise SystemExit(f"{path} has no chats")
     return chats
