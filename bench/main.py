@@ -26,6 +26,8 @@ import scale
 import seeding
 import speed
 import terms
+import torch_checkpoint
+import torch_offload
 import uneven
 import user_kernel
 import warm_start
@@ -60,6 +62,9 @@ BENCHMARKS: dict[str, Callable[[Bench], None]] = {
     "gpt2-score": gpt2.run_score,
     "gpt2-train": gpt2.run_train,
     "gpt2-cold": gpt2.run_cold,
+    "torch-score": torch_offload.run_score,
+    "torch-train": torch_offload.run_train,
+    "torch-save": torch_checkpoint.run,
     "gpu-start": gpu_start.run,
     "plan": plan.run,
     "plan-gpt2": plan.run_gpt2,
@@ -85,7 +90,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
     self_contained = {*race.PARTS, "map", "map-million", "kernel-forms", "kernel-cutoff"}
-    self_contained |= {name for name in BENCHMARKS if name.startswith("python")}
+    self_contained |= {name for name in BENCHMARKS if name.startswith(("python", "torch"))}
     needs_molecule = set(arguments.names or BENCHMARKS) - self_contained
     if needs_molecule and not arguments.molecule.exists():
         parser.error(f"{arguments.molecule} is absent; give APBS's achbp.pqr with --molecule")

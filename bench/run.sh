@@ -8,6 +8,7 @@ need_build_tools
 need_python_packages numpy scikit-learn huggingface_hub 'tokenizers>=0.23,<1'
 # These are a download of several gigabytes.
 if [[ $# = 0 || $* = *gpt2-score* || $* = *gpt2-train* ]]; then need_python_packages torch transformers accelerate; fi
+if [[ $# = 0 || $* = *torch-* ]]; then need_torch; fi
 if [[ $# = 0 || $* = *peers* ]]; then
     need_python_packages mpi4py distributed
     pkg-config --list-all 2>/dev/null | grep '^starpu-' >/dev/null || apt_install pkg-config libstarpu-dev || true

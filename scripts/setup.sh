@@ -239,7 +239,7 @@ need_transformers() {
     fi
 }
 
-TORCH_PACKAGES=(torch==2.16.0 transformers==5.27.1 accelerate==1.16.0 'pytest>=8,<10')
+TORCH_PACKAGES=(torch==2.16.0 transformers==5.27.1 accelerate==1.16.0 'cloudpickle>=3' 'pytest>=8,<10')
 
 # A current PyTorch for hetrun.torch, in an environment of its own. With NVIDIA's libraries it takes
 # 6 GB, so callers start this in the background. A later call waits for the earlier one.
