@@ -47,9 +47,16 @@ export UCX_TLS=sm,self
 exec "${0%/*}/mpiexec.hydra" -launcher fork -localhost 127.0.0.1 "$@"
 END
     chmod +x "$all/bin/mpirun"
+    # The Python package, for the machine's own PyTorch.
+    need_python_packages --no-compile --target "$all/python" 'cloudpickle>=3'
+    tar -c -C "$ROOT/runtime/python" --exclude __pycache__ --exclude 'hetrun/hetrun*' --exclude '*.so' hetrun | tar -x -C "$all/python"
+    local module=$all/python/hetrun/_native.abi3.so
+    install -s "$ROOT/target/mpich/release/libhetrun_python.so" "$module"
+    copy_libraries "$all/lib" "$module"
+    patchelf --force-rpath --set-rpath "\$ORIGIN/../../lib" "$module"
     install -D -t "$all/cuda/lib64" "$HETRUN_TEST_NVRTC_12"/libnvrtc{,-builtins}.so.12*
     copy_libraries "$all/lib" "$all"/cuda/lib64/*
-    tar -c -C "$all" . | xz -4 -T0 >"$outer/all.tar.xz"
+    tar -c -C "$all" . | xz --x86 --lzma2=preset=5,dict=32MiB -T0 >"$outer/all.tar.xz"
 
     cat - >"$file" <<'END'
 #!/bin/sh
@@ -60,7 +67,7 @@ trap 'rm -rf "$pack"' EXIT
 tail -n +11 "$0" | tar -x -C "$pack"
 "$pack/bin/xz" -d <"$pack/all.tar.xz" | tar -x -C "$pack"
 # The machine's own NVRTC comes first, if it is on the library path or in CUDA_HOME.
-CUDA_PATH=$pack/cuda "$pack/bin/hetrun-gpu-check" "$@"
+CUDA_PATH=$pack/cuda PYTHONPATH=$pack/python${PYTHONPATH:+:$PYTHONPATH} "$pack/bin/hetrun-gpu-check" "$@"
 exit
 END
     tar -c -C "$outer" --owner=0 --group=0 . >>"$file"

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from support import pytorch
 from support.harness import BUILDS, ROOT, require
 
 # All that the pack may count on, besides the C library.
@@ -55,3 +56,12 @@ def test_the_races_agree_with_pytorch_on_the_cpu(run_once, with_cublas):
     text = run_once("kmeans", "gpt2", program="hetrun-gpu-check", env=env).stdout
     # Two tables, and scoring and training in two precisions.
     assert text.count("times its speed") == 6 and "skipped" not in text, text
+
+
+def test_the_part_for_pytorchs_offload_runs_on_the_cpu(run_once, stand_in):
+    env = pytorch.environment(run_once.mpi)
+    libraries = [stand_in["LD_LIBRARY_PATH"], *filter(None, [env.get("LD_LIBRARY_PATH")])]
+    env |= stand_in | {"LD_LIBRARY_PATH": ":".join(libraries)}
+    env["PATH"] = f"{Path(pytorch.interpreter()).parent}:{os.environ['PATH']}"
+    text = run_once("torch", program="hetrun-gpu-check", env=env).stdout
+    assert text.count("differ by") == 2 and text.count("without offload:") == 2, text

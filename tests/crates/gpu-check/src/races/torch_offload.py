@@ -70,7 +70,7 @@ def times_s(is_offloaded: bool) -> list[float]:
     """Of the forward and the backward pass, and of those with AdamW's step."""
     dtype = torch.bfloat16 if IS_CUDA and not is_old else torch.float32
     model, windows = build(dtype, is_offloaded), inputs.to(dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
     def passes() -> None:
         optimizer.zero_grad()
