@@ -184,7 +184,7 @@ def test_every_copy_resumes_to_the_same_losses(loop, monkeypatch):
     copies = []
 
     def losses(start):
-        monkeypatch.setattr(_checkpoint, "Holder", lambda _: Holder(start, copies))
+        monkeypatch.setattr(_checkpoint, "Holder", lambda *_, **__: Holder(start, copies))
         loop(run := Run())
         return run.losses
 

@@ -204,14 +204,14 @@ def test_a_job_whose_last_copy_fails_is_not_done(run_once):
 def test_the_last_copy_is_written_while_the_script_goes_on(run_once):
     """The copy of step 2 is made while the long write of step 1 is under way."""
     code = """
-def capture(step, size):
-    return lambda: {"model": _saved_state.Source(size, iter([bytes(size)]))}
+def capture(files):
+    source = lambda n: _saved_state.Source(8, iter([n.to_bytes(8, "little")]))
+    return lambda: {f"part{n}": source(n) for n in range(files)}
+time.sleep(0.1)
 with holder.restore():
     pass
-holder.end_step(1, capture(1, 100_000_000), is_forced=True, is_in_step=True)
-while not list(Path("saved").glob("state-*")):
-    time.sleep(0.001)
-holder.end_step(2, capture(2, 10), is_forced=True, is_in_step=True)
+holder.end_step(1, capture(300), is_forced=True, is_in_step=True)
+holder.end_step(2, capture(1), is_forced=True, is_in_step=True)
 time.sleep(600)
 """
     job = start(run_once, code, *SAVING, "--checkpoint-interval", "0.02", workers=1)
