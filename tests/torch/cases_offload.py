@@ -18,7 +18,7 @@ import offload_stand_in
 import pytest
 import torch
 import transformers
-from hetrun.torch import _disk, _optimisers, _scratch
+from hetrun.torch import _copies, _disk, _optimisers, _scratch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
@@ -341,9 +341,35 @@ def other_optimisers(model, x):
     return seen, list(model.parameters())
 
 
+def one_buffer_of_gradients(model, x):
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    flat = torch.zeros(sum(sizes))
+    for parameter, part in zip(model.parameters(), flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    for _ in range(2):
+        flat.zero_()
+        model(x).sum().backward()
+    return flat, gradients(model)
+
+
+def tied_and_assigned(model, x):
+    model[4][0].weight = model[0][0].weight
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    model(x).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    return model.state_dict()
+
+
+def from_a_vector(model, x):
+    vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+    nn.utils.vector_to_parameters(vector, model.parameters())
+    return model(x), len({p.untyped_storage().data_ptr() for p in model.parameters()})
+
+
 SCRIPTS = [used_out_of_turn, changed_between_passes, changed_in_mid_pass, replaced_parameters]
 SCRIPTS += [second_derivatives, two_graphs_twice, segments, own_hooks, converted, copied]
 SCRIPTS += [functional, after_an_exception, from_threads, other_optimisers]
+SCRIPTS += [one_buffer_of_gradients, tied_and_assigned, from_a_vector]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -377,6 +403,65 @@ def test_odd_layers_of_which_one_is_listed_twice(offload):
         return [it.to_dense() for it in gradients(model)], model.state_dict()
 
     same_with_and_without(offload, script, make)
+
+
+class Cell(nn.LSTMCell):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return nn.functional.rrelu(super().forward(x), training=True)
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones(WIDTH, WIDTH).tril()
+        return super().forward(x)
+
+
+class Renormalised(nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.25)
+        return super().forward(x)
+
+
+class Marked(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * getattr(self.weight, "scale", 1)
+
+
+def test_a_layer_sees_the_attributes_of_its_parameters(offload):
+    offload([layer := Marked(WIDTH, WIDTH)])
+    layer.weight.scale = 0
+    assert not layer(torch.ones(WIDTH)).any()
+
+
+@pytest.mark.parametrize("kind", [nn.GRUCell, Cell, Noisy, Masked, Renormalised])
+def test_layers_whose_writes_no_version_shows(offload, kind):
+    def make():
+        torch.manual_seed(4)
+        return nn.Sequential(*(kind(WIDTH, WIDTH) for _ in range(4)))
+
+    def script(model, x):
+        model(x).sum().backward()
+        return gradients(model), model.state_dict()
+
+    same_with_and_without(offload, script, make)
+
+
+def test_forward_derivatives_on_the_cpu():
+    same_with_and_without(hetrun.torch.offload, lambda model, x: torch.func.jvp(model, (x,), (x,)))
+
+
+def test_a_step_in_the_backward_pass_leaves_the_window_alone(offload):
+    handle = offload(model := stack(6))
+    for parameter in model.parameters():
+        optimiser = torch.optim.SGD([parameter], 0.1)
+        parameter.register_post_accumulate_grad_hook(lambda _, it=optimiser: it.step())
+    model(torch.randn(2, WIDTH)).sum().backward()
+    assert handle.stats["prefetch_ops"] == 10
 
 
 def test_parameters_that_share_memory_still_do(offload):
@@ -458,7 +543,7 @@ def test_the_stand_in_computes_with_copies_when_a_layer_checkpoints_itself(is_re
         return gradients(model)
 
     same_with_and_without(offload_stand_in.offload, script, make)
-    assert seen == [torch.Tensor] * 8
+    assert seen == [_copies.Lent] * 8
 
 
 def test_a_budget(offload):

@@ -78,6 +78,23 @@ class OnDevice(torch.autograd.Function):
         return gradient, None, None
 
 
+class Lent(torch.Tensor):
+    """A copy in a parameter's place. It notes a use of `.data`, which no version would show."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    is_exposed = False
+
+    @property
+    def data(self) -> torch.Tensor:
+        self.is_exposed = True
+        return torch.Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.is_exposed = True
+        torch.Tensor.data.__set__(self, value)
+
+
 class Parameters(dict[str, Any]):
     """A module's parameters, which hands out copies while checkpointing computes a layer again.
 
@@ -212,9 +229,19 @@ class CopyTransport(Transport):
                         table[name] = parameter
                 # A layer may change its own weights, as an embedding with max_norm does.
                 for parameter in arrival.parameters:
-                    copy = arrival.copies[id(parameter)]
-                    if copy._version != versions[id(parameter)]:
-                        parameter.data.copy_(copy.detach())
+                    key = id(parameter)
+                    if stand_ins[key].is_exposed or arrival.copies[key]._version != versions[key]:
+                        self._write_back(arrival, parameter, stand_ins[key].detach())
+
+    def _write_back(
+        self, arrival: Arrival, parameter: torch.nn.Parameter, value: torch.Tensor
+    ) -> None:
+        parameter.data.copy_(value)
+        if (copy := arrival.copies[id(parameter)]).data_ptr() != value.data_ptr():
+            copy.data.copy_(value)
+        for other in list(self._arrivals.values()):
+            if other is not arrival:  # a layer with a tied weight may have been fetched already
+                other.versions.pop(id(parameter), None)
 
     def lend_one(
         self, index: int, reach: Callable[[], None], parameter: torch.nn.Parameter
@@ -240,11 +267,15 @@ class CopyTransport(Transport):
             self.wait(index)
         return self._arrivals[index]
 
-    def _stand_in(self, parameter: torch.nn.Parameter, copy: torch.Tensor) -> torch.Tensor:
-        if not (parameter.requires_grad and torch.is_grad_enabled()):
-            return copy
-        trip = Trip(self, parameter)
-        return OnDevice.apply(OnHost.apply(parameter, trip), trip, [copy])
+    def _stand_in(self, parameter: torch.nn.Parameter, copy: torch.Tensor) -> Lent:
+        if parameter.requires_grad and torch.is_grad_enabled():
+            trip = Trip(self, parameter)
+            lent: Any = OnDevice.apply(OnHost.apply(parameter, trip), trip, [copy])
+        else:
+            lent = copy.detach()
+        lent.__class__ = Lent
+        vars(lent).update(vars(parameter))  # the script's own attributes
+        return lent
 
     def _save(
         self,
@@ -253,6 +284,7 @@ class CopyTransport(Transport):
         reach: Callable[[], None],
         tensor: torch.Tensor,
     ) -> Restore | None:
+        tensor = tensor.detach() if isinstance(tensor, Lent) else tensor
         if not _disk.is_plain(tensor) or tensor.device != self.device:
             return None
         if (parameter := owners.get(tensor.untyped_storage().data_ptr())) is not None:

@@ -22,7 +22,7 @@ from ._copies import CopyTransport, Parameters
 from ._exec import offload_options
 from ._refusals import parameters_of, refuse
 from ._stats import Stats, publish
-from ._transport import Moved, Restore, Save, Transport, is_in_backward
+from ._transport import Moved, Restore, Save, Saved, Transport, is_in_backward
 
 # A trained layer that stays on a GPU has its gradient there too, and two moments for Adam.
 TRAINED_COPIES = 4
@@ -117,21 +117,6 @@ def drain_engine_at_exit() -> None:
     atexit.register(lambda: torch.ones((), device="cpu", requires_grad=True).backward())
 
 
-def stay(tensor: torch.Tensor) -> Restore:
-    """Saves a tensor where it is. Under hooks, autograd no longer checks it for changes."""
-    kept, version = tensor.detach(), tensor._version
-
-    def restore() -> torch.Tensor:
-        if kept._version != version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {tuple(kept.shape)} in an offloaded layer"
-            )
-        return kept
-
-    return restore
-
-
 class Offload:
     """The layers of one call of `offload`. The script need not keep this object."""
 
@@ -224,6 +209,16 @@ class Offload:
             _optimisers.watch(parameter, self._home)
         return parameters
 
+    def _adopt_again(self, layer: Module) -> list[torch.nn.Parameter]:
+        """A new parameter may share its memory with those of other layers, which then move too."""
+        moved = Moved()
+        parameters = self._adopt(layer, moved)
+        if not all(storage.expired() for storage in moved):
+            others = [p for it in self._layers for p in parameters_of(it)]
+            tied = [p for p in others if StorageWeakRef(p.untyped_storage()) in moved]
+            self._transport.adopt(tied, moved)
+        return parameters
+
     def _attach(self, index: int, layer: Module) -> None:
         Override(layer, "_call_impl", functools.partial(self._call, index))
         Override(layer, "_apply", self._convert)
@@ -278,7 +273,7 @@ class Offload:
             if not is_backward and (self._at is None or self._at[1] or index <= self._at[0]):
                 self._begin_pass()
             if index in self._present:
-                self._adopt(layer, Moved())
+                self._adopt_again(layer)
             self._reach(index)
         started = time.perf_counter()
         reach = functools.partial(self._reach, index)
@@ -307,7 +302,7 @@ class Offload:
             # Hooks of the script's own get every tensor. Those of checkpointing count them.
             if outer:
                 return functools.partial(outer[1], outer[0](tensor))
-            return save(tensor) or stay(tensor)
+            return save(tensor) or Saved(tensor)
 
         def unpack(restore: Restore) -> torch.Tensor:
             if is_in_backward():
@@ -345,7 +340,7 @@ class Offload:
         for other in [it for it, taken in self._present.items() if taken == slot is not None]:
             del self._present[other]
             self._transport.drop(other)
-        self._transport.fetch(index, self._adopt(self._layers[index], Moved()))
+        self._transport.fetch(index, self._adopt_again(self._layers[index]))
         self._present[index] = slot
         self._stats.prefetch_bytes += self._bytes[index]
         self._stats.prefetch_ops += 1

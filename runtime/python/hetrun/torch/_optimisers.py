@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _disk
 from ._stats import Stats, publish
+from ._transport import is_in_backward
 
 PIECE_BYTES = 8 << 20
 # These steps treat each parameter by itself. Another may sum over a group, or count its calls.
@@ -53,7 +54,8 @@ def rest_gradient(parameter: torch.nn.Parameter) -> None:
     # A gradient that is itself differentiable belongs to a graph.
     if gradient is None or gradient.requires_grad or not _disk.is_plain(gradient):
         return
-    if parameter.is_cpu:
+    # A view is a part of a buffer through which the script reads or clears its gradients.
+    if parameter.is_cpu and not gradient._is_view():
         if _disk.should_move(gradient):
             parameter.grad = _disk.rest(gradient)
         elif _disk.block_of(gradient):
@@ -132,7 +134,8 @@ def before_step(optimiser: Optimizer, arguments: Any, keywords: Any) -> Any:
         replaced = (optimiser, lambda: loss), {}
     parameters = offloaded(optimiser)
     for prepare in {homes[parameter].before_step() for parameter in parameters}:
-        if prepare:
+        # A step in a gradient's hook must leave the window to the pass, which has its own thread.
+        if prepare and not is_in_backward():
             prepare()
     stepped = [parameter for parameter in parameters if parameter.grad is not None]
     for parameter in stepped:

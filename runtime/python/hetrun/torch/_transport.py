@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,24 @@ Save = Callable[[torch.Tensor], Restore | None]
 Moved = dict[StorageWeakRef, torch.UntypedStorage]
 
 SAVED_BYTES_MIN = 16 << 10
+# How many waiting tensors each save looks at. A recurrent layer may have thousands.
+LOOKS_MAX = 16
+
+
+class Saved:
+    """A tensor that autograd has saved. Under hooks, autograd no longer checks it for changes."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.version = tensor.detach(), tensor._version
+
+    def __call__(self) -> torch.Tensor:
+        if self.tensor._version != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {tuple(self.tensor.shape)} in an offloaded "
+                "layer"
+            )
+        return self.tensor
 
 
 def is_in_backward() -> bool:
@@ -103,25 +122,39 @@ class Transport:
         `reach` brings the layer back in the backward pass.
         """
         saved = self._saved[index] = [it for it in self._saved[index] if it() is not None]
-        copies: dict[tuple[StorageWeakRef, int], weakref.ref[torch.UntypedStorage]] = {}
+        # A tensor may be saved before it is filled, as by RReLU, and its version need not show a
+        # write, as in a GRU. So it is copied once nothing else holds it, or the layer has ended.
+        waiting: dict[torch.UntypedStorage, list[Saved]] = {}
+
+        def move(storage: torch.UntypedStorage, entries: list[Saved]) -> None:
+            copy = _disk.copy_storage(storage)
+            self.stats.count_offload(storage.nbytes())
+            for entry in entries:
+                if entry.tensor._version == entry.version:
+                    entry.tensor = _disk.view(copy, entry.tensor, entry.tensor.storage_offset())
+                    entry.version = entry.tensor._version
+                    saved.append(weakref.ref(entry.tensor))
 
         def save(tensor: torch.Tensor) -> Restore | None:
+            for storage in list(itertools.islice(waiting, LOOKS_MAX)):
+                entries = waiting.pop(storage)
+                if torch._C._storage_Use_Count(storage._cdata) > len(entries) + 1:
+                    waiting[storage] = entries
+                else:
+                    move(storage, entries)
             if not _disk.should_move(tensor):
                 return None
             storage = tensor.untyped_storage()
             # A small view of a large tensor is probably a part of something that stays anyway.
             if not SAVED_BYTES_MIN <= storage.nbytes() <= 8 * tensor.nbytes:
                 return None
-            key = (StorageWeakRef(storage), tensor._version)
-            copy = copies[key]() if key in copies else None
-            if copy is None:
-                copy = _disk.copy_storage(storage)
-                copies[key] = weakref.ref(copy)
-                self.stats.count_offload(storage.nbytes())
-            resting = _disk.view(copy, tensor, tensor.storage_offset())
-            saved.append(weakref.ref(resting))
-            return lambda: resting
+            waiting.setdefault(storage, []).append(entry := Saved(tensor))
+            return entry
 
-        yield save
-        # The graph keeps `save`. A weak reference would keep a part of each storage on the heap.
-        copies.clear()
+        try:
+            yield save
+            with torch._C._DisableFuncTorch():  # torch.func.jvp would wrap the new tensors
+                while waiting:
+                    move(*waiting.popitem())
+        finally:
+            waiting.clear()  # the graph keeps `save`
