@@ -474,6 +474,11 @@ def test_parameters_that_share_memory_still_do(offload):
     assert (model[3][0].weight == 7).all() and (outside.weight == 7).all()
 
 
+@pytest.mark.parametrize("listed", [slice(4), slice(1, 5)])
+def test_an_assigned_weight_stays_tied_to_the_outside(offload, listed):
+    same_with_and_without(lambda model: offload(model[listed]), tied_and_assigned)
+
+
 def test_generate(offload):
     texts = []
     for is_offloaded in (False, True):

@@ -167,14 +167,7 @@ class Offload:
     def _place(self) -> None:
         """Moves every parameter to where it rests."""
         transport, moved = self._transport, Moved()
-        inside = {id(module) for layer in self._layers for module in layer.modules()}
-        outside = [module for module in _refusals.all_modules() if id(module) not in inside]
-        others = [
-            parameter
-            for module in outside
-            for parameter in vars(module).get("_parameters", {}).values()
-            if type(parameter) is torch.nn.Parameter and _disk.is_plain(parameter)
-        ]
+        outside, others = self._outside()
         if isinstance(transport, CopyTransport):
             self._keep_on_device(transport, outside, others)
         for layer in self._layers:
@@ -182,6 +175,17 @@ class Offload:
         # Two parameters may be tied by their memory alone.
         transport.adopt([p for p in others if StorageWeakRef(p.untyped_storage()) in moved], moved)
         _disk.trim_heap()
+
+    def _outside(self) -> tuple[list[Module], list[torch.nn.Parameter]]:
+        """The process's other modules, and their parameters. The search is slow."""
+        inside = {id(module) for layer in self._layers for module in layer.modules()}
+        outside = [module for module in _refusals.all_modules() if id(module) not in inside]
+        return outside, [
+            parameter
+            for module in outside
+            for parameter in vars(module).get("_parameters", {}).values()
+            if type(parameter) is torch.nn.Parameter and _disk.is_plain(parameter)
+        ]
 
     def _keep_on_device(
         self, transport: CopyTransport, outside: list[Module], others: list[torch.nn.Parameter]
@@ -210,13 +214,19 @@ class Offload:
         return parameters
 
     def _adopt_again(self, layer: Module) -> list[torch.nn.Parameter]:
-        """A new parameter may share its memory with those of other layers, which then move too."""
-        moved = Moved()
+        """A new parameter may share its memory with those of other modules, which then move too."""
+        transport, moved = self._transport, Moved()
         parameters = self._adopt(layer, moved)
-        if not all(storage.expired() for storage in moved):
-            others = [p for it in self._layers for p in parameters_of(it)]
-            tied = [p for p in others if StorageWeakRef(p.untyped_storage()) in moved]
-            self._transport.adopt(tied, moved)
+        if all(storage.expired() for storage in moved):
+            return parameters
+        # All layers move now, so that one search serves for a whole state that has been assigned.
+        inside = [p for it in self._layers for p in self._adopt(it, moved)]
+        tied = [p for p in self._outside()[1] if StorageWeakRef(p.untyped_storage()) in moved]
+        transport.adopt(inside + tied, moved)
+        if isinstance(transport, CopyTransport):
+            shared = {StorageWeakRef(p.untyped_storage()) for p in tied}
+            tied += [p for p in inside if StorageWeakRef(p.untyped_storage()) in shared]
+            transport.keep(tied, Moved())
         return parameters
 
     def _attach(self, index: int, layer: Module) -> None:
