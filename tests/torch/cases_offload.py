@@ -479,6 +479,22 @@ def test_an_assigned_weight_stays_tied_to_the_outside(offload, listed):
     same_with_and_without(lambda model: offload(model[listed]), tied_and_assigned)
 
 
+def test_a_failed_step_keeps_the_gradients(offload):
+    def script(model, x):
+        extra = nn.Parameter(torch.ones(3))
+        optimiser = torch.optim.Adam([*model.parameters(), extra])
+        model(x).sum().backward()
+        extra.grad = torch.ones(3).to_sparse()
+        with pytest.raises(RuntimeError, match="sparse"):
+            optimiser.step()
+        kept = gradients(model)
+        extra.grad = extra.grad.to_dense()
+        optimiser.step()
+        return kept, extra, extra.grad, model.state_dict()
+
+    same_with_and_without(offload, script)
+
+
 def test_generate(offload):
     texts = []
     for is_offloaded in (False, True):

@@ -124,7 +124,10 @@ def separable_step(optimiser: Optimizer) -> Callable[..., Any] | None:
 
 
 def before_step(optimiser: Optimizer, arguments: Any, keywords: Any) -> Any:
-    """Steps the offloaded parameters, and leaves the others to the step that follows."""
+    """Takes the whole step, and hides the gradients from the step that follows.
+
+    No hook runs after a step that fails, so that step must be left with nothing to fail on.
+    """
     step = separable_step(optimiser)
     closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
     replaced: Any = None
@@ -142,8 +145,9 @@ def before_step(optimiser: Optimizer, arguments: Any, keywords: Any) -> Any:
         follow_parameter(optimiser, parameter)
     if step:
         step_in_pieces(optimiser, step)
-        applied[optimiser] = [(parameter, parameter.grad) for parameter in stepped]
-        for parameter in stepped:
+        everything = [p for group in optimiser.param_groups for p in group["params"]]
+        applied[optimiser] = [(p, p.grad) for p in everything if p.grad is not None]
+        for parameter, _ in applied[optimiser]:
             parameter.grad = None
     else:
         _disk.own(stepped)
@@ -182,6 +186,10 @@ def step_in_pieces(optimiser: Optimizer, step: Callable[..., Any]) -> None:
     queue = list(pieces(groups))
     ahead = None
     try:
+        optimiser.param_groups = [
+            group | {"params": [p for p in group["params"] if p not in homes]} for group in groups
+        ]
+        step(optimiser)
         for index, piece in enumerate(queue):
             current = ahead or hold(piece)
             # Two large pieces at once, such as two embeddings, would set the peak of memory.
