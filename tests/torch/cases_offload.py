@@ -495,6 +495,28 @@ def test_a_failed_step_keeps_the_gradients(offload):
     same_with_and_without(offload, script)
 
 
+def backward_on_a_thread(loss):
+    """As autograd does for a GPU."""
+    thread = threading.Thread(target=loss.backward, daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_backward_pass_during_the_call_of_a_layer(offload, is_reentrant, has_gradients):
+    def script(model, x):
+        for part in (model[0], model[1][0]):
+            x = checkpoint(part, x, use_reentrant=is_reentrant)
+        loss = x.square().sum()
+        model[1][1].register_forward_hook(lambda *_: backward_on_a_thread(loss))
+        with torch.set_grad_enabled(has_gradients):
+            return model[1](x), gradients(model[:2])
+
+    same_with_and_without(offload, script)
+
+
 def test_generate(offload):
     texts = []
     for is_offloaded in (False, True):

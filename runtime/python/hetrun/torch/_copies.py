@@ -83,6 +83,7 @@ class Lent(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
     is_exposed = False
+    lender: torch.nn.Parameter
 
     @property
     def data(self) -> torch.Tensor:
@@ -107,8 +108,12 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        is_wanted = torch.is_grad_enabled() and is_in_backward()
-        return self.find(value) if is_wanted and isinstance(value, torch.nn.Parameter) else value
+        if not (torch.is_grad_enabled() and is_in_backward()):
+            return value
+        # Another thread may be calling the layer without gradients.
+        if isinstance(value, Lent) and value.lender.requires_grad and not value.requires_grad:
+            value = value.lender
+        return self.find(value) if isinstance(value, torch.nn.Parameter) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
@@ -123,8 +128,8 @@ class CopyTransport(Transport):
         self.is_disk = not pins_memory
         self.kept = WeakIdKeyDictionary()  # the parameters that live on the device
         self.groups = WeakIdKeyDictionary()  # the ranks over which a gradient is averaged
-        self.lent: set[int] = set()  # the ids of the modules that hold copies
-        self.lock = threading.RLock()
+        self._lent: set[int] = set()  # the ids of the modules that hold copies
+        self._lock = threading.RLock()
         self._arrivals: dict[int, Arrival] = {}
         self._last_upload: Any = None
         # What is being sent from this layer and the one before, with the copies' events.
@@ -201,37 +206,51 @@ class CopyTransport(Transport):
         return self._send(gradient, average)
 
     @contextlib.contextmanager
+    def turn(self, module: torch.nn.Module) -> Iterator[bool]:
+        """Lets one thread at a time call a module, and says whether to `lend` copies to it.
+
+        A backward pass does not wait. It has a thread of its own, and the layer whose turn it is
+        may be waiting for that pass. `Parameters` then hands out the copies.
+        """
+        if not self._lock.acquire(blocking=not is_in_backward()):
+            yield False
+            return
+        try:
+            yield id(module) not in self._lent
+        finally:
+            self._lock.release()
+
+    @contextlib.contextmanager
     def lend(self, index: int, layer: torch.nn.Module, reach: Callable[[], None]) -> Iterator[Save]:
-        with self.lock:
-            modules = [module for module in layer.modules() if id(module) not in self.lent]
-            places = [
-                (module._parameters, name, parameter)
-                for module in modules
-                for name, parameter in module._parameters.items()
-                if isinstance(parameter, torch.nn.Parameter) and parameter not in self.kept
-            ]
-            reach()
-            arrival = self._current(index, [parameter for _, _, parameter in places])
-            stand_ins = {
-                id(p): self._stand_in(p, arrival.copies[id(p)]) for p in arrival.parameters
-            }
-            versions = {key: copy._version for key, copy in arrival.copies.items()}
-            owners = {arrival.copies[id(p)].data_ptr(): p for p in arrival.parameters if p.numel()}
-            self.lent.update(map(id, modules))
+        modules = [module for module in layer.modules() if id(module) not in self._lent]
+        places = [
+            (module._parameters, name, parameter)
+            for module in modules
+            for name, parameter in module._parameters.items()
+            if isinstance(parameter, torch.nn.Parameter) and parameter not in self.kept
+        ]
+        reach()
+        arrival = self._current(index, [parameter for _, _, parameter in places])
+        stand_ins = {
+            id(p): self._stand_in(p, arrival.copies[id(p)]) for p in arrival.parameters
+        }
+        versions = {key: copy._version for key, copy in arrival.copies.items()}
+        owners = {arrival.copies[id(p)].data_ptr(): p for p in arrival.parameters if p.numel()}
+        self._lent.update(map(id, modules))
+        for table, name, parameter in places:
+            table[name] = stand_ins[id(parameter)]
+        try:
+            yield functools.partial(self._save, index, owners, reach)
+        finally:
+            self._lent.difference_update(map(id, modules))
             for table, name, parameter in places:
-                table[name] = stand_ins[id(parameter)]
-            try:
-                yield functools.partial(self._save, index, owners, reach)
-            finally:
-                self.lent.difference_update(map(id, modules))
-                for table, name, parameter in places:
-                    if table.get(name) is stand_ins[id(parameter)]:
-                        table[name] = parameter
-                # A layer may change its own weights, as an embedding with max_norm does.
-                for parameter in arrival.parameters:
-                    key = id(parameter)
-                    if stand_ins[key].is_exposed or arrival.copies[key]._version != versions[key]:
-                        self._write_back(arrival, parameter, stand_ins[key].detach())
+                if table.get(name) is stand_ins[id(parameter)]:
+                    table[name] = parameter
+            # A layer may change its own weights, as an embedding with max_norm does.
+            for parameter in arrival.parameters:
+                key = id(parameter)
+                if stand_ins[key].is_exposed or arrival.copies[key]._version != versions[key]:
+                    self._write_back(arrival, parameter, stand_ins[key].detach())
 
     def _write_back(
         self, arrival: Arrival, parameter: torch.nn.Parameter, value: torch.Tensor
@@ -275,6 +294,7 @@ class CopyTransport(Transport):
             lent = copy.detach()
         lent.__class__ = Lent
         vars(lent).update(vars(parameter))  # the script's own attributes
+        lent.lender = parameter
         return lent
 
     def _save(

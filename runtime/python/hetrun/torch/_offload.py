@@ -269,11 +269,11 @@ class Offload:
 
     def _call(self, index: int, module: Module, arguments: Any, keywords: Any) -> Any:
         transport = self._transport
-        if isinstance(transport, CopyTransport):
-            with transport.lock:
-                if id(module) in transport.lent:
-                    return type(module)._call_impl(module, *arguments, **keywords)
-        with self._computing(index):
+        with contextlib.ExitStack() as stack:
+            if not isinstance(transport, CopyTransport) or stack.enter_context(
+                transport.turn(module)
+            ):
+                stack.enter_context(self._computing(index))
             return type(module)._call_impl(module, *arguments, **keywords)
 
     @contextlib.contextmanager
