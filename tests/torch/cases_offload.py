@@ -517,6 +517,24 @@ def test_a_backward_pass_during_the_call_of_a_layer(offload, is_reentrant, has_g
     same_with_and_without(offload, script)
 
 
+def test_a_shallow_copy_runs_itself(offload):
+    def script(model, x):
+        twin, part = copy.copy(model[0]), copy.copy(model[1][0])
+        twin._modules = twin._modules | {"1": nn.ReLU()}
+        part._parameters = {"weight": part.weight, "bias": None}
+        (y := part(twin(x))).sum().backward()
+        return y, model[0][0].weight.grad, model(x)
+
+    same_with_and_without(offload, script)
+
+
+def test_a_pickle_does_not_need_hetrun(offload):
+    model, layers = build("mixed")
+    model.handle = offload(layers)
+    layers[0](torch.randn(2, 3, WIDTH))["sum"].sum().backward()
+    assert b"hetrun" not in pickle.dumps(model)
+
+
 def test_generate(offload):
     texts = []
     for is_offloaded in (False, True):

@@ -1,6 +1,7 @@
 """`offload`: follows a model through its layers, and moves them as the runtime's window says."""
 
 import atexit
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -80,6 +81,8 @@ class Override:
     def __init__(self, module: Module, name: str, method: Callable[..., Any]) -> None:
         self.module, self.name, self.method = module, name, method
         vars(module)[name] = self
+        if "__getstate__" not in vars(module):
+            Override(module, "__getstate__", plain_state)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -87,6 +90,7 @@ class Override:
         return self.method(self.module, arguments, keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """For a module that copies its own attributes, as a parametrised one does."""
         return functools.partial, (getattr(type(self.module), self.name), self.module)
 
 
@@ -98,6 +102,21 @@ def guard_compile(module: Module, _: Any) -> None:
     """A hook, since the compiler skips the call machinery of a module that has none."""
     if torch.compiler.is_compiling() and isinstance(module._call_impl, Override):
         _refusals.refuse_compile()
+
+
+def plain_state(module: Module, *_: Any) -> Any:
+    """What `copy` and `pickle` take from a module: its state without offload's methods and hooks."""
+    state = type(module).__getstate__(module)
+    if not isinstance(state, dict):
+        return state
+    state = {name: value for name, value in state.items() if not isinstance(value, Override)}
+    for name in state.keys() & {"_forward_pre_hooks", "_load_state_dict_pre_hooks"}:
+        state[name] = collections.OrderedDict(
+            (key, hook)
+            for key, hook in state[name].items()
+            if getattr(hook, "hook", hook) not in (guard_compile, before_load)
+        )
+    return state
 
 
 def refuse_replica(*_: Any) -> None:
