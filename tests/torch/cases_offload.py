@@ -451,8 +451,13 @@ def test_layers_whose_writes_no_version_shows(offload, kind):
     same_with_and_without(offload, script, make)
 
 
-def test_forward_derivatives_on_the_cpu():
-    same_with_and_without(hetrun.torch.offload, lambda model, x: torch.func.jvp(model, (x,), (x,)))
+@pytest.mark.parametrize(
+    "script", [lambda f, x: torch.func.jvp(f, (x,), (x,)), lambda f, x: torch.func.vmap(f)(x)]
+)
+def test_jvp_and_vmap_work_on_the_cpu_alone(script):
+    same_with_and_without(hetrun.torch.offload, script)
+    with pytest.raises(ValueError, match="does not support vmap, jvp"):
+        same_with_and_without(offload_stand_in.offload, script)
 
 
 def test_a_step_in_the_backward_pass_leaves_the_window_alone(offload):

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _disk
 from ._cuda import Link
+from ._refusals import refuse
 from ._stats import Stats
 from ._transport import Moved, Restore, Save, Transport, is_in_backward, move_storage
 
@@ -212,6 +213,8 @@ class CopyTransport(Transport):
         A backward pass does not wait. It has a thread of its own, and the layer whose turn it is
         may be waiting for that pass. `Parameters` then hands out the copies.
         """
+        if torch._C._are_functorch_transforms_active():
+            refuse("vmap, jvp and the other transforms of torch.func on a GPU")
         if not self._lock.acquire(blocking=not is_in_backward()):
             yield False
             return
