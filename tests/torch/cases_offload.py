@@ -612,6 +612,16 @@ def test_the_stand_in_computes_with_copies_when_a_layer_checkpoints_itself(is_re
     assert seen == [_copies.Lent] * 8
 
 
+def test_the_stand_in_takes_no_activation_for_the_cast_of_a_weight():
+    """On a GPU, RReLU's noise would be sent before it is filled."""
+    handle = offload_stand_in.offload(
+        [layer := Noisy(WIDTH, WIDTH), Noisy(WIDTH, WIDTH)], prefetch=0
+    )
+    with torch.autocast("cpu"):
+        layer(torch.ones(WIDTH, WIDTH, dtype=torch.bfloat16, requires_grad=True))
+    assert handle.stats["offload_bytes"] == 2 * WIDTH**2
+
+
 def test_a_budget(offload):
     model = stack(8).requires_grad_(False)
     with pytest.raises(ValueError, match=rf"minimum .* is 1MiB \({2 * LAYER_BYTES} bytes\)"):

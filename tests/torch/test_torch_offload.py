@@ -4,7 +4,7 @@ from support import pytorch
 
 
 def test_offload_changes_no_result_and_refuses_bad_input(run_once):
-    pytorch.run_cases(run_once, "cases_offload.py")
+    pytorch.run_cases(run_once, "cases_offload.py", pytorch.FOLDER / "cases_saved_tensors.py")
 
 
 def test_two_ranks_train_as_without_offload(run_once):

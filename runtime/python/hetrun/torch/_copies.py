@@ -19,11 +19,20 @@ from . import _disk
 from ._cuda import Link
 from ._refusals import refuse
 from ._stats import Stats
-from ._transport import Moved, Restore, Save, Transport, is_in_backward, move_storage
+from ._transport import Moved, Restore, Save, Transport, checked, is_in_backward, move_storage
 
 
 def version_of(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def may_be_cast(tensor: torch.Tensor, parameter: torch.nn.Parameter) -> bool:
+    """Whether the tensor looks like autocast's cast of the parameter."""
+    if tensor.shape != parameter.shape or tensor.dtype == parameter.dtype:
+        return False
+    if parameter.requires_grad:
+        return tensor.grad_fn is not None and tensor.grad_fn.name() == "ToCopyBackward0"
+    return tensor.is_floating_point() and not tensor.requires_grad
 
 
 @dataclasses.dataclass
@@ -234,9 +243,7 @@ class CopyTransport(Transport):
         ]
         reach()
         arrival = self._current(index, [parameter for _, _, parameter in places])
-        stand_ins = {
-            id(p): self._stand_in(p, arrival.copies[id(p)]) for p in arrival.parameters
-        }
+        stand_ins = {id(p): self._stand_in(p, arrival.copies[id(p)]) for p in arrival.parameters}
         versions = {key: copy._version for key, copy in arrival.copies.items()}
         owners = {arrival.copies[id(p)].data_ptr(): p for p in arrival.parameters if p.numel()}
         self._lent.update(map(id, modules))
@@ -313,11 +320,11 @@ class CopyTransport(Transport):
         if (parameter := owners.get(tensor.untyped_storage().data_ptr())) is not None:
             layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
             version = version_of(parameter)
-            return functools.partial(self._find, index, reach, parameter, version, layout)
+            find = functools.partial(self._find, index, reach, parameter, version, layout)
+            return checked(tensor, find)
         # Autocast's casts of the weights would otherwise add up to half the model.
         whole = tensor if tensor._base is None else tensor._base
-        is_cast = any(p.shape == whole.shape and p.dtype != whole.dtype for p in owners.values())
-        if not is_cast or whole.dim() < 2:
+        if whole.dim() < 2 or not any(may_be_cast(whole, it) for it in owners.values()):
             return None
         resting, event = self._send(tensor.detach(), lambda it: it)
         self.stats.count_offload(tensor.nbytes)
@@ -328,7 +335,7 @@ class CopyTransport(Transport):
             self.link.finish(arrival)
             return copy
 
-        return restore
+        return checked(tensor, restore)
 
     def _find(
         self,

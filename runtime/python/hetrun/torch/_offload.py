@@ -105,8 +105,9 @@ def guard_compile(module: Module, _: Any) -> None:
 
 
 def plain_state(module: Module, *_: Any) -> Any:
-    """What `copy` and `pickle` take from a module: its state without offload's methods and hooks."""
-    state = type(module).__getstate__(module)
+    """What `copy` and `pickle` take: the module's state without offload's methods and hooks."""
+    kind: Any = type(module)
+    state = kind.__getstate__(module)
     if not isinstance(state, dict):
         return state
     state = {name: value for name, value in state.items() if not isinstance(value, Override)}

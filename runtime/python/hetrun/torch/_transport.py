@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -29,16 +30,29 @@ class Saved:
     """A tensor that autograd has saved. Under hooks, autograd no longer checks it for changes."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.version = tensor.detach(), tensor._version
+        # Autograd follows a parameter whose `.data` is replaced. Another tensor may hold the graph.
+        self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
+        self.version = tensor._version
 
     def __call__(self) -> torch.Tensor:
         if self.tensor._version != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {tuple(self.tensor.shape)} in an offloaded "
-                "layer"
+                f"inplace operation: a {self.tensor.dtype} tensor in an offloaded layer"
             )
         return self.tensor
+
+
+def checked(tensor: torch.Tensor, restore: Restore) -> Restore:
+    """Makes `restore` fail once the tensor has been changed, without keeping its memory."""
+    check = Saved(tensor.detach())
+    check.tensor.data = tensor.new_empty(0)
+
+    def check_and_restore() -> torch.Tensor:
+        check()
+        return restore()
+
+    return check_and_restore
 
 
 def is_in_backward() -> bool:
@@ -73,6 +87,9 @@ class Transport:
         self._unawaited: set[int] = set()
         self._saved: dict[int, list[weakref.ref[torch.Tensor]]] = collections.defaultdict(list)
         self._restored: dict[int, _disk.Hold] = {}
+        # The saved tensors that are still in memory, by their storage, each with its layer.
+        self._waiting: dict[StorageWeakRef, list[tuple[int, weakref.ref[Saved]]]] = {}
+        self._waiting_lock = threading.RLock()
 
     def adopt(self, parameters: Iterable[torch.nn.Parameter], moved: Moved) -> None:
         """Moves the parameters to their resting place, unless they are there."""
@@ -121,40 +138,50 @@ class Transport:
 
         `reach` brings the layer back in the backward pass.
         """
-        saved = self._saved[index] = [it for it in self._saved[index] if it() is not None]
-        # A tensor may be saved before it is filled, as by RReLU, and its version need not show a
-        # write, as in a GRU. So it is copied once nothing else holds it, or the layer has ended.
-        waiting: dict[torch.UntypedStorage, list[Saved]] = {}
-
-        def move(storage: torch.UntypedStorage, entries: list[Saved]) -> None:
-            copy = _disk.copy_storage(storage)
-            self.stats.count_offload(storage.nbytes())
-            for entry in entries:
-                if entry.tensor._version == entry.version:
-                    entry.tensor = _disk.view(copy, entry.tensor, entry.tensor.storage_offset())
-                    entry.version = entry.tensor._version
-                    saved.append(weakref.ref(entry.tensor))
+        self._saved[index] = [it for it in self._saved[index] if it() is not None]
+        count = 0
 
         def save(tensor: torch.Tensor) -> Restore | None:
-            for storage in list(itertools.islice(waiting, LOOKS_MAX)):
-                entries = waiting.pop(storage)
-                if torch._C._storage_Use_Count(storage._cdata) > len(entries) + 1:
-                    waiting[storage] = entries
-                else:
-                    move(storage, entries)
-            if not _disk.should_move(tensor):
+            nonlocal count
+            self._move_saved(LOOKS_MAX)
+            if isinstance(tensor, torch.nn.Parameter) or not _disk.should_move(tensor):
                 return None
             storage = tensor.untyped_storage()
             # A small view of a large tensor is probably a part of something that stays anyway.
             if not SAVED_BYTES_MIN <= storage.nbytes() <= 8 * tensor.nbytes:
                 return None
-            waiting.setdefault(storage, []).append(entry := Saved(tensor))
+            entry, count = Saved(tensor), count + 1
+            with self._waiting_lock:
+                entries = self._waiting.setdefault(StorageWeakRef(storage), [])
+                entries[:] = [it for it in entries if it[1]()] + [(index, weakref.ref(entry))]
             return entry
 
-        try:
-            yield save
-            with torch._C._DisableFuncTorch():  # torch.func.jvp would wrap the new tensors
-                while waiting:
-                    move(*waiting.popitem())
-        finally:
-            waiting.clear()  # the graph keeps `save`
+        yield save
+        self._move_saved(count + LOOKS_MAX)
+
+    def _move_saved(self, looks: int) -> None:
+        """Looks at some waiting storages in turn, and moves those that only autograd still holds.
+
+        Any other holder may yet write where no version shows it: RReLU fills a tensor after saving
+        it, and a script may use `.data`. Nor would a copy of such a storage free any memory.
+        """
+        with self._waiting_lock, torch._C._DisableFuncTorch():  # jvp would wrap the new tensors
+            for key in list(itertools.islice(self._waiting, looks)):
+                references = self._waiting.pop(key)
+                entries = [(index, entry) for index, it in references if (entry := it())]
+                # The memory of a storage that cannot be resized is another's too, such as NumPy's.
+                if (
+                    not entries
+                    or not (storage := entries[0][1].tensor.untyped_storage()).resizable()
+                ):
+                    continue
+                if torch._C._storage_Use_Count(storage._cdata) > len(entries) + 1:
+                    self._waiting[key] = references
+                    continue
+                copy = _disk.copy_storage(storage)
+                self.stats.count_offload(storage.nbytes())
+                for index, entry in entries:
+                    entry.tensor.data = _disk.view(
+                        copy, entry.tensor, entry.tensor.storage_offset()
+                    )
+                    self._saved[index].append(weakref.ref(entry.tensor))
