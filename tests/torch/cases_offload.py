@@ -540,6 +540,22 @@ def test_a_pickle_does_not_need_hetrun(offload):
     assert b"hetrun" not in pickle.dumps(model)
 
 
+class Adapting(nn.Linear):
+    def forward(self, x):
+        with torch.enable_grad():
+            super().forward(x.detach()).square().mean().backward()
+        return super().forward(x) * self.weight.requires_grad
+
+
+def test_a_layer_that_enables_gradients(offload):
+    def make():
+        torch.manual_seed(5)
+        return nn.Sequential(*(Adapting(WIDTH, WIDTH) for _ in range(4)))
+
+    script = torch.no_grad()(lambda model, x: (model(x), gradients(model)))
+    same_with_and_without(offload, script, make)
+
+
 def test_generate(offload):
     texts = []
     for is_offloaded in (False, True):

@@ -93,7 +93,6 @@ class Lent(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
     is_exposed = False
-    lender: torch.nn.Parameter
 
     @property
     def data(self) -> torch.Tensor:
@@ -118,12 +117,8 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        if not (torch.is_grad_enabled() and is_in_backward()):
-            return value
-        # Another thread may be calling the layer without gradients.
-        if isinstance(value, Lent) and value.lender.requires_grad and not value.requires_grad:
-            value = value.lender
-        return self.find(value) if isinstance(value, torch.nn.Parameter) else value
+        is_wanted = torch.is_grad_enabled() and is_in_backward()
+        return self.find(value) if is_wanted and isinstance(value, torch.nn.Parameter) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
@@ -297,14 +292,15 @@ class CopyTransport(Transport):
         return self._arrivals[index]
 
     def _stand_in(self, parameter: torch.nn.Parameter, copy: torch.Tensor) -> Lent:
-        if parameter.requires_grad and torch.is_grad_enabled():
+        # Also under no_grad, since the layer or another thread may enable gradients.
+        if parameter.requires_grad and not parameter.is_inference():
             trip = Trip(self, parameter)
-            lent: Any = OnDevice.apply(OnHost.apply(parameter, trip), trip, [copy])
+            with torch.inference_mode(False), torch.enable_grad():
+                lent: Any = OnDevice.apply(OnHost.apply(parameter, trip), trip, [copy])
         else:
             lent = copy.detach()
         lent.__class__ = Lent
         vars(lent).update(vars(parameter))  # the script's own attributes
-        lent.lender = parameter
         return lent
 
     def _save(
