@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 # A table is read in blocks of so many values, which fit the cache and leave room for Ctrl-C.
 BLOCK_VALUES = 1 << 18
+SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def is_from(value: object, module: str, *names: str) -> bool:
@@ -39,7 +40,7 @@ def from_library(name: str, value: Any) -> NDArray[Any]:
     elif is_from(value, "pandas", "Series", "Index") and not isinstance(value.dtype, np.dtype):
         # A nullable column holds NA, which only a float can stand for.
         if value.dtype.kind in "fiub" and value.hasnans:
-            convert(name, np.asarray(value.dropna()), np.dtype(np.float64))
+            convert(name, np.asarray(value.dropna()), DOUBLE)
             value = value.to_numpy(dtype=np.float64, na_value=np.nan)
     elif is_from(value, "pandas", "Series") and value.dtype == object:
         value = value.where(value.notna(), np.nan)
@@ -81,7 +82,7 @@ def from_objects(name: str, objects: NDArray[Any]) -> NDArray[Any]:
         if isinstance(value, numbers.Integral) and (
             abs(int(value)) >= 2**1023 or float(value) != int(value)
         ):
-            raise rounding_error(name, value, np.dtype(np.float64))
+            raise rounding_error(name, value, DOUBLE)
     is_complex = any(isinstance(value, complex | np.complexfloating) for value in objects.flat)
     return objects.astype(np.complex128 if is_complex else np.float64)
 
@@ -165,11 +166,14 @@ class Table:
         self.arrays: tuple[Any, ...] = given if isinstance(given, tuple) else (given,)
         if isinstance(given, tuple):
             named = [(f"{name}[{place}]", array) for place, array in enumerate(given)]
-            self.parts = [part for pair in named for part in read_parts(*pair)]
+            by_array = [read_parts(*pair) for pair in named]
             check_labels(named)
         else:
-            self.parts = read_parts(name, given)
-        self.columns = sum(part.columns for part in self.parts)
+            by_array = [read_parts(name, given)]
+        self.parts = [part for parts in by_array for part in parts]
+        #: The columns that each of `arrays` gives.
+        self.widths = [sum(part.columns for part in parts) for parts in by_array]
+        self.columns = sum(self.widths)
         if self.columns == 0:
             raise ValueError(f"{name} has no columns")
         first = self.parts[0]
@@ -194,6 +198,15 @@ class Table:
                 else:
                     yield (rows, slice(column, end)), convert(part.name, block, dtype)
                 column = end
+
+
+def read_tables(items: Any, targets: Any) -> list[Table]:
+    """A sum's items, and its targets if it has any."""
+    return [Table("items", items), *([] if targets is None else [Table("targets", targets)])]
+
+
+def precision_of(tables: list[Table]) -> np.dtype[Any]:
+    return SINGLE if all(table.is_single for table in tables) else DOUBLE
 
 
 def check_labels(named: list[tuple[str, Any]]) -> None:

@@ -39,8 +39,13 @@ def keep(array: Any) -> Any:
     so no result is stale. A list is returned as a NumPy array, and a tuple's arrays are all kept.
     """
     Table("the array to keep", array)
+    return keep_checked(array)
+
+
+def keep_checked(array: Any) -> Any:
+    """As `keep`, for what has been read as a table already. To read a GPU's array is to copy it."""
     if isinstance(array, tuple):
-        return tuple(keep(part) for part in array)
+        return tuple(keep_checked(part) for part in array)
     if not type(array).__weakrefoffset__:
         array = to_numpy("the array to keep", array)
     if id(array) not in _kept:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import Table, convert, is_from, to_numpy
+from ._arrays import DOUBLE, SINGLE, Table, convert, is_from, precision_of, read_tables, to_numpy
 from ._call import Call
 from ._checks import to_constant, to_count, to_flag, to_length
 from ._errors import JobWarning
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
 REDUCTION = re.compile(r"(sum|min|max|logsumexp|softmax)|(smallest|largest):([0-9]{1,9})")
-SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Definition(NamedTuple):
@@ -251,14 +250,14 @@ def prepare(
         raise ValueError("a call needs targets, or the number of its outputs as outputs=N")
     outputs = None if outputs is None else to_count("outputs", outputs)
     indices, _ = to_flag("indices", flags[0]), to_flag("outside", flags[1])
-    tables = [Table("items", items), *([] if targets is None else [Table("targets", targets)])]
+    tables = read_tables(items, targets)
     if targets is not None:
         check_order(*tables)
     has_positions = definition.cutoff is not None or definition.periods
     if has_positions and definition.dimensions is None and len(definition.periods) <= 1:
         for table in tables:
             check_position(table)
-    dtype = SINGLE if tables[0].is_single and tables[-1].is_single else DOUBLE
+    dtype = precision_of(tables)
     settings, arrays = read_names(names, dtype)
     copies = [("items", pack(call, tables[0], dtype))]
     if targets is not None:
@@ -283,7 +282,7 @@ def names_of_columns(table: Table) -> list[str]:
 def check_position(table: Table) -> None:
     """Refuses `(xy, weights)`, whose weights would pass for the third coordinate by default."""
     names = names_of_columns(table)
-    if len(table.arrays) > 1 and Table(table.name, table.arrays[0]).columns == 2:
+    if len(table.arrays) > 1 and table.widths[0] == 2:
         cause = f"{table.name}[0] has 2"
     elif names[:2] == ["x", "y"] and names[2:3] not in ([], ["z"]):
         cause = f"the third of {table.name} is called {names[2]!r}"

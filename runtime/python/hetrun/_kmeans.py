@@ -12,14 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import Table, convert, is_from, to_numpy
+from ._arrays import DOUBLE, Table, convert, is_from, to_numpy
 from ._call import Call
 from ._checks import to_count, to_flag
 from ._packed import are_equal_but_for_rounding, mismatch
 from ._results import like
 from ._runtime import begin
 
-DOUBLE = np.dtype(np.float64)
 # The ranks compare so many rows at most, by as many of their columns.
 SAMPLE_SIDE = 32
 # scikit-learn's names for the keywords.

@@ -7,20 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-from ._arrays import Table, to_numpy
+from ._arrays import Table, precision_of, read_tables, to_numpy
 from ._checks import to_count
-from ._keep import keep
+from ._keep import keep_checked
 from ._runtime import begin
 
 # Up to so many items, evenly spaced, are tried with a vector of zeros.
 TRIAL_ITEMS = 256
 
 
-def read_tables(items: Any, targets: Any, outputs: Any) -> tuple[list[Table], int]:
+def read_arguments(items: Any, targets: Any, outputs: Any) -> tuple[list[Table], int]:
     """The items and any targets, and the rows of the matrix."""
     if targets is None and outputs is None:
         raise ValueError("an operator needs targets, or the number of its rows as outputs=N")
-    tables = [Table("items", items), *([] if targets is None else [Table("targets", targets)])]
+    tables = read_tables(items, targets)
     return tables, tables[-1].rows if outputs is None else to_count("outputs", outputs)
 
 
@@ -35,12 +35,12 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         names: dict[str, Any],
     ) -> None:
         with begin("Kernel.operator") as call:
-            tables, rows = call.agree(lambda: read_tables(items, targets, outputs))
-        dtype = np.dtype(np.float32 if all(table.is_single for table in tables) else np.float64)
+            tables, rows = call.agree(lambda: read_arguments(items, targets, outputs))
+        dtype = precision_of(tables)
         super().__init__(np.result_type(dtype, 1j) if is_complex else dtype, (rows, tables[0].rows))
         self._kernel, self._keywords = kernel, {"outputs": outputs, **names}
-        self._items = keep(tables[0].arrays)
-        self._targets = None if targets is None else keep(targets)
+        self._items = keep_checked(tables[0].arrays)
+        self._targets = None if targets is None else keep_checked(targets)
         self._check_linear(tables[0])
 
     def _sum(self, items: tuple[Any, ...], vector: NDArray[Any]) -> NDArray[Any]:
