@@ -153,3 +153,15 @@ class StandIn:
         self.node_file.write_text(f"{os.uname().nodename}\n" * ranks)
         self.submitted.unlink(missing_ok=True)
         return self.run.spawn(["env", "-C", "/", "bash", copy], {**self.inside, **(env or {})})
+
+    def follow_chain(self, words, walltime, env):
+        """Runs the script of `hetrun pbs` and each that it submits, and returns their logs."""
+        resources = ["--nodes=1", "--ncpus=1", "--mem=2gb", f"--walltime={walltime}"]
+        text, logs = self.run("pbs", *resources, "--dialect=openpbs", *words, env=env).stdout, []
+        while True:
+            job = self.start(text, ranks=1, env={"PATH": f"{self.bin}:/usr/bin:/bin"})
+            job.process.wait(120)
+            logs.append(job.finish(job.process.returncode).stderr)
+            if not self.submitted.exists():
+                return logs
+            text = self.submitted.read_text()

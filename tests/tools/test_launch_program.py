@@ -180,30 +180,20 @@ def test_a_changed_program_gets_no_stale_result(run_once):
         assert float(job.stdout) == pytest.approx(np.cos(np.arange(5) * factor).sum())
 
 
-def chain(run, pbs, words, walltime):
-    """Runs a chain on the stand-in, and returns each job's log."""
-    resources = ["--nodes=1", "--ncpus=1", "--mem=2gb", f"--walltime={walltime}"]
-    made = run("pbs", *resources, "--dialect=openpbs", *words, env=variables(run))
-    text, logs = made.stdout, []
-    while True:
-        job = pbs.start(text, ranks=1, env={"PATH": f"{pbs.bin}:/usr/bin:/bin"})
-        job.process.wait(120)
-        logs.append(job.finish(job.process.returncode).stderr)
-        if not pbs.submitted.exists():
-            return logs
-        text = pbs.submitted.read_text()
+def chain(run, words, walltime):
+    return StandIn(run).follow_chain(words, walltime, variables(run))
 
 
 def test_many_sums_get_on_from_walltime_to_walltime(run_once):
     """The job has neither the PATH nor the PYTHONPATH with which it was submitted."""
-    logs = chain(run_once, StandIn(run_once), script(run_once, MANY_SUMS, 24, 0.3), 10)
+    logs = chain(run_once, script(run_once, MANY_SUMS, 24, 0.3), 10)
     assert len(logs) >= 2 and "warning" not in "".join(logs), logs
     assert_result(run_once.folder, many_sums(24))
 
 
 def test_a_chain_ends_if_the_programs_own_code_takes_the_walltime(run_once):
     words = script(run_once, "cosines(np.ones(9), 0); time.sleep(600)")
-    logs = chain(run_once, StandIn(run_once), words, walltime=5)
+    logs = chain(run_once, words, walltime=5)
     assert len(logs) <= 2 and "not resubmitted: it has saved no new work" in logs[-1], logs
 
 
@@ -286,7 +276,7 @@ def test_a_lost_rank_and_a_failure_under_srun(login):
 
 def test_a_program_with_files_of_its_own_is_resubmitted_on_75(run_once):
     line = 'echo >>count; test "$(wc -l <count)" = 3 || exit 75'
-    logs = chain(run_once, StandIn(run_once), shell(line), walltime=600)
+    logs = chain(run_once, shell(line), walltime=600)
     assert ["resubmitted as" in log for log in logs] == [True, True, False]
     assert names(run_once) == ["count"]
 

@@ -11,6 +11,7 @@ import pytest
 
 from support import python
 from support.harness import ROOT, require, wait_for
+from support.scheduler import StandIn
 
 SAVING = ["--checkpoint", "saved"]
 OFTEN = [*SAVING, "--checkpoint-interval", "0.05"]
@@ -264,3 +265,26 @@ def test_launch_resumes_from_disk_after_a_lost_rank_and_saves_on_a_signal(run):
     job.signal(job.process.pid, signal.SIGTERM)
     (step,) = said(job.finish(75), "stopped")
     assert steps_in(states(run)[-1]) == [int(step)]
+
+
+def follow_chain(run, code, *options):
+    """The logs of a chain on the stand-in for PBS. Each job stops after 5 s."""
+    variables = [f"{name}={value}" for name, value in python.environment(run.mpi).items()]
+    program = ["env", *variables, sys.executable, ROOT / "tests/torch/plain_worker.py", code]
+    words = [*options, "--", "exec", "--devices", "cpu:1", *SAVING, "--", *program]
+    return StandIn(run).follow_chain(words, 10, {})
+
+
+@pytest.mark.parametrize("steps,jobs", [(0, 1), (3, 2)])
+def test_a_chain_ends_when_a_job_has_saved_no_new_step(run_once, steps, jobs):
+    logs = follow_chain(run_once, f"train({steps}); time.sleep(600)")
+    # On a busy machine, a job may stop before its script has asked for a state.
+    assert jobs <= len(logs) <= jobs + 2, logs
+    assert "not resubmitted: it has saved no new work; ask for more walltime" in logs[-1], logs
+    assert run_once.json("saved/status.json")["saved_step"] == steps
+
+
+def test_a_program_that_keeps_its_own_checkpoints_is_resubmitted(run_once):
+    logs = follow_chain(run_once, "time.sleep(600)", "--max-resubmits", "1")
+    assert len(logs) == 2 and "not resubmitted: --max-resubmits is 1" in logs[-1], logs
+    assert "saved_step" not in run_once.json("saved/status.json")

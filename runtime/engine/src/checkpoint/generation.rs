@@ -322,10 +322,19 @@ impl Checkpoint {
         if state == State::Done {
             self.lease.set_saved(0.0);
         }
-        let JobStatus { generation, saved, master_host, attempt, restarts, .. } = self.status;
+        let JobStatus { generation, saved, saved_step, master_host, attempt, restarts, .. } =
+            self.status;
         let diverged_from = self.status.diverged_from.filter(|_| state != State::Done);
-        self.status =
-            JobStatus { generation, saved, master_host, attempt, restarts, diverged_from, ..end };
+        self.status = JobStatus {
+            generation,
+            saved,
+            saved_step,
+            master_host,
+            attempt,
+            restarts,
+            diverged_from,
+            ..end
+        };
         // The request stays until it has been met, so that a crash meanwhile cannot lose it.
         if !handed_over && state != State::Failed {
             lease::take_stop_request(&self.root);

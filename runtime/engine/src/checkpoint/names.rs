@@ -24,6 +24,9 @@ pub const PROBE: &str = "probe.json";
 /// The results of the tasks of `hetrun map`. It lies beside the generations too.
 pub const JOURNAL: &str = "tasks.journal";
 
+/// The file that is written last into a state's folder.
+pub const STATE_MANIFEST: &str = "manifest.json";
+
 /// Names a folder with the state of the workers of `hetrun exec`, which lies beside the generations.
 /// A later state compares greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +45,7 @@ impl StateName {
     /// Anything with a name that hetrun does not give stays.
     pub fn remove(self, root: &Path) {
         let folder = self.folder(root);
-        let _ = fs::remove_file(folder.join("manifest.json"));
+        let _ = fs::remove_file(folder.join(STATE_MANIFEST));
         let is_checksum = |stem: &str| stem.len() == 32 && u128::from_str_radix(stem, 16).is_ok();
         for name in names_in(&folder) {
             if name.strip_suffix(".bin").is_some_and(is_checksum) || name.starts_with(".hetrun-") {
@@ -63,6 +66,13 @@ pub fn states(root: &Path) -> Vec<StateName> {
     };
     let mut all: Vec<StateName> = names_in(root).into_iter().filter_map(parse).collect();
     all.sort_unstable();
+    all
+}
+
+/// The [`states`] whose writes have ended.
+pub fn written_states(root: &Path) -> Vec<StateName> {
+    let mut all = states(root);
+    all.retain(|it| !matches!(it.folder(root).join(STATE_MANIFEST).try_exists(), Ok(false)));
     all
 }
 

@@ -47,6 +47,9 @@ pub struct JobStatus {
     pub generation: u64,
     pub(crate) time: f64,
     pub saved: f64,
+    /// At the end of an `exec` whose workers save through hetrun, the step that is on disk, or 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved_step: Option<u64>,
     pub cause: Option<String>,
     /// None unless it is stopped, and in the files of earlier releases.
     pub stopped_by: Option<StopKind>,

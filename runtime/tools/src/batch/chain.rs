@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use hetrun_core::{Error, STOPPED};
+use hetrun_engine::checkpoint::names::{self, StateName};
 use hetrun_engine::checkpoint::status::{JobStatus, State, StopKind};
 use hetrun_engine::cluster::batch::environment::{self, variable};
 use hetrun_engine::cluster::batch::{allocation, qstat, walltime};
@@ -58,7 +59,9 @@ pub(crate) struct Chain {
     root: PathBuf,
     /// The checkpoint as this job found it.
     before: JobStatus,
-    /// Whether the checkpoint shows progress. Users' programs keep their own.
+    /// The newest state of the workers of `exec`, as this job found it.
+    state_before: Option<StateName>,
+    /// Whether the part that is saved shows the job's progress.
     shows_progress: bool,
     /// Whether the job takes `--memory-limit`.
     watches_memory: bool,
@@ -94,6 +97,7 @@ impl Chain {
             resubmits_max: own.max_resubmits,
             root: root.into(),
             before,
+            state_before: names::written_states(root).pop(),
             shows_progress: job.is_app() || job.is_map(),
             watches_memory: job.is_app(),
         }))
@@ -230,9 +234,6 @@ impl Chain {
                 status.cause.as_deref().unwrap_or("request")
             )));
         }
-        // New work lowers the part if an app takes more rounds than it has declared, or if files
-        // were lost. Without any, the same part has only been added up in another order.
-        let is_stuck = status.saved == 0.0 || (status.saved - self.before.saved).abs() < 1e-12;
         let (mut next, nodes) = (self.script.clone(), memory_sharing_nodes());
         let asked = self.script.memory_bytes(nodes);
         match status.needs_memory_bytes.filter(|bytes| Some(*bytes) > asked) {
@@ -243,7 +244,7 @@ impl Chain {
                 ));
                 next.raise_memory(bytes, nodes);
             }
-            None if self.shows_progress && is_stuck => {
+            None if self.is_stuck(&status) => {
                 let remedy =
                     if status.needs_memory_bytes.is_some() { "memory" } else { "walltime" };
                 return Err(Error::failure(format!(
@@ -253,6 +254,19 @@ impl Chain {
             None => {}
         }
         Ok(next)
+    }
+
+    /// Whether the job that has ended with `status` is known to have saved nothing new. Programs
+    /// that keep their own checkpoints never are.
+    fn is_stuck(&self, status: &JobStatus) -> bool {
+        if status.saved_step.is_some() {
+            // The step is that of the slowest worker, which may have finished long ago.
+            return names::written_states(&self.root).pop() <= self.state_before;
+        }
+        // New work lowers the part if an app takes more rounds than it has declared, or if files
+        // were lost. Without any, the same part has only been added up in another order.
+        self.shows_progress
+            && (status.saved == 0.0 || (status.saved - self.before.saved).abs() < 1e-12)
     }
 }
 

@@ -130,6 +130,9 @@ pub(super) fn run(
     if outcome == Ok(None) {
         outcome = coordinator.keeper.check_last_copy().map(|()| None);
     }
+    if let (Some(checkpoint), Some(step)) = (&mut checkpoint, coordinator.keeper.saved_step()) {
+        checkpoint.announce(|status| status.saved_step = Some(step));
+    }
 
     let (state, wall_s) = (state_of(&outcome), started.elapsed().as_secs_f64());
     let metrics = Metrics::new(

@@ -11,12 +11,11 @@ use std::path::{Path, PathBuf};
 
 use hetrun_core::Error;
 use hetrun_engine::checkpoint::json::{VERSION, read_json, write_json};
-use hetrun_engine::checkpoint::names::{self, StateName};
+use hetrun_engine::checkpoint::names::{self, STATE_MANIFEST, StateName};
 use rustix::fs::Advice;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-const MANIFEST: &str = "manifest.json";
 const PIECE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,12 +75,8 @@ impl Found {
 /// The newest intact state in `root`, and a warning for each damaged one that is newer.
 pub(crate) fn find(root: &Path) -> Result<(Option<Found>, Vec<String>), Error> {
     let mut damaged = Vec::new();
-    for name in names::states(root).into_iter().rev() {
+    for name in names::written_states(root).into_iter().rev() {
         let folder = name.folder(root);
-        // Without a manifest, the write has never ended.
-        if matches!(folder.join(MANIFEST).try_exists(), Ok(false)) {
-            continue;
-        }
         match read(&folder) {
             Ok(workers) => return Ok((Some(Found { name, workers }), damaged)),
             Err(cause) if cause.kind() == ErrorKind::Unsupported => {
@@ -114,10 +109,10 @@ pub fn find_saved_state(
 }
 
 fn read(folder: &Path) -> io::Result<Vec<Option<StoredWorker>>> {
-    let Manifest { workers, checksum, .. } = read_json(&folder.join(MANIFEST))?;
+    let Manifest { workers, checksum, .. } = read_json(&folder.join(STATE_MANIFEST))?;
     let mismatch = |name: &str| io::Error::other(format!("{name} does not match its checksum"));
     if checksum != checksum_of(&workers)? {
-        return Err(mismatch(MANIFEST));
+        return Err(mismatch(STATE_MANIFEST));
     }
     for (name, bytes) in files_of(&workers) {
         let is_intact = |file| Ok(FilePart { file: &file, offset: 0, bytes }.file_name()? == name);
@@ -210,7 +205,7 @@ pub(super) fn commit(
     // sync a folder, and need not.
     [&*folder, root].iter().for_each(|it| _ = File::open(it).and_then(|it| it.sync_all()));
     let manifest = Manifest { version: VERSION, checksum: checksum_of(&workers)?, workers };
-    write_json(&folder.join(MANIFEST), &manifest)
+    write_json(&folder.join(STATE_MANIFEST), &manifest)
 }
 
 /// Removes the states up to `last`, but for those that are `kept`.

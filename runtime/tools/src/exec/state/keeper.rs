@@ -138,6 +138,12 @@ impl Keeper {
         self.latest.step()
     }
 
+    /// The step that is on disk, or 0 if there is none yet. None unless the workers are known to save.
+    pub(crate) fn saved_step(&self) -> Option<u64> {
+        let has_members = self.workers.iter().any(|it| it.is_member);
+        self.writes.as_ref()?.on_disk.step().or(has_members.then_some(0))
+    }
+
     /// The workers are about to start, and none runs.
     pub(crate) fn begin_attempt(&mut self) {
         self.round = None;
