@@ -249,7 +249,7 @@ need_torch() {
     (
         flock 9
         VENV=$TOOLS/torch
-        need_python_packages --no-cache-dir --no-compile "${TORCH_PACKAGES[@]}"
+        need_python_packages --no-cache-dir "${TORCH_PACKAGES[@]}"
     ) 9>"$TOOLS/torch.lock" && export HETRUN_TEST_TORCH=$TOOLS/torch/bin/python
 }
 

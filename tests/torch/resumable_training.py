@@ -19,6 +19,7 @@ parser.add_argument("--width", type=int, default=160)
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--step-s", type=float, default=0)
 parser.add_argument("--kill-at", type=int)
+parser.add_argument("--slow-starts", type=int, help="how many starts keep to --step-s")
 options = parser.parse_args()
 
 
@@ -34,6 +35,10 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 for seed in (torch.manual_seed, np.random.seed, random.seed):
     seed(rank)
+if options.slow_starts:
+    with open(f"starts{rank}", "a") as file:
+        file.write(".")
+        options.step_s *= file.tell() <= options.slow_starts
 width = options.width
 layers = [nn.Linear(8, width), nn.BatchNorm1d(width), nn.Dropout(), nn.Linear(width, width)]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers, nn.Linear(width, 8)))

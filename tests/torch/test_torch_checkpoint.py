@@ -43,14 +43,16 @@ def test_a_kill_and_three_walltimes_each_end_with_the_losses_of_an_undisturbed_r
     assert take_losses(run_once) == expected
     assert 16 < first_steps(job.stdout)[1] <= 41
 
-    # Each job stops once half of its 24 s have passed, so two cannot do 48 steps of 0.51 s.
+    # A job begins to stop after about 40 of its 60 s, which leaves a busy machine time to import
+    # PyTorch. Two such jobs cannot do 48 steps of 2 s, and the third does not sleep.
     login.env |= pytorch.environment(run_once.mpi) | {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
-    resources = ["--nodes", "2", "--ncpus", "1", "--mem", "2gb", "--walltime", "24"]
-    program = [pytorch.interpreter(), TRAINING, "--step-s", "0.51"]
-    login.submit(*resources, "--max-resubmits", "30", "--", "exec", *SAVING, "--", *program)
+    resources = ["--nodes", "2", "--ncpus", "1", "--mem", "2gb", "--walltime", "60"]
+    program = [pytorch.interpreter(), TRAINING, "--step-s", "2", "--slow-starts", "2"]
+    login.submit(*resources, "--", "exec", *SAVING, "--", *program)
     logs = "".join(login.drain(timeout=600).values())
-    assert take_losses(run_once) == expected, logs
     assert len(set(first_steps(logs))) >= 3 and "Traceback" not in logs, logs
+    assert run_once.json("saved/status.json")["saved_step"] == 48, logs
+    assert take_losses(run_once) == expected
     # The workers' weights and optimisers are the same, and are on disk once.
     newest = max(run_once.folder.glob("saved/state-*"))
     assert sum(path.stat().st_size > 100_000 for path in newest.iterdir()) == 2
