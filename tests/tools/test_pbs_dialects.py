@@ -80,6 +80,14 @@ def test_options_go_over_the_users_file_and_that_over_the_sites(pbs, run_once):
     assert "module load gcc || exit\nmodule load mpi || exit\n" in script
 
 
+def test_the_script_runs_by_a_relative_path_from_another_folder(pbs, run_once):
+    resources = ["--nodes", "1", "--ncpus", "1", "--mem", "1gb", "--walltime", "10:00"]
+    script = write(pbs, *resources, "--", "ep", "--class", "S", "--report", "report.json").stdout
+    (run_once.folder / "job.pbs").write_text(script)
+    run_once.spawn(["env", "-C", "..", "bash", "work/job.pbs"], pbs.outside).finish()
+    assert run_once.json("report.json")["state"] == "done"
+
+
 def test_the_plan_fills_in_what_is_left_out(pbs, run_once, molecule):
     history = ["--history", run_once.folder / "history"]
     job = ["coulomb", molecule, "--spacing", "1", "-o", "map.npy", *history]

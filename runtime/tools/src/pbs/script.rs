@@ -68,6 +68,8 @@ impl Writer<'_> {
         let export = |folder| format!("export HETRUN_HISTORY={}", for_bash(folder));
         lines.extend(std::env::var_os("HETRUN_HISTORY").map(export));
         lines.extend(self.job.program.iter().flat_map(environment::exports));
+        // Outside a job, the script's path may be relative.
+        lines.push(r#"script=$(realpath -- "$0")"#.into());
         lines.push(format!("cd {} || exit", for_bash(self.folder)));
         lines.extend([self.launch(), String::new()]);
         lines.join("\n")
@@ -154,7 +156,7 @@ impl Writer<'_> {
         let SiteSettings { max_resubmits, mpirun, mpirun_args, .. } = self.settings;
         let mut lines = vec![format!("exec {} launch", for_bash(self.program))];
         let resubmits = max_resubmits.unwrap_or(RESUBMITS_DEFAULT);
-        lines[0] += &format!(r#" --resubmit "$0" --max-resubmits {resubmits}"#);
+        lines[0] += &format!(r#" --resubmit "$script" --max-resubmits {resubmits}"#);
         // Under OpenPBS, the node file has a line for each rank.
         let mut own = Vec::new();
         own.extend(
