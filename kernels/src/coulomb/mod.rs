@@ -17,6 +17,7 @@ use self::grid::{Grid, GridOptions};
 use self::system::System;
 use crate::arguments::{cannot_write, is_among, number_in, output_format};
 use crate::formats::npy;
+use crate::formats::table::count;
 use crate::simd::Isa;
 
 /// e²/(4π ε₀ k) in kelvin ångströms, from the 2018 CODATA constants.
@@ -129,7 +130,7 @@ impl App for Coulomb {
             .parameter("the grid", grid)
             .parameter("--dielectric", self.dielectric)
             .parameter("--temperature", self.temperature)
-            .note(format!("{name}: {} atoms, net charge {net_charge:+}", atoms.len()))
+            .note(format!("{name}: {}, net charge {net_charge:+}", count(atoms.len(), "atom")))
             .note(format!("{}: {grid}", self.output_path().display()));
         if packed.unit_charge == 0.0 {
             job = job.warning(format!("all charges in {name} are zero, so the map is zero"));
