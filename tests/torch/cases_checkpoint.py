@@ -39,7 +39,7 @@ def test_calls_out_of_order_are_refused(tmp_path):
         checkpoint.save(1)
     checkpoint.restore()
     checkpoint.save(2)
-    for step, message in [(2, "above 2"), (-1, "whole number"), (3.0, "whole number")]:
+    for step, message in [(2, "above 2"), (-1, "from 0"), (3.0, "whole number")]:
         with pytest.raises(ValueError, match=message):
             checkpoint.save(step)
     with pytest.raises(hetrun.Error, match="restored once"):

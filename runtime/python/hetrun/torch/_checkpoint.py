@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import numbers
 import os
 import pickle
 import warnings
@@ -14,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _native
-from .._checks import COUNT_MAX, to_flag
+from .._checks import to_count, to_flag
 from .._errors import Error, JobWarning
 from . import _disk, _optimisers, _tensor_pickle
 from ._exec import find_agent
@@ -71,7 +70,7 @@ class Checkpoint:
 
         It calls `save` after each step, and forces the last.
         """
-        count = _to_step("count", count)
+        count = to_count("count", count, least=0)
         return self._steps(self.restore(), count)
 
     def _steps(self, first: int, count: int) -> Iterator[int]:
@@ -92,7 +91,7 @@ class Checkpoint:
         After a restart in mid-epoch, the epoch is shuffled as before, and the batches that are done
         are loaded and passed over. It calls ``set_epoch`` on a sampler that has it.
         """
-        epochs = _to_step("epochs", epochs)
+        epochs = to_count("epochs", epochs, least=0)
         try:
             length = len(loader)
         except TypeError:
@@ -153,7 +152,7 @@ class Checkpoint:
         set_random_state(states)
         for generator, state in zip(self._loader_generators, states["loader"], strict=False):
             generator.set_state(state)
-        for name, state in states.get("given", {}).items():
+        for name, state in states["given"].items():
             self._objects[name].set(state)
 
     def restore(self) -> int:
@@ -189,7 +188,7 @@ class Checkpoint:
         Raises:
             hetrun.Stopped: The state is saved and the job is stopping, as for the walltime.
         """
-        step, force = _to_step("step", step), to_flag("force", force) or self._is_last_step
+        step, force = to_count("step", step, least=0), to_flag("force", force) or self._is_last_step
         if self._step is None:
             raise Error("call restore() before save(), or a new start would replace the checkpoint")
         if step <= self._step:
@@ -246,7 +245,7 @@ class Checkpoint:
         if saved.is_own:
             generators = _tensor_pickle.read(saved, RANDOM)
             self._epoch_random = generators["epoch"]
-            self._loader_random = generators.get("loader", [])
+            self._loader_random = generators["loader"]
             set_random_state(generators["now"])
 
     def _difference(self, outlines: dict[str, dict[str, str]]) -> str | None:
@@ -332,7 +331,7 @@ def load_checkpoint(folder: str | os.PathLike[str], *, worker: int = 0) -> dict[
         worker: The RANK of the worker whose state is wanted.
     """
     path, description, damaged = _native.find_saved_state(
-        os.fspath(folder), _to_step("worker", worker)
+        os.fspath(folder), to_count("worker", worker, least=0)
     )
     for what in damaged:
         _warn(f"{what}; an earlier state serves")
@@ -343,13 +342,6 @@ def load_checkpoint(folder: str | os.PathLike[str], *, worker: int = 0) -> dict[
             return {name: _tensor_pickle.read(saved, name) for name in names}
     finally:
         os.close(descriptor)
-
-
-def _to_step(name: str, value: Any) -> int:
-    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not (is_whole and 0 <= value <= COUNT_MAX):
-        raise ValueError(f"{name} must be a whole number from 0, not {value!r:.60}")
-    return int(value)
 
 
 def _warn(message: str) -> None:
