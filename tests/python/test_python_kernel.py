@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.sparse.linalg import aslinearoperator, eigsh
+from scipy.sparse.linalg import aslinearoperator, eigsh, lsqr, svds
 from scipy.spatial import cKDTree
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
@@ -64,6 +64,8 @@ def test_complex_columns_and_results(hetrun):
     operator = fourier.operator(X[:, 0], outputs=9)
     assert_allclose(operator @ z, matrix @ z)
     assert_allclose(operator @ W, matrix @ W)
+    assert_allclose(operator.H @ z[:9], matrix.conj().T @ z[:9])
+    assert_allclose(operator.T @ z[:9], matrix.T @ z[:9])
 
 
 def test_a_scatter_tells_of_its_misses(hetrun):
@@ -109,6 +111,41 @@ def test_an_operator_is_the_dense_matrix(hetrun):
     assert_allclose(eigsh(square, 2, return_eigenvectors=False), expected[-2:])
     with pytest.raises(ValueError, match=r"must multiply by the vector's entry, item\[3\]"):
         gauss.operator((X, np.arange(300) > 100), Y, H=0.5)
+
+
+def test_an_operator_has_a_transpose(hetrun):
+    source = f"""{PAIR} {{  // neither M nor term is renamed in "a comment"
+        if (ITEM_INDEX == TARGET_INDEX + 1) return 0;
+        return item[M - 1] * sin(H * item[0] * target[TARGET_COLUMNS - 1] + item[1]) / OUTPUTS;
+    }}"""
+    operator = hetrun.Kernel(source).operator(X, (Y, Y[:, 0]), H=40.0)
+    matrix = np.sin(40 * np.outer(Y[:, 0], X[:, 0]) + X[:, 1]) / 70 * (1 - np.eye(70, 300, 1))
+    for right in [W[:70], Y, W[:70] + 1j]:
+        assert_allclose(operator.T @ right, matrix.T @ right, atol=1e-12)
+    expected = np.linalg.lstsq(matrix, W[:70])[0]
+    assert_allclose(lsqr(operator, W[:70], atol=1e-14, btol=1e-14)[0], expected, atol=1e-6)
+    assert_allclose(svds(operator, 1, v0=W[:70])[1], np.linalg.norm(matrix, 2))
+
+
+def test_the_transpose_in_a_periodic_box_is_right_or_refused(hetrun):
+    def operator(entry):
+        source = f"{PAIR[:-1].replace('real', 'void', 1)}, real *out) {{ out[0] = {entry}; }}"
+        kernel = hetrun.Kernel(source, values=1, cutoff=0.3, periodic=[1, 1])
+        return kernel.operator(X.astype(np.float32), Y.astype(np.float32))
+
+    offsets = (X[None] - Y[:, None] + 0.5) % 1 - 0.5
+    matrix = offsets[..., 0] * (np.linalg.norm(offsets, axis=2) < 0.3)
+    product = operator("item[2] * (item[0] - target[0])").T @ W[:70].astype(np.float32)
+    assert product.dtype == np.float32
+    assert_allclose(product, matrix.T @ W[:70], atol=1e-5)
+    with pytest.raises(ValueError, match="transpose does not fit its product"):
+        operator("item[2] * item[0]").T @ W[:70]
+
+
+def test_a_scatter_has_no_transpose_and_says_what_to_do(hetrun):
+    operator = hetrun.Kernel(HISTOGRAM.replace("1);", "item[1]);")).operator(X[:, 0], outputs=8)
+    with pytest.raises(NotImplementedError, match="as a second kernel"):
+        lsqr(operator, W[:8])
 
 
 @pytest.mark.parametrize(

@@ -180,11 +180,12 @@ class Kernel:
     def operator(
         self, items: Any, targets: Any = None, *, outputs: int | None = None, **names: Any
     ) -> LinearOperator:
-        """The sum as a matrix that is never stored, for SciPy's ``cg``, ``gmres`` or ``eigsh``.
+        """The sum as a matrix that is never stored, for SciPy's ``cg``, ``lsqr`` or ``eigsh``.
 
         In ``A @ vector``, each item gets its entry of the vector as one more column, by which the
         term must multiply. A complex kernel gets two: the real part, and the imaginary part.
         The arguments are those of a call. `items` and `targets` are kept, as by `hetrun.keep`.
+        ``A.T`` and ``A.H`` come from the same term, but a ``scatter`` has neither.
         """
         from ._operator import KernelOperator
 
@@ -193,7 +194,7 @@ class Kernel:
             raise ValueError(f'an operator is a sum, but this kernel has reduce="{reduction}"')
         if row_shape not in [(), (1,)]:
             raise ValueError("an operator has one number for each output, so leave values out")
-        return KernelOperator(self, self._is_complex, items, targets, outputs, names)
+        return KernelOperator(self, items, targets, outputs, names)
 
     def _row_shape(self) -> tuple[int, ...]:
         """The shape of one output."""

@@ -1,5 +1,6 @@
 """A kernel as a SciPy LinearOperator. SciPy is imported only when one is asked for."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,18 @@ from scipy.sparse.linalg import LinearOperator
 from ._arrays import Table, precision_of, read_tables, to_numpy
 from ._checks import to_count
 from ._keep import keep_checked
+from ._kernel import Kernel
 from ._runtime import begin
+from ._transpose import adjoint_source, is_scatter
 
 # Up to so many items, evenly spaced, are tried with a vector of zeros.
 TRIAL_ITEMS = 256
+BY_HAND = (
+    "write the transposed term as a second kernel, make an operator B of that, "
+    "and use LinearOperator(A.shape, matvec=A.matvec, rmatvec=B.matvec)"
+)
+
+Product = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 def read_arguments(items: Any, targets: Any, outputs: Any) -> tuple[list[Table], int]:
@@ -24,11 +33,14 @@ def read_arguments(items: Any, targets: Any, outputs: Any) -> tuple[list[Table],
     return tables, tables[-1].rows if outputs is None else to_count("outputs", outputs)
 
 
+def flatten(product: Any) -> NDArray[Any]:
+    return Table("the product", product).parts[0].array.reshape(-1)  # type: ignore[no-any-return]
+
+
 class KernelOperator(LinearOperator):  # type: ignore[misc]
     def __init__(
         self,
-        kernel: Callable[..., Any],
-        is_complex: bool,
+        kernel: Kernel,
         items: Any,
         targets: Any,
         outputs: int | None,
@@ -37,15 +49,18 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         with begin("Kernel.operator") as call:
             tables, rows = call.agree(lambda: read_arguments(items, targets, outputs))
         dtype = precision_of(tables)
-        super().__init__(np.result_type(dtype, 1j) if is_complex else dtype, (rows, tables[0].rows))
+        super().__init__(
+            np.result_type(dtype, 1j) if kernel._is_complex else dtype, (rows, tables[0].rows)
+        )
         self._kernel, self._keywords = kernel, {"outputs": outputs, **names}
         self._items = keep_checked(tables[0].arrays)
         self._targets = None if targets is None else keep_checked(targets)
+        self._columns = tables[0].columns, 0 if targets is None else tables[1].columns
+        self._adjoint_product: Product | None = None
         self._check_linear(tables[0])
 
     def _sum(self, items: tuple[Any, ...], vector: NDArray[Any]) -> NDArray[Any]:
-        result = self._kernel((*items, vector), self._targets, **self._keywords)
-        return Table("the product", result).parts[0].array.reshape(-1)  # type: ignore[no-any-return]
+        return flatten(self._kernel((*items, vector), self._targets, **self._keywords))
 
     def _check_linear(self, items: Table) -> None:
         """A term that forgets the vector would lead a solver astray with no error."""
@@ -57,17 +72,53 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
                 f"item[{items.columns}], but a vector of zeros gives a product that is not zero"
             )
 
-    def _matvec(self, vector: Any) -> NDArray[Any]:
+    def _apply(self, product: Product, vector: Any) -> NDArray[Any]:
         vector = to_numpy("the vector", vector).reshape(-1)
         if self.dtype.kind == "c":
-            return self._sum(self._items, vector.astype(np.result_type(vector, np.complex64)))
+            return product(vector.astype(np.result_type(vector, np.complex64)))
         if vector.dtype.kind == "c":
-            return np.asarray(self._matvec(vector.real) + 1j * self._matvec(vector.imag))
-        return self._sum(self._items, vector)
+            return np.asarray(product(vector.real) + 1j * product(vector.imag))
+        return product(vector)
+
+    def _matvec(self, vector: Any) -> NDArray[Any]:
+        return self._apply(lambda it: self._sum(self._items, it), vector)
 
     def _rmatvec(self, vector: Any) -> NDArray[Any]:
-        raise NotImplementedError(
-            "a kernel's operator has no transpose; write the transposed term as a second kernel, "
-            "make an operator B of that, "
-            "and use LinearOperator(A.shape, matvec=A.matvec, rmatvec=B.matvec)"
+        if self._adjoint_product is None:
+            product = self._make_adjoint()
+            self._check_adjoint(product)
+            self._adjoint_product = product
+        return self._apply(self._adjoint_product, vector)
+
+    def _make_adjoint(self) -> Product:
+        definition, (columns, target_columns) = self._kernel._definition, self._columns
+        if is_scatter(definition.source) or (target_columns and self._keywords["outputs"]):
+            raise NotImplementedError(
+                f"a scatter, or a term that takes both a target and j, has no transpose; {BY_HAND}"
+            )
+        columns += 2 if self.dtype.kind == "c" else 1
+        source = adjoint_source(
+            definition.source, definition.values, columns, target_columns, self.shape[0]
         )
+        kernel = copy.copy(self._kernel)
+        kernel._definition = definition._replace(source=source)
+        items = self._targets if isinstance(self._targets, tuple) else (self._targets,)
+        items = items if target_columns else ()
+        targets = (*self._items, np.ones(self.shape[1], self.dtype))
+        names: dict[str, Any] = {**self._keywords, "outputs": None}
+        return lambda vector: flatten(kernel((*items, vector), targets, **names))
+
+    def _check_adjoint(self, product: Product) -> None:
+        """The dot-product test: <w, A v> must equal <A^H w, v> for random vectors."""
+        random = np.random.default_rng(0)
+        w, v = (random.normal(size=(length, 2)) @ [1, 1j] for length in self.shape)
+        w, v = ((it if self.dtype.kind == "c" else it.real).astype(self.dtype) for it in (w, v))
+        left, right = w.conj() * self._matvec(v), product(w).conj() * v
+        difference = abs(left.sum(dtype=complex) - right.sum(dtype=complex))
+        size = np.linalg.norm(np.concatenate([left, right]).astype(complex))
+        if difference > np.cbrt(np.finfo(self.dtype).eps) * size:
+            raise ValueError(
+                "the operator's transpose does not fit its product: either the term is not linear "
+                "in the vector's entry, or in a periodic box it depends on more than the "
+                f"difference of the positions. In the second case, {BY_HAND}"
+            )
