@@ -282,11 +282,12 @@ def test_an_error_on_one_rank_reaches_all_and_the_runtime_goes_on(run):
             ("k differs between rank 0 and rank 1", (rows, 2 + rank)),
             ("on rank 0, but .499, 2. on rank 1", (rows[rank:], 2)),
             ("rows differs between rank 0 and rank 1", (rows + 1.7e9 + rank, 2)),
+            ("rows differs between rank 0 and rank 1", (rows + rank * np.eye(500, 2, -37), 2)),
             ("rows.7, 0. is missing", (gap, 2)),
         ]:
             with pytest.raises(ValueError, match=message):
                 hetrun.kmeans(*arguments)
-        assert np.allclose(hetrun.kmeans(rows, 1).centres, rows.mean(0))
+        assert np.allclose(hetrun.kmeans(rows * (1 + 1e-13 * rank), 1).centres, rows.mean(0))
         total = hetrun.Kernel("real term(const real *item, long j) { return item[j]; }")
         assert np.allclose(total(rows, outputs=2), rows.sum(0))
     """

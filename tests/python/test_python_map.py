@@ -82,6 +82,7 @@ def test_bad_input_is_refused_before_any_task(two, tmp_path):
         ((task,), {}, "iterables must be given"),
         ((task, [1], 5), {}, r"iterables\[1\] must be iterable"),
         ((task, [1]), {"on_error": "ignore"}, "on_error must be"),
+        ((task, [1]), {"on_mismatch": "warn"}, "on_mismatch must be"),
         ((task, [1]), {"timeout": float("nan")}, "timeout must be"),
         ((task, [1]), {"threads_per_task": 0}, "threads_per_task must be"),
         ((task, [1]), {"threads_per_task": 2}, "threads_per_task is 2, but the largest device"),
@@ -326,7 +327,7 @@ def test_all_ranks_compute_and_get_the_results_and_the_errors(run):
     python.execute(
         run,
         """
-        import ctypes, dataclasses, os, signal, threading, time, warnings
+        import ctypes, dataclasses, os, signal, threading, time
         import numpy as np
         from mpi4py import MPI
         import hetrun
@@ -370,9 +371,6 @@ def test_all_ranks_compute_and_get_the_results_and_the_errors(run):
         raises(ValueError, "cannot be pickled", lambda _: lock, [1])
         raises(Exception, "division by zero", abs, (1 / (rank - x) for x in [2]))
         raises(ValueError, "rank 0 has 2 tasks, but rank 1 has 3", abs, range(2 + rank))
-        with warnings.catch_warnings(record=True) as caught:
-            assert hetrun.map(lambda x: x + rank, [1000**rank, 2, 3]) == [1, 2, 3]
-        assert rank > 0 or "differ from those on rank 0" in str(caught[0].message)
 
         last = world.bcast(os.getpid(), root=2)
         interrupt = lambda x: (x or os.kill(last, signal.SIGINT), time.sleep(600))
@@ -383,3 +381,52 @@ def test_all_ranks_compute_and_get_the_results_and_the_errors(run):
         """,
         ranks=3,
     )
+
+
+def test_ranks_whose_calls_differ_are_refused_unless_only_their_pickles_do(run_once):
+    text = """
+        import collections, os, numpy as np, pandas as pd, pytest, hetrun
+        from scipy.spatial import KDTree
+        rank = hetrun.rank()
+        table, limit = np.arange(20_000.0), 0.5 + rank
+        part = table + rank * (table == 777)
+        for message, function, items in [
+            ("an item of the iterables", abs, [1, 2 + rank]),
+            ("an item of the iterables", sum, [table, part]),
+            ("part, which function uses,", lambda i: table[i] + part[i], [777]),
+            ("limit, which function uses,", lambda x: min(x, limit), [1]),
+            ("function, or something", [abs, float][rank], [1]),
+        ]:
+            with pytest.raises(ValueError, match=f"{message}.* differs between rank 0 and rank 1"):
+                hetrun.map(function, items)
+        assert hetrun.map(lambda x: x + rank, [1 + rank], on_mismatch="use_rank_0") == [1]
+
+        # Sets and classes pickle differently on each rank, and unlike CPUs round differently.
+        Case = collections.namedtuple("Case", "words frame scale")
+        words, error = set("the quick brown fox jumps over a dog".split()), 1 + 2e-16 * rank
+        pairs = {frozenset([word, "and", "or"]) for word in words}
+        cases = [Case(pairs, pd.DataFrame({"x": table * error}), n * error) for n in range(3)]
+        total = lambda case: len(pairs & case.words) + case.frame.x[2] * case.scale * error
+        assert hetrun.map(total, cases) == [8, 10, 12]
+
+        # These hold addresses, or what only rank 0 has looked up.
+        tree, days = KDTree(table[:99, None]), pd.Series(7, pd.date_range("2020", periods=9))
+        markers = {type("Marker", (), {})() for _ in range(9)}
+        rank or repr(days) + repr(days.index.is_unique)
+        assert hetrun.map(lambda x: tree.query([x])[1] + days.sum() + len(markers), [5.2]) == [77]
+    """
+    assert not python.execute(run_once, text, ranks=2).stderr
+
+
+def test_a_sum_inside_a_task_keeps_to_the_tasks_threads_without_a_warning(run_once):
+    text = """
+        import hetrun
+        kernel = hetrun.Kernel("real term(const real *item, long j) { return item[0]; }")
+        def task(count):
+            with hetrun.Runtime() as runtime:
+                return kernel(range(count), outputs=1)[0], runtime.devices[0].label
+        for devices in "cpu:2", "cpu:1,cpu:1":
+            with hetrun.Runtime(devices=devices):
+                assert hetrun.map(task, [4, 5]) == [(6, "cpu:1"), (10, "cpu:1")]
+    """
+    assert not python.execute(run_once, text, env={"OMP_NUM_THREADS": None}).stderr

@@ -12,15 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import DOUBLE, Table, convert, is_from, to_numpy
+from ._arrays import DOUBLE, Table, is_from, precision_of, to_numpy
 from ._call import Call
 from ._checks import to_count, to_flag
-from ._packed import are_equal_but_for_rounding, mismatch
+from ._packed import find_odd_rank, mismatch
 from ._results import like
 from ._runtime import begin
 
-# The ranks compare so many rows at most, by as many of their columns.
-SAMPLE_SIDE = 32
 # scikit-learn's names for the keywords.
 SYNONYMS = {"n_clusters": "k", "max_iter": "iterations", "tol": "tolerance", "random_state": "seed"}
 
@@ -253,23 +251,15 @@ def copy_rows(table: Table) -> _native.RowsFile:
     return file
 
 
-def sample(table: Table) -> list[list[float]]:
-    """A few values from all over the table."""
-    row_step, column_step = (math.ceil(n / SAMPLE_SIDE) for n in (table.rows, table.columns))
-    parts = [convert(part.name, part.array[::row_step], DOUBLE) for part in table.parts]
-    return np.column_stack(parts)[:, ::column_step].tolist()  # type: ignore[no-any-return]
-
-
 def match_ranks(call: Call, request: KmeansRequest, tables: list[Table]) -> None:
     """Only rank 0's arrays are clustered, which would mislead a rank that has passed others."""
     if call.native.size == 1:
         return
-    precision = "float32" if tables[0].is_single else "float64"
-    facts = {**request._asdict(), "init": len(tables) > 1, "the dtype": precision}
+    dtype = precision_of(tables[:1])
+    facts = {**request._asdict(), "init": len(tables) > 1, "the dtype": dtype.name}
     del facts["column_labels"], facts["unchosen_columns"]
-    samples = call.agree(lambda: {table.name: sample(table) for table in tables})
-    (first_facts, first_samples), *others = call.exchange([facts, samples])
-    for rank, (facts, samples) in enumerate(others, start=1):
+    first_facts, *others = call.exchange(facts)
+    for rank, facts in enumerate(others, start=1):
         if facts["shape"] != first_facts["shape"]:
             shapes = [tuple(it["shape"]) for it in (first_facts, facts)]
             cause = f"rows has the shape {shapes[0]} on rank 0, but {shapes[1]} on rank {rank}"
@@ -277,7 +267,6 @@ def match_ranks(call: Call, request: KmeansRequest, tables: list[Table]) -> None
         for name in (name for name in facts if facts[name] != first_facts[name]):
             cause = f"{name} differs between rank 0 and rank {rank}"
             raise call.refuse(ValueError(f"all ranks must make the same calls: {cause}"))
-        for name, values in samples.items():
-            own, first = (np.array(it, precision) for it in (values, first_samples[name]))
-            if not are_equal_but_for_rounding(own, first):
-                raise call.refuse(mismatch(f"{name} differs between rank 0 and rank {rank}"))
+    for table in tables:
+        if odd := find_odd_rank(call, lambda: [whole_rows(table, dtype)]):  # noqa: B023
+            raise call.refuse(mismatch(f"{table.name} differs between rank 0 and rank {odd}"))

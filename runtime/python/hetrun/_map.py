@@ -19,6 +19,7 @@ from ._errors import TaskError, TaskTimeout
 from ._map_arguments import ArgumentWriter
 from ._map_fingerprint import Fingerprints
 from ._map_pickling import Classes, FunctionPickler
+from ._map_ranks import match_ranks
 from ._runtime import begin
 
 R = TypeVar("R")
@@ -70,6 +71,7 @@ def map(
     on_error: Literal["raise"] = "raise",
     timeout: float | None = None,
     threads_per_task: int | None = None,
+    on_mismatch: Literal["raise", "use_rank_0"] = "raise",
 ) -> list[R]: ...
 @overload
 def map(
@@ -79,6 +81,7 @@ def map(
     on_error: Literal["return"],
     timeout: float | None = None,
     threads_per_task: int | None = None,
+    on_mismatch: Literal["raise", "use_rank_0"] = "raise",
 ) -> list[R | Exception]: ...
 def map(
     function: Callable[..., Any],
@@ -87,6 +90,7 @@ def map(
     on_error: str = "raise",
     timeout: float | None = None,
     threads_per_task: int | None = None,
+    on_mismatch: str = "raise",
 ) -> list[Any]:
     """The list of `function`'s results for the items of `iterables`, computed in worker processes.
 
@@ -94,8 +98,8 @@ def map(
     [32, 9, 4]
 
     Each call of the function is a task. Tasks start in order, each as soon as a core or a GPU is
-    free. A task that crashes its worker costs no other task. Under ``mpirun`` all ranks compute,
-    and each gets all the results, for the function and the arguments of rank 0.
+    free. A task that crashes its worker costs no other task. Under ``mpirun`` all ranks make
+    the same call, share its tasks, and get all the results.
 
     Args:
         function: Any callable that cloudpickle can pickle, such as a lambda or a closure.
@@ -104,6 +108,8 @@ def map(
             each such exception in the place of the task's result.
         timeout: The seconds after which a task is killed. It then fails with a `TaskTimeout`.
         threads_per_task: The CPU threads that one task uses, and its ``OMP_NUM_THREADS``.
+        on_mismatch: If the ranks' functions or arguments differ, "raise" raises ValueError, and
+            "use_rank_0" gives every rank the results for those of rank 0.
 
     Raises:
         ValueError: An argument is wrong, or cannot be pickled. No task has run.
@@ -120,12 +126,15 @@ def map(
     with take_turn():
         is_saved = _native.has_checkpoint(call.native)
     # An iterator may make calls of hetrun itself, so it runs before this call begins.
-    prepared = attempt(
-        lambda: prepare(function, iterables, classes, is_saved, on_error, timeout, threads_per_task)
-    )
+    keywords = on_error, on_mismatch, timeout, threads_per_task
+    prepared = attempt(lambda: prepare(function, iterables, classes, is_saved, *keywords))
     with call:
         workers = call.ranks.kept.setdefault("map", _native.MapWorkers())
-        contents, failures = call.run(_native.run_map, workers, call.agree(prepared))
+        request = call.agree(prepared)
+        match_ranks(call, function, request.files, request.count, classes, on_mismatch == "raise")
+        contents, failures = call.run(_native.run_map, workers, request)
+        # The results need the memory that the arguments have.
+        del request
     return unpack(contents, failures, classes, on_error == "raise")
 
 
@@ -174,6 +183,7 @@ def prepare(
     classes: Classes,
     is_saved: bool,
     on_error: Any,
+    on_mismatch: Any,
     timeout: Any,
     threads_per_task: Any,
 ) -> Request:
@@ -184,6 +194,8 @@ def prepare(
         raise ValueError("iterables must be given: one for each argument of the function")
     if not isinstance(on_error, str) or on_error not in ("raise", "return"):
         raise ValueError(f"on_error must be 'raise' or 'return', not {on_error!r:.60}")
+    if not isinstance(on_mismatch, str) or on_mismatch not in ("raise", "use_rank_0"):
+        raise ValueError(f"on_mismatch must be 'raise' or 'use_rank_0', not {on_mismatch!r:.60}")
     seconds = math.inf if timeout is None else to_length("timeout", timeout)
     threads = None if threads_per_task is None else to_count("threads_per_task", threads_per_task)
     iterators = []

@@ -7,6 +7,7 @@ At its end are the start of each pickle, the arrays of each task, and where thos
 import pickle
 import struct
 from array import array
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -67,8 +68,8 @@ class ArgumentReader:
         self.starts = contents[start:end].cast("Q")
         self.places_by_task: dict[int, list[slice]] = pickle.loads(contents[end:])
 
-    def load(self, task: int) -> Any:
-        """The task gets arrays of its own, which it may change."""
+    def load(self, task: int, wrap: Callable[[memoryview], Any] = bytearray) -> Any:
+        """By default the task gets arrays of its own, which it may change."""
         places = self.places_by_task.get(task)
-        buffers = [bytearray(self.contents[place]) for place in places] if places else None
+        buffers = [wrap(self.contents[place]) for place in places] if places else None
         return pickle.loads(self.contents[self.starts[task] :], buffers=buffers)

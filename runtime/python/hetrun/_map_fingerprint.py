@@ -42,7 +42,12 @@ def _new_hash() -> "hashlib.blake2b":
     return hashlib.blake2b(digest_size=16)
 
 
-class _Uses:
+def _order(member: object) -> str:
+    """Sorts the members of a set alike in every process."""
+    return repr(sorted(map(_order, member)) if type(member) is frozenset else member)
+
+
+class Uses:
     """What the user's code may depend on, outside itself."""
 
     def __init__(self) -> None:
@@ -79,10 +84,10 @@ class _Uses:
         return sys.argv[1:] if self.names & ARGUMENT_READERS else [], variables
 
 
-class _Hasher(Pickler):
+class Hasher(Pickler):
     """Writes what is the same in every run, and notes what the code that it meets `uses`."""
 
-    def __init__(self, classes: Classes, uses: _Uses) -> None:
+    def __init__(self, classes: Classes, uses: Uses) -> None:
         self.hash, self.uses = _new_hash(), uses
         super().__init__(SimpleNamespace(write=self.hash.update), classes)
 
@@ -93,7 +98,7 @@ class _Hasher(Pickler):
             # Otherwise it would matter whether two equal strings are one object.
             return obj.encode(errors="surrogatepass")
         if kind is set or kind is frozenset:
-            return kind.__name__, sorted(obj, key=repr)
+            return kind.__name__, sorted(obj, key=_order)
         if kind is CodeType:
             self.uses.scan(obj)
             return "code", [getattr(obj, field, None) for field in CODE_FIELDS]
@@ -126,7 +131,7 @@ class _Hasher(Pickler):
         return (copy[0], tuple(parts), *copy[2:])
 
 
-class _FunctionHasher(_Hasher, FunctionPickler):
+class FunctionHasher(Hasher, FunctionPickler):
     pass
 
 
@@ -162,7 +167,7 @@ def _code_below(path: Path) -> Iterator[tuple[Path, bytes]]:
         yield file, b"%d" % file.stat().st_size if is_large else file.read_bytes()
 
 
-def _hash_code(path: Path, uses: _Uses | None = None, is_imported: bool = False) -> bytes:
+def _hash_code(path: Path, uses: Uses | None = None, is_imported: bool = False) -> bytes:
     """Also notes what the code at `path` `uses`."""
     digest = _new_hash()
     for file, contents in _code_below(path):
@@ -180,7 +185,7 @@ def _hash_code(path: Path, uses: _Uses | None = None, is_imported: bool = False)
 _hash_installed = functools.cache(_hash_code)
 
 
-def _hash_modules(uses: _Uses) -> tuple[list[tuple[str, bytes]], list[str]]:
+def _hash_modules(uses: Uses) -> tuple[list[tuple[str, bytes]], list[str]]:
     """The hashes of the packages that the code uses, and of all that the user's own among them
     import. Also the names of those that cannot be found."""
     seen, hashes, missing = {"", "__main__", "hetrun", "cloudpickle"}, [], []
@@ -204,13 +209,13 @@ class Fingerprints:
     """Those of one call."""
 
     def __init__(self, function: object, classes: Classes) -> None:
-        self.classes, self.uses = classes, _Uses()
+        self.classes, self.uses = classes, Uses()
         self.arguments: list[bytes] = []
-        self.hasher = _FunctionHasher(classes, self.uses)
+        self.hasher = FunctionHasher(classes, self.uses)
         self.hasher.dump((sys.implementation.cache_tag, sys.flags.optimize, function))
 
     def add(self, arguments: tuple[Any, ...]) -> None:
-        hasher = _Hasher(self.classes, self.uses)
+        hasher = Hasher(self.classes, self.uses)
         hasher.dump(arguments)
         self.arguments.append(hasher.hash.digest())
 

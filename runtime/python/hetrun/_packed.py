@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,8 +58,7 @@ class Packed:
         step = max(BLOCK_VALUES // self.values.shape[1], 1)
         for start in range(0, len(self.values), step):
             own = self.values[start : start + step]
-            sent = call.native.broadcast(own.reshape(-1).view(np.uint8))
-            first = sent.view(own.dtype).reshape(own.shape)
+            first = from_first_rank(call, own)
             comparison.add(own, first)
             own[:] = first
         if was_sealed:
@@ -99,11 +98,39 @@ class Comparison:
         return bool(np.all(self.difference <= allowed))
 
 
-def are_equal_but_for_rounding(own: NDArray[Any], first: NDArray[Any]) -> bool:
-    """For two whole tables of floats with some rows."""
-    comparison = Comparison()
-    comparison.add(own, first)
-    return comparison.is_within_rounding(own.dtype)
+def from_first_rank(call: Call, own: NDArray[Any]) -> NDArray[Any]:
+    """Rank 0's array in place of `own`, which has the same shape and dtype."""
+    sent = call.native.broadcast(np.ascontiguousarray(own).reshape(-1).view(np.uint8))
+    return sent.view(own.dtype).reshape(own.shape)
+
+
+def hash_array(array: NDArray[Any]) -> int:
+    return _native.hash_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+
+def first_odd(answers: Sequence[Any]) -> int | None:
+    """The first rank whose answer is not that of rank 0."""
+    return next((rank for rank, answer in enumerate(answers) if answer != answers[0]), None)
+
+
+def find_odd_rank(call: Call, tables: Callable[[], Iterable[Iterable[NDArray[Any]]]]) -> int | None:
+    """The first rank whose numbers differ from rank 0's by more than rounding.
+
+    `tables` gives each table as blocks of rows of floats, whose shapes are the same on all ranks.
+    """
+
+    def digest() -> int:
+        return hash(tuple(hash_array(block) for table in tables() for block in table))
+
+    if first_odd(call.exchange(call.agree(digest))) is None:
+        return None
+    is_close = True
+    for table in tables():
+        comparison = Comparison()
+        for block in table:
+            comparison.add(block, from_first_rank(call, block))
+        is_close &= comparison.is_within_rounding(block.dtype)
+    return first_odd(call.exchange(is_close))
 
 
 def match_ranks(call: Call, tables: Sequence[tuple[str, Packed]]) -> None:

@@ -72,10 +72,10 @@ pub fn map(
 ) -> Result<Answer, Error> {
     let Context { comm, options, cluster, log, opened } = context;
     let started = Instant::now();
-    let mut warnings = Vec::from_iter(request.take_first_ranks(comm)?);
+    request.take_first_ranks(comm)?;
     let slots = Slots::new(cluster, comm.size(), request.threads_per_task, "threads_per_task")?;
-    warnings.extend_from_slice(&slots.warnings);
-    workers.prepare(&request, &slots.by_rank[comm.rank()]);
+    let mut warnings = slots.warnings.clone();
+    workers.prepare(&request, &slots, comm.rank(), options);
 
     let (mut records, mut folder, mut file) = (Records::default(), None, None);
     if let Some((root, fingerprints)) = options.checkpoint.as_ref().zip(request.fingerprints.take())

@@ -41,10 +41,10 @@ pub struct Fingerprints {
 
 impl Request {
     /// Refuses calls that differ, and gives every rank the function and the arguments of rank 0.
-    /// Returns a warning if a rank had other arguments.
-    pub(super) fn take_first_ranks(&mut self, comm: &mut Comm) -> Result<Option<String>, Error> {
+    /// Equal objects can have different pickles, so it is for the caller to compare those first.
+    pub(super) fn take_first_ranks(&mut self, comm: &mut Comm) -> Result<(), Error> {
         if comm.size() == 1 {
-            return Ok(None);
+            return Ok(());
         }
         let hashes: io::Result<Vec<_>> = self.files.iter().map(measure).collect();
         let hashes = comm.agree(hashes.map_err(cannot("read shared memory")))?;
@@ -57,19 +57,14 @@ impl Request {
                 )));
             }
         }
-        let odd_rank = |file: usize| hashes.iter().position(|own| own[file] != hashes[0][file]);
-        for (index, file) in self.files.iter().enumerate().filter(|it| odd_rank(it.0).is_some()) {
+        let differs = |file: usize| hashes.iter().any(|own| own[file] != hashes[0][file]);
+        for (index, file) in self.files.iter().enumerate().filter(|it| differs(it.0)) {
             broadcast(comm, file, hashes[0][index].0)?;
         }
         if let Some(Fingerprints { arguments, .. }) = &mut self.fingerprints {
             *arguments = comm.announce(comm.is_master().then(|| std::mem::take(arguments)))?;
         }
-        Ok(odd_rank(1).map(|rank| {
-            format!(
-                "the arguments of map on rank {rank} seem to differ from those on rank 0; \
-                 every rank gets the results for the arguments on rank 0"
-            )
-        }))
+        Ok(())
     }
 
     /// What the ranks must have in common.
