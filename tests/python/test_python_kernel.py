@@ -151,7 +151,8 @@ def test_a_scatter_has_no_transpose_and_says_what_to_do(hetrun):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"reduce": "mean"}, "reduce must be"),
+        ({"reduce": "mean"}, 'reduce is "mean"; expected sum, min'),
+        ({"reduce": min}, "reduce must be a name"),
         ({"reduce": "smallest:0"}, "the K of reduce"),
         ({"values": 2.5}, "values must be a whole number"),
         ({"complex": True, "values": 3}, "values must be even"),

@@ -24,26 +24,12 @@ pub struct Results {
     complex: bool,
 
     /// What becomes of an output's terms: sum, min, max, smallest:K, largest:K, logsumexp or softmax
-    #[arg(long, value_name = "HOW", default_value = "sum", value_parser = reduction)]
+    #[arg(long, value_name = "HOW", default_value = "sum")]
     reduce: Reduction,
 
     /// Write the row number of the item behind each term that is kept
     #[arg(long, value_name = "FILE")]
     indices: Option<PathBuf>,
-}
-
-fn reduction(text: &str) -> Result<Reduction, &'static str> {
-    let (name, count) = text.split_once(':').map_or((text, None), |(name, k)| (name, Some(k)));
-    match (name, count.map(str::parse)) {
-        ("sum", None) => Ok(Reduction::Sum),
-        ("min", None) => Ok(Reduction::Min),
-        ("max", None) => Ok(Reduction::Max),
-        ("smallest", Some(Ok(count))) => Ok(Reduction::Smallest(count)),
-        ("largest", Some(Ok(count))) => Ok(Reduction::Largest(count)),
-        ("logsumexp", None) => Ok(Reduction::LogSumExp),
-        ("softmax", None) => Ok(Reduction::Softmax),
-        _ => Err("expected sum, min, max, smallest:K, largest:K, logsumexp or softmax"),
-    }
 }
 
 /// The files, which have been found writable.

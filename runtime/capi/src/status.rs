@@ -26,7 +26,7 @@ pub(crate) fn to_c(text: &str) -> CString {
 /// Turns an error or a panic into a code, and keeps its message.
 pub(crate) fn guard(work: impl FnOnce() -> Result<(), Error>) -> c_int {
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    let Err(error) = outcome.unwrap_or_else(|_| Err(Error::failure("hetrun has a defect"))) else {
+    let Err(error) = outcome.map_err(hetrun::defect).flatten() else {
         return HETRUN_OK;
     };
     let _ = MESSAGE.try_with(|message| message.replace(to_c(&error.to_string())));

@@ -1,5 +1,7 @@
 //! What becomes of an output's terms, and how a term is coded for the [`Join`] that does it.
 
+use std::str::FromStr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Join;
@@ -32,6 +34,25 @@ impl Reduction {
     #[doc(hidden)]
     pub fn is_plain(self) -> bool {
         matches!(self, Self::Sum | Self::Min | Self::Max)
+    }
+}
+
+/// Reads a name as `hetrun kernel --reduce` takes it, such as `sum` or `smallest:10`.
+impl FromStr for Reduction {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, count) = text.split_once(':').map_or((text, None), |(name, k)| (name, Some(k)));
+        match (name, count.map(str::parse)) {
+            ("sum", None) => Ok(Self::Sum),
+            ("min", None) => Ok(Self::Min),
+            ("max", None) => Ok(Self::Max),
+            ("smallest", Some(Ok(count))) => Ok(Self::Smallest(count)),
+            ("largest", Some(Ok(count))) => Ok(Self::Largest(count)),
+            ("logsumexp", None) => Ok(Self::LogSumExp),
+            ("softmax", None) => Ok(Self::Softmax),
+            _ => Err("expected sum, min, max, smallest:K, largest:K, logsumexp or softmax"),
+        }
     }
 }
 

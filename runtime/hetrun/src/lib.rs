@@ -45,6 +45,8 @@ pub use hetrun_engine::job::watch::file_and_part;
 #[doc(hidden)]
 pub use hetrun_engine::os::cancel::cancellation_point;
 #[doc(hidden)]
+pub use hetrun_engine::os::halt::defect;
+#[doc(hidden)]
 pub use hetrun_engine::os::spool::{cannot_spool, spool_file};
 pub use hetrun_engine::session::{Session, main};
 #[doc(hidden)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,14 +24,12 @@ from ._runtime import begin
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
-REDUCTION = re.compile(r"(sum|min|max|logsumexp|softmax)|(smallest|largest):([0-9]{1,9})")
-
 
 class Definition(NamedTuple):
     """A kernel as the engine takes it."""
 
     source: str
-    reduction: tuple[str, int]
+    reduction: str
     values: int | None
     math: str
     cutoff: float | None
@@ -98,11 +95,11 @@ class Kernel:
         bound: float | None = None,
         parameters: Mapping[str, float | str] | None = None,
     ) -> None:
-        reduction = read_reduction(reduce)
+        self._kept = count_kept(reduce)
         values = None if values is None else to_count("values", values)
         self._is_complex = to_flag("complex", complex)
         if self._is_complex:
-            values = count_complex_values(reduction[0], values)
+            values = count_complex_values(reduce, values)
         if math not in ("default", "strict", "fast"):
             raise ValueError(f'math must be "default", "strict" or "fast", not {math!r}')
         if not isinstance(parameters, Mapping | None):
@@ -110,7 +107,7 @@ class Kernel:
         periods = [] if periodic is None else np.ravel(to_numpy("periodic", periodic)).tolist()
         self._definition = Definition(
             source=read_source(source),
-            reduction=reduction,
+            reduction=reduce,
             values=values,
             math=math,
             cutoff=None if cutoff is None else to_length("cutoff", cutoff),
@@ -189,7 +186,7 @@ class Kernel:
         """
         from ._operator import KernelOperator
 
-        (reduction, _), row_shape = self._definition.reduction, self._row_shape()
+        reduction, row_shape = self._definition.reduction, self._row_shape()
         if reduction != "sum":
             raise ValueError(f'an operator is a sum, but this kernel has reduce="{reduction}"')
         if row_shape not in [(), (1,)]:
@@ -198,7 +195,7 @@ class Kernel:
 
     def _row_shape(self) -> tuple[int, ...]:
         """The shape of one output."""
-        (reduction, kept), values = self._definition.reduction, self._definition.values
+        reduction, kept, values = self._definition.reduction, self._kept, self._definition.values
         if kept or values is None:
             return (kept,) if kept else ()
         columns = values - (reduction == "softmax")
@@ -217,14 +214,12 @@ def read_source(source: Any) -> str:
     return source
 
 
-def read_reduction(reduce: Any) -> tuple[str, int]:
-    found = REDUCTION.fullmatch(reduce) if isinstance(reduce, str) else None
-    if found is None:
-        raise ValueError(
-            'reduce must be "sum", "min", "max", "smallest:K", "largest:K", "logsumexp" or '
-            f'"softmax", with a number for K, not {reduce!r:.60}'
-        )
-    return (found[1], 0) if found[1] else (found[2], to_count("the K of reduce", int(found[3])))
+def count_kept(reduce: Any) -> int:
+    """The K of "smallest:K" or "largest:K", and 0 for any other reduction."""
+    if not isinstance(reduce, str):
+        raise ValueError(f'reduce must be a name such as "sum" or "min", not {reduce!r:.60}')
+    count = _native.kept_terms(reduce)
+    return 0 if count is None else to_count("the K of reduce", count)
 
 
 def count_complex_values(reduction: str, values: int | None) -> int:

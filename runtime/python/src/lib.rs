@@ -26,6 +26,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(lobby::leave_lobby, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
     module.add_function(wrap_pyfunction!(saved_state::find_saved_state, module)?)?;
+    module.add_function(wrap_pyfunction!(sum::kept_terms, module)?)?;
     module.add_function(wrap_pyfunction!(sum::run_sum, module)?)?;
     offload::add_to(module)?;
     map::add_to(module)

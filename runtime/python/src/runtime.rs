@@ -4,10 +4,10 @@ use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::{Mutex, TryLockError};
 
-use hetrun::Error;
 use hetrun::mpi::{environment, ffi};
+use hetrun::{Error, ErrorKind};
 use hetrun_engine::os::caller;
-use hetrun_engine::os::halt::describe_payload;
+use hetrun_engine::os::halt::defect;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 
@@ -71,9 +71,7 @@ impl Runtime {
             }
         };
         let Open(runtime) = open.as_mut().ok_or_else(|| Error::input("the runtime is closed"))?;
-        panic::catch_unwind(AssertUnwindSafe(|| work(runtime))).unwrap_or_else(|payload| {
-            Err(Error::failure(format!("hetrun has a defect: {}", describe_payload(&*payload))))
-        })
+        panic::catch_unwind(AssertUnwindSafe(|| work(runtime))).map_err(defect)?
     }
 }
 

@@ -1,19 +1,18 @@
 //! One call of a `Kernel`.
 
-use hetrun::{Error, Input, Real, Reduction, Sum};
+use hetrun::{Input, Real, Reduction, Sum};
 use numpy::{Element, IntoPyArray, PyArray1, PyReadonlyArray2, PyUntypedArrayMethods};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
-use crate::errors::to_exception;
 use crate::runtime::Runtime;
 
 /// What `Kernel(...)` was given, after Python's checks.
 #[derive(FromPyObject)]
 pub(crate) struct Definition {
     source: String,
-    /// The reduction's name, and the `K` of those that have one.
-    reduction: (String, usize),
+    reduction: String,
     values: Option<usize>,
     math: String,
     cutoff: Option<f64>,
@@ -37,6 +36,20 @@ pub(crate) struct Arguments<'py> {
 
 /// The values, the indices, and how many calls of `add` missed the outputs.
 type Results<'py> = (Bound<'py, PyAny>, Bound<'py, PyArray1<i64>>, u64);
+
+fn parse_reduction(text: &str) -> PyResult<Reduction> {
+    let refuse = |cause| PyValueError::new_err(format!("reduce is {text:?}; {cause}"));
+    text.parse().map_err(refuse)
+}
+
+/// The `K` of the reduction that `text` names, if it has one. Refuses any other text.
+#[pyfunction]
+pub(crate) fn kept_terms(text: &str) -> PyResult<Option<usize>> {
+    Ok(match parse_reduction(text)? {
+        Reduction::Smallest(count) | Reduction::Largest(count) => Some(count),
+        _ => None,
+    })
+}
 
 #[pyfunction]
 pub(crate) fn run_sum<'py>(
@@ -65,7 +78,7 @@ fn run<'py, T: Real + Element>(
         arrays.into_iter().map(borrow).collect::<PyResult<_>>()?;
     let arrays = arrays.iter().map(|(name, array)| Ok((name, array.as_slice()?, array.shape()[1])));
     let arrays: Vec<_> = arrays.collect::<PyResult<_>>()?;
-    let reduction = definition.reduction().map_err(to_exception)?;
+    let reduction = parse_reduction(&definition.reduction)?;
     let totals = runtime.get().call(py, progress, |runtime| {
         let input = Input::shared(&items.0).width(items.1);
         let mut sum = Sum::<T, T>::from_source(input, outputs.unwrap_or(0), &definition.source);
@@ -87,20 +100,6 @@ fn run<'py, T: Real + Element>(
 }
 
 impl Definition {
-    fn reduction(&self) -> Result<Reduction, Error> {
-        let (name, count) = &self.reduction;
-        Ok(match &**name {
-            "sum" => Reduction::Sum,
-            "min" => Reduction::Min,
-            "max" => Reduction::Max,
-            "smallest" => Reduction::Smallest(*count),
-            "largest" => Reduction::Largest(*count),
-            "logsumexp" => Reduction::LogSumExp,
-            "softmax" => Reduction::Softmax,
-            _ => return Err(Error::input(format!("there is no reduction {name}"))),
-        })
-    }
-
     fn apply<'a, T: Real>(&self, mut sum: Sum<'a, T, T>) -> Sum<'a, T, T> {
         sum = self.values.into_iter().fold(sum, Sum::values);
         sum = self.cutoff.into_iter().fold(sum, Sum::cutoff);

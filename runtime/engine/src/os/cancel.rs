@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hetrun_core::{Error, ErrorKind};
 
-use super::halt::describe_payload;
+use super::halt::defect;
 
 thread_local! {
     static TOKEN: OnceCell<CancelToken> = const { OnceCell::new() };
@@ -45,9 +45,7 @@ pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T, Error>) -> Result<T, E
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
         Err(match payload.is::<Cancelled>() {
             true => Error::new(ErrorKind::Stopped, "cancelled"),
-            false => {
-                Error::failure(format!("hetrun has a defect: {}", describe_payload(&*payload)))
-            }
+            false => defect(payload),
         })
     })
 }

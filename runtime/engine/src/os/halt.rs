@@ -1,5 +1,7 @@
 //! Why a process leaves its job early.
 
+use std::any::Any;
+
 use hetrun_core::Error;
 
 use super::stdio;
@@ -38,7 +40,12 @@ pub(crate) fn describe_panic(panic: &std::panic::PanicHookInfo<'_>) -> String {
     format!("panicked{place}: {}", describe_payload(panic.payload()))
 }
 
-pub fn describe_payload(payload: &(dyn std::any::Any + Send)) -> &str {
+/// The error for a panic in hetrun's own code, which has been caught with this `payload`.
+pub fn defect(payload: Box<dyn Any + Send>) -> Error {
+    Error::failure(format!("hetrun has a defect: {}", describe_payload(&*payload)))
+}
+
+pub(crate) fn describe_payload(payload: &(dyn Any + Send)) -> &str {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

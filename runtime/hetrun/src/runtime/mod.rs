@@ -18,7 +18,7 @@ use hetrun_engine::job::round::Round;
 use hetrun_engine::master::ending::{Deadline, Stop};
 use hetrun_engine::master::plan;
 use hetrun_engine::master::setup::check_paths;
-use hetrun_engine::os::halt::describe_payload;
+use hetrun_engine::os::halt::defect;
 use hetrun_engine::os::isolation::{self, FloatEnvironment};
 use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::pool::DevicePool;
@@ -169,11 +169,7 @@ impl Runtime {
         }
         let _arithmetic = FloatEnvironment::hold();
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.try_run(sum)));
-        outcome.unwrap_or_else(|payload| {
-            let defect =
-                Error::failure(format!("hetrun has a defect: {}", describe_payload(&*payload)));
-            Err(self.defect.insert(defect).clone())
-        })
+        outcome.unwrap_or_else(|payload| Err(self.defect.insert(defect(payload)).clone()))
     }
 
     /// In place of [`Self::run`], for a rank whose arguments were bad. Returns the error that all get.
