@@ -176,19 +176,29 @@ def test_an_exception_before_the_first_call_ends_a_job_with_mpi4py(run):
     assert "AssertionError: a mistake" in job.stderr
 
 
-def test_an_interrupt_during_the_wait_for_a_slower_rank_leaves_the_runtime_usable(run_once):
-    text = """
+@pytest.mark.parametrize("skips", [False, True], ids=["slow rank calls", "slow rank skips the call"])
+def test_an_interrupt_ends_the_wait_for_a_slower_rank_and_leaves_the_runtime_usable(run, skips):
+    """The slow rank comes only when the interrupted one has left the call."""
+    text = f"""
         import os, signal, time
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def interrupt_the_wait(_, frame):
+            if frame.f_code.co_name == "meet":
+                raise KeyboardInterrupt
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        signal.signal(signal.SIGALRM, interrupt_the_wait)
         check()
-        if hetrun.rank() == 0:
-            signal.alarm(1)
-        else:
-            time.sleep(2)
-        try:
+        for interrupted, slow in [(0, 2), (1, 0), (2, 1)]:
+            try:
+                while hetrun.rank() == slow and not os.path.exists(f"left{{slow}}"):
+                    time.sleep(0.01)
+                if hetrun.rank() == slow and {skips}:
+                    raise KeyboardInterrupt
+                if hetrun.rank() == interrupted:
+                    signal.setitimer(signal.ITIMER_REAL, 0.2)
+                scale(x, [3])
+                assert False
+            except KeyboardInterrupt:
+                open(f"left{{slow}}", "w").close()
             check()
-        except KeyboardInterrupt:
-            print("interrupted", hetrun.rank())
-        check()
     """
-    assert "interrupted 0" in python.execute(run_once, script(text), ranks=2).stdout
+    assert not python.execute(run, script(text), ranks=3).stderr

@@ -6,7 +6,9 @@ import json
 import os
 import sys
 import threading
+import traceback
 import warnings
+import zlib
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -65,6 +67,9 @@ class Call:
         self.progress = Progress()
         #: Whether the other ranks leave the call too, if this one does now.
         self.is_settled = False
+        #: A call that is interrupted before all ranks have come does not count: some may skip it.
+        self.is_counted = True
+        self.has_met = False
 
     def __enter__(self) -> Call:
         self.turn = take_turn()
@@ -85,7 +90,7 @@ class Call:
         try:
             if exception is not None and not self.is_settled and self.native.size > 1:
                 self.ranks.depart(f"{exception!r} in {self.name}")
-            self.ranks.completed_calls += 1
+            self.ranks.completed_calls += self.is_counted
             texts = self.native.take_warnings()
         finally:
             self.ranks.is_in_call = False
@@ -99,6 +104,15 @@ class Call:
                 print(f"hetrun: {exception}", file=sys.stderr)
         if self.progress.interrupt and self.progress.interrupt is not exception:
             raise self.progress.interrupt
+
+    def meet(self) -> None:
+        """Waits for the other ranks. If one is interrupted before all have come, all raise."""
+        # Once the ranks have met, they are in one call, from whichever lines they have made it.
+        place = (lambda: 0) if self.has_met else place_of_call
+        self.has_met, self.progress.interrupt = self.native.meet(self.progress, place)
+        if not self.has_met:
+            self.is_counted = False
+            raise self.refuse(self.progress.interrupt or KeyboardInterrupt())
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, which JSON must be able to hold."""
@@ -116,19 +130,26 @@ class Call:
         """The result of `prepare`, unless that has raised on any rank. Then all ranks raise."""
         if self.native.size == 1:
             return prepare()
+        failure = None
         try:
             result = prepare()
+        except KeyboardInterrupt as interrupt:
+            self.progress.interrupt = interrupt
         except BaseException as exception:
-            kind = next(it for it in type(exception).__mro__ if it in KINDS.values())
-            text = str(exception) if kind is ValueError else repr(exception)
-            self.exchange([self.name, kind.__name__, text])
-            self.is_settled = True
-            raise
-        answers = self.exchange([self.name, None, ""])
-        for rank, (_, kind_name, text) in enumerate(answers):
-            if kind_name is not None:
-                shared = Error if kind_name == "BaseException" else KINDS[kind_name]
-                raise self.refuse(shared(f"rank {rank}: {text}"))
+            failure = exception
+        try:
+            self.meet()
+            is_input = isinstance(failure, ValueError)
+            text = None if failure is None else str(failure) if is_input else repr(failure)
+            answers = self.exchange([self.name, is_input, text])
+            if failure is not None:
+                raise self.refuse(failure)
+        finally:
+            # An exception that stayed in this frame would keep the call's memory in a cycle.
+            failure = None
+        for rank, (_, is_input, text) in enumerate(answers):
+            if text is not None:
+                raise self.refuse((ValueError if is_input else Error)(f"rank {rank}: {text}"))
         for rank, (name, _, _) in enumerate(answers):
             if name != answers[0][0]:
                 cause = f"rank 0 calls {answers[0][0]}, but rank {rank} calls {name}"
@@ -146,7 +167,7 @@ class Call:
         return function(self.native, self.progress, *arguments, **keywords)
 
 
-# The exceptions that other ranks raise as they are. Any other becomes an Error there.
-KINDS: dict[str, type[BaseException]] = {
-    kind.__name__: kind for kind in [ValueError, KeyboardInterrupt, BaseException]
-}
+def place_of_call() -> int:
+    """A hash of the lines that have led to this call, which is the same on every rank."""
+    lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe())]
+    return zlib.crc32(repr(lines).encode())

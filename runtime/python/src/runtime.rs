@@ -51,11 +51,22 @@ impl Runtime {
         progress: Py<PyAny>,
         work: impl FnOnce(&mut hetrun::Runtime) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
+        let (outcome, raised) = self.observe(py, progress, work)?;
+        raised.map_or(outcome.map_err(to_exception), Err)
+    }
+
+    /// The outcome of `work`, and what has been raised in Python meanwhile.
+    fn observe<T: Send>(
+        &self,
+        py: Python<'_>,
+        progress: Py<PyAny>,
+        work: impl FnOnce(&mut hetrun::Runtime) -> Result<T, Error> + Send,
+    ) -> PyResult<(Result<T, Error>, Option<PyErr>)> {
         let interpreter = Interpreter::new(progress.into_bound(py))?;
         py.detach(|| {
             let interpreter = Rc::new(interpreter);
             let outcome = caller::observe(interpreter.clone(), || self.lend(work));
-            interpreter.raised.take().map_or(outcome.map_err(to_exception), Err)
+            Ok((outcome, interpreter.raised.take()))
         })
     }
 
@@ -124,6 +135,26 @@ impl Runtime {
     /// Begins the call with this `number`, from 1.
     fn begin_call(&self, number: u64) -> PyResult<()> {
         self.lend(|runtime| runtime.context().comm.begin_call(number)).map_err(to_exception)
+    }
+
+    /// Waits for all ranks. Returns whether they have met, and what a signal handler has raised
+    /// meanwhile. `place` gives a hash of where the script makes its call.
+    fn meet(
+        &self,
+        py: Python<'_>,
+        progress: Py<PyAny>,
+        place: Py<PyAny>,
+    ) -> PyResult<(bool, Option<PyErr>)> {
+        let place = || Python::try_attach(|py| place.call0(py).and_then(|it| it.extract(py)).ok());
+        let meet = |runtime: &mut hetrun::Runtime| {
+            runtime.context().comm.meet(|| place().flatten().unwrap_or(0))
+        };
+        match self.observe(py, progress, meet)? {
+            (Err(error), None) if error.kind() != ErrorKind::Interrupted => {
+                Err(to_exception(error))
+            }
+            (outcome, raised) => Ok((outcome.is_ok(), raised)),
+        }
     }
 
     /// Every rank's `text`, and what a signal handler has raised during the wait for them. All ranks

@@ -50,6 +50,48 @@ impl Departures {
     }
 }
 
+/// What a rank says while the ranks meet for a library call.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) enum Word {
+    Here,
+    /// From the master: all are here.
+    Go,
+    /// A rank was interrupted at this place in its program.
+    Cancel(u64),
+}
+
+/// What one rank has heard at those meetings.
+#[derive(Default)]
+pub(super) struct Meetings {
+    /// That of the meeting under way, or of the next.
+    pub(super) number: u64,
+    /// Words for that meeting and for later ones, each with its meeting's number.
+    heard: Vec<(u64, Word)>,
+}
+
+impl Meetings {
+    pub(super) fn note(&mut self, number: u64, word: Word) {
+        self.heard.push((number, word));
+    }
+
+    fn words(&self) -> impl Iterator<Item = &Word> {
+        self.heard.iter().filter(|(number, _)| *number == self.number).map(|(_, word)| word)
+    }
+
+    pub(super) fn count(&self, wanted: &Word) -> usize {
+        self.words().filter(|word| *word == wanted).count()
+    }
+
+    pub(super) fn cancellation(&self) -> Option<Word> {
+        self.words().find(|word| matches!(word, Word::Cancel(_))).cloned()
+    }
+
+    pub(super) fn close(&mut self) {
+        self.number += 1;
+        self.heard.retain(|(number, _)| *number >= self.number);
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum UpFrame<P> {
     Packet(P),
@@ -58,6 +100,8 @@ pub(super) enum UpFrame<P> {
     /// The answer to [`DownFrame::Finish`], and the rank's last frame.
     Bye,
     Departed(Departure),
+    /// For the meeting with this number.
+    Meeting(u64, Word),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,4 +112,5 @@ pub(super) enum DownFrame<P> {
     /// Exit with this status. The master's last frame.
     Finish(u8),
     Departed(Departure),
+    Meeting(u64, Word),
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use hetrun_core::{Error, Join};
 
 use super::backoff::{Backoff, SLEEP_MAX, Yielder};
-use super::frame::{Departures, DownFrame, Packet, UpFrame};
+use super::frame::{Departures, DownFrame, Meetings, Packet, UpFrame};
 use super::heartbeat::Heartbeat;
 use super::launcher;
 use super::operation::toggle_order;
@@ -59,6 +59,7 @@ pub struct Link<Up, Down> {
     /// Each rank's host, on the master, for messages.
     pub(super) hosts: Vec<String>,
     pub(super) departures: Departures,
+    pub(super) meetings: Meetings,
 }
 
 impl<Up: Packet, Down: Packet> Link<Up, Down> {
@@ -105,6 +106,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
             loss: None,
             hosts: vec![String::new(); size],
             departures: Departures::default(),
+            meetings: Meetings::default(),
         }
     }
 
@@ -268,6 +270,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
                 }
                 UpFrame::Bye => self.heartbeat.forget(sender),
                 UpFrame::Departed(departure) => self.departures.note(sender, departure),
+                UpFrame::Meeting(number, word) => self.meetings.note(number, word),
                 UpFrame::Packet(packet) => {
                     packet.host().inspect(|host| self.hosts[sender] = (*host).into());
                     self.signal = packet.signal().map(String::from).or(self.signal.take());
@@ -282,6 +285,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
                 }
                 DownFrame::Abandon => self.is_abandoned = true,
                 DownFrame::Departed(departure) => self.departures.note(sender, departure),
+                DownFrame::Meeting(number, word) => self.meetings.note(number, word),
                 DownFrame::Packet(packet) => self.for_rank.push_back(packet),
             }
         }

@@ -9,6 +9,7 @@ pub mod implementation;
 pub mod launcher;
 pub mod leave;
 pub mod link;
+mod meeting;
 mod operation;
 mod watch;
 pub mod watchdog;
