@@ -176,7 +176,7 @@ def test_an_exception_before_the_first_call_ends_a_job_with_mpi4py(run):
     assert "AssertionError: a mistake" in job.stderr
 
 
-@pytest.mark.parametrize("skips", [False, True], ids=["slow rank calls", "slow rank skips the call"])
+@pytest.mark.parametrize("skips", [False, True], ids=["call is reached", "call is skipped"])
 def test_an_interrupt_ends_the_wait_for_a_slower_rank_and_leaves_the_runtime_usable(run, skips):
     """The slow rank comes only when the interrupted one has left the call."""
     text = f"""

@@ -1,4 +1,4 @@
-"""The keywords of Runtime as the engine's run options, and its messages in Python's spelling."""
+"""The keywords of Runtime as the engine's run options."""
 
 import datetime
 import os
@@ -12,7 +12,7 @@ import numpy as np
 from . import _native
 
 # These are made absolute, since a script may change its folder after it has opened the runtime.
-PATHS = {"checkpoint", "history", "report", "trace", "events"}
+PATHS = {"checkpoint", "history", "report", "trace", "events", "log_dir"}
 
 
 def to_words(options: Mapping[str, object]) -> list[tuple[str, str]]:
@@ -35,17 +35,6 @@ def to_text(name: str, value: object) -> str:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ",".join(str(part) for part in value)
     return str(value)
-
-
-def respell(message: str, names: Iterable[str]) -> str:
-    """Turns `--max-restarts <N>` into `max_restarts`, in a message about these options."""
-
-    if message.startswith("there is no option"):
-        return message.replace("-", "_")
-    for name in [*names, "checkpoint"]:
-        flag = re.escape("--" + name.replace("_", "-"))
-        message = re.sub(rf"{flag}(?![\w-])( <[^>]*>| DIR)?", name, message)
-    return message
 
 
 def to_handle(comm: Any) -> int | None:

@@ -66,10 +66,7 @@ class Runtime:
                 "use hetrun.map, or multiprocessing's start method 'spawn'"
             )
         with take_turn():
-            try:
-                self._ranks = Ranks(_native.Runtime(handle, words, refusal))
-            except ValueError as error:
-                raise ValueError(_options.respell(str(error), ["devices", *options])) from None
+            self._ranks = Ranks(_native.Runtime(handle, words, refusal))
         _state.open.add(self)
 
     @property

@@ -11,7 +11,7 @@ use hetrun_engine::os::halt::defect;
 use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 
-use crate::errors::to_exception;
+use crate::errors::{respell, to_exception};
 use crate::lobby;
 use crate::observer::Interpreter;
 
@@ -129,7 +129,8 @@ impl Runtime {
 
     /// The warnings since this was last asked.
     fn take_warnings(&self) -> Vec<String> {
-        self.lend(|runtime| Ok(std::mem::take(&mut runtime.context().warnings))).unwrap_or_default()
+        let texts = self.lend(|runtime| Ok(std::mem::take(&mut runtime.context().warnings)));
+        texts.iter().flatten().map(|text| respell(text)).collect()
     }
 
     /// Begins the call with this `number`, from 1.

@@ -48,6 +48,10 @@ impl Allowance {
         self.limits.iter().copied().min()
     }
 
+    pub(super) fn has_limit(&self, source: LimitSource) -> bool {
+        self.limits.iter().any(|limit| limit.source == source)
+    }
+
     /// Raises the caps that are not firm to the threads that `request` names.
     pub fn yield_to(&mut self, request: &DeviceRequest) {
         let DeviceRequest::List(entries) = request else { return };

@@ -24,7 +24,8 @@ pub(super) fn cores(node: &Node, request: &DeviceRequest) -> Option<Idle> {
         DeviceRequest::List(entries) => entries.contains(&DeviceEntry::Cpu(None)),
     };
     let (allowance, cpus) = (&node.allowance, node.cpus.len());
-    let is_shared = allowance.limits.iter().any(|limit| limit.source == LimitSource::Communicator);
+    let is_shared =
+        allowance.has_limit(LimitSource::Communicator) || allowance.has_limit(LimitSource::Task);
     let limit = allowance.thread_limit().filter(|limit| limit.threads <= cpus);
     // A job that leaves out each core's second thread has lost little.
     let within_reach = node.cpus.iter().map(|cpu| cpu.core).collect::<HashSet<_>>().len();
@@ -39,7 +40,7 @@ pub(super) fn cores(node: &Node, request: &DeviceRequest) -> Option<Idle> {
     };
     let source = limit.map(|limit| limit.source);
     let why = match source {
-        Some(LimitSource::Communicator | LimitSource::Request) => return None,
+        Some(LimitSource::Communicator | LimitSource::Task | LimitSource::Request) => return None,
         Some(LimitSource::PbsDefault) => format!(
             "the job names no ncpus, and that is PBS's default; \
              ask for select=N:ncpus={all} or place=exclhost{or_name_them}"
@@ -83,7 +84,7 @@ pub(super) fn gpus(node: &Node, used: usize) -> Option<Idle> {
         true => (allowance.granted_gpus, "granted on"),
         false => (allowance.machine_gpus, "of"),
     };
-    if !is_surprise && (all == 0 || 2 * used > all) {
+    if allowance.has_limit(LimitSource::Task) || (!is_surprise && (all == 0 || 2 * used > all)) {
         return None;
     }
     let why = match inventory.gpus.iter().find(|gpu| !gpu.is_cpu) {

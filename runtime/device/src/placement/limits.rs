@@ -28,6 +28,8 @@ pub enum LimitSource {
     Quota,
     /// A library call, whose communicator has only some of the node's ranks.
     Communicator,
+    /// A library call in a task of `map` or a worker of `exec`, which has only its share of the node.
+    Task,
     /// `--devices`, whose thread count has raised a limit that was not firm.
     Request,
 }
@@ -35,12 +37,12 @@ pub enum LimitSource {
 impl LimitSource {
     /// Whether one of the dialects of PBS has set it.
     pub fn is_pbs(self) -> bool {
-        self == Self::Pbs || !self.is_firm()
+        matches!(self, Self::Pbs | Self::PbsDefault | Self::PbsVnodes | Self::PbsVariables)
     }
 
     /// Whether it holds even against a thread count in `--devices`.
     pub(super) fn is_firm(self) -> bool {
-        !matches!(self, Self::PbsDefault | Self::PbsVnodes | Self::PbsVariables)
+        !matches!(self, Self::PbsDefault | Self::PbsVnodes | Self::PbsVariables | Self::Task)
     }
 }
 
@@ -54,6 +56,7 @@ impl fmt::Display for LimitSource {
             Self::GridEngine => "the Grid Engine allocation",
             Self::Quota => "the cgroup's CPU quota",
             Self::Communicator => "the communicator's part of the node",
+            Self::Task => "the task's share of the node",
             Self::Request => "--devices",
         })
     }

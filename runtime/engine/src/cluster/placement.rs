@@ -49,6 +49,8 @@ pub struct Cluster {
     pub notes: Vec<String>,
     /// All those warnings and notes, so that GPUs which come late repeat none.
     pub(super) remarks: Remarks,
+    /// In a library call, the memory that the user or Slurm allows on each node.
+    pub(crate) memory_limit_bytes: Option<u64>,
 }
 
 /// Joins the surveys of each host's ranks.
@@ -174,7 +176,14 @@ impl Cluster {
             own_warnings.for_each(|text| add(&mut warnings, text));
             placement.notes.into_iter().for_each(|text| add(&mut notes, text));
         }
-        Ok(Self { hosts, devices, warnings: warnings.lines(), notes: notes.lines(), remarks })
+        Ok(Self {
+            hosts,
+            devices,
+            warnings: warnings.lines(),
+            notes: notes.lines(),
+            remarks,
+            memory_limit_bytes: None,
+        })
     }
 
     /// Leaves out all devices but those of one kind, the commonest GPU if there is any, and names it.

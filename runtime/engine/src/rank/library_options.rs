@@ -6,7 +6,7 @@ use hetrun_core::Error;
 use crate::job::options::RunOptions;
 use crate::protocol::Comm;
 
-pub const NAMES: [&str; 19] = [
+pub const NAMES: [&str; 23] = [
     "devices",
     "schedule",
     "weights",
@@ -14,6 +14,7 @@ pub const NAMES: [&str; 19] = [
     "partition",
     "chunk",
     "device-memory",
+    "memory-limit",
     "reproducible",
     "max-restarts",
     "monitor-interval",
@@ -22,11 +23,16 @@ pub const NAMES: [&str; 19] = [
     "checkpoint-interval",
     "walltime",
     "history",
+    "no-history",
     "report",
     "trace",
     "events",
     "progress",
+    "log-dir",
+    "tee",
 ];
+/// Those of them that take no value on a command line, and `true` or `false` here.
+const FLAGS: [&str; 3] = ["reproducible", "no-history", "tee"];
 
 #[derive(Parser)]
 #[command(no_binary_name = true, args_override_self = true, disable_help_flag = true)]
@@ -38,19 +44,34 @@ struct Words {
 fn words(given: &[(&str, &str)]) -> Result<Vec<String>, Error> {
     let mut words = vec!["--quiet".into()];
     for (name, value) in given {
-        match (*name, *value) {
-            ("reproducible", "true" | "1" | "") => words.push("--reproducible".into()),
-            ("reproducible", "false" | "0") => words.retain(|word| word != "--reproducible"),
-            _ if NAMES.contains(name) => words.push(format!("--{name}={value}")),
-            _ => {
-                return Err(Error::input(format!(
-                    "there is no option '{name}'; there are {}",
-                    NAMES.join(", ")
-                )));
-            }
+        let word = format!("--{name}");
+        match *value {
+            "true" | "1" | "" if FLAGS.contains(name) => words.push(word),
+            "false" | "0" if FLAGS.contains(name) => words.retain(|other| *other != word),
+            _ if NAMES.contains(name) => words.push(format!("{word}={value}")),
+            _ => return Err(refusal(name)),
         }
     }
     Ok(words)
+}
+
+/// Says why `name` is no option here.
+fn refusal(name: &str) -> Error {
+    let cause = match name {
+        "heartbeat-timeout" => {
+            "a program may compute for any time between two calls, so a runtime cannot tell that a \
+             rank is lost; give it to hetrun launch"
+                .into()
+        }
+        "quiet" => {
+            "a runtime prints nothing but its progress, which has an option of its own".into()
+        }
+        _ if name.contains("tensor-offload") => {
+            "a runtime holds no model; in Python, see hetrun.torch.offload".into()
+        }
+        _ => format!("there are {}", NAMES.join(", ")),
+    };
+    Error::input(format!("there is no option '{name}'; {cause}"))
 }
 
 /// Parses the options, which must be the same on all ranks.

@@ -1,5 +1,6 @@
 //! The devices of a communicator in a library call, which stay open from one call to the next.
 
+use std::env;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
@@ -81,6 +82,13 @@ impl PooledDevice {
     }
 }
 
+/// The threads that this process has been given, if it is a task of `map` or a worker of `exec`.
+fn task_limit() -> Option<ThreadLimit> {
+    env::var_os("HETRUN_DEVICE")?;
+    let threads = env::var("OMP_NUM_THREADS").ok()?.parse().ok().filter(|threads| *threads > 0)?;
+    Some(ThreadLimit { threads, source: LimitSource::Task })
+}
+
 /// This rank's view of its node, of whose ranks `ranks_here` are in the communicator.
 fn look(
     search: Option<Search>,
@@ -94,7 +102,9 @@ fn look(
         search.map_or_else(Inventory::default, |search| Inventory::discover(search.scope));
     let job_cpus = survey::job_cpus(&topology);
     let Some(all_here) = launcher::local_size().filter(|all| *all > ranks_here) else {
-        return Survey::new(job_cpus, inventory);
+        let mut survey = Survey::new(job_cpus, inventory)?;
+        survey.allowance.limits.extend(task_limit());
+        return Ok(survey);
     };
     // The node's other ranks have work of their own, so these keep to their binding and their part.
     let mut survey = Survey::new(topology.cpus_of(std::process::id()), inventory)?;
@@ -127,6 +137,7 @@ impl DevicePool {
         hosts.iter_mut().for_each(|host| grants.confine(&mut host.node));
         hosts.iter_mut().for_each(|host| host.prepare_for_library(&hellos));
         let mut all = Cluster::place(hosts, &options.devices)?;
+        all.memory_limit_bytes = options.memory_limit.stated_bytes();
         if options.is_dynamic() {
             all.let_gpus_join_when_ready();
         }
@@ -137,7 +148,7 @@ impl DevicePool {
         let here = all.devices.iter().filter(|device| device.rank == comm.rank());
         let pooled = |device: &Placed| {
             let worker =
-                WorkerSlot::new(options.for_sums()).map_err(cannot("create shared memory"))?;
+                WorkerSlot::new(options, device.index).map_err(cannot("create shared memory"))?;
             Ok(PooledDevice {
                 index: device.index,
                 spec: device.spec.clone(),

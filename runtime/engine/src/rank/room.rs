@@ -69,13 +69,16 @@ pub fn check_nodes(
     node_bytes: impl Fn(usize) -> f64,
 ) -> Result<(), Error> {
     cluster.hosts.iter().enumerate().try_for_each(|(index, host)| {
-        let (needed, free) = (node_bytes(index), host.node.memory_bytes.unwrap_or(u64::MAX) as f64);
+        let free = host.node.memory_bytes.unwrap_or(u64::MAX);
+        let limit = cluster.memory_limit_bytes.filter(|limit| *limit < free);
+        let (needed, free) = (node_bytes(index), limit.unwrap_or(free) as f64);
         if needed <= free {
             return Ok(());
         }
         let ([needed, free], host) = ([needed, free].map(format::bytes), &host.node.host);
         Err(Error::input(format!(
-            "the ranks on {host} need {needed} of memory for {what}, and it had {free} free"
+            "the ranks on {host} need {needed} of memory for {what}, and it had {free} free{}",
+            if limit.is_some() { " under --memory-limit" } else { "" }
         )))
     })
 }

@@ -10,6 +10,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -18,13 +19,14 @@ use hetrun_device::DeviceSpec;
 
 use super::death::Death;
 use super::handle::{Handle, wait_for_any};
+use super::logs::Logs;
 use super::orders::{Order, Reply};
 use super::part::Part;
 use super::process::{Process, WorkerSpec};
 use super::program::WorkerProgram;
 use super::source_kernel::{KernelInfo, SourceKernel};
 use super::sources::PARENT_VARIABLE;
-use crate::job::options::SumOptions;
+use crate::job::options::RunOptions;
 use crate::os::shared_buffer::SharedBuffer;
 use crate::os::shared_memory::SharedStatus;
 
@@ -71,14 +73,23 @@ fn lock(place: &SharedSlot) -> MutexGuard<'_, Option<Lasting>> {
 /// One device's worker, if it has one.
 pub struct WorkerSlot {
     place: SharedSlot,
-    options: SumOptions,
+    options: RunOptions,
+    /// The device's number, and how many workers it has had. They name a worker's logs.
+    device: usize,
+    starts: AtomicU32,
     /// The file of the status that the device's workers show, one after another.
     pub(crate) status: File,
 }
 
 impl WorkerSlot {
-    pub(crate) fn new(options: SumOptions) -> io::Result<Self> {
-        Ok(Self { place: SharedSlot::default(), options, status: SharedStatus::create()?.1 })
+    pub(crate) fn new(options: &RunOptions, device: usize) -> io::Result<Self> {
+        Ok(Self {
+            place: SharedSlot::default(),
+            options: options.clone(),
+            device,
+            starts: 0.into(),
+            status: SharedStatus::create()?.1,
+        })
     }
 
     /// Ends the worker, and waits until it has let go of its device.
@@ -107,13 +118,13 @@ impl WorkerSlot {
         let mut command = Command::new(program.path());
         command.arg0("hetrun-worker");
         let visible_devices = spec.gpu.as_ref().and_then(|gpu| gpu.visible_devices.as_deref());
-        let process = Process::spawn_as(
-            command,
-            PARENT_VARIABLE,
-            WorkerSpec { visible_devices, logs: None },
-        )?;
+        let attempt = self.starts.fetch_add(1, Ordering::Relaxed);
+        let logs =
+            Logs::new(&self.options, attempt, self.device, &format!("device{}", self.device));
+        let process =
+            Process::spawn_as(command, PARENT_VARIABLE, WorkerSpec { visible_devices, logs })?;
         process.order(
-            &Order::StartLasting(Box::new(spec.clone()), self.options),
+            &Order::StartLasting(Box::new(spec.clone()), self.options.for_sums()),
             &[self.status.as_fd()],
         );
         Ok(Lasting {

@@ -1,5 +1,6 @@
 //! `--log-dir` and `--tee`: where a worker's output goes.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
@@ -35,7 +36,12 @@ impl Logs {
     }
 
     /// None unless the user wants logs.
-    pub fn new(options: &RunOptions, attempt: u32, worker: usize, name: &str) -> Option<Self> {
+    pub fn new(
+        options: &RunOptions,
+        attempt: u32,
+        worker: impl Display,
+        name: &str,
+    ) -> Option<Self> {
         let folder: PathBuf = options.log_dir.as_ref()?.join(format!("attempt_{attempt}/{worker}"));
         Some(Self { folder: folder.into(), tee_prefix: options.tee.then(|| format!("[{name}]: ")) })
     }

@@ -26,8 +26,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How to start a child.
 #[derive(Default)]
 pub struct WorkerSpec<'a> {
-    pub(crate) visible_devices: Option<&'a str>,
-    pub(crate) logs: Option<Logs>,
+    pub visible_devices: Option<&'a str>,
+    pub logs: Option<Logs>,
 }
 
 /// A running child. Dropping it kills it, and whatever it has started.

@@ -24,6 +24,7 @@ use hetrun_engine::protocol::Comm;
 use hetrun_engine::rank::pool::DevicePool;
 use hetrun_engine::rank::room;
 use hetrun_engine::records::events::EventLog;
+use hetrun_engine::worker::logs::Logs;
 use hetrun_engine::worker::part::{Timed, Usage};
 use mpi::ffi::MPI_Comm;
 use mpi::traits::Communicator;
@@ -120,7 +121,7 @@ impl Runtime {
         let log = EventLog::open(options.events.as_deref().filter(|_| comm.is_master()));
         let log = comm.agree(log)?;
         let records = comm.is_master().then(|| check_paths(&options, &[])).transpose();
-        comm.agree(records)?;
+        comm.agree(records.and_then(|_| Logs::check(&options)))?;
         let warnings = [&pool.all.warnings[..], &pool.all.notes].concat();
         Ok(Self {
             deadline: comm.is_master().then(|| Deadline::new(&options, opened, 0.0)),

@@ -40,7 +40,7 @@ use crate::job_command::{PROGRAM_VARIABLES, ProgramCommand};
 /// The name of a start's mailbox begins with this.
 const MAILBOX: &str = "hetrun-start-";
 /// The library's options whose values are paths. A program may change its working folder.
-const PATHS: [&str; 4] = ["events", "history", "report", "trace"];
+const PATHS: [&str; 5] = ["events", "history", "log-dir", "report", "trace"];
 
 /// What a launch keeps from one start of its program to the next.
 pub(super) struct Program {

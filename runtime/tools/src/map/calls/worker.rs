@@ -8,8 +8,10 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, io};
 
+use hetrun_engine::job::options::RunOptions;
 use hetrun_engine::os::shared_memory::memory_file;
 use hetrun_engine::worker::handle::{Handle, wait_for_any};
+use hetrun_engine::worker::logs::Logs;
 use hetrun_engine::worker::process::{Process, WorkerSpec};
 
 use super::claims::Claims;
@@ -17,6 +19,7 @@ use super::messages::ToWorker;
 use super::record::{Record, Records};
 use super::request::Request;
 use crate::map::messages::Slot;
+use crate::map::slots::Slots;
 use crate::programs::default_variables;
 
 /// Where a worker finds the ID of its rank's process.
@@ -41,6 +44,10 @@ pub struct Workers {
     pub(super) by_slot: Vec<Option<Worker>>,
     /// The process that started them. A fork of it must leave them alone.
     owner: u32,
+    /// The runtime's options, and the number of this rank's first slot among those of all ranks.
+    logging: Option<(RunOptions, usize)>,
+    /// How many workers each slot has had.
+    starts: Vec<u32>,
 }
 
 pub(super) struct Worker {
@@ -55,7 +62,14 @@ pub(super) struct Worker {
 
 impl Workers {
     /// Ends the workers unless new ones would be started in just the same way.
-    pub(super) fn prepare(&mut self, request: &Request, slots: &[Slot]) {
+    pub(super) fn prepare(
+        &mut self,
+        request: &Request,
+        all: &Slots,
+        rank: usize,
+        options: &RunOptions,
+    ) {
+        let slots = &all.by_rank[rank][..];
         let setting = Setting {
             command: request.command.clone(),
             folder: std::fs::metadata(".").ok().map(|folder| (folder.dev(), folder.ino())),
@@ -64,7 +78,10 @@ impl Workers {
         };
         if setting != self.setting || self.owner != std::process::id() {
             let by_slot = slots.iter().map(|_| None).collect();
-            *self = Self { setting, by_slot, owner: std::process::id() };
+            let logging = Some((options.clone(), all.counts()[..rank].iter().sum()));
+            let mut starts = std::mem::take(&mut self.starts);
+            starts.resize(slots.len(), 0);
+            *self = Self { setting, by_slot, owner: std::process::id(), logging, starts };
         }
     }
 
@@ -76,7 +93,16 @@ impl Workers {
         match &mut self.by_slot[slot] {
             Some(worker) => Ok(worker),
             none => {
-                Ok(none.insert(Worker::start(&self.setting.command, &self.setting.slots[slot])?))
+                let logs = self.logging.as_ref().and_then(|(options, first)| {
+                    let name = format!("map{}", first + slot);
+                    Logs::new(options, self.starts[slot], &name, &name)
+                });
+                self.starts[slot] += 1;
+                Ok(none.insert(Worker::start(
+                    &self.setting.command,
+                    &self.setting.slots[slot],
+                    logs,
+                )?))
             }
         }
     }
@@ -98,13 +124,17 @@ impl Drop for Workers {
 }
 
 impl Worker {
-    fn start(words: &[OsString], slot: &Slot) -> io::Result<Self> {
+    fn start(words: &[OsString], slot: &Slot, logs: Option<Logs>) -> io::Result<Self> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
         command.args(arguments).envs(default_variables(1)).envs(slot.variables.iter().cloned());
         let ((claims, claims_file), results) =
             (Claims::create()?, memory_file("hetrun-results", 0)?);
-        let process = Process::spawn_as(command, PARENT_VARIABLE, WorkerSpec::default())?;
+        let process = Process::spawn_as(
+            command,
+            PARENT_VARIABLE,
+            WorkerSpec { visible_devices: None, logs },
+        )?;
         // A library may start its threads as it is imported, and they inherit the binding.
         hetrun_device::bind_task(process.pid(), &slot.cpus);
         process.send(&0_u8, &[claims_file.as_fd(), results.as_fd()]);

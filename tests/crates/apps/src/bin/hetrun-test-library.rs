@@ -201,7 +201,7 @@ fn errors(runtime: &mut Runtime) {
         let error = Runtime::new(&[("chunk", if is_last { "1" } else { "2" })]).err().unwrap();
         assert!(error.to_string().contains("different options"), "{error}");
     }
-    let ignored = [("log-dir", "logs"), ("walltime", "9"), ("checkpoint-interval", "9")];
+    let ignored = [("heartbeat-timeout", "9"), ("walltime", "9"), ("checkpoint-interval", "9")];
     for option in ignored.into_iter().chain([("devices", "cuda:99"), ("chunk", "-1")]) {
         assert!(Runtime::new(&[option]).err().is_some_and(|error| error.is_input()), "{option:?}");
     }
