@@ -363,7 +363,9 @@ def tied_and_assigned(model, x):
 def from_a_vector(model, x):
     vector = nn.utils.parameters_to_vector(model.parameters()).detach()
     nn.utils.vector_to_parameters(vector, model.parameters())
-    return model(x), len({p.untyped_storage().data_ptr() for p in model.parameters()})
+    before = model(x)
+    vector.mul_(0.5)
+    return before, model(x), len({p.untyped_storage().data_ptr() for p in model.parameters()})
 
 
 SCRIPTS = [used_out_of_turn, changed_between_passes, changed_in_mid_pass, replaced_parameters]
@@ -477,6 +479,20 @@ def test_parameters_that_share_memory_still_do(offload):
     for index in (0, 1):
         nn.init.constant_(model[index][0].weight, 7)
     assert (model[3][0].weight == 7).all() and (outside.weight == 7).all()
+
+
+def test_tensors_that_were_taken_before_the_call_follow_the_parameters(offload):
+    model = stack()
+    state, row = model.state_dict(), model[1][0].weight.data[3]
+    array = model[2][0].weight.detach().numpy()
+    expected = array.tolist()
+    offload(model)
+    nn.init.constant_(model[0][0].weight, 7)
+    row.fill_(8)
+    assert (state["0.0.weight"] == 7).all() and (model[1][0].weight[3] == 8).all()
+    del state
+    others = [torch.zeros(WIDTH, WIDTH) for _ in range(50)]  # would take memory that is freed
+    assert others and array.tolist() == expected
 
 
 @pytest.mark.parametrize("listed", [slice(4), slice(1, 5)])

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _disk
+from . import _ddp, _disk, _refusals
 from ._cuda import Link
 from ._refusals import refuse
 from ._stats import Stats
@@ -24,6 +25,18 @@ from ._transport import Moved, Restore, Save, Transport, checked, is_in_backward
 
 def version_of(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def parameters_outside(layers: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
+    """Those of the process's other modules. The search is slow."""
+    inside = {id(module) for layer in layers for module in layer.modules()}
+    return [
+        parameter
+        for module in _refusals.all_modules()
+        if id(module) not in inside
+        for parameter in vars(module).get("_parameters", {}).values()
+        if type(parameter) is torch.nn.Parameter and _disk.is_plain(parameter)
+    ]
 
 
 def may_be_cast(tensor: torch.Tensor, parameter: torch.nn.Parameter) -> bool:
@@ -140,8 +153,38 @@ class CopyTransport(Transport):
         # What is being sent from this layer and the one before, with the copies' events.
         self._sent: list[list[tuple[torch.Tensor, Any]]] = [[], []]
 
-    def keep(self, parameters: Iterable[torch.nn.Parameter], moved: Moved) -> None:
+    def prepare(self, layers: list[torch.nn.Module], is_resident: list[bool]) -> None:
+        """Leaves on the device the buffers, the resident layers, and what other modules use too."""
+        _ddp.watch(layers, self)
+        resident = [layer for layer, stays in zip(layers, is_resident, strict=True) if stays]
+        self.keep_shared(layers, [p for layer in resident for p in layer.parameters()])
+        for module in (module for layer in layers for module in layer.modules()):
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                module._buffers[name] = buffer.to(self.device)
+
+    def keep_shared(
+        self, layers: list[torch.nn.Module], more: Iterable[torch.nn.Parameter] = ()
+    ) -> None:
+        def memory(parameters: Iterable[torch.nn.Parameter]) -> set[StorageWeakRef]:
+            return {StorageWeakRef(parameter.untyped_storage()) for parameter in parameters}
+
+        inside = [p for layer in layers for p in _refusals.parameters_of(layer)]
+        outside = parameters_outside(layers)
+        staying = memory(inside) & memory(outside) | memory(more)
+        self.keep([p for p in inside + outside if StorageWeakRef(p.untyped_storage()) in staying])
+
+    def attach(
+        self, index: int, layer: torch.nn.Module, reach: Callable[[], None]
+    ) -> list[torch.nn.Module]:
+        """A part may be called by itself, as when checkpointing in the layer computes it again."""
+        find = functools.partial(self.lend_one, index, reach)
+        for part in layer.modules():
+            vars(part)["_parameters"] = Parameters(part, find)
+        return [part for part in layer.modules() if any(True for _ in part.parameters())]
+
+    def keep(self, parameters: Iterable[torch.nn.Parameter]) -> None:
         """Moves the parameters to the device for good."""
+        moved = Moved()
         for parameter in parameters:
             self.kept[parameter] = True
             if parameter.device != self.device:

@@ -8,21 +8,37 @@ averaged on the way to the host. On the CPU, DDP needs none of this.
 import functools
 import inspect
 import weakref
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ._copies import CopyTransport
+from . import _refusals
 from ._refusals import refuse
 
+
+class Lender(Protocol):
+    """What this module needs of a GPU's transport."""
+
+    device: torch.device
+    kept: Any
+    groups: Any
+
+    def keep(self, parameters: Iterable[torch.nn.Parameter]) -> None: ...
+
+
 # The transport of each offloaded layer.
-transports: weakref.WeakKeyDictionary[Any, weakref.ref[CopyTransport]] = weakref.WeakKeyDictionary()
+transports: weakref.WeakKeyDictionary[Any, weakref.ref[Lender]] = weakref.WeakKeyDictionary()
 
 
-def watch(layer: torch.nn.Module, transport: CopyTransport) -> None:
+def watch(layers: list[torch.nn.Module], transport: Lender) -> None:
+    for module in _refusals.all_modules():
+        is_ddp = isinstance(module, DistributedDataParallel)
+        if is_ddp and any(part is layers[0] for part in module.modules()):
+            refuse("a GPU's model that is in DistributedDataParallel", "call offload first")
     install()
-    transports[layer] = weakref.ref(transport)
+    transports.update(dict.fromkeys(layers, weakref.ref(transport)))
 
 
 @functools.cache
@@ -46,13 +62,13 @@ def install() -> None:
 
 def hide_offloaded(
     model: torch.nn.Module, options: dict[str, Any]
-) -> list[tuple[torch.nn.Parameter, CopyTransport]]:
+) -> list[tuple[torch.nn.Parameter, Lender]]:
     """Returns the parameters that DDP is to ignore, and would otherwise have taken."""
     # What an earlier DDP of this model was told to ignore on our account does not count.
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     ignored -= getattr(model, "_hetrun_ignored", set())
     taken = {id(p): p for name, p in model.named_parameters() if name not in ignored}
-    away: dict[int, tuple[torch.nn.Parameter, CopyTransport]] = {}
+    away: dict[int, tuple[torch.nn.Parameter, Lender]] = {}
     for module in model.modules():
         if module in transports and (transport := transports[module]()):
             own = [p for p in module.parameters() if id(p) in taken and p not in transport.kept]
@@ -65,7 +81,7 @@ def hide_offloaded(
     # DDP insists on a parameter of its own.
     if trained and all(id(parameter) in away for parameter in trained):
         parameter, transport = away.pop(id(min(trained, key=torch.numel)))
-        transport.keep([parameter], {})
+        transport.keep([parameter])
     names = {name for name, p in model.named_parameters(remove_duplicate=False) if id(p) in away}
     model._hetrun_ignored = names
     # DDP spells the name of a parameter of the model itself with a dot in one place.

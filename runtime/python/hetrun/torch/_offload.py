@@ -13,17 +13,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
 
 from .. import _native
 from .._checks import to_flag
-from . import _cuda, _ddp, _disk, _optimisers, _refusals
-from ._copies import CopyTransport, Parameters
+from . import _cuda, _disk, _optimisers, _refusals
+from ._copies import CopyTransport
 from ._exec import offload_options
 from ._refusals import parameters_of, refuse
 from ._stats import Stats, publish
-from ._transport import Moved, Restore, Save, Saved, Transport, is_in_backward
+from ._transport import Moved, Restore, Save, Saved, Transport, is_in_backward, move_aliases
 
 # A trained layer that stays on a GPU has its gradient there too, and two moments for Adam.
 TRAINED_COPIES = 4
@@ -186,44 +185,12 @@ class Offload:
 
     def _place(self) -> None:
         """Moves every parameter to where it rests."""
-        transport, moved = self._transport, Moved()
-        outside, others = self._outside()
-        if isinstance(transport, CopyTransport):
-            self._keep_on_device(transport, outside, others)
+        self._transport.prepare(self._layers, self._is_resident)
+        moved = Moved()
         for layer in self._layers:
             self._adopt(layer, moved)
-        # Two parameters may be tied by their memory alone.
-        transport.adopt([p for p in others if StorageWeakRef(p.untyped_storage()) in moved], moved)
+        move_aliases(moved)
         _disk.trim_heap()
-
-    def _outside(self) -> tuple[list[Module], list[torch.nn.Parameter]]:
-        """The process's other modules, and their parameters. The search is slow."""
-        inside = {id(module) for layer in self._layers for module in layer.modules()}
-        outside = [module for module in _refusals.all_modules() if id(module) not in inside]
-        return outside, [
-            parameter
-            for module in outside
-            for parameter in vars(module).get("_parameters", {}).values()
-            if type(parameter) is torch.nn.Parameter and _disk.is_plain(parameter)
-        ]
-
-    def _keep_on_device(
-        self, transport: CopyTransport, outside: list[Module], others: list[torch.nn.Parameter]
-    ) -> None:
-        """Leaves on a GPU the buffers, the resident layers, and what other modules use too."""
-        for module in outside:
-            is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-            if is_ddp and any(part is self._layers[0] for part in module.modules()):
-                refuse("a GPU's model that is in DistributedDataParallel", "call offload first")
-        shared, moved = {StorageWeakRef(p.untyped_storage()) for p in others}, Moved()
-        for layer, stays in zip(self._layers, self._is_resident, strict=True):
-            tied = [p for p in layer.parameters() if StorageWeakRef(p.untyped_storage()) in shared]
-            transport.keep(layer.parameters() if stays else tied, moved)
-            for module in layer.modules():
-                for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                    module._buffers[name] = buffer.to(transport.device)
-            _ddp.watch(layer, transport)
-        transport.keep([p for p in others if StorageWeakRef(p.untyped_storage()) in moved], moved)
 
     def _adopt(self, layer: Module, moved: Moved) -> list[torch.nn.Parameter]:
         """The layer's parameters. The script may have added, replaced or unfrozen some."""
@@ -234,19 +201,15 @@ class Offload:
         return parameters
 
     def _adopt_again(self, layer: Module) -> list[torch.nn.Parameter]:
-        """A new parameter may share its memory with those of other modules, which then move too."""
-        transport, moved = self._transport, Moved()
+        """A new parameter may share its memory with other tensors, which then move too."""
+        moved = Moved()
         parameters = self._adopt(layer, moved)
-        if all(storage.expired() for storage in moved):
-            return parameters
-        # All layers move now, so that one search serves for a whole state that has been assigned.
-        inside = [p for it in self._layers for p in self._adopt(it, moved)]
-        tied = [p for p in self._outside()[1] if StorageWeakRef(p.untyped_storage()) in moved]
-        transport.adopt(inside + tied, moved)
-        if isinstance(transport, CopyTransport):
-            shared = {StorageWeakRef(p.untyped_storage()) for p in tied}
-            tied += [p for p in inside if StorageWeakRef(p.untyped_storage()) in shared]
-            transport.keep(tied, Moved())
+        if not all(storage.expired() for storage in moved):
+            # All layers move now, so that one search serves for a whole state that was assigned.
+            for other in self._layers:
+                self._adopt(other, moved)
+            move_aliases(moved)
+            self._transport.keep_shared(self._layers)
         return parameters
 
     def _attach(self, index: int, layer: Module) -> None:
@@ -255,14 +218,9 @@ class Offload:
         Override(layer, "_replicate_for_data_parallel", refuse_replica)
         layer.register_forward_pre_hook(guard_compile)
         layer.register_load_state_dict_pre_hook(before_load)
-        # A part may be called by itself, as when checkpointing inside the layer computes it again.
-        if isinstance(self._transport, CopyTransport):
-            reach = functools.partial(self._reach, index)
-            find = functools.partial(self._transport.lend_one, index, reach)
-            for part in layer.modules():
-                vars(part)["_parameters"] = Parameters(part, find)
-                if not is_offloaded(part) and any(True for _ in part.parameters()):
-                    Override(part, "_call_impl", functools.partial(self._call, index))
+        for part in self._transport.attach(index, layer, functools.partial(self._reach, index)):
+            if not is_offloaded(part):
+                Override(part, "_call_impl", functools.partial(self._call, index))
 
     def _convert(self, layer: Module, arguments: Any, keywords: Any) -> Module:
         """`Module.to` and its kin may change the type, but not the device."""
@@ -283,17 +241,15 @@ class Offload:
 
         self._end_pass()
         type(layer)._apply(layer, convert_in_place, *arguments[1:], **keywords)
-        self._adopt(layer, Moved())
+        self._adopt_again(layer)
         self._is_resized = True
         return layer
 
     def _call(self, index: int, module: Module, arguments: Any, keywords: Any) -> Any:
-        transport = self._transport
-        with contextlib.ExitStack() as stack:
-            if not isinstance(transport, CopyTransport) or stack.enter_context(
-                transport.turn(module)
-            ):
-                stack.enter_context(self._computing(index))
+        with (
+            self._transport.turn(module) as must_lend,
+            self._computing(index) if must_lend else contextlib.nullcontext(),
+        ):
             return type(module)._call_impl(module, *arguments, **keywords)
 
     @contextlib.contextmanager

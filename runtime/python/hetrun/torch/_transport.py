@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import itertools
 import threading
 import time
@@ -73,6 +74,29 @@ def move_storage(
         parameter.grad = gradient.to(parameter.device)
 
 
+def move_aliases(moved: Moved) -> None:
+    """Lets all tensors that shared a parameter's memory still do so. The search is slow.
+
+    Such are tied parameters, a `state_dict`, and a flat vector of which the parameters are views.
+    """
+    if all(storage.expired() for storage in moved):
+        return
+    for tensor in gc.get_objects():
+        if not _disk.is_plain(tensor):
+            continue
+        old = new = tensor.untyped_storage()
+        while (key := StorageWeakRef(new)) in moved:
+            new = moved[key]
+        if new is old:
+            continue
+        if isinstance(tensor, torch.nn.Parameter):
+            move_storage(tensor, {StorageWeakRef(old): new}, lambda storage: storage)
+        elif new.device == old.device:
+            # NumPy or DLPack may hold this tensor, together with its old address.
+            weakref.finalize(tensor, id, old)
+            tensor.data = _disk.view(new, tensor, tensor.storage_offset())
+
+
 class Transport:
     """Layers rest on disk, and compute where they are mapped."""
 
@@ -91,12 +115,24 @@ class Transport:
         self._waiting: dict[StorageWeakRef, list[tuple[int, weakref.ref[Saved]]]] = {}
         self._waiting_lock = threading.RLock()
 
+    def prepare(self, layers: list[torch.nn.Module], is_resident: list[bool]) -> None:
+        """Places what is never fetched, before the parameters are adopted."""
+
+    def keep_shared(self, layers: list[torch.nn.Module]) -> None:
+        """Leaves usable the parameters that modules outside the layers have too."""
+
+    def attach(
+        self, index: int, layer: torch.nn.Module, reach: Callable[[], None]
+    ) -> list[torch.nn.Module]:
+        """Returns the parts of a layer that cannot compute while the layer is away."""
+        return []
+
     def adopt(self, parameters: Iterable[torch.nn.Parameter], moved: Moved) -> None:
         """Moves the parameters to their resting place, unless they are there."""
         for parameter in parameters:
             if not parameter.is_cpu:
                 move_storage(parameter, moved, lambda storage: storage.cpu())
-            if _disk.should_move(parameter) or StorageWeakRef(parameter.untyped_storage()) in moved:
+            if _disk.should_move(parameter):
                 move_storage(parameter, moved, _disk.copy_storage)
 
     def fetch(self, index: int, parameters: list[torch.nn.Parameter]) -> None:
@@ -131,6 +167,11 @@ class Transport:
 
     def device_bytes(self, weight_bytes: int) -> int:
         return weight_bytes + sum(hold.bytes for hold in self._restored.values())
+
+    @contextlib.contextmanager
+    def turn(self, module: torch.nn.Module) -> Iterator[bool]:
+        """Surrounds a module's call, and says whether that call needs `lend`."""
+        yield True
 
     @contextlib.contextmanager
     def lend(self, index: int, layer: torch.nn.Module, reach: Callable[[], None]) -> Iterator[Save]:
