@@ -352,6 +352,42 @@ def one_buffer_of_gradients(model, x):
     return flat, gradients(model)
 
 
+def own_gradients(model, x):
+    """The script clears them through a list, through other tensors, and through NumPy."""
+    weights = [layer[0].weight for layer in model]
+    own = [torch.zeros(WIDTH, WIDTH) for _ in weights]
+    for weight, gradient in zip(weights, own, strict=True):
+        weight.grad = gradient
+    own[0], own[1] = own[0].data, own[1].numpy()
+    own[2] = own[1].copy()
+    weights[2].grad = torch.from_numpy(own[2])
+    for _ in range(2):
+        for gradient in own:
+            gradient[:] = 0
+        model(x).sum().backward()
+    return own, gradients(model)
+
+
+class Listed(torch.optim.Optimizer):
+    """Reaches its state through a list."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.weights = self.param_groups[0]["params"]
+        self.speeds = [self.state[p].setdefault("speed", torch.zeros_like(p)) for p in self.weights]
+
+    def step(self):
+        torch._foreach_add_(self.speeds, [p.grad for p in self.weights])
+
+
+def state_in_a_list(model, x):
+    optimiser = Listed(model.parameters())
+    for _ in range(2):
+        model(x).sum().backward()
+        optimiser.step()
+    return optimiser.state_dict()["state"]
+
+
 def tied_and_assigned(model, x):
     model[4][0].weight = model[0][0].weight
     model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
@@ -371,7 +407,13 @@ def from_a_vector(model, x):
 SCRIPTS = [used_out_of_turn, changed_between_passes, changed_in_mid_pass, replaced_parameters]
 SCRIPTS += [second_derivatives, two_graphs_twice, segments, own_hooks, converted, copied]
 SCRIPTS += [functional, after_an_exception, from_threads, other_optimisers]
-SCRIPTS += [one_buffer_of_gradients, tied_and_assigned, from_a_vector]
+SCRIPTS += [
+    one_buffer_of_gradients,
+    own_gradients,
+    state_in_a_list,
+    tied_and_assigned,
+    from_a_vector,
+]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -469,6 +511,16 @@ def test_a_step_in_the_backward_pass_leaves_the_window_alone(offload):
         parameter.register_post_accumulate_grad_hook(lambda _, it=optimiser: it.step())
     model(torch.randn(2, WIDTH)).sum().backward()
     assert handle.stats["prefetch_ops"] == 10
+
+
+def test_an_earlier_hook_may_keep_a_view_of_a_gradient():
+    model, views = stack(), []
+    weight = model[3][0].weight = model[1][0].weight
+    weight.register_post_accumulate_grad_hook(lambda it: views.append(it.grad.view(-1)))
+    hetrun.torch.offload(model)
+    model(torch.randn(2, WIDTH)).sum().backward()
+    views[0].fill_(7)
+    assert (weight.grad == 7).all() and _disk.block_of(weight.grad)
 
 
 def test_parameters_that_share_memory_still_do(offload):

@@ -50,6 +50,11 @@ def should_move(tensor: torch.Tensor) -> bool:
     return is_large and block_of(tensor) is None
 
 
+def is_shared(storage: torch.UntypedStorage, tensor_count: int = 1) -> bool:
+    """Whether more than so many tensors use the storage."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) > tensor_count + 1)
+
+
 def span_bytes(tensor: torch.Tensor) -> int:
     """The distance from the tensor's first byte to its end."""
     if tensor.is_contiguous() or not tensor.numel():

@@ -31,6 +31,7 @@ class Home:
     stats: Stats
     before_step: weakref.WeakMethod[Callable[[], None]]
     has_gradient_hook: bool = False
+    is_gradient_new: bool = False  # autograd has just made it, so the script cannot have a view
 
 
 homes = WeakIdKeyDictionary()
@@ -45,24 +46,37 @@ def watch(parameter: torch.nn.Parameter, home: Home) -> None:
         known = homes[parameter] = dataclasses.replace(home)
     if known.is_disk and parameter.requires_grad and not known.has_gradient_hook:
         known.has_gradient_hook = True
+        parameter.register_hook(functools.partial(note_gradient, weakref.ref(parameter)))
         parameter.register_post_accumulate_grad_hook(rest_gradient)
+        # The script's hooks may keep views of the gradient, so they come after the move.
+        hooks = parameter._post_accumulate_grad_hooks
+        for key in list(hooks)[:-1]:
+            hooks[key] = hooks.pop(key)
         rest_gradient(parameter)
 
 
+def note_gradient(reference: weakref.ref[torch.nn.Parameter], _: torch.Tensor) -> None:
+    if (parameter := reference()) is not None:
+        homes[parameter].is_gradient_new = parameter.grad is None
+
+
 def rest_gradient(parameter: torch.nn.Parameter) -> None:
-    gradient = parameter.grad
+    home, gradient = homes[parameter], parameter.grad
+    is_new, home.is_gradient_new = home.is_gradient_new, False
     # A gradient that is itself differentiable belongs to a graph.
-    if gradient is None or gradient.requires_grad or not _disk.is_plain(gradient):
+    if gradient is None or gradient.requires_grad:
         return
-    # A view is a part of a buffer through which the script reads or clears its gradients.
-    if parameter.is_cpu and not gradient._is_view():
-        if _disk.should_move(gradient):
-            parameter.grad = _disk.rest(gradient)
-        elif _disk.block_of(gradient):
-            _disk.release(gradient)
-        else:
+    if _disk.should_move(gradient):
+        # The script may read or clear its gradients through a buffer, which may be NumPy's.
+        storage = gradient.untyped_storage()
+        if not is_new and (_disk.is_shared(storage) or not storage.resizable()):
             return
-        homes[parameter].stats.count_offload(gradient.nbytes)
+        gradient.data = _disk.rest(gradient)
+    elif _disk.block_of(gradient):
+        _disk.release(gradient)
+    else:
+        return
+    home.stats.count_offload(gradient.nbytes)
 
 
 @functools.cache
@@ -222,11 +236,9 @@ def follow_parameter(optimiser: Optimizer, parameter: torch.nn.Parameter) -> Non
 def rest_state(optimiser: Optimizer, parameters: list[torch.nn.Parameter]) -> None:
     for parameter in parameters:
         if homes[parameter].is_disk:
-            for key, value in state_tensors(optimiser, parameter):
-                # Other state may be one of several views of a flat tensor, as in L-BFGS.
-                if not value.requires_grad and (separable_step(optimiser) or is_whole(value)):
-                    optimiser.state[parameter][key] = _disk.rest(value)
-
-
-def is_whole(tensor: torch.Tensor) -> bool:
-    return _disk.is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+            for _, value in state_tensors(optimiser, parameter):
+                if value.requires_grad or not _disk.should_move(value):
+                    continue
+                # Other optimisers may keep their state in a list too, or as views of a flat tensor.
+                if separable_step(optimiser) or not _disk.is_shared(value.untyped_storage()):
+                    value.data = _disk.rest(value)

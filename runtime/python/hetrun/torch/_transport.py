@@ -216,7 +216,7 @@ class Transport:
                     or not (storage := entries[0][1].tensor.untyped_storage()).resizable()
                 ):
                     continue
-                if torch._C._storage_Use_Count(storage._cdata) > len(entries) + 1:
+                if _disk.is_shared(storage, len(entries)):
                     self._waiting[key] = references
                     continue
                 copy = _disk.copy_storage(storage)
