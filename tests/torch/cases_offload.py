@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import io
 import os
@@ -20,7 +21,11 @@ import torch
 import transformers
 from hetrun.torch import _copies, _disk, _optimisers, _scratch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 
 WORDS, WIDTH = 96, 64
 
@@ -265,6 +270,46 @@ def segments(model, x):
     return gradients(model)
 
 
+def selective(function, x):
+    """Keeps the results of the operations that offload uses too."""
+    aten = torch.ops.aten
+    kept = [aten.addmm.default, aten.empty.memory_format, aten.full_like.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+    return checkpoint(function, x, use_reentrant=False, context_fn=contexts)
+
+
+def selective_checkpoints(model, x):
+    model[0].forward = functools.partial(selective, model[0].forward)
+    x = model[0](x)
+    for layer in model[1:]:
+        x = selective(lambda x, layer=layer: layer(x) * torch.full_like(x, 2), x)
+    x.sum().backward()
+    return gradients(model)
+
+
+class Adjoint(torch.autograd.Function):
+    """Computes a layer again in the backward pass, to differentiate it there."""
+
+    @staticmethod
+    def forward(context, x, layer, _):
+        context.x, context.layer = x.detach().requires_grad_(), layer
+        return layer(x)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(context, gradient):
+        x, layer = context.x, context.layer
+        found = torch.autograd.grad(layer(x), [x, layer[0].weight], gradient, allow_unused=True)
+        return found[0], None, found[1]
+
+
+def adjoint(model, x):
+    for layer in model:
+        x = Adjoint.apply(x, layer, layer[0].weight)
+    x.sum().backward()
+    return gradients(model)
+
+
 def own_hooks(model, x):
     with torch.autograd.graph.save_on_cpu():
         loss = model(x).sum()
@@ -407,18 +452,25 @@ def from_a_vector(model, x):
 SCRIPTS = [used_out_of_turn, changed_between_passes, changed_in_mid_pass, replaced_parameters]
 SCRIPTS += [second_derivatives, two_graphs_twice, segments, own_hooks, converted, copied]
 SCRIPTS += [functional, after_an_exception, from_threads, other_optimisers]
-SCRIPTS += [
-    one_buffer_of_gradients,
-    own_gradients,
-    state_in_a_list,
-    tied_and_assigned,
-    from_a_vector,
-]
+SCRIPTS += [one_buffer_of_gradients, own_gradients, state_in_a_list, tied_and_assigned]
+SCRIPTS += [from_a_vector, selective_checkpoints, adjoint]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_gives_the_same(offload, script):
     same_with_and_without(offload, script)
+
+
+def test_new_parameters_of_layers_that_stay(offload):
+    def script(model, x):
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        optimiser = torch.optim.AdamW(model.parameters(), 0.01, fused=True)  # changes no version
+        for _ in range(2):
+            model(x).sum().backward()
+            optimiser.step()
+        return model(x)
+
+    same_with_and_without(offload, script, device_memory="1GiB")
 
 
 class Odd(nn.Module):
@@ -471,15 +523,32 @@ class Renormalised(nn.Linear):
         return super().forward(x)
 
 
-class Marked(nn.Linear):
+class Inspecting(nn.Module):
+    """Asks for its parameters' type, marks one, ties two, and takes a slice of a list."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(WIDTH, WIDTH) / 8 for _ in range(3))
+
     def forward(self, x):
-        return super().forward(x) * getattr(self.weight, "scale", 1)
+        first = self.weights[1] = self.weights[0]
+        first.calls = getattr(first, "calls", 0) + 1
+        for weight in self.weights[:2]:
+            x = x @ weight
+        return x / first.calls * isinstance(first, nn.Parameter)
 
 
-def test_a_layer_sees_the_attributes_of_its_parameters(offload):
-    offload([layer := Marked(WIDTH, WIDTH)])
-    layer.weight.scale = 0
-    assert not layer(torch.ones(WIDTH)).any()
+def test_a_layer_sees_its_parameters_as_such(offload):
+    def make():
+        torch.manual_seed(6)
+        return nn.Sequential(*(Inspecting() for _ in range(4)))
+
+    def script(model, x):
+        for _ in range(2):
+            model(x).sum().backward()
+        return gradients(model), [type(it) is nn.Parameter for it in model.parameters()]
+
+    same_with_and_without(offload, script, make)
 
 
 @pytest.mark.parametrize("kind", [nn.GRUCell, Cell, Noisy, Masked, Renormalised])
@@ -706,6 +775,20 @@ def test_the_stand_in_takes_no_activation_for_the_cast_of_a_weight():
     assert handle.stats["offload_bytes"] == 2 * WIDTH**2
 
 
+def test_the_stand_in_sends_nothing_that_is_still_to_be_filled():
+    """RReLU's noise looks like the cast of a frozen weight."""
+
+    def make():
+        torch.manual_seed(7)
+        return nn.Sequential(*(Noisy(WIDTH, WIDTH) for _ in range(4))).requires_grad_(False)
+
+    def script(model, x):
+        with torch.autocast("cpu"):
+            return torch.autograd.grad(model(x[:WIDTH]).sum(), x)
+
+    same_with_and_without(offload_stand_in.offload, script, make)
+
+
 def test_a_budget(offload):
     model = stack(8).requires_grad_(False)
     with pytest.raises(ValueError, match=rf"minimum .* is 1MiB \({2 * LAYER_BYTES} bytes\)"):
@@ -893,6 +976,13 @@ def test_compile_is_refused(how, is_before):
         ("the device meta", lambda offload, model: offload(model, device="meta")),
         ("moving its layers", lambda offload, model: [offload(model), model.to("meta")]),
         ("share_memory", lambda offload, model: [offload(model), model.share_memory()]),
+        (
+            "torch.export",
+            lambda offload, model: [
+                offload(model),
+                torch.export.export(model, (torch.ones(WIDTH),)),
+            ],
+        ),
         (
             "torch.func",
             lambda offload, model: [offload(model), torch.func.jacrev(model)(torch.ones(WIDTH))],

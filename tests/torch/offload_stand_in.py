@@ -1,6 +1,7 @@
 """Stands in for CUDA, so that a GPU's transport runs on the CPU. It shows nothing about a real GPU.
 
 A copy holds NaN until something waits for it. Its source is read only then, as a stream may.
+A stream may also read at once, so a download whose source changes meanwhile keeps its NaN.
 """
 
 import weakref
@@ -10,8 +11,8 @@ from hetrun.torch import _copies, _offload, _stats
 
 
 class Event:
-    def __init__(self, stream, pairs):
-        self.stream, self.pairs, self.is_finished = stream, pairs, False
+    def __init__(self, stream, pairs, early=None):
+        self.stream, self.pairs, self.early = stream, pairs, early
         stream.append(self)
 
     def happen(self):
@@ -19,8 +20,9 @@ class Event:
         while self in self.stream:
             first = self.stream.pop(0)
             for target, source in first.pairs:
-                target.copy_(source)
-            first.pairs = None
+                if first.early is None or first.early.isclose(source, 0, 0, True).all():
+                    target.copy_(source)
+            first.pairs = first.early = None
 
 
 def poisoned_like(tensor):
@@ -58,7 +60,9 @@ class Link:
     def download(self, tensor, prepare):
         source = prepare(tensor)
         copy = poisoned_like(source)
-        return copy, Event(self.down, [(memory_of(copy), memory_of(source))])
+        return copy, Event(
+            self.down, [(memory_of(copy), memory_of(source))], source.detach().clone()
+        )
 
     def finish(self, event):
         # The host cannot count on a download for which only the device has waited.

@@ -18,9 +18,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _ddp, _disk, _refusals
 from ._cuda import Link
-from ._refusals import refuse
+from ._refusals import is_parameter, refuse
 from ._stats import Stats
-from ._transport import Moved, Restore, Save, Transport, checked, is_in_backward, move_storage
+from ._transport import (
+    Moved,
+    Restore,
+    Save,
+    Saved,
+    Transport,
+    is_in_backward,
+    move_storage,
+    unobserved,
+)
 
 
 def version_of(tensor: torch.Tensor) -> tuple[int, int]:
@@ -37,6 +46,11 @@ def parameters_outside(layers: list[torch.nn.Module]) -> list[torch.nn.Parameter
         for parameter in vars(module).get("_parameters", {}).values()
         if type(parameter) is torch.nn.Parameter and _disk.is_plain(parameter)
     ]
+
+
+def may_be_cast_of_any(parameters: Iterable[torch.nn.Parameter], tensor: torch.Tensor) -> bool:
+    whole = tensor if tensor._base is None else tensor._base
+    return whole.dim() >= 2 and any(may_be_cast(whole, it) for it in parameters)
 
 
 def may_be_cast(tensor: torch.Tensor, parameter: torch.nn.Parameter) -> bool:
@@ -57,6 +71,8 @@ class Arrival:
     versions: dict[int, tuple[int, int]]
     event: Any
     is_awaited: bool = False
+    # The backward pass may ask for a parameter twice, to differentiate with respect to it.
+    lent_in_backward: dict[int, "Lent"] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -105,16 +121,20 @@ class Lent(torch.Tensor):
     """A copy in a parameter's place. It notes a use of `.data`, which no version would show."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    is_exposed = False
+    _is_lent = True
+    _is_exposed = False
+    # With these it passes for a parameter, in `isinstance` and when a module is given it.
+    _is_param = True
+    grad_fn = None
 
     @property
     def data(self) -> torch.Tensor:
-        self.is_exposed = True
+        self._is_exposed = True
         return torch.Tensor.data.__get__(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        self.is_exposed = True
+        self._is_exposed = True
         torch.Tensor.data.__set__(self, value)
 
 
@@ -131,7 +151,7 @@ class Parameters(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         is_wanted = torch.is_grad_enabled() and is_in_backward()
-        return self.find(value) if is_wanted and isinstance(value, torch.nn.Parameter) else value
+        return self.find(value) if is_wanted and is_parameter(value) else value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
@@ -231,6 +251,9 @@ class CopyTransport(Transport):
         # The script may now change the parameters, so no copy may still be reading them.
         if self._last_upload is not None:
             self.link.synchronize(self._last_upload)
+        # Only resident layers are left. They have copies of parameters that they were given later.
+        for arrival in self._arrivals.values():
+            arrival.versions.clear()
         self.link.collect_times()
 
     def device_bytes(self, weight_bytes: int) -> int:
@@ -277,28 +300,34 @@ class CopyTransport(Transport):
             (module._parameters, name, parameter)
             for module in modules
             for name, parameter in module._parameters.items()
-            if isinstance(parameter, torch.nn.Parameter) and parameter not in self.kept
+            if is_parameter(parameter) and parameter not in self.kept
         ]
         reach()
         arrival = self._current(index, [parameter for _, _, parameter in places])
-        stand_ins = {id(p): self._stand_in(p, arrival.copies[id(p)]) for p in arrival.parameters}
+        stand_ins = {id(p): self._stand_in(index, p) for p in arrival.parameters}
         versions = {key: copy._version for key, copy in arrival.copies.items()}
         owners = {arrival.copies[id(p)].data_ptr(): p for p in arrival.parameters if p.numel()}
         self._lent.update(map(id, modules))
         for table, name, parameter in places:
             table[name] = stand_ins[id(parameter)]
         try:
-            yield functools.partial(self._save, index, owners, reach)
+            # Autocast's casts of the weights would otherwise add up to half the model.
+            with self._moving(
+                index, functools.partial(may_be_cast_of_any, owners.values())
+            ) as cast:
+                yield functools.partial(self._save, index, owners, reach, cast)
         finally:
             self._lent.difference_update(map(id, modules))
-            for table, name, parameter in places:
-                if table.get(name) is stand_ins[id(parameter)]:
-                    table[name] = parameter
+            # The layer may have put a copy in another place, to tie two weights.
+            originals = {id(stand_ins[id(p)]): p for p in arrival.parameters}
+            for table in (module._parameters for module in modules):
+                table.update({k: originals[id(v)] for k, v in table.items() if id(v) in originals})
             # A layer may change its own weights, as an embedding with max_norm does.
             for parameter in arrival.parameters:
-                key = id(parameter)
-                if stand_ins[key].is_exposed or arrival.copies[key]._version != versions[key]:
-                    self._write_back(arrival, parameter, stand_ins[key].detach())
+                lent, copy = stand_ins[id(parameter)], arrival.copies[id(parameter)]
+                if vars(lent).pop("_is_exposed", False) or copy._version != versions[id(parameter)]:
+                    self._write_back(arrival, parameter, lent.detach())
+                vars(parameter).update(vars(lent))
 
     def _write_back(
         self, arrival: Arrival, parameter: torch.nn.Parameter, value: torch.Tensor
@@ -316,7 +345,8 @@ class CopyTransport(Transport):
         if parameter in self.kept:
             return parameter
         reach()
-        return self._stand_in(parameter, self._copy_of(index, parameter))
+        with unobserved():
+            return self._stand_in(index, parameter)
 
     def _copy_of(self, index: int, parameter: torch.nn.Parameter) -> torch.Tensor:
         copy = self._arrivals[index].copies.get(id(parameter))
@@ -334,7 +364,11 @@ class CopyTransport(Transport):
             self.wait(index)
         return self._arrivals[index]
 
-    def _stand_in(self, parameter: torch.nn.Parameter, copy: torch.Tensor) -> Lent:
+    def _stand_in(self, index: int, parameter: torch.nn.Parameter) -> Lent:
+        known = self._arrivals[index].lent_in_backward if is_in_backward() else {}
+        if id(parameter) in known:
+            return known[id(parameter)]
+        copy = self._copy_of(index, parameter)
         # Also under no_grad, since the layer or another thread may enable gradients.
         if parameter.requires_grad and not parameter.is_inference():
             trip = Trip(self, parameter)
@@ -344,6 +378,7 @@ class CopyTransport(Transport):
             lent = copy.detach()
         lent.__class__ = Lent
         vars(lent).update(vars(parameter))  # the script's own attributes
+        known[id(parameter)] = lent
         return lent
 
     def _save(
@@ -351,6 +386,7 @@ class CopyTransport(Transport):
         index: int,
         owners: dict[int, torch.nn.Parameter],
         reach: Callable[[], None],
+        save_cast: Save,
         tensor: torch.Tensor,
     ) -> Restore | None:
         tensor = tensor.detach() if isinstance(tensor, Lent) else tensor
@@ -360,21 +396,21 @@ class CopyTransport(Transport):
             layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
             version = version_of(parameter)
             find = functools.partial(self._find, index, reach, parameter, version, layout)
-            return checked(tensor, find)
-        # Autocast's casts of the weights would otherwise add up to half the model.
-        whole = tensor if tensor._base is None else tensor._base
-        if whole.dim() < 2 or not any(may_be_cast(whole, it) for it in owners.values()):
-            return None
-        resting, event = self._send(tensor.detach(), lambda it: it)
-        self.stats.count_offload(tensor.nbytes)
+            with unobserved():
+                return Saved(tensor.detach()).give_up(find)
+        return save_cast(tensor)
 
-        def restore() -> torch.Tensor:
-            self.link.synchronize(event)
-            (copy,), arrival = self.link.upload([resting])
-            self.link.finish(arrival)
-            return copy
+    def _move(self, storage: torch.UntypedStorage, entries: list[tuple[int, Saved]]) -> None:
+        for _, entry in entries:
+            self.stats.count_offload(entry.tensor.nbytes)
+            sent = self._send(entry.tensor.detach(), lambda it: it)
+            entry.give_up(functools.partial(self._bring_back, *sent))
 
-        return checked(tensor, restore)
+    def _bring_back(self, resting: torch.Tensor, event: Any) -> torch.Tensor:
+        self.link.synchronize(event)
+        (copy,), arrival = self.link.upload([resting])
+        self.link.finish(arrival)
+        return copy
 
     def _find(
         self,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.nn import Module
 
 from .. import _native
@@ -22,7 +23,16 @@ from ._copies import CopyTransport
 from ._exec import offload_options
 from ._refusals import parameters_of, refuse
 from ._stats import Stats, publish
-from ._transport import Moved, Restore, Save, Saved, Transport, is_in_backward, move_aliases
+from ._transport import (
+    Moved,
+    Restore,
+    Save,
+    Saved,
+    Transport,
+    is_in_backward,
+    move_aliases,
+    unobserved,
+)
 
 # A trained layer that stays on a GPU has its gradient there too, and two moments for Adam.
 TRAINED_COPIES = 4
@@ -255,21 +265,26 @@ class Offload:
     @contextlib.contextmanager
     def _computing(self, index: int) -> Iterator[None]:
         layer, is_backward = self._layers[index], is_in_backward()
-        with self._lock:
+        reach = functools.partial(self._reach, index)
+        with self._lock, unobserved():
             if not is_backward and (self._at is None or self._at[1] or index <= self._at[0]):
                 self._begin_pass()
             if index in self._present:
                 self._adopt_again(layer)
-            self._reach(index)
+            reach()
         started = time.perf_counter()
-        reach = functools.partial(self._reach, index)
-        with contextlib.ExitStack() as stack:
-            save = stack.enter_context(self._transport.lend(index, layer, reach))
+        stack = contextlib.ExitStack()
+        try:
+            with unobserved():
+                save = stack.enter_context(self._transport.lend(index, layer, reach))
             if torch.is_grad_enabled():
                 stack.enter_context(self._saving(save, reach))
             # The cache would keep a cast of every layer until autocast ends.
             stack.callback(torch.clear_autocast_cache)
             yield
+        finally:
+            with unobserved():
+                stack.close()
         with self._lock:
             self._compute_s += time.perf_counter() - started
             self._computed += 1
@@ -278,7 +293,8 @@ class Offload:
                 if index == len(self._layers) - 1:
                     self._end_pass()
 
-    def _saving(self, save: Save, reach: Callable[[], None]) -> Any:
+    @contextlib.contextmanager
+    def _saving(self, save: Save, reach: Callable[[], None]) -> Iterator[None]:
         """Hooks for the tensors that autograd saves. Their use shows where the backward pass is."""
         if not torch._C._autograd._saved_tensors_hooks_is_enabled():
             refuse("the transforms of torch.func that differentiate", "use torch.autograd.grad")
@@ -295,12 +311,15 @@ class Offload:
                 reach()
             return restore()
 
-        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+        # Selective checkpointing refuses to run under hooks, unless they are marked as its own.
+        vars(pack)["_checkpoint_internal"] = True
+        with torch.utils.checkpoint._checkpoint_internal_hook(pack, unpack):
+            yield
 
     def _reach(self, index: int) -> None:
         """Waits until a layer is on the device, and begins to fetch those that come next."""
         is_backward = is_in_backward()
-        with self._lock:
+        with self._lock, unobserved():
             if self._at == (index, is_backward) and index in self._present:
                 return
             if is_backward:

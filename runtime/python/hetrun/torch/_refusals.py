@@ -41,6 +41,11 @@ def to_layers(layers: Any) -> list[torch.nn.Module]:
     return list(found.values())
 
 
+def is_parameter(value: Any) -> bool:
+    """Not a tensor from `torch.func.functional_call`, nor a copy that a layer has been lent."""
+    return isinstance(value, torch.nn.Parameter) and not hasattr(value, "_is_lent")
+
+
 def parameters_of(layer: torch.nn.Module) -> list[torch.nn.Parameter]:
     """The layer's parameters, each once, after checking that they can be offloaded."""
     found = {}
@@ -54,8 +59,7 @@ def parameters_of(layer: torch.nn.Module) -> list[torch.nn.Parameter]:
         if isinstance(module, torch.jit.ScriptModule):
             refuse("TorchScript")
         for name, parameter in module._parameters.items():
-            # torch.func.functional_call puts tensors of the caller's here.
-            if isinstance(parameter, torch.nn.Parameter):
+            if is_parameter(parameter):
                 check_parameter(parameter, f"{type(module).__name__}.{name}")
                 found[id(parameter)] = parameter
     return list(found.values())
@@ -125,4 +129,4 @@ def all_modules() -> list[torch.nn.Module]:
 @torch._disable_dynamo
 def refuse_compile() -> None:
     """Runs outside the compiler, which would take an exception as a reason to fall back."""
-    refuse("torch.compile")
+    refuse("torch.export" if torch.compiler.is_exporting() else "torch.compile")

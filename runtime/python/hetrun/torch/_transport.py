@@ -26,6 +26,10 @@ SAVED_BYTES_MIN = 16 << 10
 # How many waiting tensors each save looks at. A recurrent layer may have thousands.
 LOOKS_MAX = 16
 
+# Hides offload's operations from dispatch modes. Selective checkpointing finds a result again by
+# counting the operations, and offload's differ between a layer's two calls.
+unobserved = torch._C._DisableTorchDispatch
+
 
 class Saved:
     """A tensor that autograd has saved. Under hooks, autograd no longer checks it for changes."""
@@ -34,6 +38,7 @@ class Saved:
         # Autograd follows a parameter whose `.data` is replaced. Another tensor may hold the graph.
         self.tensor = tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
         self.version = tensor._version
+        self._restore: Restore | None = None
 
     def __call__(self) -> torch.Tensor:
         if self.tensor._version != self.version:
@@ -41,19 +46,19 @@ class Saved:
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a {self.tensor.dtype} tensor in an offloaded layer"
             )
-        return self.tensor
+        return self._restore() if self._restore else self.tensor
+
+    def give_up(self, restore: Restore) -> "Saved":
+        """Lets go of the tensor's memory, but still notices a change to it."""
+        self.tensor.data, self._restore = self.tensor.new_empty(0), restore
+        return self
 
 
-def checked(tensor: torch.Tensor, restore: Restore) -> Restore:
-    """Makes `restore` fail once the tensor has been changed, without keeping its memory."""
-    check = Saved(tensor.detach())
-    check.tensor.data = tensor.new_empty(0)
-
-    def check_and_restore() -> torch.Tensor:
-        check()
-        return restore()
-
-    return check_and_restore
+def is_worth_moving(activation: torch.Tensor) -> bool:
+    if isinstance(activation, torch.nn.Parameter) or not _disk.should_move(activation):
+        return False
+    # A small view of a large tensor is probably a part of something that stays anyway.
+    return bool(SAVED_BYTES_MIN <= activation.untyped_storage().nbytes() <= 8 * activation.nbytes)
 
 
 def is_in_backward() -> bool:
@@ -180,20 +185,22 @@ class Transport:
         `reach` brings the layer back in the backward pass.
         """
         self._saved[index] = [it for it in self._saved[index] if it() is not None]
+        with self._moving(index, is_worth_moving) as save:
+            yield save
+
+    @contextlib.contextmanager
+    def _moving(self, index: int, is_chosen: Callable[[torch.Tensor], bool]) -> Iterator[Save]:
+        """Saves the chosen tensors so that they leave the device as soon as that is safe."""
         count = 0
 
         def save(tensor: torch.Tensor) -> Restore | None:
             nonlocal count
             self._move_saved(LOOKS_MAX)
-            if isinstance(tensor, torch.nn.Parameter) or not _disk.should_move(tensor):
-                return None
-            storage = tensor.untyped_storage()
-            # A small view of a large tensor is probably a part of something that stays anyway.
-            if not SAVED_BYTES_MIN <= storage.nbytes() <= 8 * tensor.nbytes:
+            if not is_chosen(tensor):
                 return None
             entry, count = Saved(tensor), count + 1
             with self._waiting_lock:
-                entries = self._waiting.setdefault(StorageWeakRef(storage), [])
+                entries = self._waiting.setdefault(StorageWeakRef(tensor.untyped_storage()), [])
                 entries[:] = [it for it in entries if it[1]()] + [(index, weakref.ref(entry))]
             return entry
 
@@ -206,7 +213,8 @@ class Transport:
         Any other holder may yet write where no version shows it: RReLU fills a tensor after saving
         it, and a script may use `.data`. Nor would a copy of such a storage free any memory.
         """
-        with self._waiting_lock, torch._C._DisableFuncTorch():  # jvp would wrap the new tensors
+        # jvp would wrap the new tensors.
+        with self._waiting_lock, torch._C._DisableFuncTorch(), unobserved():
             for key in list(itertools.islice(self._waiting, looks)):
                 references = self._waiting.pop(key)
                 entries = [(index, entry) for index, it in references if (entry := it())]
@@ -218,11 +226,12 @@ class Transport:
                     continue
                 if _disk.is_shared(storage, len(entries)):
                     self._waiting[key] = references
-                    continue
-                copy = _disk.copy_storage(storage)
-                self.stats.count_offload(storage.nbytes())
-                for index, entry in entries:
-                    entry.tensor.data = _disk.view(
-                        copy, entry.tensor, entry.tensor.storage_offset()
-                    )
-                    self._saved[index].append(weakref.ref(entry.tensor))
+                else:
+                    self._move(storage, entries)
+
+    def _move(self, storage: torch.UntypedStorage, entries: list[tuple[int, Saved]]) -> None:
+        copy = _disk.copy_storage(storage)
+        self.stats.count_offload(storage.nbytes())
+        for index, entry in entries:
+            entry.tensor.data = _disk.view(copy, entry.tensor, entry.tensor.storage_offset())
+            self._saved[index].append(weakref.ref(entry.tensor))
