@@ -279,11 +279,10 @@ def selective(function, x):
 
 
 def selective_checkpoints(model, x):
-    model[0].forward = functools.partial(selective, model[0].forward)
-    x = model[0](x)
-    for layer in model[1:]:
+    for layer in model[:-1]:
         x = selective(lambda x, layer=layer: layer(x) * torch.full_like(x, 2), x)
-    x.sum().backward()
+    model[-1].forward = functools.partial(selective, model[-1].forward)
+    model[-1](x).sum().backward()
     return gradients(model)
 
 
@@ -914,15 +913,21 @@ def test_a_failed_backward_pass_leaves_a_clean_exit():
     assert result.returncode == 1 and "ZeroDivisionError" in result.stderr
 
 
-def test_a_forked_child_can_score():
+def test_a_forked_child_trains_a_model_of_its_own():
+    def trained(model):
+        model(x).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        return model(x)
+
     hetrun.torch.offload(model := stack())
-    expected = model(x := torch.randn(80, WIDTH))
+    before, after = model(x := torch.randn(80, WIDTH)), trained(stack())
     if (child := os.fork()) == 0:
         try:
-            os._exit(int(not torch.equal(model(x * 1), expected)))
+            os._exit(int(not (torch.equal(model(x * 1), before) and trained(model).equal(after))))
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+    assert torch.equal(model(x), before)
 
 
 def compiled_in_place(model):

@@ -325,9 +325,9 @@ class CopyTransport(Transport):
             # A layer may change its own weights, as an embedding with max_norm does.
             for parameter in arrival.parameters:
                 lent, copy = stand_ins[id(parameter)], arrival.copies[id(parameter)]
-                if vars(lent).pop("_is_exposed", False) or copy._version != versions[id(parameter)]:
+                if lent._is_exposed or copy._version != versions[id(parameter)]:
                     self._write_back(arrival, parameter, lent.detach())
-                vars(parameter).update(vars(lent))
+                vars(parameter).update(it for it in vars(lent).items() if it[0] != "_is_exposed")
 
     def _write_back(
         self, arrival: Arrival, parameter: torch.nn.Parameter, value: torch.Tensor

@@ -231,6 +231,12 @@ def start_sweeper() -> None:
     threading.Thread(target=sweep, name="hetrun-sweeper", daemon=True).start()
 
 
+def borrow_blocks() -> None:
+    for block in list(blocks.values()):
+        block.borrow()
+
+
+os.register_at_fork(after_in_child=borrow_blocks)
 for per_process in (memory_status, reader, start_sweeper):
     os.register_at_fork(after_in_child=per_process.cache_clear)
 

@@ -2,8 +2,10 @@
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import errno
+import fcntl
 import functools
 import mmap
 import os
@@ -20,6 +22,7 @@ PAGE_BYTES = mmap.PAGESIZE
 MAP_FIXED = 0x10
 MAP_FAILED = ctypes.c_void_p(-1).value
 MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23
+FS_IOC_GETFLAGS, FS_IOC_SETFLAGS, FS_NOCOW_FL = 0x80086601, 0x40086602, 0x800000
 # The top three bits of an entry of /proc/self/pagemap. The third, 1, marks a page of a file.
 IS_SWAPPED, IS_PRESENT = 2, 4
 
@@ -43,6 +46,16 @@ def last_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def write_in_place(file: int) -> None:
+    """Btrfs would need new room whenever a page is written again, which on a full disk is a SIGBUS.
+
+    The file must be empty. Other file systems refuse or ignore the flag.
+    """
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(file, FS_IOC_GETFLAGS, flags := ctypes.c_long())
+        fcntl.ioctl(file, FS_IOC_SETFLAGS, ctypes.c_long(flags.value | FS_NOCOW_FL))
+
+
 class Scratch:
     """A file without a name, which is given out in extents and vanishes with the process."""
 
@@ -51,6 +64,7 @@ class Scratch:
             self.file = _native.scratch_file()
         except OSError as cause:
             raise Error(f"cannot offload: {cause}; set TMPDIR to a folder on a disk") from None
+        write_in_place(self.file)
         self._end = 0
         self._free: list[tuple[int, int]] = []  # offset and size, in order, never adjacent
         self._lock = threading.Lock()
@@ -139,7 +153,7 @@ class Block:
         # Other exit handlers may still read the tensors.
         weakref.finalize(self, brief_libc.munmap, self.start, self.size).atexit = False
         if home:
-            self._return_later(home, offset)
+            self._occupy(home, offset)
 
     @classmethod
     def copy_of(cls, address: int, size: int) -> "Block":
@@ -151,9 +165,15 @@ class Block:
         if self.is_borrowed:
             home = scratch()
             offset = home.store(self.start, self.size)
-            self._return_later(home, offset)
+            self._occupy(home, offset)
             map_pages(home.file, offset, self.size, mmap.MAP_SHARED | MAP_FIXED, self.start)
             self.is_borrowed = False
+
+    def borrow(self) -> None:
+        """In a forked child: makes sure that what it writes does not reach the parent."""
+        if not self.is_borrowed:
+            map_pages(*self._extent, self.size, mmap.MAP_PRIVATE | MAP_FIXED, self.start)
+            self.is_borrowed = True
 
     def page_in(self, start: int, size: int, writes: bool) -> None:
         advice = MADV_POPULATE_WRITE if writes else MADV_POPULATE_READ
@@ -183,5 +203,6 @@ class Block:
         kinds = np.frombuffer(entries, np.uint64) >> np.uint64(61)
         return len(entries) < size or bool(((kinds == IS_PRESENT) | (kinds == IS_SWAPPED)).any())
 
-    def _return_later(self, home: Scratch, offset: int) -> None:
+    def _occupy(self, home: Scratch, offset: int) -> None:
+        self._extent = home.file, offset
         weakref.finalize(self, home.returned.append, (offset, self.size)).atexit = False
