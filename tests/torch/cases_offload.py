@@ -919,8 +919,8 @@ def test_a_forked_child_trains_a_model_of_its_own():
         torch.optim.SGD(model.parameters(), 0.1).step()
         return model(x)
 
-    hetrun.torch.offload(model := stack())
-    before, after = model(x := torch.randn(80, WIDTH)), trained(stack())
+    hetrun.torch.offload(model := stack(5, 200))
+    before, after = model(x := torch.randn(80, 200)), trained(stack(5, 200))
     if (child := os.fork()) == 0:
         try:
             os._exit(int(not (torch.equal(model(x * 1), before) and trained(model).equal(after))))

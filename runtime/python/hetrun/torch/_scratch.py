@@ -19,6 +19,7 @@ from .. import _native
 from .._errors import Error
 
 PAGE_BYTES = mmap.PAGESIZE
+HUGE_PAGE_BYTES = 2 << 20
 MAP_FIXED = 0x10
 MAP_FAILED = ctypes.c_void_p(-1).value
 MADV_POPULATE_READ, MADV_POPULATE_WRITE = 22, 23
@@ -38,8 +39,12 @@ libc.pwrite.restype = ctypes.c_ssize_t
 libc.pwrite.argtypes = [ctypes.c_int, *RANGE, ctypes.c_long]
 
 
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
 def whole_pages(size: int) -> int:
-    return -(-size // PAGE_BYTES) * PAGE_BYTES
+    return round_up(size, PAGE_BYTES)
 
 
 def last_error() -> OSError:
@@ -142,7 +147,13 @@ class Block:
         lead = offset % PAGE_BYTES
         self.size = whole_pages(lead + size)
         flags = mmap.MAP_SHARED if home else mmap.MAP_PRIVATE
-        self.start = map_pages(file, offset - lead, self.size, flags)
+        # Linux caches a file in folios of up to a huge page, which a reused extent may cut. To map
+        # a part of one for writing takes a fault for each page, so the mapping has margins.
+        self._unit = HUGE_PAGE_BYTES if home and size >= HUGE_PAGE_BYTES // 16 else PAGE_BYTES
+        first = offset - offset % self._unit
+        length = round_up(offset + size, self._unit) - first
+        self._base = map_pages(file, first, length, flags)
+        self.start = self._base + offset - lead - first
         self.is_borrowed = home is None
         self.__array_interface__: dict[str, Any] = {
             "version": 3,
@@ -151,7 +162,7 @@ class Block:
             "data": (self.start + lead, False),
         }
         # Other exit handlers may still read the tensors.
-        weakref.finalize(self, brief_libc.munmap, self.start, self.size).atexit = False
+        weakref.finalize(self, brief_libc.munmap, self._base, length).atexit = False
         if home:
             self._occupy(home, offset)
 
@@ -190,7 +201,8 @@ class Block:
     def page_out(self, start: int, size: int) -> None:
         if self.is_borrowed and self._is_written():
             self.own()
-        brief_libc.madvise(start, size, mmap.MADV_DONTNEED)
+        lead = (start - self._base) % self._unit
+        brief_libc.madvise(start - lead, round_up(lead + size, self._unit), mmap.MADV_DONTNEED)
 
     def _is_written(self) -> bool:
         """Whether a page of a borrowed block is no longer the file's. True if Linux won't say."""
