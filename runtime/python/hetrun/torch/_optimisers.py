@@ -172,7 +172,8 @@ def after_step(optimiser: Optimizer, *_: Any) -> None:
     for parameter, gradient in applied.pop(optimiser, []):
         parameter.grad = gradient
     if not separable_step(optimiser):
-        rest_state(optimiser, offloaded(optimiser))
+        # Such an optimiser may keep its state in a list too.
+        rest_state(optimiser, offloaded(optimiser), in_place=True)
     publish()
 
 
@@ -233,12 +234,18 @@ def follow_parameter(optimiser: Optimizer, parameter: torch.nn.Parameter) -> Non
             optimiser.state[parameter][key] = value.to(parameter.device)
 
 
-def rest_state(optimiser: Optimizer, parameters: list[torch.nn.Parameter]) -> None:
+def rest_state(
+    optimiser: Optimizer, parameters: list[torch.nn.Parameter], in_place: bool = False
+) -> None:
     for parameter in parameters:
         if homes[parameter].is_disk:
-            for _, value in state_tensors(optimiser, parameter):
+            for key, value in state_tensors(optimiser, parameter):
                 if value.requires_grad or not _disk.should_move(value):
                     continue
-                # Other optimisers may keep their state in a list too, or as views of a flat tensor.
-                if separable_step(optimiser) or not _disk.is_shared(value.untyped_storage()):
+                # Other state may be one of several views of a flat tensor, as in L-BFGS.
+                if not separable_step(optimiser) and _disk.is_shared(value.untyped_storage()):
+                    continue
+                if in_place:
                     value.data = _disk.rest(value)
+                else:
+                    optimiser.state[parameter][key] = _disk.rest(value)
