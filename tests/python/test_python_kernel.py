@@ -127,6 +127,26 @@ def test_an_operator_has_a_transpose(hetrun):
     assert_allclose(svds(operator, 1, v0=W[:70])[1], np.linalg.norm(matrix, 2))
 
 
+@pytest.mark.parametrize(
+    ("entry", "dtype", "matrix"),
+    [
+        ("p[2] * 1e-200 * p[0] * j", np.float64, 1e-200 * np.outer(range(5), X[:, 0])),
+        ("p[2] * (1e7 + j * p[0]) - p[2] * 1e7", np.float32, np.outer(range(5), X[:, 0]).round()),
+    ],
+    ids=["tiny", "cancelling"],
+)
+def test_the_transpose_takes_any_scale_and_any_names(hetrun, entry, dtype, matrix):
+    source = f"""
+        #ifndef M
+        #define M 3
+        #endif
+        real term(const real *p, long j) {{ return target * ({entry}); }}"""
+    operator = hetrun.Kernel(source).operator(X.astype(dtype), outputs=5, target=1.0)
+    for _ in range(2):
+        assert_allclose(operator.T @ np.ones(5, dtype), matrix.sum(0))
+        operator = pickle.loads(pickle.dumps(operator))
+
+
 def test_the_transpose_in_a_periodic_box_is_right_or_refused(hetrun):
     def operator(entry):
         source = f"{PAIR[:-1].replace('real', 'void', 1)}, real *out) {{ out[0] = {entry}; }}"

@@ -1,11 +1,13 @@
 """A kernel as a SciPy LinearOperator. SciPy is imported only when one is asked for."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import norm
 from scipy.sparse.linalg import LinearOperator
 
 from ._arrays import Table, precision_of, read_tables, to_numpy
@@ -33,7 +35,10 @@ def read_arguments(items: Any, targets: Any, outputs: Any) -> tuple[list[Table],
     return tables, tables[-1].rows if outputs is None else to_count("outputs", outputs)
 
 
-def flatten(product: Any) -> NDArray[Any]:
+def multiply(
+    kernel: Kernel, items: tuple[Any, ...], targets: Any, names: dict[str, Any], vector: Any
+) -> NDArray[Any]:
+    product = kernel((*items, vector), targets, **names)
     return Table("the product", product).parts[0].array.reshape(-1)  # type: ignore[no-any-return]
 
 
@@ -59,13 +64,13 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         self._adjoint_product: Product | None = None
         self._check_linear(tables[0])
 
-    def _sum(self, items: tuple[Any, ...], vector: NDArray[Any]) -> NDArray[Any]:
-        return flatten(self._kernel((*items, vector), self._targets, **self._keywords))
+    def _product(self, items: tuple[Any, ...]) -> Product:
+        return functools.partial(multiply, self._kernel, items, self._targets, self._keywords)
 
     def _check_linear(self, items: Table) -> None:
         """A term that forgets the vector would lead a solver astray with no error."""
         sample = tuple(part.array[:: items.rows // TRIAL_ITEMS + 1] for part in items.parts)
-        product = self._sum(sample, np.zeros(len(sample[0]), self.dtype))
+        product = self._product(sample)(np.zeros(len(sample[0]), self.dtype))
         if (abs(product) > 0).any():
             raise ValueError(
                 "the term of an operator must multiply by the vector's entry, "
@@ -81,7 +86,7 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         return product(vector)
 
     def _matvec(self, vector: Any) -> NDArray[Any]:
-        return self._apply(lambda it: self._sum(self._items, it), vector)
+        return self._apply(self._product(self._items), vector)
 
     def _rmatvec(self, vector: Any) -> NDArray[Any]:
         if self._adjoint_product is None:
@@ -94,7 +99,7 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         definition, (columns, target_columns) = self._kernel._definition, self._columns
         if is_scatter(definition.source) or (target_columns and self._keywords["outputs"]):
             raise NotImplementedError(
-                f"a scatter, or a term that takes both a target and j, has no transpose; {BY_HAND}"
+                f"a scatter, or a sum with both targets and outputs, has no transpose; {BY_HAND}"
             )
         columns += 2 if self.dtype.kind == "c" else 1
         source = adjoint_source(
@@ -106,19 +111,21 @@ class KernelOperator(LinearOperator):  # type: ignore[misc]
         items = items if target_columns else ()
         targets = (*self._items, np.ones(self.shape[1], self.dtype))
         names: dict[str, Any] = {**self._keywords, "outputs": None}
-        return lambda vector: flatten(kernel((*items, vector), targets, **names))
+        return functools.partial(multiply, kernel, items, targets, names)
 
     def _check_adjoint(self, product: Product) -> None:
         """The dot-product test: <w, A v> must equal <A^H w, v> for random vectors."""
         random = np.random.default_rng(0)
-        w, v = (random.normal(size=(length, 2)) @ [1, 1j] for length in self.shape)
+        w = random.uniform(-0.5, 0.5, (self.shape[0], 2)) @ [1, 1j]
+        # A power of two changes no rounding in the term, however much cancels there.
+        v = random.choice([-0.5, -0.25, 0.25, 0.5], (self.shape[1], 2)) @ [1, 1j]
         w, v = ((it if self.dtype.kind == "c" else it.real).astype(self.dtype) for it in (w, v))
         left, right = w.conj() * self._matvec(v), product(w).conj() * v
         difference = abs(left.sum(dtype=complex) - right.sum(dtype=complex))
-        size = np.linalg.norm(np.concatenate([left, right]).astype(complex))
-        if difference > np.cbrt(np.finfo(self.dtype).eps) * size:
+        size, limits = norm(np.concatenate([left, right]), check_finite=False), np.finfo(self.dtype)
+        if difference > np.cbrt(limits.eps) * size + limits.tiny:
             raise ValueError(
-                "the operator's transpose does not fit its product: either the term is not linear "
-                "in the vector's entry, or in a periodic box it depends on more than the "
-                f"difference of the positions. In the second case, {BY_HAND}"
+                "the operator's transpose does not fit its product. The term must be linear in the "
+                "vector's entry. In a periodic box, no pair may lie exactly at the cutoff, and if "
+                f"the term depends on more than the difference of the positions, {BY_HAND}"
             )

@@ -11,21 +11,22 @@ import re
 TOKEN = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\w+|\S""", re.DOTALL)
 DECLARING = {"define", "int", "long", "real"}
 
+# A name that ends in an underscore is unlikely to be a macro or a setting of the user's.
 REAL = """
-real term(const real *item, const real *target) {{
-    return {entry}) * item[{column}];
+real term(const real *item_, const real *target_) {{
+    return {entry}) * item_[{column}];
 }}"""
 REAL_OUT = """
-void term(const real *item, const real *target, real *out) {{
-    {entry}, out);
-    out[0] *= item[{column}];
+void term(const real *item_, const real *target_, real *out_) {{
+    {entry}, out_);
+    out_[0] *= item_[{column}];
 }}"""
 COMPLEX = """
-void term(const real *item, const real *target, real *out) {{
+void term(const real *item_, const real *target_, real *out_) {{
     real entry_[2] = {{0, 0}};
     {entry}, entry_);
-    out[0] = entry_[0] * item[{column}] + entry_[1] * item[{column} + 1];
-    out[1] = entry_[0] * item[{column} + 1] - entry_[1] * item[{column}];
+    out_[0] = entry_[0] * item_[{column}] + entry_[1] * item_[{column} + 1];
+    out_[1] = entry_[0] * item_[{column} + 1] - entry_[1] * item_[{column}];
 }}"""
 
 
@@ -41,17 +42,14 @@ def adjoint_source(
     Without `target_columns`, the term takes `long j`.
     """
     tokens = TOKEN.findall(source)
-    names = {
-        "term": "forward_term_",
-        "M": str(columns),
-        "TARGET_COLUMNS": str(target_columns),
-        "OUTPUTS": f"{rows}L",
-    }
+    sizes = {"M": columns, "TARGET_COLUMNS": target_columns, "OUTPUTS": f"{rows}L"}
+    macros = "".join(f"#define forward_{name}_ {size}\n" for name, size in sizes.items())
+    names = {name: f"forward_{name}_" for name in ["term", *sizes]}
     row_numbers = {"ITEM_INDEX": "TARGET_INDEX", "TARGET_INDEX": "ITEM_INDEX"}
     # A source that defines one of these itself keeps its own meaning for it.
     defined = {name for before, name in itertools.pairwise(tokens) if before in DECLARING}
     names |= {name: other for name, other in row_numbers.items() if name not in defined}
     renamed = TOKEN.sub(lambda token: names.get(token[0], token[0]), source)
-    entry = f"forward_term_(target, {'item' if target_columns else 'ITEM_INDEX'}"
+    entry = f"forward_term_(target_, {'item_' if target_columns else 'ITEM_INDEX'}"
     form = REAL if values is None else REAL_OUT if values == 1 else COMPLEX
-    return renamed + "\n" + form.format(entry=entry, column=target_columns)
+    return macros + renamed + "\n" + form.format(entry=entry, column=target_columns)
