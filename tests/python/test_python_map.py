@@ -385,7 +385,8 @@ def test_all_ranks_compute_and_get_the_results_and_the_errors(run):
 
 def test_ranks_whose_calls_differ_are_refused_unless_only_their_pickles_do(run_once):
     text = """
-        import collections, os, numpy as np, pandas as pd, pytest, hetrun
+        import collections, dataclasses, numpy as np, pandas as pd, pytest, hetrun
+        from scipy.interpolate import UnivariateSpline
         from scipy.spatial import KDTree
         rank = hetrun.rank()
         table, limit = np.arange(20_000.0), 0.5 + rank
@@ -393,6 +394,8 @@ def test_ranks_whose_calls_differ_are_refused_unless_only_their_pickles_do(run_o
         for message, function, items in [
             ("an item of the iterables", abs, [1, 2 + rank]),
             ("an item of the iterables", sum, [table, part]),
+            ("an item of the iterables", len, [{"a": 1, "b": rank}]),
+            ("an item of the iterables", len, [pd.Series([2**60 + rank, None], dtype="Int64")]),
             ("part, which function uses,", lambda i: table[i] + part[i], [777]),
             ("limit, which function uses,", lambda x: min(x, limit), [1]),
             ("function, or something", [abs, float][rank], [1]),
@@ -414,6 +417,16 @@ def test_ranks_whose_calls_differ_are_refused_unless_only_their_pickles_do(run_o
         markers = {type("Marker", (), {})() for _ in range(9)}
         rank or repr(days) + repr(days.index.is_unique)
         assert hetrun.map(lambda x: tree.query([x])[1] + days.sum() + len(markers), [5.2]) == [77]
+
+        # These hold a set's order, an address in a docstring, and memory that was never written.
+        lengths = {word: len(word) for word in sorted(words, reverse=rank)}
+        lengths["all"] = lengths
+        @dataclasses.dataclass
+        class Model:
+            rate: object = total
+        spline = UnivariateSpline(table[:50], 2 * table[:50])
+        task = lambda model: lengths["all"]["fox"] + spline(2)
+        assert hetrun.map(task, [Model()]) == pytest.approx([7])
     """
     assert not python.execute(run_once, text, ranks=2).stderr
 

@@ -4,6 +4,7 @@ A pickle will not do as it is. It differs between runs in the order of sets, in 
 and in file names, and it holds only the name of a function that can be imported.
 """
 
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -42,9 +43,9 @@ def _new_hash() -> "hashlib.blake2b":
     return hashlib.blake2b(digest_size=16)
 
 
-def _order(member: object) -> str:
+def sort_key(member: object) -> str:
     """Sorts the members of a set alike in every process."""
-    return repr(sorted(map(_order, member)) if type(member) is frozenset else member)
+    return repr(sorted(map(sort_key, member)) if type(member) is frozenset else member)
 
 
 class Uses:
@@ -98,7 +99,7 @@ class Hasher(Pickler):
             # Otherwise it would matter whether two equal strings are one object.
             return obj.encode(errors="surrogatepass")
         if kind is set or kind is frozenset:
-            return kind.__name__, sorted(obj, key=_order)
+            return kind.__name__, sorted(obj, key=sort_key)
         if kind is CodeType:
             self.uses.scan(obj)
             return "code", [getattr(obj, field, None) for field in CODE_FIELDS]
@@ -127,6 +128,9 @@ class Hasher(Pickler):
         copy = super().copy_of_class(cls)
         if copy is NotImplemented:
             return copy
+        if dataclasses.is_dataclass(cls):
+            # Its docstring may show the defaults, with their addresses.
+            copy[2][0].pop("__doc__", None)
         parts = (part for part in copy[1] if not (type(part) is str and CLASS_ID.fullmatch(part)))
         return (copy[0], tuple(parts), *copy[2:])
 

@@ -7,6 +7,7 @@ objects are compared: their floats as a sum's arrays are, and all else exactly.
 
 import inspect
 import mmap
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -18,7 +19,7 @@ from . import _native
 from ._arrays import BLOCK_VALUES, DOUBLE, SINGLE, is_from
 from ._call import Call
 from ._map_arguments import LARGE_BYTES, ArgumentReader
-from ._map_fingerprint import FunctionHasher, Uses
+from ._map_fingerprint import FunctionHasher, Uses, sort_key
 from ._map_pickling import Classes
 from ._packed import find_odd_rank, first_odd, hash_array
 
@@ -32,6 +33,8 @@ class Outline(FunctionHasher):
         self.arrays: list[NDArray[Any]] = []
         #: Many tasks may get one large array. It is kept, so that no other gets its address.
         self.large: dict[str, tuple[int, NDArray[Any]]] = {}
+        #: Each dict that was met, and its items in order. One list for each lets a cycle end.
+        self.dicts: dict[int, tuple[object, list[Any]]] = {}
         for obj in objects:
             self.dump(obj)
 
@@ -43,15 +46,27 @@ class Outline(FunctionHasher):
             return self.describe(np.asarray(obj))
         if type(obj) in (np.ndarray, np.memmap, np.recarray) and not obj.dtype.hasobject:
             return self.describe(np.asarray(obj))
-        # The pickles of what follows hold caches or addresses, which differ between equal objects.
+        # Equal objects of the following kinds differ in caches, scratch space, order or addresses.
         library = str(type(obj).__module__).partition(".")[0]
         if library == "pandas" and (parts := parts_of_pandas(obj)):
             return parts
         if library == "scipy" and is_from(obj, "scipy.spatial", "cKDTree"):
             return obj.data, obj.boxsize
+        if library == "scipy" and is_from(obj, "scipy.interpolate", "UnivariateSpline"):
+            return obj.get_knots(), obj.get_coeffs(), obj.ext
+        if type(obj) in (dict, defaultdict):
+            return self.sorted_items(obj)
         if type(obj) in (set, frozenset) and " at 0x" in repr(obj):
             return len(obj)
         return super().persistent_id(obj)
+
+    def sorted_items(self, mapping: dict[Any, Any]) -> list[Any]:
+        """A dict that was filled from a set of strings has another order in each process."""
+        if id(mapping) not in self.dicts:
+            keys = mapping if " at 0x" in repr(list(mapping)) else sorted(mapping, key=sort_key)
+            factory = getattr(mapping, "default_factory", None)
+            self.dicts[id(mapping)] = mapping, [factory, *((key, mapping[key]) for key in keys)]
+        return self.dicts[id(mapping)][1]
 
     def describe(self, array: NDArray[Any]) -> Any:
         if array.nbytes >= LARGE_BYTES:
@@ -87,7 +102,9 @@ def parts_of_pandas(obj: Any) -> list[Any] | None:
 
 
 def values_of(column: Any) -> tuple[str, NDArray[Any]]:
-    return str(column.dtype), np.asarray(column.values)
+    # With a missing value, NumPy would round the integers to floats.
+    is_nullable = str(column.dtype).startswith(("Int", "UInt"))
+    return str(column.dtype), np.asarray(column.values, object if is_nullable else None)
 
 
 def blocks_of(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
@@ -147,6 +164,6 @@ def match_ranks(
     raise call.refuse(
         ValueError(
             f"{cause} differs between rank 0 and rank {rank}; every rank must make the same call, "
-            'so give random generators a seed, or pass on_mismatch="use_rank_0"'
+            'so give random generators a seed and sort sets, or pass on_mismatch="use_rank_0"'
         )
     )
