@@ -1,6 +1,8 @@
 """The run options of a runtime, and how messages spell them."""
 
 import re
+import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -41,6 +43,7 @@ def test_memory_limit_refuses_rows_or_a_result_that_pass_it(hetrun):
 
 def test_a_quoted_line_of_the_source_keeps_its_dashes(hetrun):
     source = "real term(const real *item, long j) { int chunk = 2; return --chunk }"
+    source += " // there is no option 'x - 1'"
     with pytest.raises(ValueError, match=re.escape(source)):
         hetrun.Kernel(source)([1], outputs=1)
 
@@ -67,3 +70,16 @@ def test_log_dir_gets_the_output_of_each_worker_of_all_ranks(run_once):
     assert "Aborted" in read("shown/attempt_0/map0/stderr.log")
     assert read("shown/attempt_1/map0/stdout.log") == "task 1\n"
     assert sorted(job.stdout.splitlines()) == ["[map0]: task 1", "[map0]: task 2"]
+
+
+def test_a_sum_inside_a_worker_of_exec_keeps_to_the_workers_threads(run_once):
+    text = f"""
+        import hetrun
+        with hetrun.Runtime() as runtime:
+            assert hetrun.Kernel("{COUNT}")(range(9), outputs=1) == 9
+            assert runtime.size == 1 and [it.label for it in runtime.devices] == ["cpu:1"]
+    """
+    (run_once.folder / "script.py").write_text(textwrap.dedent(text))
+    words = ["exec", "--devices", "cpu:1,cpu:1", "--quiet", "--", sys.executable, "script.py"]
+    variables = {**python.environment(run_once.mpi), "OMP_NUM_THREADS": None}
+    assert not run_once.spawn([run_once.mpi.folder / "hetrun", *words], variables).finish().stderr

@@ -20,11 +20,11 @@ pub(crate) fn to_exception(error: hetrun::Error) -> PyErr {
 
 /// Turns `--max-restarts <N>` into `max_restarts`, and `--schedule static` into `schedule="static"`.
 pub(crate) fn respell(message: &str) -> String {
-    if message.contains("there is no option") {
-        return message.replace('-', "_");
-    }
     // Further lines quote the user's source, where `--chunk` is C.
     let (mut rest, quoted) = message.split_at(message.find('\n').unwrap_or(message.len()));
+    if let Some(start) = rest.find("there is no option '") {
+        return format!("{}{}{quoted}", &rest[..start], rest[start..].replace('-', "_"));
+    }
     let mut text = String::new();
     while let Some((before, flag)) = rest.split_once("--") {
         text += before;
