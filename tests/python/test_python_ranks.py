@@ -202,3 +202,52 @@ def test_an_interrupt_ends_the_wait_for_a_slower_rank_and_leaves_the_runtime_usa
             check()
     """
     assert not python.execute(run, script(text), ranks=3).stderr
+
+
+def test_one_interrupt_of_all_waiting_ranks_is_raised_once_on_each(run):
+    """Rank 1 has not yet looked for its own signal when it hears of that of rank 0."""
+    text = """
+        import os, signal, sys, threading, time
+        def interrupt_the_wait():
+            while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "meet":
+                time.sleep(0.01)
+            time.sleep(0.1)
+            for pid in pids[1::-1]:
+                os.kill(pid, signal.SIGINT)
+        pids = MPI.COMM_WORLD.allgather(os.getpid())
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        check()
+        for turn in range(4):
+            MPI.COMM_WORLD.Barrier()
+            try:
+                if hetrun.rank() == 0:
+                    threading.Thread(target=interrupt_the_wait).start()
+                while hetrun.rank() == 2 and not os.path.exists(f"left{turn}"):
+                    time.sleep(0.01)
+                scale(x, [3])
+                assert False
+            except KeyboardInterrupt:
+                open(f"left{turn}", "w").close()
+            check()
+    """
+    assert not python.execute(run, script(text, WITH_MPI4PY), ranks=3).stderr
+
+
+def test_an_interrupt_while_the_ranks_compare_their_arrays_leaves_the_runtime_usable(run_once):
+    text = """
+        import signal, sys
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "match_ranks":
+                signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for call in check, lambda: hetrun.map(abs, [1]), lambda: hetrun.kmeans(x, 2):
+            sys.setprofile(interrupt)
+            try:
+                call()
+                assert False
+            except KeyboardInterrupt:
+                sys.setprofile(None)
+            check()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    """
+    assert not python.execute(run_once, script(text), ranks=2).stderr

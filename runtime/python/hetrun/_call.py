@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sys
 import threading
 import traceback
 import warnings
 import zlib
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from . import _native
@@ -70,6 +71,9 @@ class Call:
         #: A call that is interrupted before all ranks have come does not count: some may skip it.
         self.is_counted = True
         self.has_met = False
+        #: The script's handler of Ctrl-C, while `handle_interrupt` stands in for it.
+        self.handler: Any = None
+        self.is_preparing = False
 
     def __enter__(self) -> Call:
         self.turn = take_turn()
@@ -78,6 +82,10 @@ class Call:
             if self.ranks.is_in_call:
                 raise Error(f"{self.name} was called during another call of hetrun")
             self.native.begin_call(self.ranks.completed_calls + 1)
+            if self.native.size > 1 and self.progress.is_on_main_thread:
+                self.handler = signal.getsignal(signal.SIGINT)
+                if callable(self.handler):
+                    signal.signal(signal.SIGINT, self.handle_interrupt)
             self.ranks.is_in_call = True
         except BaseException:
             self.turn.release()
@@ -95,6 +103,8 @@ class Call:
         finally:
             self.ranks.is_in_call = False
             self.turn.release()
+            if self.handler and signal.getsignal(signal.SIGINT) == self.handle_interrupt:
+                signal.signal(signal.SIGINT, self.handler)
         self.progress.erase()
         if self.native.rank == 0:
             for text in texts:
@@ -105,11 +115,22 @@ class Call:
         if self.progress.interrupt and self.progress.interrupt is not exception:
             raise self.progress.interrupt
 
+    def handle_interrupt(self, number: int, frame: FrameType | None) -> None:
+        """Holds back what the script's handler raises, until all ranks can leave the call."""
+        try:
+            self.handler(number, frame)
+        except BaseException as interrupt:
+            self.progress.interrupt = self.progress.interrupt or interrupt
+            if self.is_preparing:
+                self.is_preparing = False
+                raise
+
     def meet(self) -> None:
         """Waits for the other ranks. If one is interrupted before all have come, all raise."""
         # Once the ranks have met, they are in one call, from whichever lines they have made it.
-        place = (lambda: 0) if self.has_met else place_of_call
-        self.has_met, self.progress.interrupt = self.native.meet(self.progress, place)
+        place = 0 if self.has_met else place_of_call()
+        self.has_met, interrupt = self.native.meet(self.progress, place)
+        self.progress.interrupt = self.progress.interrupt or interrupt
         if not self.has_met:
             self.is_counted = False
             raise self.refuse(self.progress.interrupt or KeyboardInterrupt())
@@ -132,11 +153,13 @@ class Call:
             return prepare()
         failure = None
         try:
+            self.is_preparing = True
             result = prepare()
+            self.is_preparing = False
         except KeyboardInterrupt as interrupt:
-            self.progress.interrupt = interrupt
+            self.is_preparing, self.progress.interrupt = False, interrupt
         except BaseException as exception:
-            failure = exception
+            self.is_preparing, failure = False, exception
         try:
             self.meet()
             is_input = isinstance(failure, ValueError)

@@ -11,7 +11,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.is_on_main_thread = threading.current_thread() is threading.main_thread()
-        #: What a signal handler raised while the call waited for other ranks. The engine raises it.
+        #: What a signal handler raised during a call of several ranks. The engine raises it.
         self.interrupt: BaseException | None = None
         self._display: Any = None
 

@@ -19,13 +19,18 @@ pub(crate) struct Interpreter {
     pub(crate) raised: RefCell<Option<PyErr>>,
 }
 
+/// Fails with what a signal handler has raised, if Python has held that back for the engine.
+fn check_held_back(progress: &Bound<'_, PyAny>) -> PyResult<()> {
+    let interrupt = progress.getattr(intern!(progress.py(), "interrupt"))?;
+    if interrupt.is_none() { Ok(()) } else { Err(PyErr::from_value(interrupt)) }
+}
+
 impl Interpreter {
     pub(crate) fn new(progress: Bound<'_, PyAny>) -> PyResult<Self> {
         let py = progress.py();
         let is_main_thread: bool = progress.getattr(intern!(py, "is_on_main_thread"))?.extract()?;
         let next_check = is_main_thread.then(|| Instant::now() + SIGNAL_INTERVAL);
-        let earlier = Some(progress.getattr(intern!(py, "interrupt"))?).filter(|it| !it.is_none());
-        let raised = earlier.map(PyErr::from_value).into();
+        let raised = check_held_back(&progress).err().into();
         Ok(Self { progress: progress.unbind(), next_check: next_check.into(), raised })
     }
 
@@ -39,7 +44,7 @@ impl Observer for Interpreter {
     fn is_interrupted(&self) -> bool {
         let is_due = self.next_check.get().is_some_and(|time| Instant::now() >= time);
         if is_due && self.raised.borrow().is_none() {
-            self.attempt(|py| py.check_signals());
+            self.attempt(|py| py.check_signals().and(check_held_back(self.progress.bind(py))));
             self.next_check.set(Some(Instant::now() + SIGNAL_INTERVAL));
         }
         self.raised.borrow().is_some()

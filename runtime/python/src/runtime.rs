@@ -139,18 +139,14 @@ impl Runtime {
     }
 
     /// Waits for all ranks. Returns whether they have met, and what a signal handler has raised
-    /// meanwhile. `place` gives a hash of where the script makes its call.
+    /// meanwhile. `place` is a hash of where the script makes its call.
     fn meet(
         &self,
         py: Python<'_>,
         progress: Py<PyAny>,
-        place: Py<PyAny>,
+        place: u64,
     ) -> PyResult<(bool, Option<PyErr>)> {
-        let place = || Python::try_attach(|py| place.call0(py).and_then(|it| it.extract(py)).ok());
-        let meet = |runtime: &mut hetrun::Runtime| {
-            runtime.context().comm.meet(|| place().flatten().unwrap_or(0))
-        };
-        match self.observe(py, progress, meet)? {
+        match self.observe(py, progress, |runtime| runtime.context().comm.meet(place))? {
             (Err(error), None) if error.kind() != ErrorKind::Interrupted => {
                 Err(to_exception(error))
             }

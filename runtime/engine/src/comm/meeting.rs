@@ -20,19 +20,19 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
     /// `place` tells the calls of a program apart. An interrupt may also reach a slow rank, in its
     /// own code, and make it skip the call in which the others were interrupted. So a rank that
     /// comes from another place than they did goes on to their next meeting.
-    pub fn meet(&mut self, place: impl Fn() -> u64) -> Result<(), Error> {
+    pub fn meet(&mut self, place: u64) -> Result<(), Error> {
         if self.size == 1 {
             return Ok(());
         }
         loop {
-            let verdict = if self.is_master() { self.lead(&place) } else { self.follow(&place) };
+            let verdict = if self.is_master() { self.lead(place) } else { self.follow(place) };
             self.meetings.close();
             if verdict != Ok(Word::Go) {
                 // Some word may never be received.
                 self.world.iter_mut().for_each(World::keep_communicator);
             }
             match verdict? {
-                Word::Cancel(at) if caller::is_interrupted() || at == place() => {
+                Word::Cancel(at) if caller::is_interrupted() || at == place => {
                     return Err(caller::interruption());
                 }
                 Word::Cancel(_) => {}
@@ -41,7 +41,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
         }
     }
 
-    fn lead(&mut self, place: impl Fn() -> u64) -> Result<Word, Error> {
+    fn lead(&mut self, place: u64) -> Result<Word, Error> {
         let (number, backoff) = (self.meetings.number, Backoff::new());
         self.tell_others(&DownFrame::Meeting(number, Word::Here));
         let verdict = loop {
@@ -49,7 +49,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
             if let Some(cancellation) = self.meetings.cancellation() {
                 break cancellation;
             } else if caller::is_interrupted() {
-                break Word::Cancel(place());
+                break Word::Cancel(place);
             }
             pumped.map_err(into_error)?;
             if self.meetings.count(&Word::Here) == self.size - 1 {
@@ -61,7 +61,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
         Ok(verdict)
     }
 
-    fn follow(&mut self, place: impl Fn() -> u64) -> Result<Word, Error> {
+    fn follow(&mut self, place: u64) -> Result<Word, Error> {
         let (number, backoff) = (self.meetings.number, Backoff::new());
         let (mut has_answered, mut has_cancelled) = (false, false);
         loop {
@@ -73,7 +73,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
             if self.meetings.count(&Word::Go) > 0 {
                 return Ok(Word::Go);
             } else if !has_cancelled && caller::is_interrupted() {
-                let cancellation = Word::Cancel(place());
+                let cancellation = Word::Cancel(place);
                 self.tell_master(&UpFrame::Meeting(number, cancellation.clone()));
                 if !has_answered {
                     return Ok(cancellation);
