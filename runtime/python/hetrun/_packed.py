@@ -143,11 +143,11 @@ def match_ranks(call: Call, tables: Sequence[tuple[str, Packed]]) -> None:
         return
     shapes = ", ".join(f"{name} of {it.values.shape} {it.values.dtype}" for name, it in tables)
     answers = call.exchange([shapes, *(packed.digest() for _, packed in tables)])
-    for rank, (other, *_) in enumerate(answers):
-        if other != answers[0][0]:
-            raise call.refuse(mismatch(f"rank 0 has {answers[0][0]}, but rank {rank} has {other}"))
+    by_rank = [answer[0] for answer in answers]
+    if rank := first_odd(by_rank):
+        raise call.refuse(mismatch(f"rank 0 has {by_rank[0]}, but rank {rank} has {by_rank[rank]}"))
     for place, (name, packed) in enumerate(tables, start=1):
-        if any(answer[place] != answers[0][place] for answer in answers):
+        if first_odd([answer[place] for answer in answers]):
             are_close = call.exchange(packed.take_from_first_rank(call))
             if not all(are_close):
                 rank = are_close.index(False)
