@@ -66,7 +66,7 @@ def offload(
         hetrun.Error: If the disk lacks the room.
     """
     given = offload_options()
-    depth = _refusals.to_depth(given.get("prefetch", 1 if prefetch is None else prefetch))
+    depth = _refusals.to_depth(given.get("prefetch", prefetch))
     budget = _refusals.to_budget(given.get("device_memory", device_memory))
     pins = to_flag("pin_memory", given.get("pin_memory", pin_memory is None or pin_memory))
     modules = _refusals.to_layers(layers)

@@ -63,7 +63,7 @@ def from_pretrained(
     if options.get("use_safetensors") is False:
         raise ValueError("hetrun.torch.from_pretrained reads only safetensors files")
     # Converting a large model takes minutes, so `offload` would refuse these too late.
-    _refusals.to_depth(1 if prefetch is None else prefetch)
+    _refusals.to_depth(prefetch)
     _refusals.to_budget(device_memory)
     name, place = os.fspath(name), _refusals.to_device("cpu" if device is None else device, [])
     hub = {option: options[option] for option in HUB_OPTIONS if option in options}

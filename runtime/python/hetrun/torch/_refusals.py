@@ -97,7 +97,9 @@ def to_device(device: Any, parameters: list[torch.nn.Parameter]) -> torch.device
 
 
 def to_depth(prefetch: Any) -> int | None:
-    """None for auto."""
+    """None for auto. The default is 1."""
+    if prefetch is None:
+        return 1
     if isinstance(prefetch, str) and prefetch == "auto":
         return None
     is_whole = isinstance(prefetch, numbers.Integral) and not isinstance(prefetch, bool)
