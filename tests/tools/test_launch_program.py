@@ -4,6 +4,7 @@ The hosts here are network namespaces on one machine, and the scheduler is Slurm
 end, or a stand-in for PBS.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -40,12 +41,14 @@ def finish(result):
         np.save("result.npy", result)
 """
 ONE_SUM = "finish(cosines(np.linspace(0, 1, 3000), float(sys.argv[1])))"
-# Each sum is fed from the last, and a run may be told to pause before some sum.
+# Each sum is fed from the last, and a run may be told to pause before some sum. Only rank 0 says
+# that it has paused: a slower rank could say so again after the test has removed the file.
 MANY_SUMS = """
 x = np.linspace(0, 1, 200)
 for step in range(int(sys.argv[1])):
     if os.path.exists(f"pause-{step}"):
-        open(f"at-{step}", "w").close()
+        if hetrun.rank() == 0:
+            open(f"at-{step}", "w").close()
         while os.path.exists(f"pause-{step}"):
             time.sleep(0.01)
     x = x + cosines(x, float(sys.argv[2]))[0] / 2000
@@ -91,10 +94,11 @@ def programs(job):
     """The ID of each rank's program, which is the child of its monitor."""
     found = {}
     for pid in job.pids():
-        words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
-        if words[1:2] == [b"script.py"]:
-            text = Path(f"/proc/{pid}/environ").read_bytes()
-            found[int(re.search(rb"(?:OMPI_COMM_WORLD|PMI)_RANK=(\d+)", text)[1])] = pid
+        # A helper process, such as a launcher's, may end meanwhile.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[1:2] == [b"script.py"]:
+                text = Path(f"/proc/{pid}/environ").read_bytes()
+                found[int(re.search(rb"(?:OMPI_COMM_WORLD|PMI)_RANK=(\d+)", text)[1])] = pid
     return found
 
 
@@ -135,13 +139,13 @@ def test_one_long_sum_survives_a_lost_rank_and_a_lost_master(run):
 
 
 def test_one_long_sum_takes_three_walltimes_through_a_real_qsub(login, run_once):
-    """Each job stops within 7 s, so two jobs on two nodes cannot do 29 s of work."""
+    """Each job stops within 12 s, so two jobs on two nodes cannot do 49 s of work."""
     login.env |= {**python.environment(run_once.mpi), "OMPI_MCA_odls_base_sigkill_timeout": "0"}
-    words = script(run_once, ONE_SUM, 29)
+    words = script(run_once, ONE_SUM, 49)
     words[2] = sys.executable
-    resources = ["--nodes=2", "--ncpus=1", "--mem=2gb", "--walltime=10", "--events=events.jsonl"]
+    resources = ["--nodes=2", "--ncpus=1", "--mem=2gb", "--walltime=15", "--events=events.jsonl"]
     login.submit(*resources, *words)
-    logs = login.drain()
+    logs = login.drain(240)
     assert len(logs) >= 3, logs
     assert_result(login.folder, one_sum())
     for count, (number, log) in enumerate(logs.items(), 1):
@@ -155,7 +159,7 @@ def test_one_long_sum_takes_three_walltimes_through_a_real_qsub(login, run_once)
 
 @every_launcher
 def test_finished_sums_are_not_computed_again(run):
-    """After the loss each sum would take 4 s, if it were computed."""
+    """After the loss each sum is so slow that computing it would start a generation."""
     (run.folder / "pause-29").touch()
     words = script(run, MANY_SUMS, 30, 0)
     job = launch(run, "-n2", *QUICK, "--max-restarts=0", *words)
@@ -164,8 +168,10 @@ def test_finished_sums_are_not_computed_again(run):
     assert "out of restarts" in job.finish(1).stderr
     (run.folder / "hold").touch()
     (run.folder / "at-29").unlink()
+    generations = resumed(run)
     job = launch(run, "-n3", *QUICK, "--max-restarts=0", *words)
-    wait_for((run.folder / "at-29").exists, 50)
+    wait_for((run.folder / "at-29").exists)
+    assert resumed(run) == generations
     for name in ["hold", "pause-29", "at-29"]:
         (run.folder / name).unlink()
     job.finish()
@@ -186,7 +192,7 @@ def chain(run, words, walltime):
 
 def test_many_sums_get_on_from_walltime_to_walltime(run_once):
     """The job has neither the PATH nor the PYTHONPATH with which it was submitted."""
-    logs = chain(run_once, script(run_once, MANY_SUMS, 24, 0.3), 10)
+    logs = chain(run_once, script(run_once, MANY_SUMS, 24, 0.52), 15)
     assert len(logs) >= 2 and "warning" not in "".join(logs), logs
     assert_result(run_once.folder, many_sums(24))
 
@@ -234,7 +240,8 @@ def test_a_map_that_was_stopped_continues_and_leaves_nothing_behind(run_once):
     (run_once.folder / "hold").touch()
     words = ["--devices=cpu:1", *script(run_once, body)]
     job = launch(run_once, *words)
-    wait_for((run_once.folder / "ran-5").exists)
+    ran = run_once.folder / "ran-5"
+    wait_for(lambda: ran.exists() and ran.read_text())
     job.process.send_signal(signal.SIGTERM)
     job.finish(75)
     (run_once.folder / "hold").unlink()
