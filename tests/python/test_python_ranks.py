@@ -176,6 +176,27 @@ def test_an_exception_before_the_first_call_ends_a_job_with_mpi4py(run):
     assert "AssertionError: a mistake" in job.stderr
 
 
+def test_a_rank_aborts_only_when_a_slow_launcher_has_read_its_traceback(run):
+    """MPICH's would drop the rest. The first exit handler to be registered is the last to run."""
+    first = """
+import atexit, fcntl, os, signal, subprocess, termios
+@atexit.register
+def note_unread_output():
+    with open(f"unread{rank}", "wb") as file:
+        file.write(fcntl.ioctl(2, termios.FIONREAD, bytes(4)))
+"""
+    text = """
+        if rank := MPI.COMM_WORLD.rank:
+            os.kill(os.getppid(), signal.SIGSTOP)
+            subprocess.Popen(f"sleep 0.3; kill -CONT {os.getppid()}", shell=True)
+            raise KeyError("a mistake")
+        MPI.COMM_WORLD.Barrier()
+    """
+    job = python.execute(run, script(text, first + WITH_MPI4PY), ranks=2, code=None)
+    assert (run.folder / "unread1").read_bytes() == bytes(4)
+    assert "KeyError: 'a mistake'" in job.stderr
+
+
 @pytest.mark.parametrize("skips", [False, True], ids=["call is reached", "call is skipped"])
 def test_an_interrupt_ends_the_wait_for_a_slower_rank_and_leaves_the_runtime_usable(run, skips):
     """The slow rank comes only when the interrupted one has left the call."""

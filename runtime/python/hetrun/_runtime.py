@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import atexit
+import fcntl
 import importlib
 import os
+import stat
 import sys
+import termios
 import threading
+import time
 import traceback
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, NamedTuple
 
 from . import _native, _options
 from ._call import HAS_ENDED, Call, Ranks, take_turn
 from ._errors import Error
+
+# The longest wait for the launcher to read a rank's last output.
+OUTPUT_PATIENCE_S = 5.0
 
 
 class Device(NamedTuple):
@@ -180,26 +188,41 @@ def uncaught_exception() -> BaseException | None:
     return sys.last_value if module in ("__main__", "runpy") and not hasattr(sys, "ps1") else None
 
 
+def await_launcher_reading() -> None:
+    """MPICH's launcher drops the output that it has not yet read when a rank aborts the job."""
+    deadline = time.monotonic() + OUTPUT_PATIENCE_S
+    for descriptor in 1, 2:
+        with suppress(OSError):
+            while (
+                stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+                and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+                and time.monotonic() < deadline
+            ):
+                time.sleep(0.002)
+
+
+def has_other_ranks_in_mpi4py() -> bool:
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    return bool(mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1)
+
+
 @atexit.register
 def close_all() -> None:
     """Runs before MPI is finalised. A daemon thread's call is left to end with the process."""
     exception = uncaught_exception()
     cause = HAS_ENDED if exception is None else describe(exception)
+    # mpi4py would finalise MPI, and so wait for ranks that may be waiting for this one.
+    aborts = exception is not None and not _state.is_fork_of_rank and has_other_ranks_in_mpi4py()
+    if aborts:
+        # The other ranks abort too, as soon as they hear that this one has departed.
+        await_launcher_reading()
     for runtime in list(_state.open):
         runtime._ranks.depart(cause)
         runtime._ranks.close()
     if _state.is_fork_of_rank:
         return
     _native.leave_lobby(cause)
-    # mpi4py would finalise MPI, and so wait for ranks that may be waiting for this one.
-    mpi: Any = sys.modules.get("mpi4py.MPI")
-    if (
-        exception
-        and mpi
-        and mpi.Is_initialized()
-        and not mpi.Is_finalized()
-        and mpi.COMM_WORLD.size > 1
-    ):
+    if aborts:
         importlib.import_module("mpi4py.run").set_abort_status(1)
 
 
