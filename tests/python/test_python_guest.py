@@ -39,7 +39,7 @@ def until(condition):
 
 
 def script(text):
-    return PRELUDE + textwrap.dedent(text)
+    return python.AWAIT_FUNCTION + PRELUDE + textwrap.dedent(text)
 
 
 def test_importing_starts_nothing(run_once):
@@ -61,12 +61,16 @@ def test_importing_starts_nothing(run_once):
 @pytest.mark.parametrize("spins", [4e3, 1e13], ids=["many items", "an endless item"])
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_ctrl_c_on_one_rank_stops_the_call_on_all(run_once, ranks, spins):
-    """The timer is a Python thread, so it also shows that the call has released the GIL."""
+    """A Python thread sends the signal, so this also shows that the call has released the GIL."""
     text = f"""
+        def interrupt():
+            await_function("run")
+            time.sleep(0.4)
+            os.kill(os.getpid(), signal.SIGINT)
         slow(1)
         for _ in range(2):
             if hetrun.rank() == hetrun.size() - 1:
-                threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+                threading.Thread(target=interrupt).start()
             try:
                 slow(1000, spins={spins} * 1000)
             except KeyboardInterrupt:
@@ -80,17 +84,19 @@ def test_ctrl_c_on_one_rank_stops_the_call_on_all(run_once, ranks, spins):
 def test_ctrl_c_ends_the_compiler(run_once):
     compiler = run_once.folder / "cc"
     compiler.write_text(
-        '#!/bin/sh\n[ "$1" = --version ] || [ ! -e slow ] || sleep 600\nexec cc "$@"\n'
+        '#!/bin/sh\n[ "$1" != --version ] && mv slow compiling 2>&- && sleep 600\nexec cc "$@"\n'
     )
     compiler.chmod(0o755)
     text = """
+        def interrupt():
+            while not os.path.exists("compiling"):
+                time.sleep(0.005)
+            os.kill(os.getpid(), signal.SIGINT)
         pathlib.Path("slow").touch()
-        hetrun.rank()
-        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Thread(target=interrupt, daemon=True).start()
         try:
             slow(1)
         except KeyboardInterrupt:
-            os.remove("slow")
             slow(1)
             print("interrupted")
     """
@@ -120,9 +126,14 @@ def test_a_handler_of_the_script_interrupts_too_or_lets_the_call_go_on(run_once)
 
 def test_threads_share_the_workers(run_once):
     text = """
+        import contextlib
         def workers():
-            tasks = pathlib.Path("/proc/self/task").iterdir()
-            return sorted(pid for task in tasks for pid in (task / "children").read_text().split())
+            found = set()
+            for path in pathlib.Path("/proc").glob("[0-9]*"):
+                with contextlib.suppress(OSError):
+                    if b"PPid:\\t%d\\n" % os.getpid() in (path / "status").read_bytes():
+                        found.add(path.name)
+            return found
         done, seen = [], []
         for _ in range(3):
             threads = [threading.Thread(target=lambda n=n: done.append(slow(n))) for n in [1, 2, 3]]
@@ -178,7 +189,9 @@ def test_no_worker_outlives_a_killed_interpreter(run_once, number):
 def test_a_daemon_thread_in_a_call_does_not_hold_up_the_exit(run_once):
     text = """
         slow(1)
-        threading.Thread(target=slow, args=[1, 1e13], daemon=True).start()
+        thread = threading.Thread(target=slow, args=[1, 1e13], daemon=True)
+        thread.start()
+        await_function("run", thread)
         time.sleep(0.3)
     """
     assert not python.execute(run_once, script(text)).stderr
@@ -192,7 +205,7 @@ def test_a_terminal_gets_a_bar_and_a_log_does_not(run_once):
             started, before = time.monotonic(), started
             return started - before > 2
         slow(1)
-        until(has_lasted)
+        until(lambda: os.path.exists("seen") if sys.stderr.isatty() else has_lasted())
     """)
     in_log = python.start(run_once, text)
     ours, theirs = pty.openpty()
@@ -201,13 +214,15 @@ def test_a_terminal_gets_a_bar_and_a_log_does_not(run_once):
         [sys.executable, "script.py"], cwd=run_once.folder, env=env, stderr=theirs
     ) as job:
         os.close(theirs)
-        shown = b""
+        shown, bar = b"", rb"\[#+ *\] +\d+%"
         with pytest.raises(OSError):
             while True:
                 shown += os.read(ours, 4096)
+                if re.search(bar, shown):
+                    (run_once.folder / "seen").touch()
     os.close(ours)
     assert job.returncode == 0 and not in_log.finish().stderr
-    assert re.search(rb"\[#+ *\] +\d+%", shown) and shown.endswith(b"\r\x1b[K")
+    assert re.search(bar, shown) and shown.endswith(b"\r\x1b[K")
 
 
 def test_a_notebook_gets_a_bar_and_can_interrupt(run_once):
@@ -224,7 +239,9 @@ def test_a_notebook_gets_a_bar_and_can_interrupt(run_once):
             if message["msg_type"] == "update_display_data" and bars:
                 bars.pop() or manager.interrupt_kernel()
         bars = [False]
-        client.execute_interactive({PRELUDE!r} + "slow(1000, 1e6)", output_hook=show)
+        # The kernel would drop a request that comes right after an error.
+        cell = {PRELUDE!r} + "slow(1000, 1e6)"
+        client.execute_interactive(cell, output_hook=show, stop_on_error=False)
         client.execute_interactive("slow(1); print('usable')", output_hook=show)
         manager.shutdown_kernel()
     """
@@ -253,20 +270,21 @@ def test_a_report_and_a_trace_tell_of_the_latest_call(run_once, ranks):
 
 
 def test_an_interrupted_call_continues_from_its_checkpoint(run_once):
+    """The master waits for a signal handler, so the call cannot end before that has looked."""
     text = """
         import json
-        def interrupt_after_some_work():
-            events = pathlib.Path("events.jsonl")
-            while not any(json.loads(it).get("done", 0) > 0.2 for it in events.read_text().split("\\n")[:-1]):
-                time.sleep(0.005)
-            os.kill(os.getpid(), signal.SIGINT)
+        def interrupt_after_some_work(*_):
+            if any(json.loads(line).get("done", 0) > 0.2 for line in open("events.jsonl")):
+                signal.raise_signal(signal.SIGINT)
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+        signal.signal(signal.SIGALRM, interrupt_after_some_work)
         with hetrun.Runtime(checkpoint="saved", events="events.jsonl", report="run.json"):
-            threading.Thread(target=interrupt_after_some_work).start()
+            interrupt_after_some_work()
             try:
                 slow(100, spins=2e4)
             except KeyboardInterrupt:
                 slow(100, spins=2e4)
-    """  # noqa: E501
+    """
     python.execute(run_once, script(text))
     assert 0.1 < run_once.json("run.json")["resumed_share"] < 1
     assert not list((run_once.folder / "saved").iterdir())

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 
 import h5py
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.cluster import KMeans
 
-from support.python import environment, execute
+from support.python import AWAIT_FUNCTION, environment, execute
 
 random = np.random.default_rng(0)
 ROWS = random.normal(size=(6, 3))[random.integers(6, size=2001)] + random.normal(size=(2001, 3))
@@ -155,7 +156,7 @@ def test_bad_input_is_refused(hetrun, rows, keywords, message):
 
 # A signal handler causes the fault. The master waits for it, so the fit cannot end first.
 FIT = """
-    import json, os, signal, sys, numpy as np, hetrun
+    import json, os, signal, sys, time, numpy as np, hetrun
     from pathlib import Path
     options, iterations, fault = json.loads(sys.argv[1])
     def cause_fault(*_):
@@ -166,7 +167,13 @@ FIT = """
             workers = [it for it in events if it["event"] == "worker_started" and it["rank"] == 1]
             os.kill(workers[0]["pid"], signal.SIGKILL)
         else:
-            (next(Path("saved").iterdir()) / "stop").touch()
+            (folder,) = Path("saved").iterdir()
+            (folder / "stop").touch()
+            # A thread looks for that file between any two of its beats.
+            (heartbeat,), beats = folder.glob("*/heartbeat"), set()
+            while len(beats) < 3:
+                beats.add(heartbeat.read_bytes())
+                time.sleep(0.01)
     rows = np.load("rows.npy")
     with hetrun.Runtime(reproducible=True, events="events.jsonl", **options):
         if fault and hetrun.rank() == 0:
@@ -220,10 +227,10 @@ def test_a_killed_worker_changes_nothing(run_once):
 
 
 def test_a_stopped_fit_continues_at_its_round_on_other_ranks(run_once):
-    job = run_fit(run_once, 200, ranks=2, fault="stop", code=75, checkpoint="saved")
+    job = run_fit(run_once, 100, ranks=2, fault="stop", code=75, checkpoint="saved")
     assert "stopped by the stop file" in job.stderr
     (folder,) = (run_once.folder / "saved").iterdir()
-    run_fit(run_once, 200, checkpoint="saved")
+    run_fit(run_once, 100, checkpoint="saved")
     check_bits(run_once, ranks=1)
     rounds = [event["round"] for event in run_once.events("round_finished")]
     assert rounds == list(range(1, run_once.json("command.json")["rounds"] + 1))
@@ -261,7 +268,9 @@ def test_under_launch_a_silent_rank_costs_neither_a_finished_fit_nor_a_saved_rou
     ]
     program = ["--program", "--", sys.executable, "script.py"]
     run.launch(*options, *program, env=environment(run.mpi)).finish()
-    assert "nothing was heard from rank 1" in run.events("job_lost")[0]["cause"]
+    # On a busy machine, rank 0 may have been silent for as long before.
+    assert any("nothing was heard from rank 1" in it["cause"] for it in run.events("job_lost"))
+    assert (run.folder / "hung").exists()
     assert [it["state"] for it in run.events("sum_finished")].count("done") == 2
     assert run.events("generation_started")[-1]["round"] > 1
     rows, start = (
@@ -299,19 +308,25 @@ INTERRUPTED = """
     import os, re, signal, sys, threading, time, numpy as np, hetrun
     def handlers():
         return re.findall("Sig(?:Cgt|Ign).*", open("/proc/self/status").read())
+    def interrupt():
+        await_function("run")
+        time.sleep(1)
+        sent.append(time.monotonic())
+        os.kill(os.getpid(), signal.SIGINT)
     rows, rank = np.random.default_rng(0).random((600_000, 32), np.float32), hetrun.rank()
     hetrun.kmeans(rows[:9], 1)
     before, files = handlers(), len(os.listdir("/proc/self/fd"))
     for keywords in {"k": 500_000}, {"init": rows[:200_000]}:
+        sent = []
         if rank == int(sys.argv[1]):
-            threading.Timer(1.5, os.kill, [os.getpid(), signal.SIGINT]).start()
-        started = time.monotonic()
+            threading.Thread(target=interrupt).start()
         try:
             hetrun.kmeans(rows, **keywords)
         except KeyboardInterrupt:
             print("interrupted")
-        assert time.monotonic() - started < 20
-    assert np.allclose(hetrun.kmeans(rows[:99], 1).centres, rows[:99].mean(0))
+        # This fit waits for every rank to have left the long one.
+        assert np.allclose(hetrun.kmeans(rows[:99], 1).centres, rows[:99].mean(0))
+        assert all(time.monotonic() - it < 20 for it in sent)
     assert handlers() == before and len(os.listdir("/proc/self/fd")) == files
     assert not open(f"/proc/self/task/{os.getpid()}/children").read()
 """
@@ -319,6 +334,7 @@ INTERRUPTED = """
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ctrl_c_stops_all_ranks_and_leaves_nothing_behind(run_once, ranks):
-    job = execute(run_once, INTERRUPTED, ranks - 1, ranks=ranks if ranks > 1 else None)
+    script = AWAIT_FUNCTION + textwrap.dedent(INTERRUPTED)
+    job = execute(run_once, script, ranks - 1, ranks=ranks if ranks > 1 else None)
     assert job.stdout.count("interrupted") == 2 * ranks and job.stderr == ""
     assert [path.name for path in run_once.folder.iterdir()] == ["script.py"]

@@ -228,21 +228,26 @@ def test_an_interrupt_ends_the_wait_for_a_slower_rank_and_leaves_the_runtime_usa
 def test_one_interrupt_of_all_waiting_ranks_is_raised_once_on_each(run):
     """Rank 1 has not yet looked for its own signal when it hears of that of rank 0."""
     text = """
-        import os, signal, sys, threading, time
-        def interrupt_the_wait():
-            while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "meet":
+        import os, signal
+        def tell_of_the_wait(turn):
+            await_function("meet")
+            open(f"waiting{turn}", "w").close()
+        def interrupt_the_wait(turn):
+            await_function("meet")
+            while not os.path.exists(f"waiting{turn}"):
                 time.sleep(0.01)
             time.sleep(0.1)
-            for pid in pids[1::-1]:
-                os.kill(pid, signal.SIGINT)
+            # This keeps the GIL, so rank 0 cannot leave the call between the two signals.
+            list(map(os.kill, pids[1::-1], [signal.SIGINT] * 2))
         pids = MPI.COMM_WORLD.allgather(os.getpid())
         signal.signal(signal.SIGINT, signal.default_int_handler)
         check()
         for turn in range(4):
             MPI.COMM_WORLD.Barrier()
             try:
-                if hetrun.rank() == 0:
-                    threading.Thread(target=interrupt_the_wait).start()
+                if hetrun.rank() < 2:
+                    watch = [interrupt_the_wait, tell_of_the_wait][hetrun.rank()]
+                    threading.Thread(target=watch, args=[turn]).start()
                 while hetrun.rank() == 2 and not os.path.exists(f"left{turn}"):
                     time.sleep(0.01)
                 scale(x, [3])
@@ -251,7 +256,8 @@ def test_one_interrupt_of_all_waiting_ranks_is_raised_once_on_each(run):
                 open(f"left{turn}", "w").close()
             check()
     """
-    assert not python.execute(run, script(text, WITH_MPI4PY), ranks=3).stderr
+    first = WITH_MPI4PY + python.AWAIT_FUNCTION
+    assert not python.execute(run, script(text, first), ranks=3).stderr
 
 
 def test_an_interrupt_while_the_ranks_compare_their_arrays_leaves_the_runtime_usable(run_once):

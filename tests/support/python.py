@@ -18,6 +18,16 @@ from support.harness import ROOT
 
 SOURCES = ROOT / "runtime/python/hetrun"
 
+# For the start of a script. A call waits for the ranks in `meet`, and for the engine in `run`.
+AWAIT_FUNCTION = '''
+import sys, threading, time
+
+def await_function(name, thread=threading.main_thread()):
+    """Returns once `thread` is in the Python function of that name."""
+    while sys._current_frames()[thread.ident].f_code.co_name != name:
+        time.sleep(0.005)
+'''
+
 
 @functools.cache
 def package_path(build_folder):
