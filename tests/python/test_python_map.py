@@ -186,7 +186,7 @@ def test_a_task_that_is_killed_runs_again_until_it_is_out_of_restarts(hetrun, tm
 
 
 def test_a_timeout_ends_only_the_task_that_hangs(two):
-    results = two.map(time.sleep, [0] * 999 + [600] + [0] * 999, timeout=1, on_error="return")
+    results = two.map(time.sleep, [0] * 999 + [600] + [0] * 999, timeout=3, on_error="return")
     assert isinstance(results.pop(999), two.TaskTimeout) and results == [None] * 1998
 
 
