@@ -31,13 +31,18 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def await_file(name):
+    while not Path(name).exists():
+        time.sleep(0.001)
+
+
 def await_others(step):
     """As a collective would."""
     job = os.environ["TORCHELASTIC_RUN_ID"], ATTEMPT, step
     Path(".met").mkdir(exist_ok=True)
     Path(f".met/{job}{RANK}").touch()
-    while not all(Path(f".met/{job}{rank}").exists() for rank in range(WORKERS)):
-        time.sleep(0.001)
+    for rank in range(WORKERS):
+        await_file(f".met/{job}{rank}")
 
 
 def state_at(step, size, rank=RANK):

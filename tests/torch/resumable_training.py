@@ -19,6 +19,7 @@ parser.add_argument("--width", type=int, default=160)
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--step-s", type=float, default=0)
 parser.add_argument("--kill-at", type=int)
+parser.add_argument("--copy-at", type=int, help="a step that is copied even if no copy is due")
 parser.add_argument("--slow-starts", type=int, help="how many starts keep to --step-s")
 options = parser.parse_args()
 
@@ -63,6 +64,8 @@ for step, batch in checkpoint.batches(loader, options.epochs):
         scheduler.step()
     losses.append(loss.item())
     time.sleep(options.step_s)
+    if step + 1 == options.copy_at:
+        checkpoint.save(step + 1, force=True)
     if (step, rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (options.kill_at, 1, "0"):
         os.kill(os.getpid(), signal.SIGKILL)
 

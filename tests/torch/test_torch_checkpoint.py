@@ -39,7 +39,9 @@ def test_a_kill_and_three_walltimes_each_end_with_the_losses_of_an_undisturbed_r
     assert len(expected[0]) == 48 and expected[0] != expected[1]
 
     often = ["--checkpoint", "killed", "--checkpoint-interval", "0.1"]
-    job = execute(run_once, often, TRAINING, "--kill-at", "41", "--step-s", "0.03")
+    # After one slow copy or write, none would be due before the kill.
+    words = ["--copy-at", "18", "--kill-at", "41", "--step-s", "0.03"]
+    job = execute(run_once, often, TRAINING, *words)
     assert take_losses(run_once) == expected
     assert 16 < first_steps(job.stdout)[1] <= 41
 

@@ -1,5 +1,6 @@
 """The agent of `hetrun exec` holds, writes and restores its workers' state. PyTorch is not used."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -74,8 +75,9 @@ if (RANK, ATTEMPT) == (1, 0): die()
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_all_resume_from_the_last_whole_copy_after_a_kill_in_mid_copy(run, ranks):
     """Worker 0 has finished its copy of step 7, and worker 1 has half overwritten a slot."""
-    kill = "lambda step: (RANK, ATTEMPT, step) == (1, 0, 7) and (time.sleep(0.2), die())"
-    code = f"train(9, forced=range(9), mid_copy={kill})"
+    kill = "lambda step: (RANK, ATTEMPT, step) == (1, 0, 7) and (await_file('copied'), die())"
+    tell = "lambda step: step == 7 and Path('copied').touch()"
+    code = f"train(9, forced=range(9), mid_copy={kill}, after={tell})"
     job = start(run, code, ranks=ranks).finish()
     assert said(job, "resumed") == ["6 memory"] * 2
 
@@ -110,7 +112,8 @@ def test_forced_copies_never_change_the_one_that_is_being_written(run_once):
 
 
 def test_a_step_that_outlasts_the_usual_patience_is_saved_before_the_walltime(run_once):
-    job = start(run_once, "train(99, step_s=1.5)", *SAVING, "--walltime", "10").finish(75)
+    """The job begins to stop after 8 s, and then waits for 5 s at most."""
+    job = start(run_once, "train(99, step_s=1.5)", *SAVING, "--walltime", "16").finish(75)
     (step,) = set(said(job, "stopped"))
     assert steps_in(states(run_once)[-1]) == [int(step)] * 2
     assert run_once.json("saved/status.json")["stopped_by"] == "walltime"
@@ -121,8 +124,11 @@ def test_a_step_that_outlasts_the_usual_patience_is_saved_before_the_walltime(ru
 def test_sigterm_saves_the_next_step_or_else_the_last_copy(run_once, to_all):
     job = start(run_once, ENDLESS, *SAVING)
     await_event(run_once, job, "state_copied")
-    for pid in sorted(job.pids(), reverse=True) if to_all else [job.process.pid]:
+    # An agent that ran meanwhile would restart the workers that have got their signal before it.
+    job.signal(job.process.pid, signal.SIGSTOP)
+    for pid in job.pids() if to_all else [job.process.pid]:
         job.signal(pid, signal.SIGTERM)
+    job.signal(job.process.pid, signal.SIGCONT)
     job.finish(75)
     step = run_once.events("state_copied")[-1]["step"]
     assert said(job, "stopped") == ([] if to_all else [str(step)] * 2)
@@ -138,7 +144,10 @@ def test_a_job_that_is_out_of_restarts_still_writes_its_last_copy(run_once):
 def test_a_killed_job_leaves_no_memory_behind_and_the_next_continues(run_once):
     job = start(run_once, ENDLESS, *OFTEN)
     await_event(run_once, job, "state_written", 2)
-    held = [os.readlink(it) for it in Path(f"/proc/{job.process.pid}/fd").iterdir() if it.exists()]
+    held = []
+    for link in Path(f"/proc/{job.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            held.append(os.readlink(link))
     assert [it for it in held if "hetrun-state" in it] == ["/memfd:hetrun-state (deleted)"] * 4
     job.signal(job.process.pid, signal.SIGKILL)
     job.finish(None)
@@ -186,9 +195,12 @@ def test_a_full_disk_keeps_the_last_good_state(run_once):
         '"$@"; status=$?; cp -r saved after; exit $status'
     )
     prefix = ["unshare", "-m", "sh", "-c", script, "sh"]
-    code = "train(40, size=600_000, step_s=0.01); say('trained', RANK, 'all')"
-    job = start(run_once, code, *OFTEN, prefix=prefix).finish(1)
-    assert said(job, "trained") == ["all"] * 2
+    pause = "lambda step: step == 20 and await_file('warned')"
+    code = f"train(40, size=600_000, forced=[3], after={pause}); say('trained', RANK, 'all')"
+    job = start(run_once, code, *OFTEN, prefix=prefix)
+    wait_for(lambda: job.has_ended() or "warning: cannot write step" in job.stderr)
+    (run_once.folder / "warned").touch()
+    assert said(job.finish(1), "trained") == ["all"] * 2
     assert "cannot write step 40" in job.error() and "step 2 is kept" in job.error()
     assert "warning: cannot write step" in job.stderr and "No space left" in job.error()
     assert len(list(run_once.folder.glob("after/state-*"))) == 1
