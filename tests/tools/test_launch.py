@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,12 +137,7 @@ def test_a_host_is_killed_one_is_added_and_one_is_cut_off(run, network, lingerin
     network.cut_off(2)
     network.await_job_on(1, 4)
     let_go()
-    job.process.wait(120)
-    # Open MPI's own daemon waits on the cut-off host for its network to come back.
-    for pid in job.pids():
-        if Path(f"/proc/{pid}/comm").read_text() in ["orted\n", "prted\n"]:
-            job.signal(pid, signal.SIGKILL)
-    job.finish()
+    network.finish_after_cut(job)
     assert [start["planned"] for start in run.events("job_launched")] == [False, False, True, False]
     assert [event["name"] for event in run.events("host_excluded")] == ["10.77.0.3", "10.77.0.2"]
     assert is_right()
@@ -155,12 +149,13 @@ def test_exec_follows_the_hosts_without_using_a_restart(run, network):
     script += "; test $WORLD_SIZE = 2 || exec sleep 600"
     network.list_hosts(1, 2, 3)
     options = ["--max-restarts", "0", "--events", "events.jsonl"]
-    job = network.launch(*options, "--", "exec", "--", "sh", "-c", script, run.folder / "seen")
-    wait_for(lambda: len(run.events("worker_started")) == 3)
+    log = run.folder / "seen"
+    job = network.launch(*options, "--", "exec", "--", "sh", "-c", script, log)
+    wait_for(lambda: log.exists() and log.read_text().count("\n") == 3)
     network.list_hosts(1, 3)
     job.finish()
     seen = ["0/2 0", "0/3 0", "1/2 1", "1/3 1", "2/3 2"]
-    lines = sorted((run.folder / "seen").read_text().splitlines())
+    lines = sorted(log.read_text().splitlines())
     assert lines == [f"{line} 0 10.77.0.1" for line in seen]
 
 

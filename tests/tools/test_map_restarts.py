@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import BUILDS, ROOT, under, wait_for
+from support.harness import BUILDS, ROOT, read_events, under, wait_for
 from support.tasks import MAP, results, shell, starts, write_tasks
 
 SAVING = ["--checkpoint", "saved", "--events", "events.jsonl"]
@@ -81,7 +81,11 @@ def test_a_journal_without_successes_does_not_open_an_apps_checkpoint_to_map(run
     write_tasks(run_once.folder, "x")
     words = [*MAP, *SAVING, "--", "echo", "{x}"]
     run_once(*words)
-    run_once("ep", "--class", "D", "--checkpoint", "saved", "--walltime", "2", code=75)
+    job = run_once.start("ep", "--class", "D", "--checkpoint", "saved", "--events", "ep.jsonl")
+    log = run_once.folder / "ep.jsonl"
+    wait_for(lambda: any(event["done"] > 0 for event in read_events(log, "progress")))
+    (run_once.folder / "saved" / "stop").touch()
+    job.finish(75)
     assert "the app was ep" in run_once(*words, code=2).error()
 
 
@@ -175,12 +179,7 @@ def test_a_launch_moves_the_task_of_a_host_that_was_cut_off(run, network):
     job = network.launch("--", *MAP, *SAVING, *shell(f"[ $1 = 1 ] || exit 0; {ticking}"))
     await_saved(run, 1, 2)
     network.cut_off(2)
-    job.process.wait(120)
-    # Open MPI's own daemon waits on the cut-off host for its network to come back.
-    for pid in job.pids():
-        if Path(f"/proc/{pid}/comm").read_text() in ["orted\n", "prted\n"]:
-            job.signal(pid, signal.SIGKILL)
-    job.finish()
+    network.finish_after_cut(job)
     assert turns(run) == 2 and results(run.folder, "host") == ["h1", "h1"]
     assert starts(run.folder) == {"0": 1, "1": 2}
 
