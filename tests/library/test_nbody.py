@@ -2,18 +2,43 @@
 
 import shutil
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from support.harness import wait_for
+from support.network import pids_named
 
 BUILD = {
     "c": "$MPICC -Wall -Wextra -Werror -O2 nbody.c $(pkg-config --cflags --libs hetrun) -lm",
     "f90": "$MPIFORT -Wall -Werror nbody.f90 $(pkg-config --cflags --libs hetrun-fortran)",
 }
 STATIC = "$(pkg-config --cflags --libs --static hetrun | sed s/-lhetrun/-l:libhetrun.a/)"
+
+# With LD_PRELOAD, keeps a program from its Nth sum for as long as the file `hold-N` is there.
+HOLD = """#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <unistd.h>
+
+int hetrun_run(void *runtime, void *sum) {
+    static int calls;
+    char name[32];
+    sprintf(name, "hold-%d", ++calls);
+    while (access(name, F_OK) == 0) usleep(5000);
+    return ((int (*)(void *, void *))dlsym(RTLD_NEXT, "hetrun_run"))(runtime, sum);
+}
+"""
+
+
+def hold_at(run, *sums):
+    """The environment in which a program waits before those sums, and the file for each."""
+    (run.folder / "hold.c").write_text(HOLD)
+    run.spawn(["cc", "-shared", "-fPIC", "hold.c", "-o", "hold.so", "-ldl"]).finish()
+    holds = [run.folder / f"hold-{number}" for number in sums]
+    for hold in holds:
+        hold.touch()
+    return {"LD_PRELOAD": str(run.folder / "hold.so")}, holds
 
 
 @pytest.fixture(params=["c/nbody.c", "fortran/nbody.f90"])
@@ -57,12 +82,14 @@ def test_the_stars_move_as_in_numpy_on_any_ranks(run, nbody):
 def test_killed_workers_change_no_byte(run, nbody):
     words = [3000, 25, "devices=cpu:1,cpu:1"]
     expected = final_stars(start(run, *words))
-    job, killed = start(run, *words), set()
-    for sums in [1, 3, 4]:
+    env, holds = hold_at(run, 20, 40, 60)
+    job, killed = start(run, *words, env=env), set()
+    for sums, hold in zip([1, 3, 4], holds, strict=True):
         wait_for(lambda sums=sums: len(run.events("sum_finished")) >= sums)
         # The last start on each device names its present worker.
         pids = {event["device"]: event["pid"] for event in run.events("worker_started")}
         killed |= {pid for pid in set(pids.values()) - killed if job.signal(pid, signal.SIGKILL)}
+        hold.unlink()
     assert final_stars(job) == expected
     assert len(killed) >= 2 and "killed by signal 9" in job.stdout
 
@@ -74,12 +101,15 @@ def test_a_launch_carries_the_stars_over_a_lost_rank_and_a_stop(run, nbody):
     expected = final_stars(run.launch(*options, *words))
     (run.folder / "stars.bin").unlink()
     kept = [run.folder / f"saved/hetrun-results-{number}" for number in [1, 2]]
-    job = run.launch(*options, *words)
+    env, holds = hold_at(run, 10, 20)
+    job = run.launch(*options, *words, env=env)
     wait_for(kept[0].exists)
-    ranks = [pid for pid in job.pids() if Path(f"/proc/{pid}/comm").read_text() == "nbody\n"]
-    job.signal(ranks[-1], signal.SIGKILL)
+    job.signal(pids_named(job, "nbody")[-1], signal.SIGKILL)
+    holds[0].unlink()
     wait_for(kept[1].exists)
     job.process.send_signal(signal.SIGTERM)
+    wait_for(lambda: list(run.folder.glob("saved/*/order")))
+    holds[1].unlink()
     assert "restart 1 of 3" in job.finish(75).stderr and "stopped by SIGTERM" in job.stderr
     assert final_stars(run.launch(*options, *words)) == expected
 
