@@ -191,7 +191,7 @@ def test_a_launch_starts_a_job_again_that_alone_got_such_a_signal(run_once):
     os.mkfifo(run.folder / "in.pqr")
     running = run.launch("--events", "events.jsonl", "--", "coulomb", "in.pqr")
     with open(run.folder / "in.pqr", "w"):
-        (mpirun,) = [event["pid"] for event in run.events("job_launched")]
+        (mpirun,) = [event["pid"] for event in wait_for(lambda: run.events("job_launched"))]
         rank = Path(f"/proc/{mpirun}/task/{mpirun}/children").read_text().split()[-1]
         running.signal(int(rank), signal.SIGTERM)
         wait_for(lambda: run.events("job_lost"), 20)
@@ -203,13 +203,15 @@ def test_a_chain_that_waits_for_mpi_stops_before_its_walltime(run_once, stop_at)
     assert "stopped by the walltime" in stopped.stderr
 
 
-@pytest.mark.parametrize("walltime,code", [("3", 75), ("600", 0)])
+@pytest.mark.parametrize("walltime,code", [("5", 75), ("600", 0)])
 def test_a_full_stderr_holds_up_no_job_and_loses_no_text(run_once, walltime, code):
+    """The job waits a second for the reader, and then must save some work in half the walltime."""
     run = run_once
     os.mkfifo(run.folder / "pipe")
     pipe = os.open(run.folder / "pipe", os.O_RDWR | os.O_NONBLOCK)
     filled = os.write(pipe, bytes(1 << 20))
     job = ["--items", "9999" if code else "99", "--item-ms", "5", "--walltime", walltime, *SAVED]
+    job += ["--devices", "cpu"]
     running = run.start_triangle(*job, prefix=["sh", "-c", 'exec "$@" 2>pipe', "sh"])
     wait_for(lambda: run.events("job_finished"), 20)
     if code == 0:
@@ -313,9 +315,11 @@ def test_a_finished_jobs_folder_serves_another_job(run_once):
     run = run_once
     run.triangle("--items", "500", *SAVED)
     other = ["--items", "9000", "--outputs", "3", *SAVED]
-    assert (
-        "warning" not in run.triangle(*other, "--item-ms", "5", "--walltime", "2", code=75).stderr
-    )
+    (run.folder / "events.jsonl").unlink()
+    running = run.start_triangle(*other, "--item-ms", "5")
+    run.await_progress(1e-9, running)
+    (run.folder / "saved/stop").touch()
+    assert "warning" not in running.finish(75).stderr
     assert "belongs to another job" in run.triangle("--items", "500", *SAVED, code=2).error()
     run.triangle(*other)
     assert run.json("report.json")["resumed_share"] > 0

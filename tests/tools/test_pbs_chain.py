@@ -1,6 +1,7 @@
 """What a real OpenPBS does to a running job and to its chain, played by the stand-in."""
 
 import json
+import shlex
 import signal
 import time
 
@@ -10,12 +11,21 @@ from support.harness import public_file, wait_for
 from support.scheduler import StandIn, directives, write_program
 
 ENDLESS = "--items 100000 --item-ms 5"
-BRIEF = f"{ENDLESS} --walltime 3"
 
 
 @pytest.fixture
 def pbs(run_once):
     return StandIn(run_once)
+
+
+def program_chain(pbs, resources="walltime=600", more="", program="exit 75"):
+    """A script whose job asks for the next at once.
+
+    One that a short walltime stops has a successor only if it was quick enough to save some work.
+    """
+    head, _ = pbs.chain("", resources, more=more).split("exec ")
+    launch = f'{pbs.run.program()} launch -n 1 --resubmit "$0" --checkpoint saved'
+    return f"{head}exec {launch} --program -- sh -c {shlex.quote(program)}\n"
 
 
 def signal_all(job, number):
@@ -39,7 +49,7 @@ def test_a_walltime_a_little_longer_than_the_scripts_counts(pbs):
 def test_the_chain_keeps_the_options_of_qsub(pbs):
     given = "-A new one -q short -V -h -l select=1:mem=2gb,filesystems=home -W depend=afterok:3"
     pbs.grant("ncpus=1", more=f"Account_Name = new one\nSubmit_arguments = {given} -m ae job.pbs")
-    script = pbs.chain(BRIEF, "select=1:mem=1gb,walltime=600", more="#PBS -A old -j oe -qworkq\n")
+    script = program_chain(pbs, "select=1:mem=1gb,walltime=600", more="#PBS -A old -j oe -qworkq\n")
     pbs.start(script, env={"PBS_O_QUEUE": "short"}).finish(75)
     assert sorted(directives(pbs.submitted.read_text())) == [
         '-A "new one"',
@@ -58,7 +68,7 @@ def test_the_words_of_a_variable_are_no_options_of_the_next_job(pbs):
     given = "ARGS=big.pqr -o big.dx -k 8"
     shown = f"Variable_List = PBS_O_HOST=pbs1,{given}\nSubmit_arguments = -v {given} -m ae job.pbs"
     pbs.grant("ncpus=1", more=shown)
-    pbs.start(pbs.chain(BRIEF, more="#PBS -o job.log\n")).finish(75)
+    pbs.start(program_chain(pbs, more="#PBS -o job.log\n")).finish(75)
     found = directives(pbs.submitted.read_text())
     assert set(found[2:]) == {"-o job.log.1", f'-v "{given}"', "-m ae"}
 
@@ -66,7 +76,7 @@ def test_the_words_of_a_variable_are_no_options_of_the_next_job(pbs):
 def test_a_routed_job_goes_to_the_same_queue_and_each_job_has_its_own_log(pbs, run_once):
     pbs.answer(public_file("pbs/qstat-xf-routed-quoted-account.txt").read_text())
     (run_once.folder / "errors").mkdir()
-    script = pbs.chain(BRIEF, more="#PBS -A old -q workq\n#PBS -o job.log -e errors\n")
+    script = program_chain(pbs, more="#PBS -A old -q workq\n#PBS -o job.log -e errors\n")
     for count in [1, 2]:
         pbs.start(script, env={"PBS_O_QUEUE": "route"}).finish(75)
         script = pbs.submitted.read_text()
@@ -83,13 +93,13 @@ def test_a_full_queue_has_a_remedy_that_finishes_the_chain(pbs, run_once):
         f'[ "$1 $2" = "-W block=true" ] && exec env {variables} bash "$3"\n'
         """echo "qsub: would exceed queue generic's per-user limit" >&2; exit 38""",
     )
-    job = "--items 700 --item-ms 5 --walltime 3 --report report.json"
-    message = pbs.start(pbs.chain(job)).finish(75).error()
+    three_jobs = 'echo >>jobs; [ "$(wc -l <jobs)" = 3 ] || exit 75'
+    message = pbs.start(program_chain(pbs, program=three_jobs)).finish(75).error()
     assert "would exceed" in message and "routing queue" in message
     rest = run_once.spawn(["bash", "-c", message.splitlines()[-1]], pbs.outside)
     rest.process.wait(120)
-    report = run_once.json("report.json")
-    assert report["state"] == "done" and report["resumed_share"] > 0, rest.stderr
+    assert (run_once.folder / "jobs").read_text() == "\n" * 3, rest.stderr
+    assert run_once.json("saved/status.json")["state"] == "done"
 
 
 def test_a_job_over_its_memory_stops_and_the_next_has_enough(pbs, run_once):

@@ -214,8 +214,9 @@ def test_launch_takes_short_and_full_names_for_one_host(pbs, run_once, molecule)
 
 def test_the_default_walltime_is_what_qstat_says_is_left(pbs, run_once):
     pbs.answer("    resources_used.walltime = 00:59:58\n    Resource_List.walltime = 01:00:00\n")
-    run_once.triangle("--item-ms", "20", "--checkpoint", "saved", env=pbs.inside, code=75)
-    assert run_once.json("saved/status.json")["stopped_by"] == "walltime"
+    job = run_once.triangle("--item-ms", "20", "--checkpoint", "saved", env=pbs.inside, code=75)
+    # A job that is slow to start is stopped before it has a status.json.
+    assert "stopped by the walltime" in job.stderr
 
 
 def test_a_stop_for_memory_asks_for_more_and_the_chain_is_bounded(pbs, run_once):
