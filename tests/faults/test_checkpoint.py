@@ -30,11 +30,11 @@ def contents(run):
 
 
 def stop_partway(run, *options, ranks=3):
-    """Returns each device's share."""
+    """Returns each device's share. Both have one, and the job is far from its end."""
     (run.folder / "events.jsonl").unlink(missing_ok=True)
-    job = run.start_triangle(*SLOW, *TWO, *options, ranks=ranks)
-    run.await_progress(0.01, job)
-    run.await_progress(run.events("progress")[0]["done"] + 0.03, job)
+    job = run.start_triangle(*QUICK, "--item-ms", "30", *TWO, *options, ranks=ranks)
+    wait_for(lambda: len(run.events("worker_computing")) == 2 and run.events("progress"))
+    run.await_progress(run.events("progress")[-1]["done"] + 1e-6, job)
     (run.folder / "saved/stop").touch()
     job.finish(75)
     return [device["share"] for device in run.json("report.json")["devices"]]

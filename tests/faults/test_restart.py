@@ -19,6 +19,22 @@ def workers(run):
     return {event["device"]: event["pid"] for event in run.events("worker_started")}
 
 
+def start_held(run, *options):
+    """Starts a job on two devices that is ten times slower until the second result is called."""
+    hold = run.folder / "hold"
+    hold.touch()
+    return run.start_triangle(*options, "--slow-token", hold, *TWO, *WATCHED, ranks=3), hold.unlink
+
+
+def await_both_computing(run):
+    wait_for(lambda: len(run.events("worker_computing")) == 2)
+
+
+def patience(fault, seconds):
+    """Only a hang needs a short timeout, which a worker on a busy machine may pass too."""
+    return ["--stall-timeout", seconds] * (fault == "hang")
+
+
 @pytest.mark.parametrize("partition", ["both", "input", "output"])
 @pytest.mark.parametrize("fault", ["panic", "segfault", "exit", "hang"])
 @pytest.mark.quick
@@ -26,7 +42,7 @@ def test_one_failure_costs_one_restart(run, fault, partition):
     (run.folder / "token").touch()
     fails = ["--fault", fault, "--fault-item", "600", "--fault-token", "token"]
     division = ["--outputs", "64", "--partition", partition, "--devices", "cpu:2"]
-    job = run.triangle(*fails, *division, "--stall-timeout", "0.5", *WATCHED, ranks=2)
+    job = run.triangle(*fails, *division, *patience(fault, 0.5), *WATCHED, ranks=2)
     assert job.stderr.count("warning: the worker of device") == 1
     report = run.json("report.json")
     (device,) = report["devices"]
@@ -48,9 +64,11 @@ def test_a_long_chunk_is_not_a_hang(run_once):
 @pytest.mark.parametrize("schedule", ["dynamic", "static", "learned"])
 def test_a_frozen_worker_never_holds_up_the_end(run, schedule):
     options = ["--item-ms", "2", "--schedule", schedule, "--stall-timeout", "600"]
-    job = run.start_triangle(*options, *TWO, *WATCHED, ranks=3)
-    run.await_progress(0.1, job)
+    job, let_go = start_held(run, *options)
+    await_both_computing(run)
+    run.await_progress(0.01, job)
     assert job.signal(workers(run)[1], signal.SIGSTOP)
+    let_go()
     job.finish(timeout=60)
     assert run.events("chunk_recalled") and not run.events("worker_failed")
 
@@ -67,6 +85,7 @@ def test_a_recalled_worker_that_wakes_counts_nothing_twice(run):
         "600",
     ]
     job = run.start_triangle(*options, *TWO, *WATCHED, ranks=3)
+    await_both_computing(run)
     run.await_progress(0.1, job)
     job.signal(workers(run)[1], signal.SIGSTOP)
     wait_for(lambda: run.events("chunk_recalled"))
@@ -77,10 +96,11 @@ def test_a_recalled_worker_that_wakes_counts_nothing_twice(run):
 
 def test_a_device_out_of_restarts_is_retired(run):
     options = ["--item-ms", "2", "--max-restarts", "1", "--schedule", "static"]
-    job = run.start_triangle(*options, *TWO, *WATCHED, ranks=3)
+    job, let_go = start_held(run, *options)
     for count in [2, 3]:
         wait_for(lambda count=count: len(run.events("worker_started")) == count)
         job.signal(workers(run)[0], signal.SIGKILL)
+    let_go()
     assert "is retired" in job.finish().stderr
     assert [d["state"] for d in run.json("report.json")["devices"]] == ["FAILED", "SUCCEEDED"]
 
@@ -89,7 +109,7 @@ def test_a_device_out_of_restarts_is_retired(run):
 @pytest.mark.parametrize("fault", ["segfault", "hang"])
 @pytest.mark.quick
 def test_an_item_that_kills_every_worker_is_named(run, ranks, fault):
-    options = ["--fault", fault, "--fault-item", "777", "--stall-timeout", "0.2"]
+    options = ["--fault", fault, "--fault-item", "777", *patience(fault, 0.2)]
     message = run.triangle(*options, *WATCHED, ranks=ranks, code=1).error()
     assert "item 777 (counted from 0) kills every worker" in message
     assert run.json("report.json")["metrics"]["flakiness"] == 100

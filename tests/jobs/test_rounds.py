@@ -56,24 +56,21 @@ def test_killed_workers_and_killed_jobs_change_nothing(run, seed):
     options = [*SAVING, "--checkpoint-interval", "0.01", "--item-ms", "0.5", "--max-restarts", "99"]
     for ranks in [3, 2, None]:
         before = len(run.events("checkpoint_saved"))
-        job = start(run, 30, *options, ranks=ranks)
+        job = start(run, 150, *options, ranks=ranks)
         for count in range(2, 12, 3):
             wait_for(lambda: len(run.events("checkpoint_saved")) > before + count)  # noqa: B023
             job.signal(chance.choice(run.events("worker_started")[-2:])["pid"], signal.SIGKILL)
         job.end()
-    start(run, 30, *SAVING, ranks=3).finish()
-    assert result(run) == expected(30) and run.json("report.json")["resumed_share"] > 0.05
-
-
-def stop_in_round(run, rounds, number):
-    job = start(run, rounds, *SAVING, "--item-ms", "6", "--chunk", "10", ranks=3)
-    run.await_progress((number - 0.9) / rounds, job)
-    (run.folder / "saved" / "stop").touch()
-    job.finish(75)
+    start(run, 150, *SAVING, ranks=3).finish()
+    assert result(run) == expected(150) and run.json("report.json")["resumed_share"] > 1.5 / 150
 
 
 def test_a_stop_in_the_last_round_keeps_its_item_outputs(run):
-    stop_in_round(run, 2, 2)
+    """A round takes 1.5 s, in which the stop must come."""
+    job = start(run, 2, *SAVING, "--item-ms", "15", "--chunk", "5", ranks=3)
+    run.await_progress(0.501, job)
+    (run.folder / "saved" / "stop").touch()
+    job.finish(75)
     assert 0.5 < run.json("saved/status.json")["saved"] < 1
     changed = bytearray(BYTES)
     changed[150] ^= 1

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support.browser import Perfetto, chromium
-from support.harness import require
+from support.harness import require, wait_for
 
 TWO = ["--devices", "cpu:1,cpu:1"]
 FILES = ["--trace", "trace.json", "--report", "report.json"]
@@ -129,11 +129,15 @@ def test_a_restart_and_the_checkpoints_show_and_perfetto_reads_them(run_once):
 
 
 def test_a_recalled_chunk_is_lost_work(run_once):
-    run = run_once
-    job = run.start_triangle("--item-ms", "2", *TWO, *FILES, "--events", "events.jsonl")
-    run.await_progress(0.2, job)
+    run, hold = run_once, run_once.folder / "hold"
+    hold.touch()
+    options = [*TWO, *FILES, "--events", "events.jsonl"]
+    job = run.start_triangle("--item-ms", "2", "--slow-token", hold, *options)
+    wait_for(lambda: len(run.events("worker_computing")) == 2)
+    run.await_progress(0.01, job)
     frozen = run.events("worker_started")[0]
     job.signal(frozen["pid"], signal.SIGSTOP)
+    hold.unlink()
     job.finish()
     trace = Trace(run.folder / "trace.json")
     assert trace.items() == list(range(1000))

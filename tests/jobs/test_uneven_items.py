@@ -10,8 +10,8 @@ import pytest
 
 from support.harness import wait_for
 
-# An item is its microseconds and its number. One with -1 waits until the file `go` exists. Each
-# notes its number in the file `log` when it is done with output 0.
+# An item is its microseconds and its number. A negative one first waits until the file `go` exists.
+# Each notes its number in the file `log` when it is done with output 0.
 TERM = """
 int usleep(unsigned), access(const char *, int), open(const char *, int, ...), close(int);
 int dprintf(int, const char *, ...);
@@ -19,7 +19,7 @@ int dprintf(int, const char *, ...);
 real term(const real *item, long j) {
     if (j == 0) {
         while (item[0] < 0 && access("go", 0)) usleep(2000);
-        if (item[0] > 0) usleep((unsigned)item[0]);
+        if (item[0] != 0) usleep((unsigned)fabs(item[0]));
         int log = open("log", 02101, 0600);
         dprintf(log, "%d\\n", (int)item[1]);
         close(log);
@@ -65,7 +65,12 @@ def test_two_items_that_wait_hold_up_no_other(run_once, devices, ranks, place):
 
 @pytest.mark.quick
 def test_costly_items_after_free_ones_are_shared_and_computed_once(run):
-    run(*job(run, [0] * 2000 + [20_000] * 80, "cpu:1,cpu:1,cpu:1,cpu:1"), "--trace", "trace.json")
+    words = job(run, [0] * 2000 + [WAITS * 20_000] * 80, "cpu:1,cpu:1,cpu:1,cpu:1")
+    started = run.start(*words, "--trace", "trace.json", "--events", "events.jsonl")
+    # A worker that is slow to start would find nothing left.
+    wait_for(lambda: [event["to"] for event in run.events("worker_state")].count("HEALTHY") == 4)
+    (run.folder / "go").touch()
+    started.finish()
     assert computed(run) == list(range(2080))
     assert_right(run, 2080)
     chunks = [it for it in run.json("trace.json")["traceEvents"] if it["name"] == "chunk"]
