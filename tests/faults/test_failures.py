@@ -73,3 +73,20 @@ def test_a_job_that_is_suspended_whole_loses_nothing(run):
         time.sleep(pause)
     job.finish()
     assert run.json("report.json")["metrics"]["succeeded_without_retries"]
+
+
+def test_the_master_aborts_only_when_the_launcher_has_read_the_cause(run, stop_at):
+    """MPICH's launcher may drop what it has not read. The token goes when the abort begins."""
+    env = stop_at(run, 0, "MPI_Abort", delay_s=600)
+    job = run.start_triangle(*LONG, "--heartbeat-timeout", "2", ranks=2, env=env)
+    wait_for(lambda: len(run.events("rank_started")) == 2)
+    master, rank = [event["pid"] for event in run.events("rank_started")]
+    launcher = int(Path(f"/proc/{master}/stat").read_text().split(")")[-1].split()[1])
+    for pid in [launcher, rank]:
+        job.signal(pid, signal.SIGSTOP)
+    wait_for(lambda: run.events("job_finished"))
+    time.sleep(0.3)
+    token = run.folder.parent / "not-yet-stopped"
+    assert token.exists()
+    job.signal(launcher, signal.SIGCONT)
+    assert "nothing was heard from rank 1" in job.finish(None).error() and not token.exists()

@@ -122,6 +122,30 @@ def test_a_workers_output_can_be_logged_and_shown(run_once):
     assert (run_once.folder / "logs/attempt_0/0/stderr.log").read_text() == "chatter\n" * 2
 
 
+def test_a_paused_reader_of_tee_holds_up_no_result_and_loses_no_line(run_once):
+    """The lines are more than the reader's pipe holds, and the worker's own pipe takes the rest."""
+    (run_once.folder / "one.csv").write_text("1\n")
+    (run_once.folder / "talk.c").write_text("""int dprintf(int, const char *, ...);
+        real term(const real *item, long j) {
+            for (int line = 0; line < 900; line++) dprintf(2, "%99d\\n", line);
+            return 1;
+        }""")
+    words = [
+        "kernel",
+        "talk.c",
+        "--input=one.csv",
+        "--outputs=1",
+        "--devices=cpu:1",
+        "-o",
+        "sum.npy",
+    ]
+    reader = '"$@" 2>&1 >/dev/null | { until [ -e sum.npy ]; do sleep 0.01; done; sleep 1.5; cat; }'
+    job = run_once(*words, "--log-dir=logs", "--tee", "--quiet", prefix=["sh", "-c", reader, "sh"])
+    lines = [f"{line:99}\n" for line in range(900)]
+    assert (run_once.folder / "logs/attempt_0/0/stderr.log").read_text() == "".join(lines)
+    assert job.stdout == "".join(f"[device0]: {line}" for line in lines)
+
+
 @every_launcher
 @pytest.mark.parametrize("seed", TRIALS)
 def test_signals_at_random_times_change_no_byte(run, protein, seed):

@@ -72,6 +72,28 @@ def test_log_dir_gets_the_output_of_each_worker_of_all_ranks(run_once):
     assert sorted(job.stdout.splitlines()) == ["[map0]: task 1", "[map0]: task 2"]
 
 
+def test_tee_loses_no_line_to_a_paused_reader_and_holds_up_no_close(run_once):
+    """The lines are more than the reader's pipe holds, and the worker's own pipe takes the rest.
+    The reader begins only after the runtime has closed, and the task's child keeps that pipe open.
+    """
+    (run_once.folder / "script.py").write_text(
+        textwrap.dedent("""
+            import subprocess, hetrun
+            def task(line):
+                subprocess.Popen(["sleep", "600"], start_new_session=True)
+                print(line * 900, end="")
+            with hetrun.Runtime(devices="cpu:1", log_dir="logs", tee=True):
+                hetrun.map(task, ["x" * 99 + "\\n"])
+            open("closed", "w").close()
+        """)
+    )
+    line = '"$0" script.py | { until [ -e closed ]; do sleep 0.01; done; sleep 1.5; cat; }'
+    job = run_once.spawn(["sh", "-c", line, sys.executable], python.environment(run_once.mpi))
+    job.process.wait(60)
+    assert job.stdout.count(f"[map0]: {'x' * 99}\n") == 900, job.stderr
+    assert (run_once.folder / "logs/attempt_0/map0/stdout.log").stat().st_size == 900 * 100
+
+
 def test_a_sum_inside_a_worker_of_exec_keeps_to_the_workers_threads(run_once):
     text = f"""
         import hetrun

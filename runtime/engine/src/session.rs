@@ -11,7 +11,7 @@ use crate::job::app::{AnyApp, App};
 use crate::job::options::RunOptions;
 use crate::master::run;
 use crate::os::halt::Halt;
-use crate::os::{signals, stdio};
+use crate::os::{signals, stdio, tee};
 use crate::protocol::Comm;
 use crate::rank::session::{Arguments, Rank, exit_on_panic, leave};
 use crate::rank::steps;
@@ -36,7 +36,9 @@ pub fn main_with_tools<C: Parser>(
 ) -> ExitCode {
     let code = parse_and_dispatch(tools, dispatch);
     // A job that has stopped has no time to wait for a reader.
-    if code != STOPPED.into() {
+    let has_time = code != STOPPED.into();
+    tee::finish(has_time);
+    if has_time {
         stdio::flush();
     }
     code

@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 import atexit
-import fcntl
 import importlib
 import os
-import stat
 import sys
-import termios
 import threading
-import time
 import traceback
-from contextlib import suppress
 from types import TracebackType
 from typing import Any, NamedTuple
 
 from . import _native, _options
 from ._call import HAS_ENDED, Call, Ranks, take_turn
 from ._errors import Error
-
-# The longest wait for the launcher to read a rank's last output.
-OUTPUT_PATIENCE_S = 5.0
 
 
 class Device(NamedTuple):
@@ -188,19 +180,6 @@ def uncaught_exception() -> BaseException | None:
     return sys.last_value if module in ("__main__", "runpy") and not hasattr(sys, "ps1") else None
 
 
-def await_launcher_reading() -> None:
-    """MPICH's launcher drops the output that it has not yet read when a rank aborts the job."""
-    deadline = time.monotonic() + OUTPUT_PATIENCE_S
-    for descriptor in 1, 2:
-        with suppress(OSError):
-            while (
-                stat.S_ISFIFO(os.fstat(descriptor).st_mode)
-                and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
-                and time.monotonic() < deadline
-            ):
-                time.sleep(0.002)
-
-
 def has_other_ranks_in_mpi4py() -> bool:
     mpi: Any = sys.modules.get("mpi4py.MPI")
     return bool(mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1)
@@ -215,7 +194,7 @@ def close_all() -> None:
     aborts = exception is not None and not _state.is_fork_of_rank and has_other_ranks_in_mpi4py()
     if aborts:
         # The other ranks abort too, as soon as they hear that this one has departed.
-        await_launcher_reading()
+        _native.await_launcher_reading()
     for runtime in list(_state.open):
         runtime._ranks.depart(cause)
         runtime._ranks.close()

@@ -209,3 +209,9 @@ pub(crate) fn mpi_library() -> (String, bool) {
     unsafe { ffi::MPI_Initialized(&raw mut is_started) };
     (environment::library_version().unwrap_or_default(), is_started != 0)
 }
+
+/// Waits until the launcher has read this rank's output, which an abort could make it drop.
+#[pyfunction]
+pub(crate) fn await_launcher_reading(py: Python<'_>) {
+    py.detach(hetrun_engine::os::stdio::await_launcher_reading);
+}

@@ -37,6 +37,7 @@ typedef void *W;
     }
 
 WRAP(MPI_Init_thread, (W a, W b, W c, W d), (a, b, c, d))
+WRAP(MPI_Abort, (W a, W b), (a, b))
 WRAP(MPI_Isend, (W a, W b, W c, W d, W e, W f, W g), (a, b, c, d, e, f, g))
 WRAP(MPI_Ibcast, (W a, W b, W c, W d, W e, W f), (a, b, c, d, e, f))
 WRAP(MPI_Ireduce, (W a, W b, W c, W d, W e, W f, W g, W h), (a, b, c, d, e, f, g, h))

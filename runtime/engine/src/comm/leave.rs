@@ -9,7 +9,7 @@ use super::watchdog::{Watchdog, keep_awake_until_exit};
 use super::world::{World, abort};
 use crate::job::attempt::status_after_loss;
 use crate::os::halt::{Halt, exit_now};
-use crate::os::{stdio, unfinished};
+use crate::os::{stdio, tee, unfinished};
 
 /// `MPI_Finalize` gets twice the heartbeat timeout, and this many seconds at least.
 const FINALISE_TIMEOUT_MIN_S: f64 = 10.0;
@@ -84,6 +84,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
         unfinished::remove_unfinished();
         let code = outcome.map_or_else(Halt::report, |()| 0);
         self.finish(code);
+        tee::finish(false);
         exit_now(code)
     }
 }

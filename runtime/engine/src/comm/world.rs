@@ -16,6 +16,7 @@ use mpi::{Threading, ffi};
 use super::operation::Operation;
 use super::{implementation, launcher};
 use crate::os::halt::exit_now;
+use crate::os::stdio;
 
 /// Longer than the ranks take to leave a barrier.
 const LEAVING_PAUSE: std::time::Duration = std::time::Duration::from_millis(30);
@@ -29,6 +30,10 @@ static IS_DOOMED: AtomicBool = AtomicBool::new(false);
 /// Ends every rank of the job at once.
 pub(crate) fn abort(code: u8) -> ! {
     if IS_RUNNING.load(Ordering::Relaxed) {
+        // The thread that doomed the job has waited already.
+        if !IS_DOOMED.load(Ordering::Relaxed) {
+            stdio::await_launcher_reading();
+        }
         if std::thread::current().name() == Some("main") {
             give_up_after(5);
             SimpleCommunicator::world().abort(code.into());

@@ -18,4 +18,5 @@ pub mod signals;
 pub mod spool;
 pub mod stdio;
 pub mod stream;
+pub mod tee;
 pub mod unfinished;

@@ -4,17 +4,22 @@
 //! Text that the reader does not take, as under `2>&1 | less`, is kept until it does.
 
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hetrun_core::{Error, cannot};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use rustix::fs::{FileType, fstat};
+use rustix::io::{Errno, ioctl_fionread};
 
 use super::signals;
 
 /// How long a reader may pause before the job goes on without it.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long a launcher may take to read a rank's last output.
+const LAUNCHER_PATIENCE: Duration = Duration::from_secs(5);
 
 static BACKLOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 
@@ -31,6 +36,21 @@ pub(crate) fn flush() {
     let mut backlog = BACKLOG.lock().unwrap_or_else(PoisonError::into_inner);
     while !backlog.is_empty() && !signals::has_come() {
         drain(&mut backlog, PATIENCE);
+    }
+}
+
+/// Waits until the launcher has read this rank's output. MPICH's may drop the rest at an abort.
+pub fn await_launcher_reading() {
+    let deadline = Instant::now() + LAUNCHER_PATIENCE;
+    let pause = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
+    for stream in [io::stdout().as_fd(), io::stderr().as_fd()] {
+        // With no events asked for, the poll ends early only if the reader has gone.
+        let mut reader = [PollFd::new(&stream, PollFlags::empty())];
+        while fstat(stream).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_fifo())
+            && ioctl_fionread(stream).is_ok_and(|unread| unread > 0)
+            && Instant::now() < deadline
+            && matches!(poll(&mut reader, Some(&pause)), Ok(0) | Err(Errno::INTR))
+        {}
     }
 }
 

@@ -2,19 +2,16 @@
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread::JoinHandle;
 
 use hetrun_core::Error;
 use serde::{Deserialize, Serialize};
 
 use crate::job::options::RunOptions;
 use crate::job::output_file::OutputFile;
-
-/// A longer line is shown in pieces.
-const LINE_BYTES_MAX: u64 = 1 << 16;
+use crate::os::tee;
 
 /// The logs of one start of one worker.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,38 +47,17 @@ impl Logs {
         Path::new(&self.folder)
     }
 
-    /// Points the command's output at the logs. Any threads end when it and the command have gone.
-    pub fn redirect(&self, command: &mut Command) -> io::Result<Vec<JoinHandle<()>>> {
+    /// Points the command's output at the logs.
+    pub fn redirect(&self, command: &mut Command) -> io::Result<()> {
         fs::create_dir_all(self.folder())?;
         let open = |name| File::options().create(true).append(true).open(self.folder().join(name));
         let (stdout, stderr) = (open("stdout.log")?, open("stderr.log")?);
         let Some(prefix) = &self.tee_prefix else {
             command.stdout(stdout).stderr(stderr);
-            return Ok(Vec::new());
+            return Ok(());
         };
-        let (out, err) = (io::pipe()?, io::pipe()?);
-        command.stdout(out.1).stderr(err.1);
-        Ok(vec![
-            tee(out.0, stdout, io::stdout(), prefix)?,
-            tee(err.0, stderr, io::stderr(), prefix)?,
-        ])
+        command.stdout(tee::start(stdout, io::stdout(), prefix)?);
+        command.stderr(tee::start(stderr, io::stderr(), prefix)?);
+        Ok(())
     }
-}
-
-fn tee(
-    pipe: io::PipeReader,
-    mut log: File,
-    mut console: impl Write + Send + 'static,
-    prefix: &str,
-) -> io::Result<JoinHandle<()>> {
-    let (mut pipe, mut line) = (BufReader::new(pipe), prefix.as_bytes().to_vec());
-    let start = line.len();
-    std::thread::Builder::new().spawn(move || {
-        while (&mut pipe).take(LINE_BYTES_MAX).read_until(b'\n', &mut line).is_ok_and(|n| n > 0) {
-            // A full disk or a closed console must not block the worker.
-            let _ = log.write_all(&line[start..]);
-            let _ = console.write_all(&line).and_then(|()| console.flush());
-            line.truncate(start);
-        }
-    })
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use hetrun_device::bind_thread;
 use hetrun_engine::os::descendants::signal_descendants;
 use hetrun_engine::os::signals::SIGNALS;
-use hetrun_engine::os::{halt, proc};
+use hetrun_engine::os::{halt, proc, tee};
 use hetrun_engine::worker::channel::Channel;
 use hetrun_engine::worker::death::Death;
 use hetrun_engine::worker::handle::wait_for_any;
@@ -49,8 +49,8 @@ pub(crate) fn serve(channel: &Channel) -> ! {
 impl Subreaper<'_> {
     fn run(&self, program: &ProgramStart) -> io::Result<ProgramState> {
         let memory_kills = proc::memory_kills();
-        let (pid, tees) = match start(program) {
-            Ok(started) => started,
+        let pid = match start(program) {
+            Ok(pid) => pid,
             Err(cause) => return Ok(ProgramState::Unstartable(cause.to_string())),
         };
         self.channel.send(&ProgramState::Running(pid.as_raw_pid() as u32).reply(), &[])?;
@@ -69,7 +69,7 @@ impl Subreaper<'_> {
             }
         };
         self.end_all(ORPHAN_GRACE, None);
-        tees.into_iter().for_each(|tee| drop(tee.join()));
+        tee::finish(true);
         let failure = status.filter(|status| !status.success());
         Ok(ProgramState::Ended(failure.map(|status| Death::observed(status, memory_kills).cause)))
     }
@@ -120,12 +120,12 @@ impl Subreaper<'_> {
     }
 }
 
-fn start(program: &ProgramStart) -> io::Result<(Pid, Vec<std::thread::JoinHandle<()>>)> {
+fn start(program: &ProgramStart) -> io::Result<Pid> {
     bind_thread(&program.cpus);
     let mut command = Command::new(&program.words[0]);
     command.args(&program.words[1..]).envs(program.variables.iter().cloned()).stdin(Stdio::null());
     command.envs(default_variables(program.threads));
-    let tees = program.logs.as_ref().map(|logs| logs.redirect(&mut command)).transpose()?;
+    program.logs.as_ref().map(|logs| logs.redirect(&mut command)).transpose()?;
     // SAFETY: the closure makes two system calls, which are safe between a fork and an exec.
     unsafe {
         command.pre_exec(|| {
@@ -135,5 +135,5 @@ fn start(program: &ProgramStart) -> io::Result<(Pid, Vec<std::thread::JoinHandle
     };
     #[allow(clippy::zombie_processes, reason = "`reap` waits for every child")]
     let child = command.spawn()?;
-    Ok((Pid::from_child(&child), tees.unwrap_or_default()))
+    Ok(Pid::from_child(&child))
 }
