@@ -131,7 +131,9 @@ impl Pacer {
             self.tried_steps = None;
             return None;
         }
-        let steps = Some(full.min(part / parts)).filter(|it| *it >= full.min(2.0 * tried))?;
+        // Slow calls make the chunks small, so there the least try may take a thread's whole part.
+        let room = (part / parts).max(if may_be_stuck { part.min(2.0) } else { 0.0 });
+        let steps = Some(full.min(room)).filter(|it| *it >= full.min(2.0 * tried))?;
         self.tried_steps = Some(steps).filter(|steps| *steps < full);
         Some(steps)
     }
@@ -228,6 +230,25 @@ mod tests {
             }
         }
         assert!(calls < 30, "{calls}");
+    }
+
+    /// A chunk takes a second, so slow calls of one item leave each thread only a few items.
+    #[test]
+    fn a_slow_pass_over_a_large_output_is_found_in_the_small_chunks_that_it_causes() {
+        for (threads, call_s) in [(1, 0.1), (2, 0.1), (2, 0.3), (64, 0.1)] {
+            let mut pacer = Pacer::new(threads, 0, Some(100_000)).allowing(1.0);
+            let chunk = (threads as f64 / call_s) as usize;
+            let mut calls = 0;
+            for _ in 0..20 {
+                let mut left = chunk;
+                while left > 0 {
+                    let steps = pacer.next(chunk, left).min(left);
+                    pacer.record(steps, call_s);
+                    (left, calls) = (left - steps, calls + 1);
+                }
+            }
+            assert!(calls < 20 * chunk * 3 / 4, "{threads} threads, {call_s} s: {calls} calls");
+        }
     }
 
     #[test]
