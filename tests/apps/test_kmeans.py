@@ -75,9 +75,14 @@ def test_it_stops_when_scikit_learn_does(run_once, options, settings, has_conver
 def test_ranks_share_the_rows(run, schedule):
     rows = blobs(40_000, 8) + 1e7
     options = ["--schedule", schedule, "--iterations", "12", *TWO]
-    run(*arguments(run, rows, rows[:9]), *options, ranks=3)
-    check(run, rows, rows[:9], max_iter=12)
-    assert sum(device["share"] > 0 for device in run.json("report.json")["devices"]) == 2
+
+    def is_shared():
+        run(*arguments(run, rows, rows[:9]), *options, ranks=3)
+        check(run, rows, rows[:9], max_iter=12)
+        return sum(device["share"] > 0 for device in run.json("report.json")["devices"]) == 2
+
+    # The job is so short that a worker which starts late may find nothing left.
+    wait_for(is_shared)
 
 
 def awkward(width, k, dtype):

@@ -211,7 +211,7 @@ def test_a_full_stderr_holds_up_no_job_and_loses_no_text(run_once, walltime, cod
     pipe = os.open(run.folder / "pipe", os.O_RDWR | os.O_NONBLOCK)
     filled = os.write(pipe, bytes(1 << 20))
     job = ["--items", "9999" if code else "99", "--item-ms", "5", "--walltime", walltime, *SAVED]
-    job += ["--devices", "cpu"]
+    job += ["--devices", "cpu:1"]
     running = run.start_triangle(*job, prefix=["sh", "-c", 'exec "$@" 2>pipe', "sh"])
     wait_for(lambda: run.events("job_finished"), 20)
     if code == 0:

@@ -52,10 +52,12 @@ def test_twelve_rounds_upload_the_table_once(run_once, stand_in, kmeans):
 
 
 @pytest.mark.parametrize("ranks", [None, 3])
-def test_two_gpus_each_keep_their_part(run_once, stand_in, kmeans, ranks):
-    report = kmeans("--devices", "gpu", env={**stand_in, "STAND_IN_GPUS": "2"}, ranks=ranks)
-    assert len(report["devices"]) == 2
-    assert TABLE_BYTES <= uploaded_bytes(run_once) <= 1.5 * TABLE_BYTES
+@pytest.mark.parametrize("split,tables", [(["--weights=1,1"], 1.1), ([], 2.1)])
+def test_two_gpus_keep_the_rows_they_get(run_once, stand_in, kmeans, ranks, split, tables):
+    """Without weights the parts move with the stand-ins' speeds, but no GPU gets a row twice."""
+    env = {**stand_in, "STAND_IN_GPUS": "2"}
+    assert len(kmeans("--devices", "gpu", *split, env=env, ranks=ranks)["devices"]) == 2
+    assert TABLE_BYTES <= uploaded_bytes(run_once) <= tables * TABLE_BYTES
 
 
 def test_opencl_keeps_the_table_too(opencl, kmeans):

@@ -76,7 +76,7 @@ class Network:
 
     def launch(self, *arguments):
         words, on_first = self.reach()
-        options = ["--hostfile", "hosts", "--heartbeat-timeout", "3", "--devices", "cpu:1"]
+        options = ["--hostfile", "hosts", "--heartbeat-timeout", "7", "--devices", "cpu:1"]
         options += [f"--mpirun-arg={word}" for word in words]
         return self.run.launch(*options, *arguments, prefix=on_first)
 

@@ -230,11 +230,11 @@ def test_a_removed_checkpoint_is_written_again_in_full(run_once):
 
 
 def test_a_table_of_three_walltimes_finishes_on_its_own(login):
-    """Each job stops within 5 s, so two jobs on two nodes cannot do 20.5 s of tasks."""
+    """Each job stops within 9 s, so two jobs on two nodes cannot do 36.9 s of tasks."""
     write_tasks(login.folder, "x", *range(42))
     login.env["OMPI_MCA_odls_base_sigkill_timeout"] = "0"
-    resources = ["--nodes", "2", "--ncpus", "1", "--mem", "2gb", "--walltime", "8"]
-    login.submit(*resources, "--", *MAP, *shell("[ $1 != 0 ] || exit 7; sleep 0.5; echo r$1"))
+    resources = ["--nodes", "2", "--ncpus", "1", "--mem", "2gb", "--walltime", "12"]
+    login.submit(*resources, "--", *MAP, *shell("[ $1 != 0 ] || exit 7; sleep 0.9; echo r$1"))
     logs = login.drain()
 
     assert len(logs) >= 3 and "1 of 42 tasks failed" in logs[max(logs)], logs

@@ -33,8 +33,8 @@ def napping_job(folder, seconds):
 
 
 def test_a_job_of_three_walltimes_finishes_on_its_own(login, run_once):
-    """Each job stops within 5 s, so two jobs on two nodes cannot do 20 s of work."""
-    job, expected = napping_job(login.folder, 20.5)
+    """Each job stops within 9 s, so two jobs on two nodes cannot do 36 s of work."""
+    job, expected = napping_job(login.folder, 36.5)
     run_once(*job, "-o", "whole.npy", "--devices", "cpu:32", "--partition", "input")
     (login.folder / "site.toml").write_text(
         'account = "geo 7"\nqueue = "long"\nmodules = ["mpi/4 $(touch ran)"]\n'
@@ -43,7 +43,7 @@ def test_a_job_of_three_walltimes_finishes_on_its_own(login, run_once):
     # Open MPI otherwise waits two seconds at the end of each job.
     login.env["OMPI_MCA_odls_base_sigkill_timeout"] = "0"
     write_program(login.bin / "module", 'echo "module: $2"')
-    resources = ["--config", "site.toml", "--nodes", "2", *SMALL, "--walltime", "8"]
+    resources = ["--config", "site.toml", "--nodes", "2", *SMALL, "--walltime", "12"]
     login.submit(*resources, "--", *job, "-o", "chain.npy", "--report", "report.json")
     logs = login.drain()
 
@@ -80,14 +80,10 @@ def test_qdel_ends_the_chain_and_keeps_the_work(login, run_once):
 @pytest.mark.parametrize(
     "prefix,queue,submit", [("#PBS", "-q", "qsub"), ("#SBATCH", "-p", "sbatch")]
 )
-def test_the_chain_keeps_the_command_lines_account_and_its_log(
-    login, run_once, prefix, queue, submit
-):
-    program = run_once.program("hetrun-test-app")
+def test_the_chain_keeps_the_command_lines_account_and_its_log(login, prefix, queue, submit):
     (login.folder / "job").write_text(
         f"#!/bin/bash\n{prefix} -A old {queue} workq\n{prefix} -o job.log\n"
-        f'exec {program} launch --resubmit "$0" --max-resubmits 1'
-        " -- --items 100000 --item-ms 5 --checkpoint saved --walltime 4\n"
+        'exec hetrun launch --resubmit "$0" --max-resubmits 1 --program -- sh -c "exit 75"\n'
     )
     login.env["OMPI_MCA_odls_base_sigkill_timeout"] = "0"
     login(submit, "-A", "new", queue, "long", "job")

@@ -132,8 +132,8 @@ def start(pbs, how, job, walltime):
 
 @pytest.mark.parametrize("how", ["alone", "chain"])
 def test_a_walltime_that_qalter_has_raised_is_followed(pbs, run_once, how):
-    """The job would have stopped after 6 s."""
-    job = start(pbs, how, "--items 1400 --item-ms 5", "00:00:09")
+    """The job would have stopped after 10 s."""
+    job = start(pbs, how, "--items 2200 --item-ms 5", "00:00:13")
     run_once.await_progress(1e-9, job)
     pbs.grant("ncpus=1", walltime="01:00:00")
     job.finish()
@@ -163,11 +163,11 @@ def test_a_walltime_that_qalter_has_cut_is_followed_and_a_slow_server_holds_up_n
 
 
 def test_suspended_time_is_not_time_used(pbs, run_once):
-    """The job would have stopped after 7 s."""
-    job = start(pbs, "chain", "--items 300 --item-ms 5", "00:00:10")
+    """The job would have stopped after 12 s."""
+    job = start(pbs, "chain", "--items 300 --item-ms 5", "00:00:15")
     run_once.await_progress(1e-9, job)
     signal_all(job, signal.SIGSTOP)
-    time.sleep(7)
+    time.sleep(12)
     signal_all(job, signal.SIGCONT)
     assert "warning" not in job.finish().stderr
 

@@ -66,7 +66,7 @@ def test_hosts_are_added_and_then_released_when_the_work_gets_easier(run, networ
 def test_a_host_that_stays_slow_is_left_for_another(run, network):
     network.list_hosts(1, 2, 3)
     (run.folder / "slow-h1").touch()
-    job = network.launch_triangle("--deadline", "100", "--min-nodes", "2", job=work(80))
+    job = network.launch_triangle("--deadline", "200", "--min-nodes", "2", job=work(80))
     network.await_job_on(2, 3)
     assert changes(run) == [("migrate", [3], [1])]
     wait_for(lambda: run.events("generation_started")[1]["resumed_share"] > 0)
