@@ -72,20 +72,24 @@ def test_log_dir_gets_the_output_of_each_worker_of_all_ranks(run_once):
     assert sorted(job.stdout.splitlines()) == ["[map0]: task 1", "[map0]: task 2"]
 
 
-def test_tee_loses_no_line_to_a_paused_reader_and_holds_up_no_close(run_once):
+@pytest.mark.parametrize("start", ["main()", "get_context('fork').Process(target=main).start()"])
+def test_tee_loses_no_line_to_a_paused_reader_and_holds_up_no_close(run_once, start):
     """The lines are more than the reader's pipe holds, and the worker's own pipe takes the rest.
     The reader begins only after the runtime has closed, and the task's child keeps that pipe open.
     """
     (run_once.folder / "script.py").write_text(
         textwrap.dedent("""
             import subprocess, hetrun
+            from multiprocessing import get_context
             def task(line):
                 subprocess.Popen(["sleep", "600"], start_new_session=True)
                 print(line * 900, end="")
-            with hetrun.Runtime(devices="cpu:1", log_dir="logs", tee=True):
-                hetrun.map(task, ["x" * 99 + "\\n"])
-            open("closed", "w").close()
+            def main():
+                with hetrun.Runtime(devices="cpu:1", log_dir="logs", tee=True):
+                    hetrun.map(task, ["x" * 99 + "\\n"])
+                open("closed", "w").close()
         """)
+        + start
     )
     line = '"$0" script.py | { until [ -e closed ]; do sleep 0.01; done; sleep 1.5; cat; }'
     job = run_once.spawn(["sh", "-c", line, sys.executable], python.environment(run_once.mpi))

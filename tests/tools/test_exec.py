@@ -149,3 +149,17 @@ def test_a_program_that_ignores_sigterm_still_ends_within_the_walltime(run_once)
     options = ["--checkpoint", "saved", "--walltime", "3", *shell("trap '' TERM; sleep 600")]
     run_once("exec", *TWO, *options, code=75)
     assert run_once.json("report.json")["wall_s"] < 5
+
+
+@pytest.mark.parametrize("then", ["sleep 600", "true"])
+def test_a_paused_reader_of_tee_does_not_hold_up_a_stop(run_once, then):
+    """The output is more than the reader's pipe holds. The program's own pipe takes the rest."""
+    os.mkfifo(run_once.folder / "pipe")
+    pipe = os.open(run_once.folder / "pipe", os.O_RDWR)
+    options = ["--devices=cpu:1", "--checkpoint=saved", "--log-dir=logs", "--tee"]
+    program = shell(f"seq -f %99g 900; touch printed; {then}")
+    job = run_once.start("exec", *options, *program, prefix=["sh", "-c", 'exec "$@" >pipe', "sh"])
+    wait_for((run_once.folder / "printed").exists)
+    job.signal(job.process.pid, signal.SIGTERM)
+    assert "warning" not in job.finish(75, timeout=30).stderr
+    os.close(pipe)

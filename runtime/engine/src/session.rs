@@ -37,7 +37,7 @@ pub fn main_with_tools<C: Parser>(
     let code = parse_and_dispatch(tools, dispatch);
     // A job that has stopped has no time to wait for a reader.
     let has_time = code != STOPPED.into();
-    tee::finish(has_time);
+    tee::finish(|| has_time);
     if has_time {
         stdio::flush();
     }

@@ -68,6 +68,10 @@ class Runtime:
         with take_turn():
             self._ranks = Ranks(_native.Runtime(handle, words, refusal))
         _state.open.add(self)
+        multiprocessing = sys.modules.get("multiprocessing")
+        if options.get("tee") and multiprocessing and multiprocessing.parent_process():
+            # Such a child may leave by os._exit, and then runs only these finalisers.
+            multiprocessing.util.Finalize(None, _native.finish_tee, exitpriority=0)
 
     @property
     def rank(self) -> int:

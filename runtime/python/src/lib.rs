@@ -25,6 +25,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(kmeans::run_kmeans, module)?)?;
     module.add_function(wrap_pyfunction!(lobby::leave_lobby, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::await_launcher_reading, module)?)?;
+    module.add_function(wrap_pyfunction!(runtime::finish_tee, module)?)?;
     module.add_function(wrap_pyfunction!(runtime::mpi_library, module)?)?;
     module.add_function(wrap_pyfunction!(saved_state::find_saved_state, module)?)?;
     module.add_function(wrap_pyfunction!(sum::kept_terms, module)?)?;

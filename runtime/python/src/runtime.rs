@@ -215,3 +215,9 @@ pub(crate) fn mpi_library() -> (String, bool) {
 pub(crate) fn await_launcher_reading(py: Python<'_>) {
     py.detach(hetrun_engine::os::stdio::await_launcher_reading);
 }
+
+/// Copies the workers' last lines, for a process that will leave without running exit handlers.
+#[pyfunction]
+pub(crate) fn finish_tee(py: Python<'_>) {
+    py.detach(|| hetrun_engine::os::tee::finish(|| true));
+}

@@ -84,7 +84,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
         unfinished::remove_unfinished();
         let code = outcome.map_or_else(Halt::report, |()| 0);
         self.finish(code);
-        tee::finish(false);
+        tee::finish(|| false);
         exit_now(code)
     }
 }

@@ -18,7 +18,7 @@ use super::world::{Pending, World};
 use crate::job::attempt::status_after_loss;
 use crate::os::codec::{decode, encode};
 use crate::os::halt::{Halt, exit_now};
-use crate::os::{caller, proc, stdio};
+use crate::os::{caller, proc, stdio, tee};
 
 /// How long a collective is driven without a pause.
 const TRANSFER_BURST: Duration = Duration::from_millis(20);
@@ -239,6 +239,7 @@ impl<Up: Packet, Down: Packet> Link<Up, Down> {
                     "rank 1 has not heard from the master for over {timeout_s} s"
                 ));
             }
+            tee::finish(|| false);
             exit_now(status_after_loss());
         }
         let others =

@@ -16,7 +16,7 @@ use mpi::{Threading, ffi};
 use super::operation::Operation;
 use super::{implementation, launcher};
 use crate::os::halt::exit_now;
-use crate::os::stdio;
+use crate::os::{stdio, tee};
 
 /// Longer than the ranks take to leave a barrier.
 const LEAVING_PAUSE: std::time::Duration = std::time::Duration::from_millis(30);
@@ -29,6 +29,7 @@ static IS_DOOMED: AtomicBool = AtomicBool::new(false);
 
 /// Ends every rank of the job at once.
 pub(crate) fn abort(code: u8) -> ! {
+    tee::finish(|| false);
     if IS_RUNNING.load(Ordering::Relaxed) {
         // The thread that doomed the job has waited already.
         if !IS_DOOMED.load(Ordering::Relaxed) {

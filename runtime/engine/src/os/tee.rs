@@ -78,7 +78,7 @@ pub(crate) fn start(
 fn join_threads() -> io::Result<Arc<PipeReader>> {
     // A library's caller may exit as soon as it has closed its runtime.
     extern "C" fn finish_at_exit() {
-        finish(true);
+        finish(|| true);
     }
     static REGISTERED: Once = Once::new();
     // SAFETY: the function takes nothing, and uses only statics that are never dropped.
@@ -93,15 +93,15 @@ fn join_threads() -> io::Result<Arc<PipeReader>> {
 }
 
 /// Has the threads copy all that has been written so far, and end. A paused reader of the console
-/// is waited for only if the caller `has_time`, and no signal has come.
-pub fn finish(has_time: bool) {
+/// is waited for beyond a second only while the caller `has_time`, and no signal has come.
+pub fn finish(has_time: impl Fn() -> bool) {
     let Some(mut own) = threads().take().filter(|it| it.process == std::process::id()) else {
         return;
     };
     let _ = own.order_end.write_all(&[0]);
     let started = Instant::now();
     while Arc::strong_count(&own.end) > 1
-        && (started.elapsed() < stdio::PATIENCE || has_time && !signals::has_come())
+        && (started.elapsed() < stdio::PATIENCE || has_time() && !signals::has_come())
     {
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -54,10 +54,10 @@ impl Subreaper<'_> {
             Err(cause) => return Ok(ProgramState::Unstartable(cause.to_string())),
         };
         self.channel.send(&ProgramState::Running(pid.as_raw_pid() as u32).reply(), &[])?;
-        let status = loop {
+        let (status, is_ordered_to_end) = loop {
             if let (Some(status), _) = reap(Some(pid)) {
                 self.await_stop(status);
-                break Some(status);
+                break (Some(status), false);
             }
             if self.sleep(None, true) {
                 // The only order that comes now is to end the program.
@@ -65,11 +65,11 @@ impl Subreaper<'_> {
                     ProgramOrder::End(grace) => grace,
                     _ => GRACE,
                 };
-                break self.end_all(grace, Some(pid));
+                break (self.end_all(grace, Some(pid)), true);
             }
         };
         self.end_all(ORPHAN_GRACE, None);
-        tee::finish(true);
+        tee::finish(|| !is_ordered_to_end && !self.sleep(Some(Duration::ZERO), true));
         let failure = status.filter(|status| !status.success());
         Ok(ProgramState::Ended(failure.map(|status| Death::observed(status, memory_kills).cause)))
     }
