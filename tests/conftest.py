@@ -93,6 +93,14 @@ def users_folders(tmp_path_factory):
     os.environ["HETRUN_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
 
 
+@pytest.fixture(autouse=True)
+def mpi_session_folder(tmp_path_factory, monkeypatch):
+    """A killed Open MPI 5 leaves a folder behind, which fails the next to get its process ID."""
+    folder = str(tmp_path_factory.mktemp("mpi"))
+    for name in ["OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"]:
+        monkeypatch.setenv(name, folder)
+
+
 @pytest.fixture(scope="session")
 def stand_in_with(tmp_path_factory):
     """Makes the environment in which `cuda:0` is the stand-in, with those versions of NVRTC."""

@@ -22,8 +22,6 @@ def start_compiling(run, *options, compile_number=1, ranks=None, tool=()):
     write_program(run.folder / "stage", stage)
     write_program(run.folder / "cc", f'exec gcc -wrapper {run.folder / "stage"} "$@"')
     env = {"CC": str(run.folder / "cc"), "TMPDIR": str(run.folder / "tmp"), "HETRUN_CACHE": ""}
-    # Open MPI's own files are not the subject here.
-    env["OMPI_MCA_orte_tmpdir_base"] = env["PRTE_MCA_prte_tmpdir_base"] = "/tmp"
     job = run.start(*tool, *arguments(run, COSINES, *OPTIONS, *options), env=env, ranks=ranks)
     wait_for((run.folder / "hanging").exists)
     assert list((run.folder / "tmp").iterdir())

@@ -64,7 +64,7 @@ def test_a_table_larger_than_the_limit(run_once, name, options):
     save(run, "real term(const real *item, long j) { return item[j % 8] * j; }", "own.c")
     (run.folder / "tmp").mkdir()
     limit = ["--memory-limit", "128MiB", "--devices", "cpu:2"]
-    env = {"TMPDIR": str(run.folder / "tmp"), "OMPI_MCA_orte_tmpdir_base": "/tmp"}
+    env = {"TMPDIR": str(run.folder / "tmp")}
     job = run.start(*JOB, "--input", name, "--outputs", "128", *limit, env=env)
     assert 0 < largest_process_bytes(job) < 128 * MIB
     assert "warning" not in job.finish().stderr
@@ -139,7 +139,7 @@ def test_a_folder_that_cannot_take_the_rows_is_named(run_once):
     write(run.folder / "in.npy", table(20))
     save(run, SUMS, "own.c")
     job = [*JOB, "--input", "in.npy", "--outputs", "8"]
-    env = {"TMPDIR": "/no/such/folder", "OMPI_MCA_orte_tmpdir_base": "/tmp"}
+    env = {"TMPDIR": "/no/such/folder"}
     message = run(*job, "--precision", "f32", env=env, code=1).error()
     assert "/no/such/folder" in message and "set TMPDIR" in message
 
