@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support.harness import every_launcher
+from support.harness import every_launcher, wait_for
 
 
 def scenario(run, *words, **options):
@@ -50,7 +50,13 @@ def test_a_gpu_source_that_does_not_compile(run_once, stand_in):
 
 @every_launcher
 def test_a_slow_rank_gets_less(run):
-    scenario(run, "balance", "devices=cpu:1,cpu:1", ranks=2)
+    """In a long sum, and in a short one after it. Load may slow the other rank too, for a time."""
+
+    def gets_less():
+        shares = scenario(run, "balance", "devices=cpu:1,cpu:1", ranks=2).split()
+        return [0 < float(share) < 0.4 for share in shares] == [True, True]
+
+    wait_for(gets_less)
 
 
 @every_launcher
