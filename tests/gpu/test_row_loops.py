@@ -7,6 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 
+from support.harness import wait_for
 from support.kernel_files import compute, refusal
 
 SQUARE = """#define SQUARE real square = 0; \\
@@ -44,10 +45,16 @@ def launches(run):
 def test_the_best_of_all_copies_with_ties(run_once, gpu, targets):
     given, squares = tables(20000 if targets == FEW else 700, targets)
     options = ["--reduce=smallest:10", "--indices=rows.npy", "--precision=f32", "--schedule=static"]
-    found = compute(run_once, DISTANCE, *options, **given, **gpu)
-    assert found.tolist() == np.sort(squares)[:, :10].tolist()
     rows = np.argsort(squares, kind="stable")[:, :10]
-    assert np.load(run_once.folder / "rows.npy").tolist() == rows.tolist()
+
+    def has_joined():
+        found = compute(run_once, DISTANCE, *options, **given, **gpu)
+        assert found.tolist() == np.sort(squares)[:, :10].tolist()
+        assert np.load(run_once.folder / "rows.npy").tolist() == rows.tolist()
+        return "env" not in gpu or "join_copies" in dict(launches(run_once))
+
+    # Launches are sized by time, and those of a slow run use too few copies to need that kernel.
+    wait_for(has_joined)
     if "env" in gpu:
         entry = "add_items" if targets == FEW else "add_tiles"
         assert {name for name, _ in launches(run_once)} == {entry, "join_copies"}
