@@ -106,7 +106,6 @@ def test_a_full_disk(run_once, tiny):
     try:
         job = tiny.job("train", "--steps=1", "-o", disk / "trained")
         assert "no space" in run_once(*job, code=2).error()
-        # Open MPI would put its own files there too.
         env = {"TMPDIR": str(disk)}
         message = run_once(*tiny.train("--steps=1", OFFLOAD), env=env, code=None).error()
         assert "No space left" in message and "set TMPDIR" in message

@@ -19,13 +19,6 @@ def workers(run):
     return {event["device"]: event["pid"] for event in run.events("worker_started")}
 
 
-def start_held(run, *options):
-    """Starts a job on two devices that is ten times slower until the second result is called."""
-    hold = run.folder / "hold"
-    hold.touch()
-    return run.start_triangle(*options, "--slow-token", hold, *TWO, *WATCHED, ranks=3), hold.unlink
-
-
 def await_both_computing(run):
     wait_for(lambda: len(run.events("worker_computing")) == 2)
 
@@ -64,7 +57,7 @@ def test_a_long_chunk_is_not_a_hang(run_once):
 @pytest.mark.parametrize("schedule", ["dynamic", "static", "learned"])
 def test_a_frozen_worker_never_holds_up_the_end(run, schedule):
     options = ["--item-ms", "2", "--schedule", schedule, "--stall-timeout", "600"]
-    job, let_go = start_held(run, *options)
+    job, let_go = run.start_held_triangle(*options, *TWO, *WATCHED, ranks=3)
     await_both_computing(run)
     run.await_progress(0.01, job)
     assert job.signal(workers(run)[1], signal.SIGSTOP)
@@ -96,7 +89,7 @@ def test_a_recalled_worker_that_wakes_counts_nothing_twice(run):
 
 def test_a_device_out_of_restarts_is_retired(run):
     options = ["--item-ms", "2", "--max-restarts", "1", "--schedule", "static"]
-    job, let_go = start_held(run, *options)
+    job, let_go = run.start_held_triangle(*options, *TWO, *WATCHED, ranks=3)
     for count in [2, 3]:
         wait_for(lambda count=count: len(run.events("worker_started")) == count)
         job.signal(workers(run)[0], signal.SIGKILL)

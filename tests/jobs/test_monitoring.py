@@ -36,16 +36,14 @@ def test_the_report_and_the_table(run, molecule):
 
 def test_events_appear_while_the_job_runs(run):
     (run.folder / "events.jsonl").write_text('{"event": "earlier"}\n')
-    hold = run.folder / "hold"
-    hold.touch()
-    options = ["--item-ms", "2", "--slow-token", hold, *TWO, "--events", "events.jsonl"]
-    job = run.start_triangle(*options, ranks=3)
+    options = ["--item-ms", "2", *TWO, "--events", "events.jsonl"]
+    job, let_go = run.start_held_triangle(*options, ranks=3)
     wait_for(lambda: len(run.events("worker_started")) == 2)
     wait_for(lambda: any(0 < event["done"] < 1 for event in run.events("progress")[3:]))
     assert job.process.poll() is None
     pids = [e["pid"] for e in run.events("rank_started") + run.events("worker_started")]
     assert len(set(pids)) == 5 and set(pids) <= set(job.pids())
-    hold.unlink()
+    let_go()
     job.finish()
     earlier, *events = run.events()
     assert (earlier["event"], events[-1]["event"]) == ("earlier", "job_finished")

@@ -129,15 +129,14 @@ def test_a_restart_and_the_checkpoints_show_and_perfetto_reads_them(run_once):
 
 
 def test_a_recalled_chunk_is_lost_work(run_once):
-    run, hold = run_once, run_once.folder / "hold"
-    hold.touch()
+    run = run_once
     options = [*TWO, *FILES, "--events", "events.jsonl"]
-    job = run.start_triangle("--item-ms", "2", "--slow-token", hold, *options)
+    job, let_go = run.start_held_triangle("--item-ms", "2", *options)
     wait_for(lambda: len(run.events("worker_computing")) == 2)
     run.await_progress(0.01, job)
     frozen = run.events("worker_started")[0]
     job.signal(frozen["pid"], signal.SIGSTOP)
-    hold.unlink()
+    let_go()
     job.finish()
     trace = Trace(run.folder / "trace.json")
     assert trace.items() == list(range(1000))

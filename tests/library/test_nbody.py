@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from support.harness import wait_for
-from support.network import pids_named
 
 BUILD = {
     "c": "$MPICC -Wall -Wextra -Werror -O2 nbody.c $(pkg-config --cflags --libs hetrun) -lm",
@@ -104,7 +103,7 @@ def test_a_launch_carries_the_stars_over_a_lost_rank_and_a_stop(run, nbody):
     env, holds = hold_at(run, 10, 20)
     job = run.launch(*options, *words, env=env)
     wait_for(kept[0].exists)
-    job.signal(pids_named(job, "nbody")[-1], signal.SIGKILL)
+    job.signal(job.pids_named("nbody")[-1], signal.SIGKILL)
     holds[0].unlink()
     wait_for(kept[1].exists)
     job.process.send_signal(signal.SIGTERM)

@@ -135,6 +135,15 @@ class Job:
                 found += [int(path.parent.name)] * (self.mark.encode() in path.read_bytes())
         return found
 
+    def pids_named(self, *names):
+        """Its processes that run one of those programs. Any process may end during the search."""
+        found = []
+        for pid in self.pids():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if Path(f"/proc/{pid}/comm").read_text().removesuffix("\n") in names:
+                    found.append(pid)
+        return found
+
     def has_ended(self):
         return self.process.poll() is not None
 
@@ -188,6 +197,12 @@ class Runner:
     def start_triangle(self, *arguments, **options):
         """The test app, which checks its own sum."""
         return self.start(*arguments, program="hetrun-test-app", **options)
+
+    def start_held_triangle(self, *arguments, **options):
+        """Returns the job, which is ten times slower until the second result is called."""
+        hold = self.folder / "hold"
+        hold.touch()
+        return self.start_triangle(*arguments, "--slow-token", hold, **options), hold.unlink
 
     def triangle(self, *arguments, code=0, **options):
         return self.start_triangle(*arguments, **options).finish(code)

@@ -1,22 +1,10 @@
 """Several hosts on this machine, as network namespaces."""
 
-import contextlib
 import signal
 import subprocess
 import uuid
-from pathlib import Path
 
 from support.harness import OPEN_MPI_UCX, require, wait_for
-
-
-def pids_named(job, *names):
-    """The job's processes that run one of those programs. Any process may end during the search."""
-    found = []
-    for pid in job.pids():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            if Path(f"/proc/{pid}/comm").read_text().strip() in names:
-                found.append(pid)
-    return found
 
 
 class Network:
@@ -101,7 +89,7 @@ class Network:
     def finish_after_cut(self, job):
         """Open MPI's own daemon waits on a cut-off host for its network to come back."""
         job.process.wait(120)
-        for pid in pids_named(job, "orted", "prted"):
+        for pid in job.pids_named("orted", "prted"):
             job.signal(pid, signal.SIGKILL)
         job.finish()
 

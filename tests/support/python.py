@@ -1,7 +1,6 @@
 """Runs Python scripts against the package in the checkout, with a build's extension module."""
 
 import atexit
-import contextlib
 import functools
 import os
 import re
@@ -73,8 +72,4 @@ def execute(run, text, *arguments, code=0, **options):
 
 def workers(job):
     """The IDs of the job's worker processes."""
-    found = []
-    for pid in job.pids():
-        with contextlib.suppress(OSError):
-            found += [pid] * (Path(f"/proc/{pid}/comm").read_text() == "hetrun-worker\n")
-    return found
+    return job.pids_named("hetrun-worker")

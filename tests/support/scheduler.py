@@ -137,14 +137,19 @@ class StandIn:
         command = ["mpirun", *self.run.mpi.launcher(len(names))[1:], *program]
         return self.run.spawn(command, {**self.inside, **(env or {})}).finish()
 
-    def chain(self, job, resources="walltime=00:00:08", most=10, more=""):
-        """A script for the test app."""
+    def script(self, command, resources, more=""):
         return (
             f'#!/bin/bash\n#PBS -l {resources}\n#PBS -W group_list="a b"\n{more}'
-            f'cd "$PBS_O_WORKDIR"\nexec {self.run.program("hetrun-test-app")} launch'
-            f' --resubmit "$0" --max-resubmits {most}'
-            f" -- --devices cpu:1 --checkpoint saved --events events.jsonl {job}\n"
+            f'cd "$PBS_O_WORKDIR"\nexec {command}\n'
         )
+
+    def chain(self, job, resources="walltime=00:00:08", most=10, more=""):
+        """A script for the test app."""
+        command = (
+            f'{self.run.program("hetrun-test-app")} launch --resubmit "$0" --max-resubmits {most}'
+            f" -- --devices cpu:1 --checkpoint saved --events events.jsonl {job}"
+        )
+        return self.script(command, resources, more)
 
     def start(self, script, ranks=2, env=None):
         """Runs a script as PBS does: a copy of it, in another folder, after a new node file."""

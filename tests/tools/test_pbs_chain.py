@@ -23,9 +23,8 @@ def program_chain(pbs, resources="walltime=600", more="", program="exit 75"):
 
     One that a short walltime stops has a successor only if it was quick enough to save some work.
     """
-    head, _ = pbs.chain("", resources, more=more).split("exec ")
     launch = f'{pbs.run.program()} launch -n 1 --resubmit "$0" --checkpoint saved'
-    return f"{head}exec {launch} --program -- sh -c {shlex.quote(program)}\n"
+    return pbs.script(f"{launch} --program -- sh -c {shlex.quote(program)}", resources, more)
 
 
 def signal_all(job, number):
