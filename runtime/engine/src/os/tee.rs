@@ -60,7 +60,7 @@ pub(crate) fn start(
     prefix: &str,
 ) -> io::Result<PipeWriter> {
     let (pipe, childs_end) = io::pipe()?;
-    let output = Output { pipe: pipe.take(u64::MAX), end: join_threads()?, is_ending: false };
+    let output = Output { pipe: pipe.take(u64::MAX), end: register_thread()?, is_ending: false };
     let (mut output, mut line) = (BufReader::new(output), prefix.as_bytes().to_vec());
     let start = line.len();
     std::thread::Builder::new().spawn(move || {
@@ -75,7 +75,7 @@ pub(crate) fn start(
 }
 
 /// A new thread's reference to [`Threads::end`].
-fn join_threads() -> io::Result<Arc<PipeReader>> {
+fn register_thread() -> io::Result<Arc<PipeReader>> {
     // A library's caller may exit as soon as it has closed its runtime.
     extern "C" fn finish_at_exit() {
         finish(|| true);
