@@ -30,9 +30,7 @@ static const char ON_GPU[] =
     "}\n";
 
 static void check(int code) {
-    if (code == HETRUN_OK) return;
-    fprintf(stderr, "%s\n", hetrun_error_message());
-    MPI_Abort(MPI_COMM_WORLD, code);
+    if (code != HETRUN_OK) hetrun_abort(code);
 }
 
 int main(int argc, char **argv) {

@@ -81,8 +81,6 @@ contains
 
     subroutine check(code)
         integer, intent(in) :: code
-        if (code == HETRUN_OK) return
-        print '(a)', hetrun_error_message()
-        call MPI_Abort(MPI_COMM_WORLD, code)
+        if (code /= HETRUN_OK) call hetrun_abort(code)
     end subroutine
 end program

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import every_launcher, wait_for
+from support.harness import every_launcher, parent_of, wait_for
 
 LONG = ["--items", "100000", "--item-ms", "1", "--events", "events.jsonl"]
 
@@ -81,7 +81,7 @@ def test_the_master_aborts_only_when_the_launcher_has_read_the_cause(run, stop_a
     job = run.start_triangle(*LONG, "--heartbeat-timeout", "2", ranks=2, env=env)
     wait_for(lambda: len(run.events("rank_started")) == 2)
     master, rank = [event["pid"] for event in run.events("rank_started")]
-    launcher = int(Path(f"/proc/{master}/stat").read_text().split(")")[-1].split()[1])
+    launcher = parent_of(master)
     for pid in [launcher, rank]:
         job.signal(pid, signal.SIGSTOP)
     wait_for(lambda: run.events("job_finished"))

@@ -4,12 +4,11 @@ import os
 import random
 import signal
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support.harness import BUILDS, ROOT, wait_for
+from support.harness import BUILDS, ROOT, parent_of, wait_for
 
 TRIALS = range(int(os.environ.get("HETRUN_TEST_TRIALS", 3)))
 QUICK = ["--heartbeat-timeout", "2"]
@@ -108,7 +107,6 @@ def test_exec_ends_although_a_programs_parent_was_stopped(run_once):
     run, wait = run_once, "until [ -e go ]; do sleep 0.05; done"
     job = run.start("exec", "--devices=cpu:1", "--events=events.jsonl", "--", "sh", "-c", wait)
     pid = wait_for(lambda: run.events("worker_started"))[0]["pid"]
-    parent = Path(f"/proc/{pid}/status").read_text().split("PPid:")[1].split()[0]
-    job.signal(int(parent), signal.SIGSTOP)
+    job.signal(parent_of(pid), signal.SIGSTOP)
     (run.folder / "go").touch()
     job.finish(timeout=30)

@@ -2,11 +2,12 @@
 
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
 
-from support.harness import wait_for
+from support.harness import parent_of, wait_for
 
 BUILD = {
     "c": "$MPICC -Wall -Wextra -Werror -O2 nbody.c $(pkg-config --cflags --libs hetrun) -lm",
@@ -15,6 +16,7 @@ BUILD = {
 STATIC = "$(pkg-config --cflags --libs --static hetrun | sed s/-lhetrun/-l:libhetrun.a/)"
 
 # With LD_PRELOAD, keeps a program from its Nth sum for as long as the file `hold-N` is there.
+# A program that waits makes the file `held`.
 HOLD = """#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
@@ -24,6 +26,7 @@ int hetrun_run(void *runtime, void *sum) {
     static int calls;
     char name[32];
     sprintf(name, "hold-%d", ++calls);
+    if (access(name, F_OK) == 0) fclose(fopen("held", "w"));
     while (access(name, F_OK) == 0) usleep(5000);
     return ((int (*)(void *, void *))dlsym(RTLD_NEXT, "hetrun_run"))(runtime, sum);
 }
@@ -110,6 +113,7 @@ def test_a_launch_carries_the_stars_over_a_lost_rank_and_a_stop(run, nbody):
     wait_for(lambda: list(run.folder.glob("saved/*/order")))
     holds[1].unlink()
     assert "restart 1 of 3" in job.finish(75).stderr and "stopped by SIGTERM" in job.stderr
+    assert "error: stopped" not in job.stderr
     assert final_stars(run.launch(*options, *words)) == expected
 
 
@@ -117,6 +121,23 @@ def test_a_launch_does_not_take_an_abort_for_a_loss(run, build):
     build(BUILD["c"] + " -o nbody", "c/nbody.c")
     job = run.launch("-n2", "--program", "--", "./nbody", 10, 1, "colour=red").finish(2)
     assert "there is no option 'colour'" in job.stderr and "restart 1" not in job.stderr
+
+
+def test_an_abort_waits_until_the_launcher_has_read_the_cause(run, nbody, stop_at):
+    """MPICH's launcher may drop what it has not read. The token goes when MPI_Abort is called."""
+    held, [hold] = hold_at(run, 1)
+    env = stop_at(run, 0, "MPI_Abort", delay_s=600)
+    env["LD_PRELOAD"] += " " + held["LD_PRELOAD"]
+    job = start(run, 10, 1, "memory-limit=1", ranks=1, env=env)
+    wait_for((run.folder / "held").exists)
+    [launcher] = map(parent_of, job.pids_named("nbody"))
+    job.signal(launcher, signal.SIGSTOP)
+    hold.unlink()
+    time.sleep(0.5)
+    token = run.folder.parent / "not-yet-stopped"
+    assert token.exists()
+    job.signal(launcher, signal.SIGCONT)
+    assert "memory" in job.finish(2).error() and not token.exists()
 
 
 @pytest.mark.parametrize("launch", [1, 9], ids=["under-a-master", "in-a-split-sum"])

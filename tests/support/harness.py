@@ -37,6 +37,10 @@ def wait_for(condition, timeout=60):
     return value
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("PPid:")[1].split()[0])
+
+
 def read_events(path, name=None):
     text = path.read_text() if path.exists() else ""
     events = [json.loads(line) for line in text.split("\n")[:-1]]

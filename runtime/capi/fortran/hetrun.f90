@@ -7,7 +7,7 @@ module hetrun
     use mpi_f08, only: MPI_Comm
     implicit none
     private
-    public :: hetrun_open, hetrun_run, hetrun_close, hetrun_error_message, hetrun_warning
+    public :: hetrun_open, hetrun_run, hetrun_close, hetrun_error_message, hetrun_abort, hetrun_warning
     public :: hetrun_register, hetrun_mark_changed, hetrun_unregister
 
     integer, parameter, public :: HETRUN_OK = 0, HETRUN_FAILED = 1, HETRUN_BAD_INPUT = 2, HETRUN_STOPPED = 75
@@ -235,6 +235,11 @@ module hetrun
         type(c_ptr) function c_error_message() bind(c, name='hetrun_error_message')
             import
         end function
+
+        subroutine c_abort(code) bind(c, name='hetrun_abort')
+            import
+            integer(c_int), value :: code
+        end subroutine
 
         type(c_ptr) function c_warning(runtime, index) bind(c, name='hetrun_warning')
             import
@@ -591,6 +596,16 @@ contains
         character(:), allocatable :: text
         text = from_c(c_error_message())
     end function
+
+    ! Prints the message of the latest error, and ends all ranks of the job with this exit status.
+    subroutine hetrun_abort(status)
+        use, intrinsic :: iso_fortran_env, only: error_unit, output_unit
+        integer, intent(in) :: status
+        integer :: ignored
+        flush(output_unit, iostat=ignored)
+        flush(error_unit, iostat=ignored)
+        call c_abort(int(status, c_int))
+    end subroutine
 
     ! The warning with this number, from 1, or '' after the last.
     function hetrun_warning(runtime, number) result(text)

@@ -273,6 +273,12 @@ void hetrun_close(struct hetrun_runtime *runtime);
 const char *hetrun_warning(struct hetrun_runtime *runtime,
                            int index);
 
+// Prints the message of this thread's latest error, and ends all ranks of the job with the exit
+// status `code`. Any rank may call this alone, on the thread that started MPI. It does not return.
+//
+// Unlike `MPI_Abort`, it first waits up to 5 s for `mpirun` to read what this rank has printed.
+void hetrun_abort(int code);
+
 // Registers this rank's `rows` of `row_bytes` each, which lie at `values` and have this `place`.
 //
 // A sum then names the array in place of a pointer, and copies it only if it is new or has been

@@ -2,6 +2,7 @@
 
 #![allow(non_camel_case_types)]
 
+mod abort;
 mod array;
 mod pointers;
 mod reduction;
@@ -17,6 +18,7 @@ use hetrun::{Error, Runtime};
 
 use self::pointers::{read_pairs, text};
 
+pub use self::abort::*;
 pub use self::array::*;
 pub use self::reduction::*;
 pub use self::status::*;
@@ -26,6 +28,16 @@ pub use self::sum::*;
 pub struct hetrun_runtime {
     inner: Runtime,
     warnings: Vec<CString>,
+}
+
+fn mpi_is_running() -> bool {
+    let (mut is_started, mut is_over) = (0, 0);
+    // SAFETY: both may be asked at any time, and write one number.
+    unsafe {
+        ffi::MPI_Initialized(&raw mut is_started);
+        ffi::MPI_Finalized(&raw mut is_over);
+    }
+    is_started != 0 && is_over == 0
 }
 
 /// # Safety
@@ -81,12 +93,9 @@ pub unsafe extern "C" fn hetrun_open_fortran(
     options: *const *const c_char,
     runtime: *mut *mut hetrun_runtime,
 ) -> c_int {
-    let (mut is_started, mut is_over) = (0, 0);
     // SAFETY: as the caller promises. A handle is converted only while MPI runs.
     unsafe {
-        ffi::MPI_Initialized(&raw mut is_started);
-        ffi::MPI_Finalized(&raw mut is_over);
-        let handle = communicator.as_ref().filter(|_| is_started != 0 && is_over == 0);
+        let handle = communicator.as_ref().filter(|_| mpi_is_running());
         open(handle.map(|handle| ffi::RSMPI_Comm_f2c(*handle)), options, runtime)
     }
 }

@@ -37,6 +37,10 @@ pub(crate) fn guard(work: impl FnOnce() -> Result<(), Error>) -> c_int {
     }
 }
 
+pub(crate) fn latest_message() -> String {
+    MESSAGE.try_with(|message| message.borrow().to_string_lossy().into_owned()).unwrap_or_default()
+}
+
 /// The message of this thread's latest error, which is valid until its next one. Never null.
 #[unsafe(no_mangle)]
 pub extern "C" fn hetrun_error_message() -> *const c_char {
