@@ -168,11 +168,16 @@ def test_an_unknown_launcher_is_refused_before_it_starts_anything(run_once, comm
     assert not list(run_once.folder.iterdir())
 
 
-def test_a_host_is_not_left_out_because_the_launcher_died_of_sigpipe(run_once):
-    """Hydra's does so now and then, where a probe ends at once."""
+@pytest.mark.parametrize(
+    "death",
+    ["kill -PIPE $$", "echo '  orte_session_dir failed' >&2; exit 1"],
+    ids=["hydra", "orte"],
+)
+def test_a_host_is_not_left_out_for_a_race_in_the_launcher(run_once, death):
+    """Hydra dies so where a probe ends at once, and Open MPI 4 where several probes overlap."""
     run = run_once
     (run.folder / "hosts").write_text("localhost\n")
-    once = '[ "$*" = --version ] || [ -e died ] || { touch died; kill -PIPE $$; }'
+    once = f'[ "$*" = --version ] || [ -e died ] || {{ touch died; {death}; }}'
     write_program(run.folder / "mpirun", f'{once}; exec {run.mpi.mpirun} "$@"')
     options = ["--mpirun", "./mpirun", "--hostfile", "hosts", "--node-timeout", "1"]
     assert "left out" not in run("launch", *options, "--", *EP).stderr

@@ -181,10 +181,8 @@ impl<'a> Mpirun<'a> {
             let probes: Vec<_> = batch.iter().map(start).collect();
             for (name, probe) in batch.iter().zip(probes) {
                 let mut answer = probe.and_then(Query::finish);
-                // Hydra dies of SIGPIPE if so short a job ends before it has closed the job's input.
                 for _ in 1..PROBE_TRIES {
-                    if matches!(answer, Ok(QueryOutput { code, .. }) if code == 128 + libc::SIGPIPE)
-                    {
+                    if answer.as_ref().is_ok_and(is_race_in_launcher) {
                         answer = start(name).and_then(Query::finish);
                     }
                 }
@@ -193,6 +191,14 @@ impl<'a> Mpirun<'a> {
         }
         answers
     }
+}
+
+/// Whether a probe has failed by chance, and through no fault of its host.
+fn is_race_in_launcher(answer: &QueryOutput) -> bool {
+    // Hydra dies of SIGPIPE if so short a job ends before it has closed the job's input.
+    answer.code == 128 + libc::SIGPIPE
+        // An Open MPI 4 that ends may remove the folder in which another is just making its own.
+        || (answer.code != 0 && answer.stderr.contains("orte_session_dir"))
 }
 
 fn first_line(text: &str) -> Option<&str> {
