@@ -65,12 +65,14 @@ def test_a_table_larger_than_the_limit(run_once, name, options):
     (run.folder / "tmp").mkdir()
     limit = ["--memory-limit", "128MiB", "--devices", "cpu:2"]
     env = {"TMPDIR": str(run.folder / "tmp")}
-    job = run.start(*JOB, "--input", name, "--outputs", "128", *limit, env=env)
+    # With few outputs, a worker could read the whole table before a busy machine gives a turn to
+    # the thread that drops the pages.
+    job = run.start(*JOB, "--input", name, "--outputs", "2048", *limit, env=env)
     assert 0 < largest_process_bytes(job) < 128 * MIB
     assert "warning" not in job.finish().stderr
     assert (
         np.load(run.folder / "out.npy").tolist()
-        == (np.tile(rows.sum(0), 16) * np.arange(128)).tolist()
+        == (np.tile(rows.sum(0), 256) * np.arange(2048)).tolist()
     )
     assert not list((run.folder / "tmp").glob("hetrun-input*"))
     (run.folder / name).unlink()
