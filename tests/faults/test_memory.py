@@ -115,7 +115,7 @@ def test_chunks_shrink_before_they_take_too_much(cgroup, run_once):
 
 
 def test_a_chunk_that_cannot_fit_is_given_up_before_the_kill(cgroup, run_once):
-    """The guard acts two looks before the limit, so a rank that is held up there comes too late.
+    """The guard acts two memory checks before the limit, too late for a rank that is held up.
 
     The job is therefore tried up to four times. Without the guard, the kernel kills every one.
     """
