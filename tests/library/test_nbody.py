@@ -7,12 +7,13 @@ import time
 import numpy as np
 import pytest
 
-from support.harness import parent_of, wait_for
+from support.harness import ROOT, parent_of, wait_for
 
 BUILD = {
     "c": "$MPICC -Wall -Wextra -Werror -O2 nbody.c $(pkg-config --cflags --libs hetrun) -lm",
     "f90": "$MPIFORT -Wall -Werror nbody.f90 $(pkg-config --cflags --libs hetrun-fortran)",
 }
+ABORT = ROOT / "tests/support/programs/abort.c"
 STATIC = "$(pkg-config --cflags --libs --static hetrun | sed s/-lhetrun/-l:libhetrun.a/)"
 
 # With LD_PRELOAD, keeps a program from its Nth sum for as long as the file `hold-N` is there.
@@ -97,7 +98,7 @@ def test_killed_workers_change_no_byte(run, nbody):
 
 
 def test_a_launch_carries_the_stars_over_a_lost_rank_and_a_stop(run, nbody):
-    """The programs answer a stop with MPI_Abort."""
+    """The programs answer a stop with hetrun_abort."""
     options = ["-n2", "--devices=cpu:1", "--reproducible", "--checkpoint=saved"]
     words = ["--program", "--", "./nbody", 3000, 25]
     expected = final_stars(run.launch(*options, *words))
@@ -124,7 +125,7 @@ def test_a_launch_does_not_take_an_abort_for_a_loss(run, build):
 
 
 def test_an_abort_waits_until_the_launcher_has_read_the_cause(run, nbody, stop_at):
-    """MPICH's launcher may drop what it has not read. The token goes when MPI_Abort is called."""
+    """MPICH's launcher may drop what it has not read. `stop_at` removes its token at MPI_Abort."""
     held, [hold] = hold_at(run, 1)
     env = stop_at(run, 0, "MPI_Abort", delay_s=600)
     env["LD_PRELOAD"] += " " + held["LD_PRELOAD"]
@@ -138,6 +139,14 @@ def test_an_abort_waits_until_the_launcher_has_read_the_cause(run, nbody, stop_a
     assert token.exists()
     job.signal(launcher, signal.SIGCONT)
     assert "memory" in job.finish(2).error() and not token.exists()
+
+
+def test_an_abort_shows_its_cause_through_a_full_pipe_and_beside_a_reading_thread(run, build):
+    build("$MPICC -pthread abort.c $(pkg-config --cflags --libs hetrun) -o abort", str(ABORT))
+    script = "./abort 2>&1 >out | { until [ -e full ]; do sleep 0.05; done; sleep 1.5; cat; }"
+    job = run.spawn(["bash", "-o", "pipefail", "-c", script]).finish(2, timeout=60)
+    assert job.stdout.lstrip("x").startswith("hetrun: error: ")
+    assert (run.folder / "out").read_text() == "buffered"
 
 
 @pytest.mark.parametrize("launch", [1, 9], ids=["under-a-master", "in-a-split-sum"])

@@ -47,7 +47,7 @@ pub(crate) fn abort(code: u8) -> ! {
 }
 
 /// Has the kernel end this process, should an MPI call wait for a node that has gone silent.
-fn give_up_after(seconds: u32) {
+pub fn give_up_after(seconds: u32) {
     // SAFETY: this only sets a timer.
     unsafe { libc::alarm(seconds) };
 }

@@ -42,6 +42,11 @@ pub(crate) fn flush() {
 /// Waits until the launcher has read this rank's output. MPICH's may drop the rest at an abort.
 pub fn await_launcher_reading() {
     let deadline = Instant::now() + LAUNCHER_PATIENCE;
+    let mut backlog = BACKLOG.lock().unwrap_or_else(PoisonError::into_inner);
+    while !backlog.is_empty() && Instant::now() < deadline {
+        drain(&mut backlog, deadline.saturating_duration_since(Instant::now()));
+    }
+    drop(backlog);
     let pause = Timespec { tv_sec: 0, tv_nsec: 2_000_000 };
     for stream in [io::stdout().as_fd(), io::stderr().as_fd()] {
         // With no events asked for, the poll ends early only if the reader has gone.
