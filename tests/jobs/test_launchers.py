@@ -168,20 +168,29 @@ def test_an_unknown_launcher_is_refused_before_it_starts_anything(run_once, comm
     assert not list(run_once.folder.iterdir())
 
 
-@pytest.mark.parametrize(
-    "death",
-    ["kill -PIPE $$", "echo '  orte_session_dir failed' >&2; exit 1"],
-    ids=["hydra", "orte"],
-)
-def test_a_host_is_not_left_out_for_a_race_in_the_launcher(run_once, death):
-    """Hydra dies so where a probe ends at once, and Open MPI 4 where several probes overlap."""
+def test_a_host_is_not_left_out_for_a_race_in_the_launcher(run_once):
+    """Where probes overlap, Open MPI 4 may fail to make its session folder."""
     run = run_once
     (run.folder / "hosts").write_text("localhost\n")
-    once = f'[ "$*" = --version ] || [ -e died ] || {{ touch died; {death}; }}'
+    death = "touch died; echo '  orte_session_dir failed' >&2; exit 1"
+    once = f'[ "$*" = --version ] || [ -e died ] || {{ {death}; }}'
     write_program(run.folder / "mpirun", f'{once}; exec {run.mpi.mpirun} "$@"')
     options = ["--mpirun", "./mpirun", "--hostfile", "hosts", "--node-timeout", "1"]
     assert "left out" not in run("launch", *options, "--", *EP).stderr
     assert (run.folder / "died").exists()
+
+
+def test_a_short_job_runs_once_under_a_launcher_that_is_late_to_read_its_input(run):
+    """Hydra dies of SIGPIPE if it reads end-of-file only after the job has ended."""
+    (run.folder / "hosts").write_text("localhost\n")
+    late = '[ "$*" != --version ] && timeout 0.5 cat && kill -PIPE $$'
+    write_program(run.folder / "mpirun", f'{run.mpi.mpirun} "$@"; code=$?; {late}; exit $code')
+    launch = ["launch", "--mpirun", "./mpirun", "--hostfile", "hosts", "--node-timeout", "1"]
+    # Both jobs read their stdin, which must end for them all the same.
+    job = run(*launch, "--program", "--", "sh", "-c", "cat; echo ran >>runs")
+    assert (run.folder / "runs").read_text() == "ran\n" and "warning" not in job.stderr
+    job = run(*launch, "--", "coulomb", "/dev/fd/0", code=2)
+    assert "/dev/fd/0" in job.error() and "warning" not in job.stderr
 
 
 def test_pbs_takes_a_launcher_that_only_the_nodes_have(run_once):

@@ -118,10 +118,14 @@ class Job:
         history = {"HETRUN_HISTORY": str(folder.parent / f"{self.mark}.history")}
         env = {**os.environ, **root, **quick, **history, MARK: self.mark, **(env or {})}
         env = {name: value for name, value in env.items() if value is not None}
+        # Hydra dies of SIGPIPE if it reads end-of-file only after a short job has ended.
+        words = [*command, *env.values()]
+        is_hydra = any(mpi.name == "mpich" and mpi.mpirun in words for mpi in BUILDS)
+        stdin = subprocess.PIPE if is_hydra else subprocess.DEVNULL
         with self.logs[0].open("w") as out, self.logs[1].open("w") as err:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
-                cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err,
+                cwd=folder, env=env, stdin=stdin, stdout=out, stderr=err,
             )  # fmt: skip
 
     @property
@@ -175,7 +179,7 @@ class Job:
         for pid in self.pids():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.communicate()
 
 
 class Runner:

@@ -1,5 +1,6 @@
 //! The life of one process, from its arguments to its exit status.
 
+use std::fs::File;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -8,6 +9,7 @@ use hetrun_core::{Error, STOPPED};
 
 use crate::comm::launcher;
 use crate::job::app::{AnyApp, App};
+use crate::job::attempt::Attempt;
 use crate::job::options::RunOptions;
 use crate::master::run;
 use crate::os::halt::Halt;
@@ -64,6 +66,10 @@ fn parse_and_dispatch<C: Parser>(
     }
     if let Some(worker) = Worker::attach() {
         return dispatch(C::parse(), Session(Role::Worker(worker)));
+    }
+    if Attempt::is_given() {
+        // `launch` never ends the launcher's stdin, so a read would wait for ever.
+        let _ = File::open("/dev/null").map(rustix::stdio::dup2_stdin);
     }
     let error = match C::try_parse() {
         Ok(arguments) => {

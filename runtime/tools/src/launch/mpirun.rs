@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, io};
 
@@ -149,7 +149,9 @@ impl<'a> Mpirun<'a> {
         layout: &RankLayout,
         words: &[OsString],
     ) -> io::Result<ProcessGroup> {
-        let mut running = ProcessGroup::start(self.command(layout).args(escape_words(words)))?;
+        let mut command = self.command(layout);
+        let mut running =
+            ProcessGroup::start(command.args(escape_words(words)).stdin(open_input()))?;
         running.may_hide_loss = self.kind.may_hide_loss;
         Ok(running)
     }
@@ -164,7 +166,7 @@ impl<'a> Mpirun<'a> {
         let start = |name: &String| {
             let mut command =
                 self.command(&RankLayout::Hosts(vec![ListedHost { name: name.clone(), slots: 1 }]));
-            Query::start(command.args(["sh", "-c", PROBE]).args(seen), timeout)
+            Query::start(command.args(["sh", "-c", PROBE]).args(seen).stdin(open_input()), timeout)
         };
         let judge = |answer: io::Result<QueryOutput>| match answer
             .map_err(|cause| Error::failure(cause.to_string()))?
@@ -193,12 +195,16 @@ impl<'a> Mpirun<'a> {
     }
 }
 
-/// Whether a probe has failed by chance, and through no fault of its host.
+/// A launcher's stdin: a pipe that stays open and empty. Hydra passes an end-of-file on to the job,
+/// and dies of SIGPIPE if the job has ended by then. The ranks put `/dev/null` in its place.
+fn open_input() -> Stdio {
+    Stdio::piped()
+}
+
+/// Whether a probe has failed through no fault of its host: an Open MPI 4 that ends may remove the
+/// folder in which another is just making its own.
 fn is_race_in_launcher(answer: &QueryOutput) -> bool {
-    // Hydra dies of SIGPIPE if so short a job ends before it has closed the job's input.
-    answer.code == 128 + libc::SIGPIPE
-        // An Open MPI 4 that ends may remove the folder in which another is just making its own.
-        || (answer.code != 0 && answer.stderr.contains("orte_session_dir"))
+    answer.code != 0 && answer.stderr.contains("orte_session_dir")
 }
 
 fn first_line(text: &str) -> Option<&str> {

@@ -27,6 +27,7 @@ pub(super) struct ProcessGroup {
 }
 
 impl ProcessGroup {
+    /// The caller chooses the command's input. A pipe stays open and empty until this is dropped.
     pub(super) fn start(command: &mut Command) -> io::Result<Self> {
         // SAFETY: the closure makes one system call, which is safe between a fork and an exec.
         unsafe {
@@ -36,7 +37,7 @@ impl ProcessGroup {
             })
         };
         // In a group of its own, it does not get the Ctrl-C that asks the launch to stop cleanly.
-        let child = command.process_group(0).stdin(Stdio::null()).spawn()?;
+        let child = command.process_group(0).spawn()?;
         let mut own = Self { child, guard: None, may_hide_loss: false };
         let mut guard = Command::new("/bin/sh");
         guard.args(["-c", GUARD, "hetrun-guard"]).process_group(own.pid() as i32);
@@ -112,5 +113,5 @@ impl Query {
 }
 
 pub(super) fn ask(program: &Path, arguments: &[&str]) -> io::Result<QueryOutput> {
-    Query::start(Command::new(program).args(arguments), ASK_TIMEOUT)?.finish()
+    Query::start(Command::new(program).args(arguments).stdin(Stdio::null()), ASK_TIMEOUT)?.finish()
 }

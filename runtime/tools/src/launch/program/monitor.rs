@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -59,6 +59,8 @@ impl Assignment {
         let mut command = Command::new(&self.program);
         command
             .args(&self.words[1..])
+            // The launcher's stdin never ends, so a read would wait for ever.
+            .stdin(Stdio::null())
             .env(launch_settings::VARIABLE, self.settings.for_this_node());
         // The user may have told `mpirun` of another folder. Without that, only a launcher that
         // has not found the launch's own starts a rank in the home folder.
